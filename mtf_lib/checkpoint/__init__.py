@@ -1,0 +1,1 @@
+"""Sliced checkpoints, and the folder that holds a run."""

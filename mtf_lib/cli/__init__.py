@@ -1,0 +1,1 @@
+"""The mtf command. Nothing here imports TensorFlow until a command needs it."""

@@ -1,0 +1,1 @@
+"""Several hosts working on one job."""

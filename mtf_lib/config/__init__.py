@@ -1,0 +1,1 @@
+"""The gin edge: files and bindings in, ordinary objects out."""

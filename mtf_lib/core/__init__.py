@@ -1,0 +1,1 @@
+"""Meshes, layouts, step graphs, random numbers and the operations that upstream lacks."""

@@ -1,0 +1,35 @@
+"""Errors that are reported as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a setting or a file. The message names the cause."""
+
+
+class JobError(RuntimeError):
+    """The machine, the storage or another host failed. Running the job again may succeed."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean ...?" if `name` looks like a slip for a known name."""
+    matches = difflib.get_close_matches(name, sorted(known), n=1)
+    return f" Did you mean '{matches[0]}'?" if matches else ""
+
+
+def check_count(setting: str, value: object, least: int = 1, most: int = 2**31 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise UserError(f"{setting} must be a whole number from {least} to {most}, not {value!r}.")
+
+
+def check_number(setting: str, value: object, below: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
+        bound = f" and below {below:g}" if below < float("inf") else ""
+        raise UserError(f"{setting} must be a number of at least 0{bound}, not {value!r}.")
+
+
+def check_choice(setting: str, value: object, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if value not in names:
+        raise UserError(f"{setting} must be one of {', '.join(map(repr, names))}, not {value!r}.")

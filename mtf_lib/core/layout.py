@@ -1,0 +1,208 @@
+"""Meshes of devices, and layouts that say which dimensions are split over them."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mtf_lib.core.errors import UserError, suggest
+
+Axes = tuple[str, ...]
+NamedSizes = Iterable[tuple[str, int]]
+
+MAX_DEVICES = 65_536
+MAX_AXES = 16
+# A layout may name these even if the mesh or the model lacks them, so one layout serves many.
+STANDARD_AXES = frozenset({"batch", "model"})
+STANDARD_DIMENSIONS = frozenset(
+    {"batch", "length", "d_model", "d_ff", "heads", "d_kv", "vocab", "experts", "expert_hidden"}
+)
+DEFAULT_LAYOUT = "batch:batch,heads:model,d_ff:model,vocab:model,experts:batch"
+STORED = "stored."
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+def _pairs(kind: str, text: str, left: str, right: str, example: str) -> Iterator[tuple[str, str]]:
+    if not isinstance(text, str):
+        raise UserError(f"A {kind} is a string such as '{example}', not {text!r}.")
+    for part in filter(None, map(str.strip, re.split("[,;]", text))):
+        match = re.fullmatch(rf"({left})\s*:\s*({right})", part)
+        if not match:
+            raise UserError(f"Cannot read '{part}' in {kind} '{text}'. Write it like '{example}'.")
+        yield match[1], match[2]
+
+
+@dataclass(frozen=True)
+class DeviceMesh:
+    """A grid of devices with named axes. Devices are numbered with the last axis fastest."""
+
+    axes: tuple[tuple[str, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.axes) > MAX_AXES:
+            raise UserError(f"A mesh has at most {MAX_AXES} axes, not {len(self.axes)}.")
+        for name, size in self.axes:
+            if size < 1:
+                raise UserError(f"Axis '{name}' of mesh '{self}' needs a size of 1 or more.")
+            if self.names.count(name) > 1:
+                raise UserError(f"Mesh '{self}' has two axes named '{name}'.")
+        if self.size > MAX_DEVICES:
+            raise UserError(f"Mesh '{self}' has {self.size} devices; the limit is {MAX_DEVICES}.")
+
+    @classmethod
+    def parse(cls, text: str) -> "DeviceMesh":
+        pairs = _pairs("mesh", text, _NAME, "[0-9]{1,18}", "batch:2,model:4")
+        return cls(tuple((name, int(size)) for name, size in pairs))
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}:{size}" for name, size in self.axes)
+
+    @property
+    def names(self) -> Axes:
+        return tuple(name for name, _ in self.axes)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    def ways(self, axes: Iterable[str]) -> int:
+        """The number of parts that splitting over `axes` gives."""
+        sizes = dict(self.axes)
+        return math.prod(sizes.get(axis, 1) for axis in axes)
+
+    def coordinate(self, device: int, axes: Axes) -> int:
+        """Which of those parts `device` holds. Works on an integer tensor too."""
+        part = 0
+        for axis in axes:
+            stride = math.prod(self.sizes[self.names.index(axis) + 1 :])
+            part = part * self.ways([axis]) + device // stride % self.ways([axis])
+        return part
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rules from tensor dimensions to mesh axes. A dimension with no rule is replicated.
+
+    `batch:x+y` splits a dimension over two axes, `x` the outer. `stored.d_model:x` splits
+    variables further while they are stored; they are gathered where they are used.
+    """
+
+    rules: tuple[tuple[str, Axes], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Layout":
+        dimension, axes = rf"(?:{re.escape(STORED)})?{_NAME}", rf"{_NAME}(?:\s*\+\s*{_NAME})*"
+        rules: dict[str, Axes] = {}
+        for name, joined in _pairs("layout", text, dimension, axes, "batch:batch,heads:model"):
+            if name in rules:
+                raise UserError(
+                    f"Layout '{text}' has two rules for '{name}'. To split it over several axes, "
+                    f"write '{name}:{'+'.join(rules[name])}+{joined}'."
+                )
+            rules[name] = tuple(axis.strip() for axis in joined.split("+"))
+            if len(set(rules[name])) < len(rules[name]):
+                raise UserError(f"Layout rule '{name}:{joined}' names an axis twice.")
+        return cls(tuple(rules.items()))
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}:{'+'.join(axes)}" for name, axes in self.rules)
+
+    @property
+    def axis_names(self) -> Axes:
+        return tuple(dict.fromkeys(axis for _, axes in self.rules for axis in axes))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A layout on a mesh: it knows how any tensor is split."""
+
+    mesh: DeviceMesh = DeviceMesh()
+    layout: Layout = Layout()
+
+    def __post_init__(self) -> None:
+        for axis in self.layout.axis_names:
+            if axis not in self.mesh.names and axis not in STANDARD_AXES:
+                raise UserError(
+                    f"Layout '{self.layout}' names the axis '{axis}', which mesh '{self.mesh}' "
+                    f"does not have.{suggest(axis, self.mesh.names)}"
+                )
+
+    @classmethod
+    def parse(cls, mesh: str, layout: str = DEFAULT_LAYOUT) -> "Placement":
+        return cls(DeviceMesh.parse(mesh), Layout.parse(layout))
+
+    def axes(self, dimension: str) -> Axes:
+        """The mesh axes that split `dimension`, outermost first, without those of size 1."""
+        rules = dict(self.layout.rules)
+        named = rules.get(dimension.removeprefix(STORED), ()) + rules.get(dimension, ())
+        return tuple(axis for axis in dict.fromkeys(named) if self.mesh.ways([axis]) > 1)
+
+    def ways(self, dimension: str) -> int:
+        return self.mesh.ways(self.axes(dimension))
+
+    @property
+    def idle_axes(self) -> Axes:
+        """Axes that no rule uses, so that their devices all do the same work."""
+        used = self.layout.axis_names
+        return tuple(name for name, size in self.mesh.axes if size > 1 and name not in used)
+
+    def split(self, shape: NamedSizes) -> tuple[Axes, ...]:
+        """The axes that split each dimension of a tensor."""
+        dimensions = list(shape)
+        self.check_shapes([dimensions])
+        return tuple(self.axes(name) for name, _ in dimensions)
+
+    def stored_names(self, names: Sequence[str]) -> list[str]:
+        """A variable's dimension names in storage. A rule whose axis is taken is passed over."""
+        stored = list(names)
+        for position, name in enumerate(names):
+            extra = set(self.axes(STORED + name)) - set(self.axes(name))
+            if extra and not any(extra.intersection(self.axes(other)) for other in stored):
+                stored[position] = STORED + name
+        return stored
+
+    def check_shapes(self, shapes: Iterable[NamedSizes]) -> None:
+        """Raises one error that lists every way in which these shapes cannot be split."""
+        problems: dict[object, str] = {}
+        for shape in shapes:
+            dimensions = list(shape)
+            owners: dict[str, str] = {}
+            for name, size in dimensions:
+                axes = self.axes(name)
+                ways = self.mesh.ways(axes)
+                if size % ways:
+                    problems[name, size] = (
+                        f"dimension '{name}' has size {size}, which mesh axis "
+                        f"'{'+'.join(axes)}' of size {ways} does not divide"
+                    )
+                for axis in axes:
+                    if axis in owners:
+                        listed = ", ".join(f"{n}={s}" for n, s in dimensions)
+                        problems.setdefault(
+                            frozenset((owners[axis], name)),
+                            f"dimensions '{owners[axis]}' and '{name}' are both split over mesh "
+                            f"axis '{axis}', but they meet in [{listed}]",
+                        )
+                    owners[axis] = name
+        if problems:
+            raise UserError(
+                f"Layout '{self.layout}' does not fit mesh '{self.mesh}': "
+                f"{'; '.join(problems.values())}."
+            )
+
+    def check_names(self, dimensions: Iterable[str]) -> None:
+        """Refuses a rule for a dimension that is neither standard nor among `dimensions`."""
+        known = STANDARD_DIMENSIONS | {name.removeprefix(STORED) for name in dimensions}
+        for rule, _ in self.layout.rules:
+            name = rule.removeprefix(STORED)
+            if name not in known:
+                listed = ", ".join(sorted(n for n in known if not n.startswith("_")))
+                raise UserError(
+                    f"Layout '{self.layout}' names the dimension '{name}', which the model does "
+                    f"not have.{suggest(name, known)} The dimensions are: {listed}."
+                )

@@ -1,0 +1,133 @@
+"""Presents a Placement to upstream's operations. Each runner adds the collectives."""
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from mtf_lib.core import reshaping
+from mtf_lib.core.compat import mtf, tf, tf1
+from mtf_lib.core.layout import Axes, Placement
+from mtf_lib.core.step import Step
+
+# Upstream's name for a tensor's slices, or for a sum over devices that is still to be taken.
+LaidOut = Any
+
+# A longer bfloat16 sum would round differently enough for the mesh to show in the results.
+_MAX_BFLOAT16_TERMS = 8
+
+
+class PlacedMeshImpl(mtf.MeshImpl):
+    """Upstream splits a dimension over one axis, so a group of axes is shown to it as one more.
+
+    A `mesh_axis` is an index into `axis_groups`: first the real axes, then the groups.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        mesh = placement.mesh
+        groups = [(name,) for name in mesh.names]
+        groups += [placement.axes(dimension) for dimension, _ in placement.layout.rules]
+        self.axis_groups: list[Axes] = [group for group in dict.fromkeys(groups) if group]
+        shape = [mtf.Dimension("+".join(group), mesh.ways(group)) for group in self.axis_groups]
+        mtf.MeshImpl.__init__(self, shape, [])
+        self.inputs: Mapping[str, LaidOut] = {}
+        self._variables: Mapping[str, LaidOut] = {}
+
+    def lower(
+        self, step: Step, inputs: Mapping[str, LaidOut], variables: Mapping[str, LaidOut]
+    ) -> tuple[dict[str, LaidOut], dict[str, LaidOut]]:
+        """Emits `step` as TensorFlow operations. Returns its outputs and its updates."""
+        self.inputs, self._variables = inputs, variables
+        lowering = mtf.Lowering(step.graph, {step.graph.mesh: self}, autostack=False)
+
+        def lowered(tensors: Mapping[str, mtf.Tensor]) -> dict[str, LaidOut]:
+            return {name: lowering.tensors[x].to_laid_out_tensor() for name, x in tensors.items()}
+
+        return lowered(step.outputs), lowered(step.updates)
+
+    def LaidOutVariable(self, variable: mtf.Variable, _: mtf.MeshImpl) -> SimpleNamespace:
+        return SimpleNamespace(laid_out_tensor=self._variables[variable.name])
+
+    @property
+    def size(self) -> int:
+        return self.placement.mesh.size
+
+    def real_axes(self, mesh_axes: Sequence[int]) -> Axes:
+        return tuple(axis for mesh_axis in mesh_axes for axis in self.axis_groups[mesh_axis])
+
+    def mesh_axis(self, axes: Axes) -> int:
+        return self.axis_groups.index(axes)
+
+    def device_groups(self, mesh_axes: Sequence[int]) -> list[list[int]]:
+        """The sets of devices that differ only along `mesh_axes`, each in the order of its parts."""
+        mesh, axes = self.placement.mesh, self.real_axes(mesh_axes)
+        positions = [mesh.names.index(axis) for axis in axes]
+        grid = np.arange(mesh.size).reshape(mesh.sizes)
+        return np.moveaxis(grid, positions, range(-len(axes), 0)).reshape(-1, mesh.ways(axes)).tolist()
+
+    def tensor_dimension_to_mesh_axis(self, tensor_dimension: mtf.Dimension) -> int | None:
+        axes = self.placement.axes(tensor_dimension.name)
+        return self.mesh_axis(axes) if axes else None
+
+    def tensor_layout(self, arg: mtf.Tensor | mtf.Shape) -> mtf.TensorLayout:
+        split = self.placement.split(arg.shape if isinstance(arg, mtf.Tensor) else arg)
+        return mtf.TensorLayout([self.mesh_axis(axes) if axes else None for axes in split])
+
+    def slice_begin(self, tensor_shape: mtf.Shape, pnum: int) -> list[int]:
+        parts = zip(self.placement.split(tensor_shape), self.slice_shape(tensor_shape), strict=True)
+        return [self.placement.mesh.coordinate(pnum, axes) * size for axes, size in parts]
+
+    def laid_out_pcoord(self, mesh_axis: int) -> LaidOut:
+        mesh, axes = self.placement.mesh, self.axis_groups[mesh_axis]
+        return self.slicewise(
+            lambda pnum: tf.convert_to_tensor(mesh.coordinate(pnum, axes)), self.laid_out_pnum()
+        )
+
+    def own_slices(self, whole: tf.Tensor, shape: mtf.Shape) -> LaidOut:
+        """Each device's slice of a tensor that all of them can see."""
+        slices = self.slicewise(tf.identity, whole)
+        for tensor_axis, mesh_axis in enumerate(self.tensor_layout(shape)):
+            if mesh_axis is not None:
+                slices = self.allsplit(slices, mesh_axis, tensor_axis)
+        return slices
+
+    def import_tf_tensor(self, x: mtf.Tensor, tf_x: tf.Tensor) -> LaidOut:
+        if tf_x.graph is x.graph.constants:
+            value = tf.get_static_value(tf_x)
+            if value is None:
+                with tf1.Session(graph=tf_x.graph) as session:
+                    value = session.run(tf_x)
+            tf_x = tf.constant(value, tf_x.dtype)
+        return self.own_slices(tf_x, x.shape)
+
+    def reshape(self, x: LaidOut, old: mtf.Shape, new: mtf.Shape) -> LaidOut:
+        plan = reshaping.plan(self.placement, old, new)
+        for move in plan.before:
+            x = self._move(x, move)
+        x = self.slicewise_delay_allreduce(lambda part: tf.reshape(part, plan.slice_shape), x)
+        for move in plan.after:
+            x = self._move(x, move)
+        return x
+
+    def _move(self, x: LaidOut, move: reshaping.Move) -> LaidOut:
+        mesh_axis = self.mesh_axis((move.axis,))
+        if move.split is None:
+            return self.allconcat(x, mesh_axis, move.join)
+        if move.join is not None:
+            return self.alltoall(x, mesh_axis, move.split, move.join)
+        pending = self.real_axes(x.mesh_axes) if isinstance(x, mtf.LazyAllreduceSum) else ()
+        if move.axis not in pending:
+            return self.allsplit(x, mesh_axis, move.split)
+        x = self.reduce_scatter(x.laid_out_input, mesh_axis, move.split)
+        rest = [self.mesh_axis((axis,)) for axis in pending if axis != move.axis]
+        return mtf.LazyAllreduceSum(self, x, rest) if rest else x
+
+    def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
+        return self.allsplit(self.allreduce(x, [mesh_axis], "SUM"), mesh_axis, split_axis)
+
+    def sum_dtype(self, dtype: tf.DType, mesh_axes: Sequence[int]) -> tf.DType:
+        """The type in which to add values of `dtype` across `mesh_axes`."""
+        terms = self.placement.mesh.ways(self.real_axes(mesh_axes))
+        return tf.float32 if dtype == tf.bfloat16 and terms > _MAX_BFLOAT16_TERMS else dtype

@@ -1,0 +1,113 @@
+"""Random numbers that depend on (seed, step, name, element index), and so not on the layout.
+
+They are a counter hash in plain integer operations, which gives the same bits with and without
+XLA and on every device. TensorFlow's stateless generators do not.
+"""
+
+import hashlib
+import math
+import struct
+from collections import Counter
+from collections.abc import Sequence
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf, tf1
+
+_GOLDEN_RATIO = 0x9E3779B9
+
+
+def _word(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.uint32)
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    """A bijection on 32 bits with full avalanche. The constants are Chris Wellons' lowbias32."""
+    for shift, multiplier in (16, 0x7FEB352D), (15, 0x846CA68B):
+        x = (x ^ tf.bitwise.right_shift(x, _word(shift))) * _word(multiplier)
+    return x ^ tf.bitwise.right_shift(x, _word(16))
+
+
+def _absorb(state: mtf.Tensor, value: mtf.Tensor) -> mtf.Tensor:
+    return ops.elementwise(
+        lambda s, v: _mix(_mix(s + _word(_GOLDEN_RATIO)) ^ tf.bitcast(v, tf.uint32)), state, value
+    )
+
+
+class RandomStream:
+    """A source of named draws. Drawing a name twice in one variable scope gives new numbers.
+
+    The key is made of int32 tensors, such as the seed and the step. Where they have dimensions,
+    each element gets a stream of its own. A draw that is part of a larger batch passes the
+    number of its first row as `row_offset`.
+    """
+
+    def __init__(self, *key: mtf.Tensor, row_offset: mtf.Tensor | None = None) -> None:
+        self._mesh = key[0].mesh
+        self._row_offset = row_offset
+        self._uses: Counter[str] = Counter()
+        self._key = [mtf.constant(self._mesh, start, dtype=tf.uint32) for start in (0, 1)]
+        for part in key:
+            self._key = [_absorb(word, part) for word in self._key]
+
+    def bits(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        """Uniform uint32 values with the key's dimensions and `dims`."""
+        path = f"{tf1.get_variable_scope().name}/{name}"
+        digest = hashlib.sha256(f"{path}#{self._uses[path]}".encode()).digest()
+        salts = struct.unpack_from("<II", digest)
+        self._uses[path] += 1
+
+        # With rows outermost, an element's index does not depend on the batch size.
+        order = sorted(dims, key=lambda dim: dim.name != "batch")
+        coordinates = [self._coordinate(dim) for dim in order]
+        wide = self._row_offset is not None or math.prod(dim.size for dim in order) > 2**32
+        index_type = tf.int64 if wide else tf.uint32
+        shape = self._key[0].shape + list(dims)
+        inputs = [*self._key, *coordinates]
+
+        def hashed(*parts: tf.Tensor) -> tf.Tensor:
+            first, second, *positions = (
+                ops.align(part, x.shape, shape) for part, x in zip(parts, inputs, strict=True)
+            )
+            index = tf.zeros([], index_type)
+            for dim, position in zip(order, positions, strict=True):
+                index = index * tf.constant(dim.size, index_type) + tf.cast(position, index_type)
+            first, second = first ^ _word(salts[0]), second ^ _word(salts[1])
+            if wide:
+                second += tf.cast(index // 2**32, tf.uint32) * _word(_GOLDEN_RATIO)
+                index = tf.cast(index % 2**32, tf.uint32)
+            return _mix(_mix(index + first) ^ second)
+
+        return ops.on_slices(hashed, inputs, shape, tf.uint32, name="random_bits")
+
+    def _coordinate(self, dim: mtf.Dimension) -> mtf.Tensor:
+        position = ops.indices(self._mesh, dim)
+        shifted = dim.name == "batch" and self._row_offset is not None
+        return position + self._row_offset if shifted else position
+
+    def bernoulli(self, name: str, dims: Sequence[mtf.Dimension], probability: float) -> mtf.Tensor:
+        return ops.elementwise(
+            lambda bits: _top_bits(bits) < round(probability * 2**23),
+            self.bits(name, dims),
+            dtype=tf.bool,
+        )
+
+    def uniform(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        """Float32 values strictly between 0 and 1."""
+        return ops.elementwise(
+            lambda bits: (tf.cast(_top_bits(bits), tf.float32) + 0.5) * 2.0**-23,
+            self.bits(name, dims),
+            dtype=tf.float32,
+        )
+
+    def normal(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        return ops.elementwise(
+            lambda u: math.sqrt(2) * tf.math.erfinv(2 * u - 1), self.uniform(name, dims)
+        )
+
+    def gumbel(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        return -mtf.log(-mtf.log(self.uniform(name, dims)))
+
+
+def _top_bits(bits: tf.Tensor) -> tf.Tensor:
+    """The top 23 bits, which float32 holds exactly even with a half added."""
+    return tf.bitcast(tf.bitwise.right_shift(bits, _word(9)), tf.int32)

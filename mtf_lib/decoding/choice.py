@@ -1,0 +1,66 @@
+"""Choosing the next token from logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf
+from mtf_lib.core.errors import UserError, check_count, check_number
+from mtf_lib.core.random import RandomStream
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature first, then top-k, then top-p. Tokens tied at a cut-off all stay.
+
+    Attributes:
+        temperature: 0 takes the likeliest token.
+        top_k: Keep this many of the likeliest tokens. 0 keeps all.
+        top_p: Keep the fewest whose probabilities add up to this.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature)
+        check_count("top_k", self.top_k, least=0)
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+
+    def _keep_likeliest(self, scores: tf.Tensor) -> tf.Tensor:
+        size = scores.shape[-1]
+        count = min(self.top_k or size, size)
+        if count == size and self.top_p == 1:
+            return scores
+        best = tf.math.top_k(scores, count).values
+        scores = tf.where(scores >= best[..., -1:], scores, tf.float32.min)
+        if self.top_p == 1:
+            return scores
+        shares = tf.exp(best - tf.reduce_logsumexp(scores, -1, keepdims=True))
+        needed = tf.cumsum(shares, -1, exclusive=True) < self.top_p
+        cut_off = tf.reduce_min(tf.where(needed, best, tf.float32.max), -1, keepdims=True)
+        return tf.where(scores >= cut_off, scores, tf.float32.min)
+
+    def choose(
+        self, logits: mtf.Tensor, vocab_size: int, banned: Sequence[int], random: RandomStream
+    ) -> mtf.Tensor:
+        """An id for each row: below `vocab_size`, and not one of `banned`."""
+        # One row of logits is small, and a whole one makes every choice exact.
+        logits = mtf.cast(mtf.rename_dimension(logits, "vocab", "_whole_vocab"), tf.float32)
+        vocab = logits.shape[-1]
+
+        def best(part: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
+            ids = tf.range(vocab.size)
+            allowed = ids < vocab_size
+            for token in banned:
+                allowed &= tf.not_equal(ids, token)
+            if noise is None:
+                return tf.argmax(tf.where(allowed, part, tf.float32.min), -1, tf.int32)
+            peak = tf.reduce_max(tf.where(allowed, part, tf.float32.min), -1, keepdims=True)
+            scores = tf.where(allowed, (part - peak) / max(self.temperature, 1e-30), tf.float32.min)
+            return tf.argmax(self._keep_likeliest(scores) + noise, -1, tf.int32)
+
+        inputs = [logits, random.gumbel("sample", [vocab])] if self.temperature else [logits]
+        return ops.on_slices(best, inputs, logits.shape - vocab, tf.int32, name="choose")

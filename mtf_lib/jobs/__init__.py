@@ -1,0 +1,1 @@
+"""Training, evaluation and sampling, written once for every runner."""

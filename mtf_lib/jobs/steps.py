@@ -1,0 +1,67 @@
+"""What one step of training, and one of evaluation, computes."""
+
+from dataclasses import dataclass
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf
+from mtf_lib.core.errors import check_number
+from mtf_lib.core.layout import Placement
+from mtf_lib.core.random import RandomStream
+from mtf_lib.core.step import Step, StepGraph, building
+from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.optim.adafactor import Adafactor
+from mtf_lib.optim.base import Clock, Optimizer, apply_gradients, clip, global_norm
+from mtf_lib.optim.schedules import Schedule
+
+FEATURES = ("inputs", "targets", "segment", "position")
+
+
+@dataclass(frozen=True)
+class Update:
+    """How gradients become new weights.
+
+    Attributes:
+        clip_norm: Scale the gradients down to this global norm. None for no limit.
+    """
+
+    optimizer: Optimizer = Adafactor()
+    schedule: Schedule = Schedule()
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        check_number("Update.clip_norm", self.clip_norm or 0)
+
+
+def _batch(graph: StepGraph, rows: int, length: int) -> dict[str, mtf.Tensor]:
+    dims = [mtf.Dimension("batch", rows), mtf.Dimension("length", length)]
+    return {name: graph.input(name, dims) for name in FEATURES}
+
+
+def training_step(
+    model: LanguageModel, update: Update, placement: Placement, rows: int, length: int
+) -> Step:
+    """Takes a batch, `seed`, `step` (the updates so far) and `total_steps`."""
+    with building(placement) as graph:
+        seed, step, total = (graph.input(name) for name in ("seed", "step", "total_steps"))
+        loss = model.loss(_batch(graph, rows, length), RandomStream(seed, step))
+
+        weights = graph.trainable_variables
+        found = mtf.gradients([loss.objective], [weight.value for weight in weights])
+        gradients = {w: g for w, g in zip(weights, found, strict=True) if g is not None}
+        norm = global_norm(gradients)
+        if update.clip_norm:
+            gradients = clip(gradients, norm, update.clip_norm)
+
+        step, total = mtf.cast(step, tf.float32), mtf.cast(total, tf.float32)
+        clock = Clock(step, ops.elementwise(update.schedule, step, total))
+        updates = apply_gradients(update.optimizer, gradients, clock)
+
+        outputs = {"nats": loss.nats, "tokens": loss.tokens}
+        outputs |= {"gradient_norm": norm, "learning_rate": clock.learning_rate}
+        return graph.finish("training", outputs, updates)
+
+
+def evaluation_step(model: LanguageModel, placement: Placement, rows: int, length: int) -> Step:
+    with building(placement) as graph:
+        loss = model.loss(_batch(graph, rows, length))
+        return graph.finish("evaluation", {"nats": loss.nats, "tokens": loss.tokens})

@@ -1,0 +1,32 @@
+"""Embeddings of tokens and positions, and the way back from features to tokens."""
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf
+from mtf_lib.core.variables import Normal, weight
+
+VOCAB_MULTIPLE = 128
+
+
+def vocab_dimension(size: int) -> mtf.Dimension:
+    """Rounded up with filler ids, so that any usual mesh axis divides it."""
+    return mtf.Dimension("vocab", -(-size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE)
+
+
+class Embedding:
+    """A table of `rows` vectors. Either dimension may be split."""
+
+    def __init__(
+        self, name: str, rows: mtf.Dimension, features: mtf.Dimension, stddev: float
+    ) -> None:
+        self._name, self._dims, self._stddev = name, [rows, features], stddev
+
+    def _table(self, mesh: mtf.Mesh) -> mtf.Tensor:
+        return weight(mesh, self._name, self._dims, Normal(self._stddev))
+
+    def look_up(self, ids: mtf.Tensor) -> mtf.Tensor:
+        """In float32, so that the gradients of a frequent id are added without loss."""
+        return ops.take(self._table(ids.mesh), ids)
+
+    def logits(self, x: mtf.Tensor) -> mtf.Tensor:
+        rows, features = self._dims
+        return mtf.einsum([x, mtf.cast(self._table(x.mesh), x.dtype)], x.shape - features + rows)

@@ -1,0 +1,61 @@
+"""Cross-entropy over a vocabulary that may be split."""
+
+from dataclasses import dataclass
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf
+
+
+@dataclass(frozen=True)
+class TokenLosses:
+    """For each token: its negative log-probability, and the objective that has the gradient."""
+
+    nats: mtf.Tensor
+    objective: mtf.Tensor
+
+
+def cross_entropy(
+    logits: mtf.Tensor,
+    labels: mtf.Tensor,
+    vocab_size: int,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+) -> TokenLosses:
+    """Scores `labels` along the last dimension of `logits`, in float32.
+
+    Ids from `vocab_size` up are filler, and get no probability. Smoothing spreads that share of
+    the target evenly over the real ids. The z-loss is `z_loss * logsumexp(logits) ** 2`.
+    """
+    vocab = logits.shape[-1]
+    ids = ops.indices(logits.mesh, vocab)
+    raw = mtf.cast(mtf.stop_gradient(logits), tf.float32)
+
+    def without_filler(x: mtf.Tensor, value: float) -> mtf.Tensor:
+        return ops.select(mtf.less(ids, vocab_size), x, value) if vocab_size < vocab.size else x
+
+    scores = without_filler(raw, tf.float32.min)
+    peak = mtf.reduce_max(scores, reduced_dim=vocab)
+    exponentials = ops.elementwise(lambda x, top: tf.exp(x - top), scores, peak)
+    total = mtf.reduce_sum(exponentials, reduced_dim=vocab)
+    log_z = peak + mtf.log(total)
+    objective = nats = log_z - ops.pick(raw, labels)
+
+    if label_smoothing:
+        mean = mtf.reduce_sum(without_filler(raw, 0), reduced_dim=vocab) / vocab_size
+        objective = nats * (1 - label_smoothing) + (log_z - mean) * label_smoothing
+    if z_loss:
+        objective += mtf.square(log_z) * z_loss
+
+    def gradient(dy: mtf.Tensor) -> mtf.Tensor:
+        def of_logit(
+            e: tf.Tensor, factor: tf.Tensor, token: tf.Tensor, label: tf.Tensor, scale: tf.Tensor
+        ) -> tf.Tensor:
+            target = tf.where(tf.equal(token, label), 1.0 - label_smoothing, 0.0)
+            if label_smoothing:
+                target += tf.where(token < vocab_size, label_smoothing / vocab_size, 0.0)
+            return tf.cast((e * factor - target) * scale, logits.dtype)
+
+        factor = (log_z * (2 * z_loss) + 1) / total
+        return ops.elementwise(of_logit, exponentials, factor, ids, labels, dy, dtype=logits.dtype)
+
+    return TokenLosses(nats, ops.with_gradient(objective, logits, gradient))

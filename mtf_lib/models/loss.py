@@ -1,0 +1,20 @@
+"""What a model reports about a batch."""
+
+from dataclasses import dataclass
+
+from mtf_lib.core.compat import mtf
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Three scalars.
+
+    Attributes:
+        objective: What training minimizes: a mean over real tokens, with any auxiliary terms.
+        nats: The summed negative log-probability of the real tokens.
+        tokens: How many there are.
+    """
+
+    objective: mtf.Tensor
+    nats: mtf.Tensor
+    tokens: mtf.Tensor

@@ -1,0 +1,39 @@
+"""Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
+from dataclasses import dataclass
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf
+from mtf_lib.core.errors import check_number
+from mtf_lib.optim.base import Clock, Slots
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """Weight decay spares weights of one dimension: the norms' scales and biases."""
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_number("AdamW.beta1", self.beta1, below=1)
+        check_number("AdamW.beta2", self.beta2, below=1)
+        check_number("AdamW.epsilon", self.epsilon)
+        check_number("AdamW.weight_decay", self.weight_decay)
+
+    def _direction(self, first: tf.Tensor, second: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+        first *= 1 / (1 - self.beta1 ** (step + 1))
+        second *= 1 / (1 - self.beta2 ** (step + 1))
+        return first / (tf.sqrt(second) + self.epsilon)
+
+    def change(
+        self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
+    ) -> mtf.Tensor:
+        first = slots.average("first_moment", gradient, self.beta1)
+        second = slots.average("second_moment", mtf.square(gradient), self.beta2)
+        update = ops.elementwise(self._direction, first, second, clock.step)
+        if self.weight_decay and weight.shape.ndims > 1:
+            update += weight * self.weight_decay
+        return update * clock.learning_rate

@@ -1,0 +1,52 @@
+"""What the jobs ask of a runner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from mtf_lib.checkpoint.slices import Index, Slice
+from mtf_lib.core.layout import Placement
+from mtf_lib.core.step import Step, Variable
+
+Arrays = Mapping[str, np.ndarray]
+# Runs the step on that many more batches, and returns the outputs of each.
+Advance = Callable[[int], list[Arrays]]
+
+
+class Runner(ABC):
+    """Holds the variables on the devices, and runs steps on them."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The devices in use, in words."""
+
+    @abstractmethod
+    def initialize(self, variables: Sequence[Variable], seed: int) -> None:
+        """Gives these variables their first values."""
+
+    @abstractmethod
+    def restore(
+        self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
+    ) -> None:
+        """Sets these variables, reading only the parts that this host holds."""
+
+    @abstractmethod
+    def snapshot(self) -> list[Slice]:
+        """Copies of the slices that this host should save. The hosts' lists do not overlap."""
+
+    @abstractmethod
+    def running(self, step: Step, batches: Iterable[Arrays]) -> AbstractContextManager[Advance]:
+        """Starts `step` on a stream of inputs. Only one step runs at a time."""
+
+    def local_rows(self, batch_size: int) -> Sequence[int]:
+        """The rows of a batch that this host's devices read. The others may be left as zeros."""
+        return range(batch_size)
+
+    def run(self, step: Step, batch: Arrays) -> Arrays:
+        with self.running(step, [batch]) as advance:
+            return advance(1)[0]

@@ -1,0 +1,65 @@
+"""Compiles a program for a mesh of devices and runs it. Imports no TensorFlow."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mtf_lib.runners.xla.inlining import call_on_core
+from mtf_lib.runners.xla.program import ArraySpec, Program
+
+
+def _partition(spec: ArraySpec) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in spec.split))
+
+
+def sharding(spec: ArraySpec, mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, _partition(spec))
+
+
+class Executable:
+    def __init__(self, program: Program, mesh: Mesh) -> None:
+        self.program = program
+        self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
+        arguments = program.inputs + program.variables
+        on_mesh = jax.shard_map(
+            lambda *slices: call_on_core(program, *slices),
+            mesh=mesh,
+            in_specs=tuple(map(_partition, arguments)),
+            out_specs=list(map(_partition, program.outputs + program.updates)),
+            check_vma=False,
+        )
+        updated = {spec.name for spec in program.updates}
+        in_place = [
+            position
+            for position, spec in enumerate(program.variables, len(program.inputs))
+            if spec.name in updated
+        ]
+        shapes = [
+            jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype), sharding=sharding(spec, mesh))
+            for spec in arguments
+        ]
+        self.compiled = jax.jit(on_mesh, donate_argnums=in_place).lower(*shapes).compile()
+
+    def place(self, batch: Mapping[str, Any]) -> list[jax.Array]:
+        """Sends each of this host's devices its slice of the inputs."""
+        placed = []
+        for spec, split in zip(self.program.inputs, self._input_shardings, strict=True):
+            value = np.asarray(batch[spec.name], jnp.dtype(spec.dtype))
+            if value.shape != spec.shape:
+                raise ValueError(f"Input '{spec.name}' has shape {value.shape}, not {spec.shape}.")
+            placed.append(jax.make_array_from_callback(spec.shape, split, value.__getitem__))
+        return placed
+
+    def __call__(
+        self, inputs: Sequence[jax.Array], variables: MutableMapping[str, jax.Array]
+    ) -> dict[str, jax.Array]:
+        """Starts one step, updates `variables`, and returns the outputs without waiting."""
+        program = self.program
+        results = iter(self.compiled(*inputs, *(variables[spec.name] for spec in program.variables)))
+        outputs = {spec.name: next(results) for spec in program.outputs}
+        variables.update((spec.name, next(results)) for spec in program.updates)
+        return outputs

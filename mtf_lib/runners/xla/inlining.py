@@ -1,0 +1,96 @@
+"""A JAX primitive whose body is a program's HLO, with a kernel in each marker's place.
+
+This is the only module that reaches into JAX's MLIR layer.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.extend.mlir import hlo_to_stablehlo, ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+
+from mtf_lib.runners.xla.kernels import KERNELS
+from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
+
+_DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
+
+
+def _results(*_: Any, program: Program) -> list[Any]:
+    return [
+        jax.core.ShapedArray(x.slice_shape(program.mesh), jnp.dtype(x.dtype))
+        for x in program.outputs + program.updates
+    ]
+
+
+def _markers(module: Any) -> list[Any]:
+    found = []
+
+    def visit(op: Any) -> Any:
+        is_call = op.name == "stablehlo.custom_call"
+        if is_call and op.attributes["call_target_name"].value.startswith(MARKER_PREFIX):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def _replace(context: Any, marker: Any) -> None:
+    dtypes = {str(mlir.dtype_to_ir_type(jnp.dtype(name))): jnp.dtype(name) for name in _DTYPES}
+
+    def avals(values: Sequence[Any]) -> list[Any]:
+        types = [ir.RankedTensorType(value.type) for value in values]
+        return [jax.core.ShapedArray(tuple(t.shape), dtypes[str(t.element_type)]) for t in types]
+
+    name = marker.attributes["call_target_name"].value.removeprefix(MARKER_PREFIX)
+    attributes = json.loads(marker.attributes["backend_config"].value)
+    kernel = mlir.lower_fun(functools.partial(KERNELS[name], **attributes), multiple_results=False)
+    local = context.replace(
+        primitive=None, avals_in=avals(marker.operands), avals_out=avals(marker.results)
+    )
+    with ir.InsertionPoint(marker):
+        values = kernel(local, *marker.operands)
+    for result, value in zip(marker.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    marker.erase()
+
+
+def _name_functions_by_position(module: Any) -> None:
+    """TensorFlow's names hold a process-wide counter, which would defeat the compilation cache."""
+    for position, function in enumerate(module.body.operations):
+        name = ir.StringAttr(function.attributes["sym_name"]).value
+        if name != "main":
+            ir.SymbolTable.replace_all_symbol_uses(name, f"part{position}", module.operation)
+            ir.SymbolTable.set_symbol_name(function, f"part{position}")
+
+
+def _lower(context: Any, *arguments: Any, program: Program) -> Any:
+    module = ir.Module.parse(hlo_to_stablehlo(program.hlo))
+    _name_functions_by_position(module)
+    for marker in _markers(module):
+        _replace(context, marker)
+    outer = context.module_context
+    name = mlir.merge_mlir_modules(outer.module, "core", module, dst_symtab=outer.symbol_table)
+    types = [
+        ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in context.avals_out
+    ]
+    return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), list(arguments)).results
+
+
+_core_program = Primitive("core_program")
+_core_program.multiple_results = True
+_core_program.def_abstract_eval(_results)
+mlir.register_lowering(_core_program, _lower)
+
+
+def call_on_core(program: Program, *slices: jax.Array) -> list[jax.Array]:
+    """Runs `program` on this core's slices. Call it inside `jax.shard_map`."""
+    names = program.mesh.names
+    core = jax.lax.axis_index(names) if names else jnp.int32(0)
+    return _core_program.bind(core, *slices, program=program)

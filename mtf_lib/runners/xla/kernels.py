@@ -1,0 +1,38 @@
+"""What each marker in a program stands for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def all_reduce(x: jax.Array, axes: list[str], reduction: str) -> jax.Array:
+    reduce: Any = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}[reduction]
+    return reduce(x, tuple(axes))
+
+
+def all_gather(x: jax.Array, axes: list[str], join: int) -> jax.Array:
+    return lax.all_gather(x, tuple(axes), axis=join, tiled=True)
+
+
+def reduce_scatter(x: jax.Array, axes: list[str], split: int) -> jax.Array:
+    return lax.psum_scatter(x, tuple(axes), scatter_dimension=split, tiled=True)
+
+
+def all_to_all(x: jax.Array, axes: list[str], split: int, join: int) -> jax.Array:
+    return lax.all_to_all(x, tuple(axes), split, join, tiled=True)
+
+
+def permute(x: jax.Array, axes: list[str], pairs: list[list[int]]) -> jax.Array:
+    """Sends along (source, target) pairs. A device that is no target gets zeros."""
+    return lax.ppermute(x, tuple(axes), [(source, target) for source, target in pairs])
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "all_reduce": all_reduce,
+    "all_gather": all_gather,
+    "reduce_scatter": reduce_scatter,
+    "all_to_all": all_to_all,
+    "permute": permute,
+}

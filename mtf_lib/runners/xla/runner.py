@@ -1,0 +1,77 @@
+"""The `xla` runner."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import jax
+import numpy as np
+
+from mtf_lib.checkpoint.slices import Index, Slice
+from mtf_lib.core.layout import Placement
+from mtf_lib.core.progress import log
+from mtf_lib.core.step import Step, StepGraph, Variable
+from mtf_lib.core.variables import initial_values
+from mtf_lib.runners.base import Advance, Arrays, Runner
+from mtf_lib.runners.prefetch import prefetched
+from mtf_lib.runners.xla import devices
+from mtf_lib.runners.xla.executable import Executable, sharding
+from mtf_lib.runners.xla.lowering import array_spec, lower
+from mtf_lib.runners.xla.program import ArraySpec
+
+
+class XlaRunner(Runner):
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._mesh = devices.arrange(placement.mesh)
+        self._executables: dict[StepGraph, Executable] = {}
+        self.variables: dict[str, jax.Array] = {}
+
+    def describe(self) -> str:
+        return f"{self._mesh.size} x {self._mesh.devices.flat[0].device_kind}"
+
+    def compile(self, step: Step) -> Executable:
+        if step.graph not in self._executables:
+            log.info("Compiling the %s step", step.name)
+            start = time.monotonic()
+            self._executables[step.graph] = Executable(lower(step), self._mesh)
+            log.debug("That took %.1f s", time.monotonic() - start)
+        return self._executables[step.graph]
+
+    def initialize(self, variables: Sequence[Variable], seed: int) -> None:
+        self.run(initial_values(self.placement, variables), {"seed": np.asarray(seed)})
+
+    def restore(
+        self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
+    ) -> None:
+        for variable in variables:
+            spec = array_spec(self.placement, variable.name, variable)
+            self.variables[variable.name] = jax.make_array_from_callback(
+                spec.shape, sharding(spec, self._mesh), functools.partial(read, variable.name)
+            )
+
+    def snapshot(self) -> list[Slice]:
+        return [
+            Slice(name, x.shape, tuple(part.start or 0 for part in shard.index), np.array(shard.data))
+            for name, x in self.variables.items()
+            for shard in x.addressable_shards
+            if shard.replica_id == 0
+        ]
+
+    def local_rows(self, batch_size: int) -> Sequence[int]:
+        spec = ArraySpec("rows", (batch_size,), "int32", self.placement.split([("batch", batch_size)]))
+        parts = sharding(spec, self._mesh).addressable_devices_indices_map(spec.shape).values()
+        return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
+
+    @contextmanager
+    def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
+        executable = self.compile(step)
+        with closing(prefetched(map(executable.place, batches))) as placed:
+
+            def advance(count: int) -> list[Arrays]:
+                started = [executable(x, self.variables) for x in itertools.islice(placed, count)]
+                return jax.device_get(started)
+
+            yield advance
