@@ -1,6 +1,10 @@
 """Trains workload W with unmodified mesh-tensorflow, in an environment of its own."""
 
 import argparse
+import os
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+os.environ["NO_GCE_CHECK"] = "True"
 
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
@@ -12,6 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--dtype", default="float32")
     dtype = mtf.VariableDType(tf.float32, tf.float32, tf.as_dtype(parser.parse_args().dtype))
+    tf.logging.set_verbosity(tf.logging.ERROR)
     tf.disable_v2_behavior()
 
     layers = []

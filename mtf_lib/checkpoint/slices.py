@@ -61,7 +61,9 @@ def merge_parts(parts: Sequence[str], prefix: str) -> None:
         )
 
 
-def read_slice(prefix: str, name: str, shape: Sequence[int], dtype: str, index: Index) -> np.ndarray:
+def read_slice(
+    prefix: str, name: str, shape: Sequence[int], dtype: str, index: Index
+) -> np.ndarray:
     """Any part of a variable, however it was sliced when it was saved."""
     ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
     spec = _spec(shape, [r.start for r in ranges], [len(r) for r in ranges])

@@ -8,11 +8,12 @@ import os
 import types
 from typing import Any
 
+from mtf_lib.core.cloud import forbid_cloud
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # oneDNN announces itself at any log level, and XLA does not use it.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-# Google's client libraries otherwise probe the cloud metadata address from any machine.
-os.environ.setdefault("NO_GCE_CHECK", "True")
+forbid_cloud()
 
 import tensorflow as tf
 import tensorflow.compat.v1 as tf1

@@ -12,6 +12,14 @@ class JobError(RuntimeError):
     """The machine, the storage or another host failed. Running the job again may succeed."""
 
 
+class Interrupted(Exception):
+    """A signal ended the job, in good order."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" if `name` looks like a slip for a known name."""
     matches = difflib.get_close_matches(name, sorted(known), n=1)

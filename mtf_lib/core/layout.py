@@ -145,6 +145,10 @@ class Placement:
     def ways(self, dimension: str) -> int:
         return self.mesh.ways(self.axes(dimension))
 
+    def round_up(self, dimension: str, size: int) -> int:
+        """The least size from `size` on that can be split as `dimension` is."""
+        return size + -size % self.ways(dimension)
+
     @property
     def idle_axes(self) -> Axes:
         """Axes that no rule uses, so that their devices all do the same work."""

@@ -27,7 +27,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         mesh = placement.mesh
-        groups = [(name,) for name in mesh.names]
+        groups: list[Axes] = [(name,) for name in mesh.names]
         groups += [placement.axes(dimension) for dimension, _ in placement.layout.rules]
         self.axis_groups: list[Axes] = [group for group in dict.fromkeys(groups) if group]
         shape = [mtf.Dimension("+".join(group), mesh.ways(group)) for group in self.axis_groups]
@@ -61,11 +61,13 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return self.axis_groups.index(axes)
 
     def device_groups(self, mesh_axes: Sequence[int]) -> list[list[int]]:
-        """The sets of devices that differ only along `mesh_axes`, each in the order of its parts."""
+        """The sets of devices that differ only along `mesh_axes`, in the order of their parts."""
         mesh, axes = self.placement.mesh, self.real_axes(mesh_axes)
         positions = [mesh.names.index(axis) for axis in axes]
         grid = np.arange(mesh.size).reshape(mesh.sizes)
-        return np.moveaxis(grid, positions, range(-len(axes), 0)).reshape(-1, mesh.ways(axes)).tolist()
+        return (
+            np.moveaxis(grid, positions, range(-len(axes), 0)).reshape(-1, mesh.ways(axes)).tolist()
+        )
 
     def tensor_dimension_to_mesh_axis(self, tensor_dimension: mtf.Dimension) -> int | None:
         axes = self.placement.axes(tensor_dimension.name)

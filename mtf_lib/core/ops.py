@@ -94,7 +94,7 @@ def elementwise(
 
 def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) -> mtf.Tensor:
     """Like `tf.where`. Upstream's multiplies, so an infinity on the other side gives NaN."""
-    other = otherwise
+    other: mtf.Tensor = otherwise
     if not isinstance(other, mtf.Tensor):
         other = mtf.constant(x.mesh, other, dtype=x.dtype)
 
@@ -150,7 +150,9 @@ def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
         added = on_slices(scatter, [dy, index, held], table.shape, dy.dtype, name="scatter")
         return [added, None, None]
 
-    return on_slices(gather, [table, index, held], shape, table.dtype, name="take", gradient=gradient)
+    return on_slices(
+        gather, [table, index, held], shape, table.dtype, name="take", gradient=gradient
+    )
 
 
 def pick(x: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
@@ -215,7 +217,9 @@ def softmax(logits: mtf.Tensor, visible: mtf.Tensor) -> mtf.Tensor:
     return y
 
 
-def with_gradient(value: mtf.Tensor, x: mtf.Tensor, gradient: Callable[[mtf.Tensor], mtf.Tensor]) -> mtf.Tensor:
+def with_gradient(
+    value: mtf.Tensor, x: mtf.Tensor, gradient: Callable[[mtf.Tensor], mtf.Tensor]
+) -> mtf.Tensor:
     """`value`, whose only gradient is `gradient`, with respect to `x`."""
     return _GivenGradient(value, x, gradient).outputs[0]
 

@@ -11,6 +11,7 @@ log = logging.getLogger("mtf_lib")
 
 def progress_bar(description: str, **options: Any) -> tqdm:
     """A bar on a terminal. In a log file it is redrawn seldom, and only for slow work."""
-    pace = {} if sys.stderr.isatty() else {"mininterval": 10, "maxinterval": 60, "delay": 10}
+    if not sys.stderr.isatty():
+        options |= {"mininterval": 10, "maxinterval": 60, "delay": 10}
     hidden = not log.isEnabledFor(logging.INFO)
-    return tqdm(desc=description, disable=hidden, dynamic_ncols=True, **(pace | options))
+    return tqdm(desc=description, disable=hidden, dynamic_ncols=True, **options)

@@ -66,7 +66,10 @@ def plan(placement: Placement, old: NamedSizes, new: NamedSizes) -> Plan:
         if axis not in wanted or not all(map(settled, goal.outside(axis))):
             return None
         for index, axes in enumerate(now.axes):
-            fits = now.next_place(index) == wanted[axis] and now.sizes[index] % ways([*axes, axis]) == 0
+            fits = (
+                now.next_place(index) == wanted[axis]
+                and now.sizes[index] % ways([*axes, axis]) == 0
+            )
             if fits and all(map(settled, axes)):
                 return index
         return None

@@ -29,7 +29,9 @@ class Decoder:
 
     def __init__(self, model: LanguageModel, padding: mtf.Tensor, cache_size: int) -> None:
         self._model, self._padding, self._cache_size = model, padding, cache_size
-        self._memory = self._at(ops.indices(padding.mesh, mtf.Dimension("memory_length", cache_size)))
+        self._memory = self._at(
+            ops.indices(padding.mesh, mtf.Dimension("memory_length", cache_size))
+        )
 
     def _at(self, index: mtf.Tensor) -> Tokens:
         position = mtf.sub(index, self._padding, self._padding.shape + index.shape)
@@ -89,7 +91,13 @@ def generation_step(
             count += mtf.cast(live, tf.int32)
             goes_on = mtf.logical_and(mtf.not_equal(token, eos_id), mtf.less(count, budget))
             live = mtf.logical_and(live, goes_on)
-            return mtf.reduce_any(live), [token, turn + 1, live, count, ops.write(tokens, token, turn)]
+            return mtf.reduce_any(live), [
+                token,
+                turn + 1,
+                live,
+                count,
+                ops.write(tokens, token, turn),
+            ]
 
         def body(state: list[mtf.Tensor]) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
             token, turn, live, count, tokens, *flat = state

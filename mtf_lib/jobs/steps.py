@@ -8,12 +8,12 @@ from mtf_lib.core.errors import check_number
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, StepGraph, building
+from mtf_lib.data.rows import FEATURES
 from mtf_lib.models.language_model import LanguageModel
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.base import Clock, Optimizer, apply_gradients, clip, global_norm
+from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.schedules import Schedule
-
-FEATURES = ("inputs", "targets", "segment", "position")
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,13 @@ class Update:
 
     Attributes:
         clip_norm: Scale the gradients down to this global norm. None for no limit.
+        skip: Pass over bad steps. Without it, a non-finite one ends the run.
     """
 
     optimizer: Optimizer = Adafactor()
     schedule: Schedule = Schedule()
     clip_norm: float | None = None
+    skip: SkipSteps | None = None
 
     def __post_init__(self) -> None:
         check_number("Update.clip_norm", self.clip_norm or 0)
@@ -58,6 +60,8 @@ def training_step(
 
         outputs = {"nats": loss.nats, "tokens": loss.tokens}
         outputs |= {"gradient_norm": norm, "learning_rate": clock.learning_rate}
+        if update.skip:
+            outputs["skipped"], updates = update.skip(updates, loss.objective, norm)
         return graph.finish("training", outputs, updates)
 
 

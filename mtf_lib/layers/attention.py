@@ -56,7 +56,9 @@ class SelfAttention:
         query_heads, kv_heads = self._heads()
         scale = self.d_kv**-0.5
 
-        query = dense(x, "query", [d_model], [*query_heads, d_kv], 1 if self.scale_logits else scale)
+        query = dense(
+            x, "query", [d_model], [*query_heads, d_kv], 1 if self.scale_logits else scale
+        )
         key = dense(x, "key", [d_model], [*kv_heads, d_kv])
         value = dense(x, "value", [d_model], [*kv_heads, d_kv])
         if self.scale_logits:

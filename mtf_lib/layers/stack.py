@@ -33,7 +33,8 @@ class Block:
             is_pair = isinstance(pair, tuple | list) and len(pair) == 2
             if not (is_pair and str(pair[0]).isidentifier() and callable(pair[1])):
                 raise UserError(
-                    f"Block.sublayers holds pairs such as ('attention', @SelfAttention()), not {pair!r}."
+                    "Block.sublayers holds pairs such as ('attention', @SelfAttention()), "
+                    f"not {pair!r}."
                 )
         names = [name for name, _ in self.sublayers]
         if len(set(names)) < len(names):

@@ -11,6 +11,10 @@ from mtf_lib.core.variables import Constant, scope
 STATE_SCOPE = "optimizer"
 
 
+def is_optimizer_state(name: str) -> bool:
+    return name.startswith(f"{STATE_SCOPE}/")
+
+
 @dataclass(frozen=True)
 class Clock:
     """Float32 scalars: the number of updates before this one, and this one's learning rate."""

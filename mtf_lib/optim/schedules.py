@@ -103,7 +103,9 @@ _FACTORS: dict[str, Callable[[Schedule, tf.Tensor, tf.Tensor], tf.Tensor | float
     "constant": lambda s, step, total: 1.0,
     "linear_warmup": _linear_warmup,
     "rsqrt_decay": lambda s, step, total: tf.math.rsqrt(tf.maximum(step, _warmup(s))),
-    "rsqrt_normalized_decay": lambda s, step, total: tf.sqrt(_warmup(s) / tf.maximum(step, _warmup(s))),
+    "rsqrt_normalized_decay": lambda s, step, total: tf.sqrt(
+        _warmup(s) / tf.maximum(step, _warmup(s))
+    ),
     "linear_decay": lambda s, step, total: _fall(
         s, tf.clip_by_value((total - step) / _decay(s, total), 0.0, 1.0)
     ),

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from mtf_lib.checkpoint.slices import Index, Slice
+from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step, Variable
 
@@ -18,8 +19,12 @@ Advance = Callable[[int], list[Arrays]]
 class Runner(ABC):
     """Holds the variables on the devices, and runs steps on them."""
 
-    def __init__(self, placement: Placement) -> None:
+    # The fewest steps worth starting at once.
+    least_stride = 1
+
+    def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
         self.placement = placement
+        self.hosts = hosts or Hosts()
 
     @abstractmethod
     def describe(self) -> str:

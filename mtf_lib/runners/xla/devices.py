@@ -49,7 +49,9 @@ def arrange(mesh: DeviceMesh) -> Mesh:
         if devices[0].platform != "cpu":
             cause = f"this job has {len(devices)} ({devices[0].device_kind})"
         elif mesh.size > MAX_VIRTUAL_DEVICES:
-            cause = f"there is no accelerator, and a CPU stands in for at most {MAX_VIRTUAL_DEVICES}"
+            cause = (
+                f"there is no accelerator, and a CPU stands in for at most {MAX_VIRTUAL_DEVICES}"
+            )
         else:
             cause = (
                 f"this process has already started with {len(devices)}. "

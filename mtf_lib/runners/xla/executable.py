@@ -59,7 +59,9 @@ class Executable:
     ) -> dict[str, jax.Array]:
         """Starts one step, updates `variables`, and returns the outputs without waiting."""
         program = self.program
-        results = iter(self.compiled(*inputs, *(variables[spec.name] for spec in program.variables)))
+        results = iter(
+            self.compiled(*inputs, *(variables[spec.name] for spec in program.variables))
+        )
         outputs = {spec.name: next(results) for spec in program.outputs}
         variables.update((spec.name, next(results)) for spec in program.updates)
         return outputs

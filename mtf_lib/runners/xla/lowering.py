@@ -45,7 +45,9 @@ class _OneCore(PlacedMeshImpl):
         )
         return self.LaidOutTensor([tf.cast(result, part.dtype)])
 
-    def _reduce(self, kernel: str, x: LaidOut, mesh_axes: Sequence[int], **attributes: Any) -> LaidOut:
+    def _reduce(
+        self, kernel: str, x: LaidOut, mesh_axes: Sequence[int], **attributes: Any
+    ) -> LaidOut:
         x = x.to_laid_out_tensor()
         dtype = self.sum_dtype(x.one_slice.dtype, mesh_axes)
         return self._collective(kernel, x, self.real_axes(mesh_axes), dtype, **attributes)

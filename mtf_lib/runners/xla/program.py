@@ -50,11 +50,16 @@ class Program:
             raise UserError(f"Program format {fields['format_version']} needs a newer mtf_lib.")
 
         def spec(x: dict[str, Any]) -> ArraySpec:
-            return ArraySpec(x["name"], tuple(x["shape"]), x["dtype"], tuple(map(tuple, x["split"])))
+            return ArraySpec(
+                x["name"], tuple(x["shape"]), x["dtype"], tuple(map(tuple, x["split"]))
+            )
 
         return cls(
             fields["name"],
             DeviceMesh.parse(fields["mesh"]),
             base64.b64decode(fields["hlo"]),
-            *(tuple(map(spec, fields[key])) for key in ("inputs", "variables", "outputs", "updates")),
+            *(
+                tuple(map(spec, fields[key]))
+                for key in ("inputs", "variables", "outputs", "updates")
+            ),
         )

@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import jax
 import numpy as np
 
 from mtf_lib.checkpoint.slices import Index, Slice
-from mtf_lib.core.layout import Placement
+from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.core.compat import tf
+from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.core.progress import log
 from mtf_lib.core.step import Step, StepGraph, Variable
 from mtf_lib.core.variables import initial_values
@@ -22,9 +23,16 @@ from mtf_lib.runners.xla.lowering import array_spec, lower
 from mtf_lib.runners.xla.program import ArraySpec
 
 
+def start(mesh: DeviceMesh | None, place: Callable[[DeviceMesh], Placement]) -> "XlaRunner":
+    with suppress(RuntimeError):  # TensorFlow has started already.
+        tf.config.set_visible_devices([], "GPU")  # It would take the memory that PJRT needs.
+    count = devices.start(mesh)
+    return XlaRunner(place(mesh or DeviceMesh((("batch", count),))))
+
+
 class XlaRunner(Runner):
-    def __init__(self, placement: Placement) -> None:
-        super().__init__(placement)
+    def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
+        super().__init__(placement, hosts)
         self._mesh = devices.arrange(placement.mesh)
         self._executables: dict[StepGraph, Executable] = {}
         self.variables: dict[str, jax.Array] = {}
@@ -35,9 +43,7 @@ class XlaRunner(Runner):
     def compile(self, step: Step) -> Executable:
         if step.graph not in self._executables:
             log.info("Compiling the %s step", step.name)
-            start = time.monotonic()
             self._executables[step.graph] = Executable(lower(step), self._mesh)
-            log.debug("That took %.1f s", time.monotonic() - start)
         return self._executables[step.graph]
 
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
@@ -54,14 +60,18 @@ class XlaRunner(Runner):
 
     def snapshot(self) -> list[Slice]:
         return [
-            Slice(name, x.shape, tuple(part.start or 0 for part in shard.index), np.array(shard.data))
+            Slice(
+                name, x.shape, tuple(part.start or 0 for part in shard.index), np.array(shard.data)
+            )
             for name, x in self.variables.items()
             for shard in x.addressable_shards
             if shard.replica_id == 0
         ]
 
     def local_rows(self, batch_size: int) -> Sequence[int]:
-        spec = ArraySpec("rows", (batch_size,), "int32", self.placement.split([("batch", batch_size)]))
+        spec = ArraySpec(
+            "rows", (batch_size,), "int32", self.placement.split([("batch", batch_size)])
+        )
         parts = sharding(spec, self._mesh).addressable_devices_indices_map(spec.shape).values()
         return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
 

@@ -1,0 +1,3 @@
+from mtf_lib.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""What a checkpoint records beside the variables."""
+
+import math
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come.
+
+    Attributes:
+        step: The number of updates made.
+        rows: How many rows of the endless shuffled stream `data` it has consumed.
+        stale_evaluations: Evaluations on `eval_data` since the one at `best_step`.
+    """
+
+    vocabulary: str
+    step: int = 0
+    total_steps: int = 0
+    data: str = ""
+    rows: int = 0
+    skipped_steps: int = 0
+    eval_data: str = ""
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale_evaluations: int = 0
+
+    def evaluated(self, eval_data: str, loss: float) -> "Progress":
+        """Losses on other data cannot be compared, so new data starts a new contest."""
+        best = self.best_loss if eval_data == self.eval_data else None
+        if not loss < (math.inf if best is None else best):
+            return replace(self, stale_evaluations=self.stale_evaluations + 1)
+        return replace(
+            self, eval_data=eval_data, best_step=self.step, best_loss=loss, stale_evaluations=0
+        )

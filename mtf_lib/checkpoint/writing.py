@@ -1,0 +1,139 @@
+"""Writing checkpoints from many hosts, and deleting those that are no longer wanted."""
+
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from mtf_lib.checkpoint import reading
+from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.checkpoint.slices import Slice, merge_parts, write_slices
+from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.core import files, stored
+from mtf_lib.core.compat import tf1
+from mtf_lib.core.errors import UserError, check_count
+from mtf_lib.core.progress import log
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints stay.
+
+    Attributes:
+        keep_best: The one with the lowest evaluation loss.
+        keep_every: Milestones: every multiple of this step is saved, and kept. 0 for none.
+    """
+
+    keep_last: int = 5
+    keep_best: bool = True
+    keep_every: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("Retention.keep_last", self.keep_last)
+        check_count("Retention.keep_every", self.keep_every, least=0)
+
+    def kept(self, steps: Sequence[int], best_step: int | None) -> set[int]:
+        milestones = {step for step in steps if self.keep_every and step % self.keep_every == 0}
+        best = {step for step in steps if self.keep_best and step == best_step}
+        return milestones | best | set(steps[-self.keep_last :])
+
+
+def check_model_dir(model_dir: str) -> None:
+    if set(model_dir) & set("[\\"):
+        raise UserError(
+            f"The model directory {model_dir} has '[' or '\\' in its path, which TensorFlow's "
+            "checkpoints take for a pattern. Choose another name."
+        )
+
+
+def _sync(prefix: str) -> None:
+    """Puts the files on the disk before a marker vouches for them."""
+    if not files.is_remote(prefix):
+        folder, name = os.path.split(prefix)
+        for entry in os.scandir(folder):
+            if entry.name.startswith(f"{name}."):
+                with open(entry, "rb") as file:
+                    os.fsync(file.fileno())
+
+
+def _delete(checkpoint: Checkpoint) -> None:
+    if files.gfile.exists(checkpoint.marker):
+        files.gfile.remove(checkpoint.marker)
+    if files.gfile.exists(checkpoint.folder):
+        files.gfile.rmtree(checkpoint.folder)
+
+
+def set_aside(checkpoint: Checkpoint) -> None:
+    """Moves a damaged checkpoint out of the way of the one that will replace it."""
+    new_name = f"{checkpoint.folder}-damaged-{uuid.uuid4().hex[:6]}"
+    files.retrying(
+        f"rename {checkpoint.folder}", lambda: files.gfile.rename(checkpoint.folder, new_name)
+    )
+    log.warning("Moved it to %s.", new_name)
+
+
+class CheckpointWriter:
+    """Every host calls `write` with its own slices."""
+
+    def __init__(self, model_dir: str, retention: Retention, hosts: Hosts) -> None:
+        self._model_dir, self._retention, self._hosts = model_dir, retention, hosts
+
+    def _together(self, action: Callable[[], None], acts: bool = True) -> None:
+        """If `action` fails on one host it fails on all, so that they try again in step."""
+        failure = None
+        try:
+            if acts:
+                action()
+        except files.STORAGE_ERRORS as error:
+            failure = files.reason(error)
+        for cause in filter(None, self._hosts.exchange("checkpoint", failure)):
+            raise OSError(cause)
+
+    def write(self, progress: Progress, slices: Sequence[Slice]) -> None:
+        hosts, checkpoint = self._hosts, Checkpoint(self._model_dir, progress.step)
+        parts = [f"{checkpoint.folder}/part-{host}" for host in range(hosts.count)]
+        if hosts.leads:
+            step = Slice(reading.STEP_VARIABLE, (), (), np.array(progress.step, np.int64))
+            slices = [*slices, step]
+
+        def begin() -> None:
+            _delete(checkpoint)
+            files.gfile.makedirs(checkpoint.folder)
+
+        def write_part() -> None:
+            write_slices(parts[hosts.index], slices)
+            _sync(parts[hosts.index])
+
+        def merge() -> None:
+            merge_parts([parts[host] for host in writers], checkpoint.prefix)
+            _sync(checkpoint.prefix)
+
+        def attempt() -> None:
+            self._together(begin, hosts.leads)
+            try:
+                self._together(write_part, bool(slices))
+                self._together(merge, hosts.leads)
+            except OSError:
+                self._together(lambda: _delete(checkpoint), hosts.leads)  # Gives the space back.
+                raise
+
+        writers = np.flatnonzero(hosts.exchange("checkpoint", bool(slices)))
+        files.retrying(f"save the checkpoint {checkpoint.folder}", attempt)
+        if hosts.leads:
+            stored.write_record(checkpoint.marker, reading.FORMAT_VERSION, asdict(progress))
+            files.retrying(f"tidy {self._model_dir}", lambda: self._prune(progress.best_step))
+        hosts.exchange("checkpoint")
+
+    def _prune(self, best_step: int | None) -> None:
+        complete = reading.checkpoints(self._model_dir)
+        kept = self._retention.kept([checkpoint.step for checkpoint in complete], best_step)
+        # This file lets tf.train.latest_checkpoint and tf.train.load_checkpoint find them.
+        paths = [Checkpoint(".", step).prefix.removeprefix("./") for step in sorted(kept)]
+        state = tf1.train.generate_checkpoint_state_proto("/", paths[-1], paths)
+        files.write_atomically(f"{self._model_dir}/checkpoint", str(state))
+        for checkpoint in reading.begun_checkpoints(self._model_dir):
+            if checkpoint.step not in kept:
+                _delete(checkpoint)

@@ -1,0 +1,24 @@
+"""What the user sees on standard error."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+from mtf_lib.core.progress import log
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        line = prefix + record.getMessage()
+        if sys.stderr.isatty():
+            tqdm.write(line, sys.stderr)
+        else:
+            print(line, file=sys.stderr, flush=True)
+
+
+def show_log() -> None:
+    log.handlers = [_AboveTheBar()]
+    log.propagate = False
+    log.setLevel(logging.INFO)

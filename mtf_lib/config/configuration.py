@@ -1,0 +1,140 @@
+"""One command's settings, in layers: a saved run, gin files, gin bindings, and flags."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+
+from mtf_lib.checkpoint.writing import Retention
+from mtf_lib.config import parsing
+from mtf_lib.config.registry import CONFIGURABLES, Run
+from mtf_lib.core import files, stored
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.layout import DEFAULT_LAYOUT, STANDARD_AXES, DeviceMesh, Layout, Placement
+from mtf_lib.core.progress import log
+from mtf_lib.data.settings import Data
+from mtf_lib.data.vocabulary import Vocabulary, saved_vocabulary
+from mtf_lib.jobs.run_folder import CONFIG_FILE
+from mtf_lib.jobs.steps import Update
+from mtf_lib.jobs.training import Training
+from mtf_lib.models.language_model import LanguageModel
+
+FORMAT_VERSION = 1
+DEFAULT_MODEL = "models/lm_char.gin"
+_HEADER = "# mtf_lib configuration, format version"
+
+
+def _bound(name: str) -> Any:
+    try:
+        return gin.query_parameter(name)
+    except ValueError:
+        return None
+
+
+def _parse_saved(model_dir: str) -> None:
+    path = f"{model_dir}/{CONFIG_FILE}"
+    if not files.gfile.exists(path):
+        return  # A run that was trained from Python has none.
+    if match := re.match(rf"{_HEADER} (\d+)", next(files.read_blocks(path), "")):
+        stored.check_version(path, int(match[1]), FORMAT_VERSION)
+    parsing.parse_file(path)
+
+
+def _forget_job() -> None:
+    """Keeps a saved run's model and optimizer, but not its data or its length."""
+    for field in dataclasses.fields(Training):
+        gin.bind_parameter(f"Training.{field.name}", field.default)
+    for name in "train", "evaluation", "holdout":
+        gin.bind_parameter(f"Data.{name}", getattr(Data, name))
+
+
+class Configuration:
+    """Replaces whatever gin had been told before.
+
+    Args:
+        base: A model directory whose saved configuration comes first, without its mesh.
+        new_job: `base` gives only its model, optimizer and vocabulary.
+        flags: Bindings that come last. Those that are None are left out.
+    """
+
+    def __init__(
+        self,
+        gin_files: Sequence[str] = (),
+        bindings: Sequence[str] = (),
+        flags: Mapping[str, Any] | None = None,
+        modules: Sequence[str] = (),
+        base: str | None = None,
+        new_job: bool = False,
+    ) -> None:
+        self._base = base
+        given = {name: value for name, value in (flags or {}).items() if value is not None}
+        for default in [], [str(parsing.SHIPPED / DEFAULT_MODEL)]:
+            gin.clear_config()
+            for module in modules:
+                parsing.import_module(module)
+                parsing.parse_binding(f"import {module}")  # So that it is saved with the run.
+            if base:
+                _parse_saved(base)
+                gin.bind_parameter("Run.mesh", None)
+            if new_job:
+                _forget_job()
+            inherited = {name: _bound(name) for name in ("Run.layout", "Data.vocab")}
+            for name in (*default, *gin_files):
+                parsing.parse_file(name)
+            for binding in bindings:
+                parsing.parse_binding(binding)
+            if _bound("Run.model") is not None:
+                break
+        for name, value in given.items():
+            gin.bind_parameter(name, value)
+        self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
+        for name in parsing.unused_macros() & {b.split("=")[0].strip() for b in bindings}:
+            log.warning("This model does not use the gin macro '%s'.", name)
+
+        with parsing.configuring():
+            self.run: Run = CONFIGURABLES["Run"]()
+            self.data: Data = CONFIGURABLES["Data"]()
+            self.plan: Training = CONFIGURABLES["Training"]()
+            self.update: Update = CONFIGURABLES["Update"]()
+            self.retention: Retention = CONFIGURABLES["Retention"]()
+        self.mesh = None if self.run.mesh is None else DeviceMesh.parse(self.run.mesh)
+        self._layout = Layout.parse(self.run.layout)
+
+    def placement(self, mesh: DeviceMesh) -> Placement:
+        layout, chosen = self._layout, "Run.layout" in self._chosen
+        if not chosen and not set(layout.axis_names) <= {*mesh.names, *STANDARD_AXES}:
+            log.info("The saved layout '%s' is for another mesh, so the default applies", layout)
+            layout = Layout.parse(DEFAULT_LAYOUT)
+        placement = Placement(mesh, layout)
+        for axis in placement.idle_axes:
+            message = (
+                f"Layout '{layout}' splits nothing over axis '{axis}' of mesh '{mesh}', so its "
+                "devices would all do the same work."
+            )
+            if not chosen:
+                raise UserError(f"{message} Rename the axis, or give a --layout.")
+            log.warning(message)
+        return placement
+
+    def vocabulary(self) -> Vocabulary:
+        """A saved run's own copy, unless another is asked for."""
+        existing = saved_vocabulary(self._base) if self._base else None
+        if existing and "Data.vocab" not in self._chosen:
+            return existing
+        return self.data.vocabulary(existing)
+
+    def model(self, vocabulary: Vocabulary) -> LanguageModel:
+        assert self.run.model is not None
+        with parsing.configuring():
+            return self.run.model(vocab_size=vocabulary.size)
+
+    def text(self, placement: Placement) -> str:
+        """Every binding, with the defaults that were in force. Call it after `model`."""
+        gin.parse_config(gin.operative_config_str())
+        resolved = {"Run.mesh": str(placement.mesh), "Run.layout": str(placement.layout)}
+        paths = {f"Data.{name}": value for name, value in self.data.absolute_paths().items()}
+        for name, value in (resolved | paths).items():
+            gin.bind_parameter(name, value)
+        return f"{_HEADER} {FORMAT_VERSION}\n\n{gin.config_str()}"

@@ -1,0 +1,73 @@
+"""The names that gin files can use. Saved configurations hold them, so they are for good."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gin
+
+from mtf_lib.checkpoint.writing import Retention
+from mtf_lib.core.errors import UserError, check_count
+from mtf_lib.core.layout import DEFAULT_LAYOUT
+from mtf_lib.data.settings import Data
+from mtf_lib.jobs.steps import Update
+from mtf_lib.jobs.training import Training
+from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.norms import LayerNorm, RMSNorm
+from mtf_lib.layers.rotary import Rotary
+from mtf_lib.layers.stack import Block, Stack
+from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.optim.adafactor import Adafactor
+from mtf_lib.optim.adamw import AdamW
+from mtf_lib.optim.guard import SkipSteps
+from mtf_lib.optim.schedules import Schedule
+from mtf_lib.optim.sgd import SGD
+
+# A script may set these for any model, so one that a model does not use is no mistake.
+STANDARD_MACROS = frozenset(
+    {
+        "activation_dtype",
+        "batch_size",
+        "d_ff",
+        "d_kv",
+        "d_model",
+        "dropout_rate",
+        "expert_hidden_size",
+        "learning_rate",
+        "num_experts",
+        "num_heads",
+        "num_layers",
+        "sequence_length",
+        "warmup_steps",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The model, and where it runs.
+
+    Attributes:
+        model: Called with `vocab_size`, so bind it without parentheses: `@LanguageModel`.
+        mesh: None puts the devices at hand along the axis `batch`.
+    """
+
+    model: Callable[..., LanguageModel] | None = None
+    seed: int = 0
+    mesh: str | None = None
+    layout: str = DEFAULT_LAYOUT
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, least=0)
+        if not callable(self.model):
+            raise UserError(f"Run.model must be like @LanguageModel, not {self.model!r}.")
+
+
+_SETTINGS = (Run, Data, Training, Update, Retention)
+_MODEL_PARTS = (LanguageModel, Stack, Block, SelfAttention, FeedForward, Rotary, RMSNorm, LayerNorm)
+_UPDATE_PARTS = (Adafactor, AdamW, SGD, Schedule, SkipSteps)
+
+CONFIGURABLES = {
+    cls.__name__: gin.external_configurable(cls, module="mtf_lib")
+    for cls in (*_SETTINGS, *_MODEL_PARTS, *_UPDATE_PARTS)
+}

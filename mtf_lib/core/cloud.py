@@ -1,0 +1,18 @@
+"""Keeps Google's libraries from probing the cloud metadata address unless the user needs it."""
+
+import os
+
+_SWITCH = "NO_GCE_CHECK"
+# Marks the switch as ours, for this process and those that it starts.
+_SET_HERE = "MTF_SET_NO_GCE_CHECK"
+
+
+def forbid_cloud() -> None:
+    if _SWITCH not in os.environ:
+        os.environ[_SWITCH] = os.environ[_SET_HERE] = "True"
+
+
+def allow_cloud() -> None:
+    """Call when the user names a bucket or a TPU: a cloud VM's credentials come from there."""
+    if os.environ.pop(_SET_HERE, None):
+        os.environ.pop(_SWITCH, None)

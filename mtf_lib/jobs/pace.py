@@ -1,0 +1,28 @@
+"""How many steps to start at once."""
+
+import time
+
+from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.runners.base import Advance, Arrays
+
+_STRIDE_SECONDS = 0.5
+_LONGEST_STRIDE = 1000
+
+
+class Pace:
+    """Keeps the devices busy for about half a second between looks at the results."""
+
+    def __init__(self, hosts: Hosts, activity: str, least: int = 1) -> None:
+        self._hosts, self._activity = hosts, activity
+        self._stride = self._least = least
+        self.seconds_per_step = 0.0
+
+    def advance(self, advance: Advance, at_most: int) -> list[Arrays]:
+        """Runs the same number of steps on every host."""
+        count, start = min(self._stride, at_most), time.monotonic()
+        with self._hosts.deadline(self._activity):
+            outputs = advance(count)
+            self.seconds_per_step = max(time.monotonic() - start, 1e-9) / count
+            fitting = min(int(_STRIDE_SECONDS / self.seconds_per_step), _LONGEST_STRIDE)
+            self._stride = min(self._hosts.exchange("pace", max(fitting, self._least)))
+        return outputs

@@ -1,0 +1,78 @@
+"""Putting a checkpoint's values on the devices, once they are known to fit the model."""
+
+from collections.abc import Mapping, Sequence
+
+from mtf_lib.checkpoint.reading import Checkpoint, candidates
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.progress import log
+from mtf_lib.core.step import Variable
+from mtf_lib.core.stored import DamagedError
+from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.optim.base import is_optimizer_state
+from mtf_lib.runners.base import Runner
+
+_LISTED = 4
+
+
+def _differences(
+    stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Variable]
+) -> list[str]:
+    found = []
+    for name, variable in wanted.items():
+        if name not in stored:
+            found.append(f"it lacks '{name}'")
+        elif list(stored[name]) != variable.shape.to_integer_list:
+            dims = ", ".join(f"{dim.name}={dim.size}" for dim in variable.shape)
+            found.append(f"its '{name}' is {list(stored[name])}, not [{dims}]")
+    return found + [f"it has an extra '{name}'" for name in stored if name not in wanted]
+
+
+def _check_fit(
+    checkpoint: Checkpoint,
+    variables: Mapping[str, Variable],
+    vocabulary: Vocabulary,
+    resuming: bool,
+) -> None:
+    if checkpoint.progress.vocabulary != vocabulary.fingerprint:
+        raise UserError(
+            f"The vocabulary {vocabulary.fingerprint} does not match that of the checkpoint "
+            f"{checkpoint.folder}, which is {checkpoint.progress.vocabulary}."
+        )
+    stored = {n: x for n, x in checkpoint.shapes.items() if resuming or not is_optimizer_state(n)}
+    if found := _differences(stored, variables):
+        more = f"; and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
+        advice = " To start afresh, use another --model_dir." if resuming else ""
+        raise UserError(
+            f"The checkpoint {checkpoint.folder} does not fit this configuration: "
+            f"{'; '.join(found[:_LISTED])}{more}.{advice}"
+        )
+
+
+def restore_first(
+    runner: Runner,
+    choices: Sequence[Checkpoint],
+    variables: Mapping[str, Variable],
+    vocabulary: Vocabulary,
+    resuming: bool = False,
+) -> Checkpoint:
+    """Restores the first of `choices` that is intact on every host."""
+    for checkpoint in choices:
+        damage = None
+        try:
+            _check_fit(checkpoint, variables, vocabulary, resuming)
+            log.info("Restoring %s", checkpoint.folder)
+            runner.restore(list(variables.values()), checkpoint.read)
+        except DamagedError as error:
+            damage = str(error)
+        damage = next(filter(None, runner.hosts.exchange("restore", damage)), None)
+        if damage is None:
+            return checkpoint
+        if checkpoint is not choices[-1]:
+            log.warning("%s Trying the checkpoint before it.", damage)
+    raise DamagedError(damage)
+
+
+def agreed_candidates(runner: Runner, model_dir: str, which: str = "latest") -> list[Checkpoint]:
+    """The leading host's list, since a trainer may add to it while the hosts look."""
+    steps = [c.step for c in candidates(model_dir, which)] if runner.hosts.leads else None
+    return [Checkpoint(model_dir, step) for step in runner.hosts.exchange("restore", steps)[0]]

@@ -1,0 +1,109 @@
+"""Sets a training run up: afresh, from another run's weights, or from where it stopped."""
+
+from dataclasses import dataclass, replace
+
+from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.reading import Checkpoint, checkpoints
+from mtf_lib.checkpoint.writing import CheckpointWriter, Retention, set_aside
+from mtf_lib.cluster.signals import StopRequest
+from mtf_lib.core import files
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.progress import log
+from mtf_lib.core.step import Step
+from mtf_lib.data.rows import Rows
+from mtf_lib.data.settings import Data
+from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.jobs.evaluation import Evaluator
+from mtf_lib.jobs.restoring import agreed_candidates, restore_first
+from mtf_lib.jobs.run_folder import RunFolder
+from mtf_lib.jobs.saving import BackgroundSaver
+from mtf_lib.jobs.steps import Update, training_step
+from mtf_lib.jobs.training import Training, TrainingLoop
+from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.optim.base import is_optimizer_state
+from mtf_lib.runners.base import Runner
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: LanguageModel
+    vocabulary: Vocabulary
+    data: Data = Data()
+    update: Update = Update()
+    plan: Training = Training()
+    retention: Retention = Retention()
+    seed: int = 0
+
+    def train(self, runner: Runner, model_dir: str, config: str | None = None) -> Progress:
+        """Trains up to `plan.steps`. `config` is saved with the run."""
+        data = self.data
+        step = training_step(
+            self.model, self.update, runner.placement, data.batch_size, data.sequence_length
+        )
+        runner.placement.check_names(step.graph.dimension_names)
+        rows, held_out = data.training_rows(self.vocabulary)
+        if self.plan.patience and not held_out:
+            raise UserError("Early stopping (--patience) needs --eval_data or --holdout.")
+        evaluator = Evaluator(runner, self.model, held_out, data.batch_size) if held_out else None
+        parameters = sum(x.shape.size for x in step.variables.values() if x.trainable)
+        log.info("Model: %s parameters", f"{parameters:,}")
+
+        with RunFolder(model_dir, runner.hosts) as folder, StopRequest() as stop:
+            resumed = self._resume(runner, step, model_dir)
+            if resumed is None:
+                self._start(runner, step)
+            progress = self._carry_over(resumed, rows)
+            folder.begin(progress.step, self.vocabulary, config)
+            writer = CheckpointWriter(model_dir, self.retention, runner.hosts)
+            return TrainingLoop(
+                runner,
+                step,
+                rows,
+                data.batch_size,
+                self.seed,
+                self.plan,
+                self.retention,
+                evaluator,
+                folder,
+                BackgroundSaver(runner, writer, resumed.step if resumed else None),
+                progress,
+            ).run(stop)
+
+    def _resume(self, runner: Runner, step: Step, model_dir: str) -> Checkpoint | None:
+        if not runner.hosts.exchange("restore", bool(checkpoints(model_dir)))[0]:
+            return None
+        choices = agreed_candidates(runner, model_dir)
+        resumed = restore_first(runner, choices, step.variables, self.vocabulary, resuming=True)
+        if runner.hosts.leads:
+            for damaged in choices[: choices.index(resumed)]:
+                set_aside(damaged)
+        return resumed
+
+    def _start(self, runner: Runner, step: Step) -> None:
+        fresh = dict(step.variables)
+        if self.plan.init_from:
+            weights = {
+                name: fresh.pop(name) for name in step.variables if not is_optimizer_state(name)
+            }
+            choices = agreed_candidates(runner, files.absolute(self.plan.init_from))
+            restore_first(runner, choices, weights, self.vocabulary)
+        if fresh:
+            runner.initialize(list(fresh.values()), self.seed)
+
+    def _carry_over(self, resumed: Checkpoint | None, rows: Rows) -> Progress:
+        stream, total = f"{rows.fingerprint}-{self.seed}", self.plan.steps
+        if resumed is None:
+            return Progress(self.vocabulary.fingerprint, total_steps=total, data=stream)
+        progress = resumed.progress
+        if progress.step >= total:
+            log.info("The run is already at step %d. Raise --steps to train further", progress.step)
+        elif progress.total_steps != total and self.update.schedule.depends_on_total:
+            log.warning(
+                "The total went from %d steps to %d, and the learning rate depends on it.",
+                progress.total_steps,
+                total,
+            )
+        if progress.data != stream:
+            log.warning("The data, seed or sequence length is new, so a new epoch begins.")
+            progress = replace(progress, data=stream, rows=0)
+        return replace(progress, total_steps=total)

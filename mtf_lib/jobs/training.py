@@ -1,0 +1,184 @@
+"""The training loop: when to log, evaluate, save and stop."""
+
+import itertools
+import math
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tqdm import tqdm
+
+from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.writing import Retention
+from mtf_lib.cluster.signals import StopRequest
+from mtf_lib.core.errors import Interrupted, check_count
+from mtf_lib.core.progress import log, progress_bar
+from mtf_lib.core.step import Step
+from mtf_lib.data.rows import Rows
+from mtf_lib.jobs.evaluation import Evaluator
+from mtf_lib.jobs.pace import Pace
+from mtf_lib.jobs.run_folder import RunFolder
+from mtf_lib.jobs.saving import BackgroundSaver
+from mtf_lib.runners.base import Arrays, Runner
+
+MAX_SKIPS_IN_A_ROW = 100
+
+
+@dataclass(frozen=True)
+class Training:
+    """How long to train, and what to do on the way. An interval of 0 means only at the end.
+
+    Attributes:
+        steps: The total, counting those of earlier launches.
+        patience: Stop after this many evaluations in a row without a new best. 0 never does.
+        init_from: The model directory whose weights a new run starts from.
+    """
+
+    steps: int = 1000
+    log_every: int = 10
+    eval_every: int = 500
+    save_every: int = 500
+    patience: int = 0
+    init_from: str | None = None
+
+    def __post_init__(self) -> None:
+        for setting in "steps", "log_every", "eval_every", "save_every", "patience":
+            check_count(setting, getattr(self, setting), least=0)
+
+    def next_due(self, every: int, after: int) -> int:
+        return min((after // every + 1) * every, self.steps) if every else self.steps
+
+    def is_due(self, every: int, step: int) -> bool:
+        return self.next_due(every, step - 1) == step
+
+
+@dataclass
+class TrainingLoop:
+    runner: Runner
+    step: Step
+    rows: Rows
+    batch_size: int
+    seed: int
+    plan: Training
+    retention: Retention
+    evaluator: Evaluator | None
+    folder: RunFolder
+    saver: BackgroundSaver
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._pace = Pace(self.runner.hosts, "training", self.runner.least_stride)
+        self._skips_in_a_row = 0
+        self._stop_signal = 0
+
+    def run(self, stop: StopRequest) -> Progress:
+        plan = self.plan
+        try:
+            with progress_bar("Training", total=plan.steps, initial=self.progress.step) as bar:
+                while self.progress.step < plan.steps and not self._out_of_patience():
+                    end = plan.next_due(
+                        plan.eval_every if self.evaluator else 0, self.progress.step
+                    )
+                    self._train_until(end, stop, bar)
+                    if self._stop_signal:
+                        break
+                    self._evaluate()
+                    is_best = self.progress.best_step == end and self.retention.keep_best
+                    if end == self._next_save(end - 1) or is_best:
+                        self._save()
+            self._save()
+        finally:
+            self.saver.wait()
+        if self._stop_signal and self.progress.step < plan.steps:
+            raise Interrupted(
+                f"Stopped by {signal.Signals(self._stop_signal).name}, and saved step "
+                f"{self.progress.step}. Run the same command to go on.",
+                self._stop_signal,
+            )
+        return self.progress
+
+    def _batches(self) -> Iterator[Arrays]:
+        start, places = self.progress, self.runner.local_rows(self.batch_size)
+        fixed = {"seed": np.asarray(self.seed), "total_steps": np.asarray(self.plan.steps)}
+        batches = self.rows.shuffled(self.batch_size, places, self.seed, start.rows)
+        return (x | fixed | {"step": np.asarray(n)} for n, x in enumerate(batches, start.step))
+
+    def _next_save(self, after: int) -> int:
+        intervals = self.plan.save_every, self.retention.keep_every
+        return min(self.plan.next_due(every, after) for every in intervals)
+
+    def _train_until(self, end: int, stop: StopRequest, bar: tqdm) -> None:
+        batches = itertools.islice(self._batches(), end - self.progress.step)
+        with self.runner.running(self.step, batches) as advance:
+            while self.progress.step < end and not self._stop_signal:
+                next_save = self._next_save(self.progress.step)
+                outputs = self._pace.advance(advance, min(end, next_save) - self.progress.step)
+                tokens = sum(int(output["tokens"]) for output in outputs) / len(outputs)
+                speed = tokens / self._pace.seconds_per_step
+                losses = [self._record(output, speed) for output in outputs]
+                bar.set_postfix_str(f"loss {np.mean(losses):.4f}, {speed:,.0f} tokens/s", False)
+                bar.update(len(outputs))
+                self.folder.flush_if_due()
+                self.saver.check()
+                self._stop_signal = max(self.runner.hosts.exchange("stop", stop.number))
+                if self.progress.step == next_save < end:
+                    self._save()
+
+    def _record(self, output: Arrays, speed: float) -> float:
+        figures = {name: value.tolist() for name, value in output.items()}
+        step, skipped = self.progress.step + 1, figures.pop("skipped", None)
+        loss = figures.pop("nats") / max(figures["tokens"], 1)
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise self.saver.diverged(
+                f"The {MAX_SKIPS_IN_A_ROW} steps up to step {step} were skipped"
+            )
+        for name, value in ("loss", loss), ("gradient", figures["gradient_norm"]):
+            if not skipped and not math.isfinite(value):
+                raise self.saver.diverged(f"The {name} is non-finite ({value}) at step {step}")
+        if skipped:
+            log.warning("Skipped step %d: gradient norm %.4g.", step, figures["gradient_norm"])
+
+        self.progress = replace(
+            self.progress,
+            step=step,
+            rows=self.progress.rows + self.batch_size,
+            skipped_steps=self.progress.skipped_steps + bool(skipped),
+        )
+        if self.plan.is_due(self.plan.log_every, step):
+            if skipped is not None:
+                figures["skipped_steps"] = self.progress.skipped_steps
+            figures["epoch"] = self.progress.rows / len(self.rows)
+            self.folder.log(
+                {"step": step, "loss": loss, **figures, "tokens_per_second": round(speed)}
+            )
+        if step == self.plan.steps:
+            log.info("Step %d: loss %.4f, %s tokens/s", step, loss, f"{speed:,.0f}")
+        return loss
+
+    def _evaluate(self) -> None:
+        if self.evaluator is None:
+            return
+        step, result = self.progress.step, self.evaluator()
+        self.progress = self.progress.evaluated(self.evaluator.rows.fingerprint, result["loss"])
+        self.folder.log({"step": step} | {f"eval_{name}": x for name, x in result.items()})
+        log.info("Step %d: evaluation loss %.4f", step, result["loss"])
+
+    def _out_of_patience(self) -> bool:
+        progress = self.progress
+        if self.evaluator is None or self.evaluator.rows.fingerprint != progress.eval_data:
+            return False
+        if spent := 0 < self.plan.patience <= progress.stale_evaluations:
+            log.info(
+                "Stopping early: no evaluation has beaten that of step %s for %d in a row",
+                progress.best_step,
+                progress.stale_evaluations,
+            )
+        return spent
+
+    def _save(self) -> None:
+        if self.saver.saved_step != self.progress.step:
+            # A resume keeps the lines up to its checkpoint, so they must all be there first.
+            self.folder.flush()
+            self.saver.save(self.progress)
