@@ -1,7 +1,7 @@
 """Reading gin files and bindings, and turning gin's complaints into messages."""
 
+import dataclasses
 import importlib
-import inspect
 import os
 import re
 import sys
@@ -39,7 +39,7 @@ def _advice(message: str) -> str:
         return suggest(match[1].split("/")[-1], CONFIGURABLES)
     if match := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", message):
         cls = CONFIGURABLES.get(match[1])
-        return suggest(match[2], inspect.signature(cls).parameters if cls else [])
+        return suggest(match[2], [field.name for field in dataclasses.fields(cls)] if cls else [])
     return ""
 
 

@@ -1,6 +1,7 @@
 """Errors that are reported as one message, without a traceback."""
 
 import difflib
+import inspect
 from collections.abc import Iterable
 
 
@@ -35,6 +36,14 @@ def check_number(setting: str, value: object, below: float = float("inf")) -> No
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
         bound = f" and below {below:g}" if below < float("inf") else ""
         raise UserError(f"{setting} must be a number of at least 0{bound}, not {value!r}.")
+
+
+def check_part(setting: str, value: object, method: str = "__call__") -> None:
+    """Checks a setting that takes an object, such as a layer or an optimizer."""
+    if inspect.isclass(value):
+        raise UserError(f"{setting} needs parentheses after {value.__name__}, to make an object.")
+    if not hasattr(value, method):
+        raise UserError(f"{setting} takes an object, written @Name() in gin, not {value!r}.")
 
 
 def check_choice(setting: str, value: object, choices: Iterable[str]) -> None:

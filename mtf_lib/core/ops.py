@@ -94,9 +94,11 @@ def elementwise(
 
 def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) -> mtf.Tensor:
     """Like `tf.where`. Upstream's multiplies, so an infinity on the other side gives NaN."""
-    other: mtf.Tensor = otherwise
-    if not isinstance(other, mtf.Tensor):
-        other = mtf.constant(x.mesh, other, dtype=x.dtype)
+    other: mtf.Tensor = (
+        otherwise
+        if isinstance(otherwise, mtf.Tensor)
+        else mtf.constant(x.mesh, otherwise, dtype=x.dtype)
+    )
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
         dx = mtf.reduce_sum(select(condition, dy, 0), output_shape=x.shape)

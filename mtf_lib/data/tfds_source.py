@@ -11,7 +11,7 @@ from mtf_lib.data.formats import Document
 PREFIX = "tfds:"
 
 
-def _import_tfds() -> Any:
+def import_tfds() -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 
@@ -24,7 +24,7 @@ class Dataset:
     """Looks in `TFDS_DATA_DIR`, and prepares the data set there if it is missing."""
 
     def __init__(self, pattern: str, default_split: str) -> None:
-        self._pattern, self._tfds = pattern, _import_tfds()
+        self._pattern, self._tfds = pattern, import_tfds()
         rest, _, feature = pattern.removeprefix(PREFIX).partition("#")
         name, _, split = rest.partition("@")
         self._builder = self._prepared(name)

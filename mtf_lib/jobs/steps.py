@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_number
+from mtf_lib.core.errors import check_number, check_part
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, StepGraph, building
@@ -31,6 +31,9 @@ class Update:
     skip: SkipSteps | None = None
 
     def __post_init__(self) -> None:
+        check_part("Update.optimizer", self.optimizer, "change")
+        check_part("Update.schedule", self.schedule, "depends_on_total")
+        check_part("Update.skip", self.skip or SkipSteps())
         check_number("Update.clip_norm", self.clip_norm or 0)
 
 

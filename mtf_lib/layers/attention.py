@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import UserError, check_count, check_number
+from mtf_lib.core.errors import UserError, check_count, check_number, check_part
 from mtf_lib.layers.context import Context, Output, State, as_memory
 from mtf_lib.layers.dense import dense
 from mtf_lib.layers.rotary import Rotary
@@ -33,6 +33,7 @@ class SelfAttention:
         check_count("SelfAttention.num_heads", self.num_heads)
         check_count("SelfAttention.d_kv", self.d_kv)
         check_number("SelfAttention.dropout_rate", self.dropout_rate, below=1)
+        check_part("SelfAttention.rotary", self.rotary or Rotary())
         if self.num_kv_heads is not None:
             check_count("SelfAttention.num_kv_heads", self.num_kv_heads)
             if self.num_heads % self.num_kv_heads:

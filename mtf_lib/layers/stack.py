@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import UserError, check_count, check_number
+from mtf_lib.core.errors import UserError, check_count, check_number, check_part
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.context import Context, State, Sublayer
 from mtf_lib.layers.norms import Norm, RMSNorm
@@ -29,13 +29,15 @@ class Block:
 
     def __post_init__(self) -> None:
         check_number("Block.dropout_rate", self.dropout_rate, below=1)
+        check_part("Block.norm", self.norm)
         for pair in self.sublayers:
             is_pair = isinstance(pair, tuple | list) and len(pair) == 2
-            if not (is_pair and str(pair[0]).isidentifier() and callable(pair[1])):
+            if not (is_pair and str(pair[0]).isidentifier()):
                 raise UserError(
                     "Block.sublayers holds pairs such as ('attention', @SelfAttention()), "
                     f"not {pair!r}."
                 )
+            check_part("Block.sublayers", pair[1])
         names = [name for name, _ in self.sublayers]
         if len(set(names)) < len(names):
             raise UserError(f"Block.sublayers needs a different name for each, not {names}.")
@@ -62,6 +64,7 @@ class Stack:
     num_layers: int
 
     def __post_init__(self) -> None:
+        check_part("Stack.block", self.block)
         check_count("Stack.num_layers", self.num_layers, most=MAX_LAYERS)
 
     def __call__(

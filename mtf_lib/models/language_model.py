@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_choice, check_count, check_number
+from mtf_lib.core.errors import UserError, check_choice, check_count, check_number, check_part
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.context import Context
@@ -41,6 +41,7 @@ class LanguageModel:
     def __post_init__(self) -> None:
         for setting in "vocab_size", "max_length", "d_model":
             check_count(f"LanguageModel.{setting}", getattr(self, setting))
+        check_part("LanguageModel.decoder", self.decoder)
         check_number("LanguageModel.embedding_stddev", self.embedding_stddev)
         check_number("LanguageModel.label_smoothing", self.label_smoothing, below=1)
         check_number("LanguageModel.z_loss", self.z_loss)
@@ -73,6 +74,12 @@ class LanguageModel:
 
     def loss(self, batch: Mapping[str, mtf.Tensor], random: RandomStream | None = None) -> Loss:
         """The loss on packed rows. With `random` it is the training loss."""
+        length = batch["inputs"].shape[-1].size
+        if self.learned_positions and length > self.max_length:
+            raise UserError(
+                f"Rows of {length} tokens need more positions than LanguageModel.max_length, "
+                f"which is {self.max_length}."
+            )
         context = Context.of_rows(batch["segment"], batch["position"], random)
         features, _ = self.features(batch["inputs"], context)
         extras = (self.label_smoothing, self.z_loss) if context.training else ()

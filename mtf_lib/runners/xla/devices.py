@@ -35,7 +35,10 @@ def _cache_compilations() -> None:
 def start(mesh: DeviceMesh | None) -> int:
     """Returns the number of devices. A CPU is divided into as many as `mesh` has."""
     _cache_compilations()
-    if mesh is not None and mesh.size <= MAX_VIRTUAL_DEVICES:
+    if (
+        mesh is not None
+        and jax.config.values["jax_num_cpu_devices"] < mesh.size <= MAX_VIRTUAL_DEVICES
+    ):
         with suppress(RuntimeError):  # PJRT is already running, with the devices that it has.
             jax.config.update("jax_num_cpu_devices", mesh.size)
     if jax.default_backend() == "cpu":

@@ -1,0 +1,84 @@
+import pytest
+
+from mtf_lib.config.configuration import Configuration
+from mtf_lib.config.parsing import SHIPPED
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
+from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.jobs.steps import evaluation_step
+from tests.commands import MACROS, losses, train
+
+
+def shipped(folder):
+    return sorted(f"{folder}/{path.name}" for path in (SHIPPED / folder).glob("*.gin"))
+
+
+@pytest.mark.parametrize("name", shipped("models"))
+def test_a_shipped_model_trains_in_bfloat16_with_dropout(name, tmp_path, text_file):
+    train(
+        tmp_path,
+        text_file,
+        f"--gin_file={name}",
+        "--gin_param=activation_dtype='bfloat16'",
+        "--gin_param=warmup_steps=2",
+        "--gin_param=learning_rate=0.03",
+        "--mesh=batch:2,model:2",
+    )
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0]
+
+
+@pytest.mark.parametrize("name", shipped("layouts"))
+def test_a_shipped_layout_fits_the_default_model(name):
+    config = Configuration([name], [f"{key} = {value}" for key, value in MACROS.items()])
+    mesh = DeviceMesh(tuple((axis, 2) for axis in Layout.parse(config.run.layout).axis_names))
+    placement = config.placement(mesh)
+    step = evaluation_step(config.model(ByteVocabulary()), placement, 8, 16)
+    placement.check_names(step.graph.dimension_names)
+    assert not placement.idle_axes
+
+
+def test_the_character_model_is_within_its_budget():
+    step = evaluation_step(Configuration().model(ByteVocabulary()), Placement(), 1, 1)
+    assert sum(variable.shape.size for variable in step.variables.values()) <= 850_000
+
+
+def test_files_as_people_save_them_and_their_includes(tmp_path):
+    (tmp_path / "size.gin").write_bytes("\ufeff# é\r\nd_model = 24\r\n".encode())
+    (tmp_path / "a.gin").write_text("include 'models/lm_base.gin'\n\ninclude \"size.gin\"  # x")
+    assert Configuration([str(tmp_path / "a.gin")]).model(ByteVocabulary()).d_model == 24
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("include 'models/lm_base.gin'\n\nStack.layers = 2", "a.gin, line 3: .*'num_layers'"),
+        ("\nd_model = = 2", "a.gin, line 2: gin cannot read"),
+        ("d_model = [1,", "a.gin"),
+        ("Blok.norm = @RMSNorm()", "line 1: .*Did you mean 'Block'"),
+        ("Block.norm = @LayerNrom()", "line 1: .*Did you mean 'LayerNorm'"),
+        ("d_modle = 2", "Did you mean 'd_model'"),
+        ("Stack.num_layers = %depth", "'%depth' is used, but never set"),
+        ("encoder/Stack.num_layers = 2", "no reference such as @encoder/"),
+        ("include 'a.gin'", "in a circle"),
+        ("d_model = %d_model", "in a circle"),
+        ("include 'models/lm_bas.gin'", "Did you mean 'models/lm_base.gin'"),
+        ("num_heads = 2.5", "num_heads must be a whole number"),
+        ("Block.norm = @RMSNorm", "Block.norm .*parentheses"),
+        ("Update.optimizer = @AdamW", "Update.optimizer .*parentheses"),
+        ("Update.optimizer = 'adamw'", "Update.optimizer"),
+    ],
+)
+def test_a_mistake_is_named_in_one_line(tmp_path, text, message):
+    (tmp_path / "a.gin").write_text(text)
+    with pytest.raises(UserError, match=message) as caught:
+        Configuration(["models/lm_base.gin", str(tmp_path / "a.gin")]).model(ByteVocabulary())
+    assert "\n" not in str(caught.value)
+
+
+def test_a_saved_layout_gives_way_on_a_mesh_without_its_axes(tmp_path):
+    config = Configuration(flags={"Run.mesh": "x:2", "Run.layout": "heads:x", "Run.seed": 4})
+    (tmp_path / "config.gin").write_text(config.text(config.placement(config.mesh)))
+    saved = Configuration(base=str(tmp_path))
+    assert (saved.mesh, saved.run.seed) == (None, 4)
+    assert str(saved.placement(DeviceMesh.parse("x:4")).layout) == "heads:x"
+    assert str(saved.placement(DeviceMesh.parse("batch:1")).layout) == DEFAULT_LAYOUT

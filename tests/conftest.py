@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One for all workers, so that they share compiled programs."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["MTF_CACHE_DIR"] = str(shared / "cache")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "counting.txt"
+    path.write_text("".join(f"{n} and one make {n + 1}.\n" for n in range(150)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory, text_file):
+    """Ten steps of the tiny model, with dropout, on one device. Do not change it."""
+    from tests.commands import train
+
+    return train(tmp_path_factory.mktemp("runs") / "tiny", text_file, "--mesh=batch:1")

@@ -1,0 +1,40 @@
+import io
+
+import pytest
+import sentencepiece
+
+from mtf_lib.core.errors import UserError
+from mtf_lib.data.sources import open_source
+from mtf_lib.data.vocabulary import ByteVocabulary, SentencePieceVocabulary, saved_vocabulary
+from mtf_lib.data.vocabulary_training import train_vocabulary
+
+TEXT = "  The naïve\tfunction returns\r\n\n日本語 🙂 "
+
+
+def test_text_comes_back_unchanged_and_a_vocabulary_can_be_saved(tmp_path):
+    trained = train_vocabulary(open_source([]), 600)
+    assert trained.size == 600
+    assert trained.fingerprint == train_vocabulary(open_source([]), 600).fingerprint
+    assert len(trained.encode("the function returns")) < 8
+    for vocabulary in ByteVocabulary(), trained:
+        vocabulary.save(str(tmp_path))
+        again = saved_vocabulary(str(tmp_path))
+        assert again.fingerprint == vocabulary.fingerprint
+        assert again.decode(vocabulary.encode(TEXT)) == TEXT
+
+
+def test_a_users_model_keeps_its_own_special_ids(text_file):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        input=text_file, model_writer=model, vocab_size=30, minloglevel=2
+    )
+    vocabulary = SentencePieceVocabulary(model.getvalue())
+    assert (vocabulary.unknown_id, vocabulary.start_id, vocabulary.eos_id) == (0, 1, 2)
+    assert vocabulary.continuation(vocabulary.encode("1 and"), vocabulary.encode("one")) == " one"
+
+
+def test_bad_vocabularies_are_named(text_file):
+    with pytest.raises(UserError, match=r"counting\.txt is not a SentencePiece model"):
+        SentencePieceVocabulary.read(str(text_file))
+    with pytest.raises(UserError, match=r"vocabulary of 50000 pieces.*<= \d+"):
+        train_vocabulary(open_source([str(text_file)]), 50_000)

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from mtf_lib.core.errors import UserError
+from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.jobs.sampling import Generation, Sampler
+from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.layers.rotary import Rotary
+from tests import formulas
+from tests.meshes import held_variables, make_runner, tiny_model
+
+
+class Letters(ByteVocabulary):
+    """Few enough ids for a random model to reach the end of sequence."""
+
+    size = 8
+
+    def encode(self, text):
+        return [" .abcdef".index(letter) for letter in text]
+
+    def decode(self, ids):
+        return "".join(" .abcdef"[i] for i in ids)
+
+
+PROMPTS = ["abcabc", "", "f", "deadbeefcafe", "bad"]
+GROUPED = SelfAttention(4, 4, num_kv_heads=2, rotary=Rotary())
+MODELS = {
+    "learned": tiny_model(vocab_size=8, tie_output=False),
+    "rotary": tiny_model(GROUPED, vocab_size=8, tie_output=False, learned_positions=False),
+}
+
+
+def make_sampler(model, generation, mesh="batch:2,model:2", batch_size=4):
+    runner = make_runner(mesh)
+    sampler = Sampler(runner, model, Letters(), generation, batch_size)
+    runner.initialize(list(sampler.variables.values()), seed=1)
+    return sampler, held_variables(runner)
+
+
+def greedy_by_full_passes(model, weights, prompt, count):
+    """When the window is full, it starts again with the last half, or with all that fits."""
+    text, window, new = Letters().encode(prompt), None, []
+    while len(new) < count:
+        if window is None or len(window) >= model.max_length:
+            window = text + new
+            if len(window) >= model.max_length:
+                window = window[-max(model.max_length // 2, model.max_length - count + len(new)) :]
+        token = 1 + formulas.logits(model, weights, [0, *window])[-1, 1:].argmax()
+        if token == 1:
+            break
+        new.append(token)
+        window = [*window, token]
+    return Letters().decode(new)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_cached_decoding_equals_full_passes(name):
+    sampler, weights = make_sampler(MODELS[name], Generation(30, Sampling(0)))
+    prompts = [*PROMPTS, "abcdef" * 4]
+    expected = [greedy_by_full_passes(MODELS[name], weights, prompt, 30) for prompt in prompts]
+    assert list(sampler(prompts, seed=0)) == expected
+    assert len(set("".join(expected))) > 2
+
+
+def test_samples_depend_on_the_seed_but_not_on_the_mesh_or_batch():
+    split, _ = make_sampler(MODELS["learned"], Generation(20))
+    alone, _ = make_sampler(MODELS["learned"], Generation(20), "", batch_size=1)
+    samples = list(split(PROMPTS * 2, seed=5))
+    assert samples == list(alone(PROMPTS * 2, seed=5)) != list(split(PROMPTS * 2, seed=6))
+    assert samples[:5] != samples[5:]
+    assert min(map(len, samples)) < max(map(len, samples)) <= 20
+    assert not np.isin(list("".join(samples)), [" ", "."]).any()
+
+
+def test_the_end_of_a_long_prompt_can_be_cut_or_the_prompt_refused():
+    model = MODELS["learned"]
+    sampler, weights = make_sampler(model, Generation(4, Sampling(0), truncate="end"), "")
+    assert list(sampler(["abcdef" * 4], 0)) == [
+        greedy_by_full_passes(model, weights, "abcdef" * 2, 4)
+    ]
+    with pytest.raises(UserError, match="Prompt 2 has 24 tokens"):
+        list(
+            Sampler(make_runner(), model, Letters(), Generation(truncate="error"), 4)(
+                ["a", "ab" * 12], 0
+            )
+        )

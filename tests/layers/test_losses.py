@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from mtf_lib.core.compat import mtf
+from mtf_lib.layers.losses import cross_entropy
+from tests.formulas import log_softmax
+from tests.meshes import check_splits, normal
+
+REAL = 9
+
+
+@pytest.mark.parametrize(("smoothing", "z_loss"), [(0, 0), (0.1, 0.01)])
+def test_cross_entropy_follows_the_formula_on_a_split_vocabulary(smoothing, z_loss):
+    logits, labels = 3 * normal(4, 12), np.array([0, 8, 5, 6])
+
+    def fn(logits, labels):
+        found = cross_entropy(logits, labels, REAL, smoothing, z_loss)
+        (slope,) = mtf.gradients([mtf.reduce_sum(found.objective)], [logits])
+        return {"nats": found.nats, "objective": found.objective, "slope": slope}
+
+    def objective(x):
+        target = np.eye(REAL)[labels] * (1 - smoothing) + smoothing / REAL
+        log_z = np.logaddexp.reduce(x[:, :REAL], -1)
+        return -(target * log_softmax(x[:, :REAL])).sum(-1) + z_loss * log_z**2
+
+    inputs = {"logits": ("batch vocab", logits), "labels": ("batch", labels)}
+    placement = ("batch:2,model:4", "batch:batch,vocab:model")
+    found, x = check_splits(fn, inputs, placement, gradients=False), np.float64(logits)
+    slopes = [(objective(x + h) - objective(x - h)) / 2e-5 for h in 1e-5 * np.eye(12)]
+    np.testing.assert_allclose(
+        found["nats"], -log_softmax(x[:, :REAL])[range(4), labels], atol=1e-5
+    )
+    np.testing.assert_allclose(found["objective"], objective(x), atol=1e-5)
+    np.testing.assert_allclose(found["slope"], np.transpose(slopes), atol=1e-5)

@@ -1,0 +1,109 @@
+"""Running functions and models on a mesh, with whichever runner this installation has."""
+
+import numpy as np
+
+from mtf_lib.core.compat import mtf, tf
+from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
+from mtf_lib.core.random import RandomStream
+from mtf_lib.core.step import building
+from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.layers.context import Context
+from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.norms import RMSNorm
+from mtf_lib.layers.stack import Block, Stack
+from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.runners.xla.runner import XlaRunner
+
+SEGMENT = np.array([[1, 1, 1, 2, 2, 2, 2, 0], [1] * 8, [1, 2, 2, 3, 3, 3, 0, 0], [1] * 4 + [0] * 4])
+POSITION = np.array(
+    [[0, 1, 2, 0, 1, 2, 3, 0], range(8), [0, 0, 1, 0, 1, 2, 0, 0], [0, 1, 2, 3] * 2]
+)
+ROWS = {"segment": ("batch length", SEGMENT), "position": ("batch length", POSITION)}
+
+
+def make_runner(mesh="", layout=DEFAULT_LAYOUT):
+    return XlaRunner(Placement.parse(mesh, layout))
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def build(fn, inputs, placement, gradients=False):
+    """A step of `fn(**inputs)`, with each input given as ("dimension names", array).
+
+    It gives what `fn` returns (a dict, or else under "y"), each weight, and on request the
+    gradients of a fixed random projection of "y", under "d/NAME".
+    """
+    with building(placement) as graph:
+        seed, tensors = graph.input("_seed"), {}
+        for name, (names, value) in inputs.items():
+            value = np.asarray(value)
+            dims = [mtf.Dimension(*x) for x in zip(names.split(), value.shape, strict=True)]
+            tensors[name] = graph.input(
+                name, dims, tf.float32 if value.dtype.kind == "f" else tf.int32
+            )
+        result = fn(**tensors)
+        outputs = dict(result) if isinstance(result, dict) else {"y": result}
+        weights = {variable.name: variable.value for variable in graph.trainable_variables}
+        if gradients:
+            y = mtf.cast(outputs["y"], tf.float32)
+            total = mtf.reduce_sum(y * RandomStream(seed).normal("projection", y.shape.dims))
+            sources = weights | {name: x for name, x in tensors.items() if x.dtype.is_floating}
+            found = mtf.gradients([total], list(sources.values()))
+            outputs |= {f"d/{k}": x for k, x in zip(sources, found, strict=True) if x is not None}
+        return graph.finish("test", outputs | weights)
+
+
+def compute(fn, inputs, mesh="", layout=DEFAULT_LAYOUT, gradients=False):
+    runner = make_runner(mesh, layout)
+    step = build(fn, inputs, runner.placement, gradients)
+    if step.variables:
+        runner.initialize(list(step.variables.values()), seed=0)
+    return runner.run(step, {"_seed": 0} | {name: value for name, (_, value) in inputs.items()})
+
+
+def assert_same(actual, expected, tolerance=2e-5):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        value = np.asarray(value, np.float64)
+        limit = tolerance * max(1, np.abs(value).max())
+        np.testing.assert_allclose(
+            np.asarray(actual[name], np.float64), value, 0, limit, err_msg=name
+        )
+
+
+def check_splits(fn, inputs, *placements, gradients=True):
+    """Compares each (mesh, layout) with one device, and returns what one device gives."""
+    whole = compute(fn, inputs, gradients=gradients)
+    for mesh, layout in placements or [("batch:2,model:2", DEFAULT_LAYOUT)]:
+        assert_same(compute(fn, inputs, mesh, layout, gradients), whole)
+    return whole
+
+
+def on_rows(layer, training=True):
+    """A sublayer as a function of `x` and of ROWS."""
+
+    def apply(x, segment, position):
+        random = RandomStream(mtf.constant(x.mesh, 7, dtype=tf.int32)) if training else None
+        return layer(x, Context.of_rows(segment, position, random)).value
+
+    return apply
+
+
+def tiny_model(attention=None, feed_forward=None, norm=None, layers=2, **settings):
+    sublayers = [
+        ("attention", attention or SelfAttention(4, 4)),
+        ("feed_forward", feed_forward or FeedForward(32)),
+    ]
+    decoder = Stack(Block(sublayers, norm or RMSNorm()), layers)
+    usual = {"vocab_size": 50, "max_length": 16, "d_model": 16, "decoder": decoder}
+    return LanguageModel(**usual | settings)
+
+
+def held_variables(runner):
+    whole = {}
+    for part in runner.snapshot():
+        index = tuple(slice(a, a + n) for a, n in zip(part.start, part.value.shape, strict=True))
+        whole.setdefault(part.name, np.zeros(part.shape, part.value.dtype))[index] = part.value
+    return whole

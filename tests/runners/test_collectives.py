@@ -1,0 +1,35 @@
+import numpy as np
+
+from mtf_lib.core.compat import mtf
+from tests.meshes import compute, normal
+
+X = normal(8, 8)
+PLACEMENT = ("x:2,y:2,z:2", "a:y+x,b:z,c:y+x")
+
+
+def collectives(x, counts):
+    a, b = x.shape
+    moved = mtf.reshape(mtf.anonymize(x), [a, mtf.Dimension("whole", 8)])
+    return {
+        "sum": mtf.reduce_sum(x, reduced_dim=a),
+        "max": mtf.reduce_max(x, reduced_dim=a),
+        "count": mtf.reduce_sum(counts),
+        "exchanged": mtf.reshape(moved, mtf.convert_to_shape("whole:8,c:8")),
+        "scattered": mtf.reshape(mtf.reduce_sum(moved, reduced_dim=a), [mtf.Dimension("c", 8)]),
+        "shifted": mtf.shift(x, 3, a, wrap=False),
+        "rolled": mtf.shift(x, -1, b, wrap=True),
+    }
+
+
+INPUTS = {"x": ("a b", X), "counts": ("a", np.arange(8) + 2**25 + 1)}
+
+
+def test_each_collective_gives_what_numpy_does():
+    found = compute(collectives, INPUTS, *PLACEMENT)
+    for name in "sum", "scattered":
+        np.testing.assert_allclose(found[name], X.sum(0), atol=1e-6)
+    assert found["count"] == INPUTS["counts"][1].sum()
+    np.testing.assert_array_equal(found["max"], X.max(0))
+    np.testing.assert_array_equal(found["exchanged"], X)
+    np.testing.assert_array_equal(found["shifted"], np.pad(X[:-3], [(3, 0), (0, 0)]))
+    np.testing.assert_array_equal(found["rolled"], np.roll(X, -1, 1))
