@@ -11,7 +11,8 @@ from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
 from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.jobs.steps import training_step
-from mtf_lib.runners.xla.runner import start
+from mtf_lib.runners.xla import devices
+from mtf_lib.runners.xla.runner import XlaRunner
 
 
 class _SizeOnly(ByteVocabulary):
@@ -29,7 +30,8 @@ def build(placement: Placement, dtype: str = "float32") -> Step:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--dtype", default="float32")
-    runner = start(None, lambda mesh: Placement.parse(str(mesh)))
+    devices.start(None)
+    runner = XlaRunner(Placement())
     step = build(runner.placement, parser.parse_args().dtype)
     runner.initialize(list(step.variables.values()), seed=0)
 

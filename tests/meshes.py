@@ -12,7 +12,7 @@ from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import RMSNorm
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.models.language_model import LanguageModel
-from mtf_lib.runners.xla.runner import XlaRunner
+from mtf_lib.runners.choice import default_runner
 
 SEGMENT = np.array([[1, 1, 1, 2, 2, 2, 2, 0], [1] * 8, [1, 2, 2, 3, 3, 3, 0, 0], [1] * 4 + [0] * 4])
 POSITION = np.array(
@@ -22,7 +22,11 @@ ROWS = {"segment": ("batch length", SEGMENT), "position": ("batch length", POSIT
 
 
 def make_runner(mesh="", layout=DEFAULT_LAYOUT):
-    return XlaRunner(Placement.parse(mesh, layout))
+    if default_runner() == "xla":
+        from mtf_lib.runners.xla.runner import XlaRunner as Runner
+    else:
+        from mtf_lib.runners.estimator.runner import EstimatorRunner as Runner
+    return Runner(Placement.parse(mesh, layout))
 
 
 def normal(*shape, seed=0):

@@ -11,12 +11,14 @@ class Progress:
     Attributes:
         step: The number of updates made.
         rows: How many rows of the endless shuffled stream `data` it has consumed.
+        final: The run ended here, at its total or by stopping early.
         stale_evaluations: Evaluations on `eval_data` since the one at `best_step`.
     """
 
     vocabulary: str
     step: int = 0
     total_steps: int = 0
+    final: bool = False
     data: str = ""
     rows: int = 0
     skipped_steps: int = 0

@@ -10,7 +10,8 @@ from mtf_lib.core.layout import DEFAULT_LAYOUT
 Add = Callable[..., Any]
 
 _DATA = {"nargs": "+", "action": "extend", "metavar": "PATH"}
-_COUNT = {"type": int, "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
+_SECONDS = {"type": int, "metavar": "SECONDS"}
 
 
 def _model_arguments(add: Add) -> None:
@@ -23,6 +24,25 @@ def _model_arguments(add: Add) -> None:
     add("--layout", help=f"(default: the run's, or {DEFAULT_LAYOUT})")
     add("--seed", **_COUNT, help="(default: the run's, or 0)")
     add("--runner", choices=["xla", "estimator"], help="(default: xla, where it can run)")
+
+
+def _tpu_arguments(add: Add, required: bool = False) -> None:
+    add("--tpu", required=required, metavar="NAME", help="a Cloud TPU, grpc://HOST:PORT, or local")
+    add("--tpu_zone", "--zone", metavar="ZONE")
+    add("--gcp_project", "--project", metavar="PROJECT")
+
+
+def _cluster_arguments(add: Add) -> None:
+    add("--coordinator", metavar="HOST:PORT", help="of host 0; or auto, on a TPU pod or Slurm")
+    add("--num_hosts", **_COUNT)
+    add("--host_id", **_COUNT, help="this one's, from 0")
+    add("--host_timeout", **_SECONDS, help="that a host may be silent (default: 60)")
+    add("--stall_timeout", **_SECONDS, help="that a step or a save may take (default: 1800)")
+
+
+def _estimator_arguments(add: Add) -> None:
+    _tpu_arguments(add)
+    add("--iterations_per_loop", **_COUNT, help="steps that a TPU runs at once (default: 100)")
 
 
 def _checkpoint_argument(add: Add) -> None:
@@ -48,6 +68,8 @@ def _train(add: Add) -> None:
 
 def _eval(add: Add) -> None:
     add("--data", **_DATA, help="(default: what the run evaluated on)")
+    add("--watch", action="store_true", help="evaluate each checkpoint until the run ends")
+    add("--watch_timeout", **_SECONDS, default=14_400, help="to wait for one (default: 4 hours)")
     _vocab_argument(add)
     _checkpoint_argument(add)
 
@@ -71,6 +93,38 @@ def _sample(add: Add) -> None:
     _checkpoint_argument(add)
 
 
+def _prepare(add: Add) -> None:
+    add("--data", **_DATA, required=True, help="files, globs, folders or tfds:NAME")
+    add("--output", required=True, metavar="DIR", help="later given to train as its --data")
+    _vocab_argument(add)
+    add("--workers", **_COUNT, default=0, help="threads that tokenize (default: one a core)")
+
+
+def _launch(parser: argparse.ArgumentParser) -> None:
+    targets = parser.add_subparsers(dest="target", required=True, metavar="TARGET")
+    local = targets.add_parser("local", help="several hosts on this machine", allow_abbrev=False)
+    local.add_argument("--hosts", type=int, required=True, metavar="N")
+    local.add_argument(
+        "--gpus_per_host", type=int, default=0, metavar="N", help="to share GPUs out"
+    )
+
+    tpu = targets.add_parser("tpu", help="a Cloud TPU", allow_abbrev=False)
+    add: Add = tpu.add_argument
+    _tpu_arguments(add, required=True)
+    add("--runner", choices=["xla", "estimator"], help="(default: the command's, or xla)")
+    add("--wait", **_SECONDS, default=1800, help="for the TPU to be ready (default: 1800)")
+    add("--on_preemption", metavar="COMMAND", help="run here, to bring a lost TPU back")
+    add("--setup", metavar="SCRIPT", help="xla: shell code to run on every worker first")
+    add("--python", default="python3", metavar="PATH", help="xla: the workers' (default: python3)")
+    add("--workdir", metavar="DIR", help="xla: on the workers (default: their home)")
+
+    for target in local, tpu:
+        add = target.add_argument
+        add("--max_restarts", **_COUNT, default=0, help="after a failure that is not bad input")
+        add("--dry_run", action="store_true", help="print the commands, and run nothing")
+        add("job", nargs="+", metavar="-- COMMAND", help="such as: train --model_dir ...")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mtf",
@@ -91,4 +145,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub = command(name, summary)
         own_arguments(sub.add_argument)
         _model_arguments(sub.add_argument_group("model and placement").add_argument)
+        _cluster_arguments(sub.add_argument_group("many hosts, under xla").add_argument)
+        _estimator_arguments(sub.add_argument_group("a TPU, under estimator").add_argument)
+    _prepare(command("prepare", "Tokenize a corpus once, into shards.").add_argument)
+    _launch(command("launch", "Run a command on many hosts."))
     return parser

@@ -1,15 +1,18 @@
 """What every command that runs a model does first."""
 
+import dataclasses
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates
+from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core import files
 from mtf_lib.core.progress import log
 from mtf_lib.runners.base import Runner
-from mtf_lib.runners.xla.runner import start
+from mtf_lib.runners.choice import started
 
 
 def configure(
@@ -33,8 +36,11 @@ def trained_run(options: Namespace) -> str:
     return model_dir
 
 
-def start_runner(options: Namespace, config: Configuration) -> Runner:
-    runner = start(config.mesh, config.placement)
-    placement = runner.placement
-    log.info("Mesh %s (%s), layout %s", placement.mesh, runner.describe(), placement.layout)
-    return runner
+@contextmanager
+def started_runner(options: Namespace, config: Configuration) -> Iterator[Runner]:
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Cluster)}
+    cluster = Cluster(**{name: value for name, value in given.items() if value is not None})
+    with started(options.runner, config.mesh, config.placement, cluster) as runner:
+        placement = runner.placement
+        log.info("Mesh %s (%s), layout %s", placement.mesh, runner.describe(), placement.layout)
+        yield runner

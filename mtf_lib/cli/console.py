@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -12,10 +13,11 @@ class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         line = prefix + record.getMessage()
-        if sys.stderr.isatty():
-            tqdm.write(line, sys.stderr)
-        else:
-            print(line, file=sys.stderr, flush=True)
+        with suppress(OSError):  # A job outlives the terminal that it was started from.
+            if sys.stderr.isatty():
+                tqdm.write(line, sys.stderr)
+            else:
+                print(line, file=sys.stderr, flush=True)
 
 
 def show_log() -> None:

@@ -1,22 +1,66 @@
 """`mtf eval`."""
 
+import math
 from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
 
-from mtf_lib.cli.common import configure, start_runner, trained_run
+from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.cli.common import configure, started_runner, trained_run
+from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.core import files
+from mtf_lib.core.errors import UserError, check_number
+from mtf_lib.core.progress import log
+from mtf_lib.core.stored import DamagedError
 from mtf_lib.jobs.evaluation import Evaluator
-from mtf_lib.jobs.metrics_log import as_json
+from mtf_lib.jobs.metrics_log import MetricsLog, as_json
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
+from mtf_lib.jobs.watching import new_checkpoints, wait_for_a_checkpoint
+
+Evaluate = Callable[[Sequence[Checkpoint]], dict[str, Any]]
+
+
+def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Evaluate) -> None:
+    """Keeps its results in a folder of its own, since the trainer writes to `model_dir`."""
+    folder = f"{model_dir}/{name}"
+    files.make_folder(folder)
+    with closing(MetricsLog(folder, math.inf)) as results:
+        for checkpoint in new_checkpoints(model_dir, results.last_step, timeout, hosts):
+            try:
+                result = evaluate([checkpoint])
+            except DamagedError as error:
+                cause = error if checkpoint.complete else "The trainer has deleted it."
+                log.warning("Passed over step %d. %s", checkpoint.step, cause)
+                continue
+            if hosts.leads:
+                results.add(
+                    {"step": result.pop("step")} | {f"eval_{k}": x for k, x in result.items()}
+                )
+                results.flush()
 
 
 def run(options: Namespace) -> None:
+    if options.watch:
+        check_number("--watch_timeout", options.watch_timeout)
+        if options.checkpoint != "latest":
+            raise UserError("--watch evaluates every checkpoint, so it takes no --checkpoint.")
+        wait_for_a_checkpoint(files.absolute(options.model_dir), options.watch_timeout)
     model_dir = trained_run(options)
     config = configure(options, {"Data.evaluation": options.data}, model_dir)
-    runner = start_runner(options, config)
-    vocabulary = config.vocabulary()
-    rows = config.data.evaluation_rows(vocabulary)
-    evaluator = Evaluator(runner, config.model(vocabulary), rows, config.data.batch_size)
-    choices = agreed_candidates(runner, model_dir, options.checkpoint)
-    checkpoint = restore_first(runner, choices, evaluator.step.variables, vocabulary)
-    result = evaluator()
-    if runner.hosts.leads:
-        print(as_json(result | {"step": checkpoint.step}), flush=True)
+    with started_runner(options, config) as runner:
+        vocabulary = config.vocabulary()
+        rows = config.data.evaluation_rows(vocabulary)
+        evaluator = Evaluator(runner, config.model(vocabulary), rows, config.data.batch_size)
+
+        def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
+            checkpoint = restore_first(runner, choices, evaluator.step.variables, vocabulary)
+            result = evaluator() | {"step": checkpoint.step}
+            if runner.hosts.leads:
+                print(as_json(result), flush=True)
+            return result
+
+        if options.watch:
+            _watch(model_dir, f"eval-{rows.digest}", options.watch_timeout, runner.hosts, evaluate)
+        else:
+            evaluate(agreed_candidates(runner, model_dir, options.checkpoint))

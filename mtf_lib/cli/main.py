@@ -7,10 +7,8 @@ from collections.abc import Sequence
 
 from mtf_lib.cli.arguments import build_parser
 from mtf_lib.cli.console import show_log
-from mtf_lib.core.errors import Interrupted, JobError, UserError
+from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.core.progress import log
-
-_SIGNALLED = 128
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
@@ -18,20 +16,20 @@ def run(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     show_log()
     try:
-        if "tensorflow" not in sys.modules:
+        quiet = options.command == "launch" or getattr(options, "host_id", None)
+        if "tensorflow" not in sys.modules and not quiet:
             log.info("Loading TensorFlow")
-        importlib.import_module(f"mtf_lib.cli.{options.command}").run(options)
+        return importlib.import_module(f"mtf_lib.cli.{options.command}").run(options) or 0
     except (UserError, JobError) as error:
         log.error("Error: %s", error)
-        return 2 if isinstance(error, UserError) else 1
+        return BAD_INPUT if isinstance(error, UserError) else FAILED
     except Interrupted as stop:
         log.info("%s", stop)
-        return _SIGNALLED + stop.signal_number
+        return SIGNALLED + stop.signal_number
     except KeyboardInterrupt:
-        return _SIGNALLED + signal.SIGINT
+        return SIGNALLED + signal.SIGINT
     except BrokenPipeError:
-        return _SIGNALLED + signal.SIGPIPE
-    return 0
+        return SIGNALLED + signal.SIGPIPE
 
 
 def main() -> None:

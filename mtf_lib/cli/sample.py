@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from mtf_lib.cli.common import configure, start_runner, trained_run
+from mtf_lib.cli.common import configure, started_runner, trained_run
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log
@@ -65,15 +65,15 @@ def run(options: Namespace) -> None:
         raise UserError(f"--output would overwrite the prompts in {options.input}.")
     model_dir = trained_run(options)
     config = configure(options, {}, model_dir)
-    runner = start_runner(options, config)
-    vocabulary = config.vocabulary()
-    model = config.model(vocabulary)
-    sampler = Sampler(runner, model, vocabulary, generation, config.data.batch_size)
-    choices = agreed_candidates(runner, model_dir, options.checkpoint)
-    restore_first(runner, choices, sampler.variables, vocabulary)
+    with started_runner(options, config) as runner:
+        vocabulary = config.vocabulary()
+        model = config.model(vocabulary)
+        sampler = Sampler(runner, model, vocabulary, generation, config.data.batch_size)
+        choices = agreed_candidates(runner, model_dir, options.checkpoint)
+        restore_first(runner, choices, sampler.variables, vocabulary)
 
-    leads = runner.hosts.leads
-    with _destination(options.output if leads else None) as file:
-        for prompt, output in zip(prompts, sampler(prompts, config.run.seed), strict=True):
-            if leads:
-                file.write(_line(options, prompt, output) + "\n")
+        leads = runner.hosts.leads
+        with _destination(options.output if leads else None) as file:
+            for prompt, output in zip(prompts, sampler(prompts, config.run.seed), strict=True):
+                if leads:
+                    file.write(_line(options, prompt, output) + "\n")

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mtf_lib.checkpoint.reading import candidates, checkpoints
-from mtf_lib.cli.common import configure, start_runner
+from mtf_lib.cli.common import configure, started_runner
 from mtf_lib.core import files
 from mtf_lib.core.progress import log
 from mtf_lib.jobs.trainer import Trainer
@@ -24,17 +24,17 @@ def run(options: Namespace) -> None:
         if init_from:
             candidates(init_from)
         config = configure(options, flags, init_from, new_job=bool(init_from))
-    runner = start_runner(options, config)
-    vocabulary = config.vocabulary()
-    trainer = Trainer(
-        config.model(vocabulary),
-        vocabulary,
-        config.data,
-        config.update,
-        config.plan,
-        config.retention,
-        config.run.seed,
-    )
-    progress = trainer.train(runner, model_dir, config.text(runner.placement))
-    skipped = f" ({progress.skipped_steps} skipped)" if progress.skipped_steps else ""
-    log.info("Trained %d steps%s. The run is in %s", progress.step, skipped, model_dir)
+    with started_runner(options, config) as runner:
+        vocabulary = config.vocabulary()
+        trainer = Trainer(
+            config.model(vocabulary),
+            vocabulary,
+            config.data,
+            config.update,
+            config.plan,
+            config.retention,
+            config.run.seed,
+        )
+        progress = trainer.train(runner, model_dir, config.text(runner.placement))
+        skipped = f" ({progress.skipped_steps} skipped)" if progress.skipped_steps else ""
+        log.info("Trained %d steps%s. The run is in %s", progress.step, skipped, model_dir)

@@ -1,8 +1,13 @@
 """The processes of one job, and how they agree."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
+
+from mtf_lib.cluster.watchdog import Watchdog
+from mtf_lib.core.errors import FAILED
+from mtf_lib.core.progress import log
 
 
 class Hosts:
@@ -28,5 +33,32 @@ class Hosts:
         """Ends the job if the block hangs, as it does when another host is stuck."""
         yield
 
-    def leave(self, status: int, failure: str | None = None) -> None:
-        """Call last. A `failure` ends the other hosts too."""
+    def __enter__(self) -> "Hosts":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Leaves the job. An error ends the other hosts too."""
+
+
+class WatchedHost(Hosts):
+    """A process that depends on other machines, and so keeps deadlines."""
+
+    def __init__(self, stall_timeout: float) -> None:
+        self._stall_timeout = stall_timeout
+        self._watchdog = Watchdog(self.abort)
+
+    def abort(self, cause: str, status: int = FAILED) -> NoReturn:
+        log.error("Error: %s", cause)
+        os._exit(status)
+
+    @contextmanager
+    def deadline(self, activity: str) -> Iterator[None]:
+        complaint = (
+            f"No progress in {activity} for {self._stall_timeout} s: a host or a device has hung. "
+            "If it is only slow, raise --stall_timeout."
+        )
+        self._watchdog.arm(key := object(), self._stall_timeout, complaint)
+        try:
+            yield
+        finally:
+            self._watchdog.disarm(key)

@@ -13,9 +13,9 @@ class StopRequest:
         self._earlier: dict[int, Any] = {}
 
     def _receive(self, number: int, _: object) -> None:
-        if self.number and number == signal.SIGINT:
+        if number == signal.SIGINT == self.number:
             raise KeyboardInterrupt
-        self.number = number
+        self.number = min(number, self.number or number)
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():

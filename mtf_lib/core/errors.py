@@ -4,6 +4,9 @@ import difflib
 import inspect
 from collections.abc import Iterable
 
+# Exit statuses. That of a signal is added to SIGNALLED, as shells do.
+FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
+
 
 class UserError(ValueError):
     """A mistake in a setting or a file. The message names the cause."""

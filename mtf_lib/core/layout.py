@@ -150,6 +150,22 @@ class Placement:
         return size + -size % self.ways(dimension)
 
     @property
+    def axes_by_traffic(self) -> Axes:
+        """The mesh's axes, the busiest last.
+
+        Splitting the batch costs one sum of gradients a step, which nothing waits for. Stored
+        splits, experts and length exchange something in every layer, and any other split sums
+        the activations several times in each.
+        """
+
+        def traffic(axis: str) -> int:
+            names = [name for name, axes in self.layout.rules if axis in axes]
+            light = ("length", "expert", STORED)
+            return sum(0 if x == "batch" else 1 if x.startswith(light) else 100 for x in names)
+
+        return tuple(sorted(self.mesh.names, key=traffic))
+
+    @property
     def idle_axes(self) -> Axes:
         """Axes that no rule uses, so that their devices all do the same work."""
         used = self.layout.axis_names

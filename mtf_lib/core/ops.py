@@ -1,6 +1,7 @@
 """Operations that upstream lacks, or only has as a product with a one-hot tensor."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mtf_lib.core.compat import mtf, tf, tf_xla
 
@@ -94,15 +95,12 @@ def elementwise(
 
 def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) -> mtf.Tensor:
     """Like `tf.where`. Upstream's multiplies, so an infinity on the other side gives NaN."""
-    other: mtf.Tensor = (
-        otherwise
-        if isinstance(otherwise, mtf.Tensor)
-        else mtf.constant(x.mesh, otherwise, dtype=x.dtype)
-    )
+    is_number = not isinstance(otherwise, mtf.Tensor)
+    other: Any = mtf.constant(x.mesh, otherwise, dtype=x.dtype) if is_number else otherwise
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
         dx = mtf.reduce_sum(select(condition, dy, 0), output_shape=x.shape)
-        if other is not otherwise:
+        if is_number:
             return [dx, None, None]
         rest = select(mtf.logical_not(condition), dy, 0)
         return [dx, mtf.reduce_sum(rest, output_shape=other.shape), None]

@@ -1,5 +1,6 @@
 """Batches of packed rows."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -28,6 +29,11 @@ class Rows:
     @property
     def fingerprint(self) -> str:
         return self._packing.key
+
+    @property
+    def digest(self) -> str:
+        """A short form of the fingerprint, for the name of a folder."""
+        return hashlib.sha256(self.fingerprint.encode()).hexdigest()[:8]
 
     def _batch(self, batch_size: int, rows: Mapping[int, int]) -> Batch:
         """A batch that holds row `rows[i]` in place i. The other places are padding."""

@@ -101,6 +101,10 @@ class SentencePieceVocabulary(Vocabulary):
         return self._pieces.decode(list(ids)) if len(ids) else ""
 
 
+def has_saved_vocabulary(folder: str) -> bool:
+    return files.gfile.exists(f"{folder}/{_RECORD}")
+
+
 def saved_vocabulary(folder: str) -> Vocabulary:
     """The vocabulary that `Vocabulary.save` put in `folder`."""
     record = stored.read_record(f"{folder}/{_RECORD}", FORMAT_VERSION)

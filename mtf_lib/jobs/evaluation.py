@@ -1,6 +1,7 @@
 """The loss over a whole data set."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from mtf_lib.core.progress import progress_bar
@@ -20,7 +21,8 @@ class Evaluator:
         self.step = evaluation_step(model, runner.placement, self._batch_size, rows.length)
         runner.placement.check_names(self.step.graph.dimension_names)
 
-    def __call__(self) -> dict[str, Any]:
+    def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
+        """The figures, or none at all if `give_up` ends it early."""
         runner, pace = self._runner, Pace(self._runner.hosts, "evaluation")
         batches = self.rows.once(self._batch_size, runner.local_rows(self._batch_size))
         left = math.ceil(len(self.rows) / self._batch_size)
@@ -35,6 +37,8 @@ class Evaluator:
                 tokens += sum(int(output["tokens"]) for output in outputs)
                 left -= len(outputs)
                 bar.update(len(outputs))
+                if left and give_up():
+                    return {}
         loss = nats / tokens
         return {
             "loss": loss,

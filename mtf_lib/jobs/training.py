@@ -81,9 +81,9 @@ class TrainingLoop:
                         plan.eval_every if self.evaluator else 0, self.progress.step
                     )
                     self._train_until(end, stop, bar)
+                    self._evaluate(stop)
                     if self._stop_signal:
                         break
-                    self._evaluate()
                     is_best = self.progress.best_step == end and self.retention.keep_best
                     if end == self._next_save(end - 1) or is_best:
                         self._save()
@@ -95,6 +95,11 @@ class TrainingLoop:
                 f"Stopped by {signal.Signals(self._stop_signal).name}, and saved step "
                 f"{self.progress.step}. Run the same command to go on.",
                 self._stop_signal,
+            )
+        if self._out_of_patience():
+            log.info(
+                "Stopped early: the best evaluation is still that of step %s",
+                self.progress.best_step,
             )
         return self.progress
 
@@ -121,7 +126,7 @@ class TrainingLoop:
                 bar.update(len(outputs))
                 self.folder.flush_if_due()
                 self.saver.check()
-                self._stop_signal = max(self.runner.hosts.exchange("stop", stop.number))
+                self._must_stop(stop)
                 if self.progress.step == next_save < end:
                     self._save()
 
@@ -157,10 +162,17 @@ class TrainingLoop:
             log.info("Step %d: loss %.4f, %s tokens/s", step, loss, f"{speed:,.0f}")
         return loss
 
-    def _evaluate(self) -> None:
-        if self.evaluator is None:
+    def _must_stop(self, stop: StopRequest) -> bool:
+        """A signal to any host stops them all, at one step."""
+        self._stop_signal = max(self.runner.hosts.exchange("stop", stop.number))
+        return bool(self._stop_signal)
+
+    def _evaluate(self, stop: StopRequest) -> None:
+        if self.evaluator is None or self._stop_signal:
             return
-        step, result = self.progress.step, self.evaluator()
+        step, result = self.progress.step, self.evaluator(lambda: self._must_stop(stop))
+        if not result:
+            return
         self.progress = self.progress.evaluated(self.evaluator.rows.fingerprint, result["loss"])
         self.folder.log({"step": step} | {f"eval_{name}": x for name, x in result.items()})
         log.info("Step %d: evaluation loss %.4f", step, result["loss"])
@@ -169,16 +181,11 @@ class TrainingLoop:
         progress = self.progress
         if self.evaluator is None or self.evaluator.rows.fingerprint != progress.eval_data:
             return False
-        if spent := 0 < self.plan.patience <= progress.stale_evaluations:
-            log.info(
-                "Stopping early: no evaluation has beaten that of step %s for %d in a row",
-                progress.best_step,
-                progress.stale_evaluations,
-            )
-        return spent
+        return 0 < self.plan.patience <= progress.stale_evaluations
 
     def _save(self) -> None:
         if self.saver.saved_step != self.progress.step:
             # A resume keeps the lines up to its checkpoint, so they must all be there first.
             self.folder.flush()
-            self.saver.save(self.progress)
+            final = self.progress.step >= self.plan.steps or self._out_of_patience()
+            self.saver.save(replace(self.progress, final=final))

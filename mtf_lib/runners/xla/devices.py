@@ -1,16 +1,22 @@
 """Starts PJRT and arranges its devices as a mesh."""
 
 import ctypes
+import math
+import os
 import platform
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from mtf_lib.core.cache import cache_folder
 from mtf_lib.core.errors import UserError
-from mtf_lib.core.layout import DeviceMesh
+from mtf_lib.core.layout import Axes, DeviceMesh
 
 # Each virtual device takes threads of its own.
 MAX_VIRTUAL_DEVICES = 256
@@ -25,6 +31,14 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def _silence_gloo() -> None:
+    """It announces each connection on standard output, where only results belong."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def _cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
@@ -32,33 +46,68 @@ def _cache_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def start(mesh: DeviceMesh | None) -> int:
-    """Returns the number of devices. A CPU is divided into as many as `mesh` has."""
+def start(mesh: DeviceMesh | None, hosts: int = 1) -> int:
+    """Returns the job's number of devices. CPUs are divided into as many as `mesh` has."""
     _cache_compilations()
-    if (
-        mesh is not None
-        and jax.config.values["jax_num_cpu_devices"] < mesh.size <= MAX_VIRTUAL_DEVICES
-    ):
+    if mesh is not None and mesh.size % hosts:
+        raise UserError(f"Mesh '{mesh}' has {mesh.size} devices, which {hosts} hosts cannot share.")
+    share = mesh.size // hosts if mesh else 0
+    least = jax.config.values["jax_num_cpu_devices"] if hosts == 1 else 0
+    if max(least, 0) < share <= MAX_VIRTUAL_DEVICES:
         with suppress(RuntimeError):  # PJRT is already running, with the devices that it has.
-            jax.config.update("jax_num_cpu_devices", mesh.size)
+            jax.config.update("jax_num_cpu_devices", share)
     if jax.default_backend() == "cpu":
         _keep_freed_memory()
+        if hosts > 1:
+            _silence_gloo()
+    if jax.process_count() != hosts:
+        raise UserError(
+            f"These devices belong to {jax.process_count()} hosts. Add --coordinator auto."
+        )
     return jax.device_count()
 
 
-def arrange(mesh: DeviceMesh) -> Mesh:
-    devices = jax.devices()
-    if mesh.size > len(devices):
-        if devices[0].platform != "cpu":
-            cause = f"this job has {len(devices)} ({devices[0].device_kind})"
-        elif mesh.size > MAX_VIRTUAL_DEVICES:
-            cause = (
-                f"there is no accelerator, and a CPU stands in for at most {MAX_VIRTUAL_DEVICES}"
-            )
-        else:
-            cause = (
-                f"this process has already started with {len(devices)}. "
-                f"Set JAX_NUM_CPU_DEVICES={mesh.size}, or use the largest mesh first"
-            )
-        raise UserError(f"Mesh '{mesh}' needs {mesh.size} devices, but {cause}.")
-    return Mesh(np.array(devices[: mesh.size]).reshape(mesh.sizes), mesh.names)
+def _check_count(mesh: DeviceMesh, devices: Sequence[Any]) -> None:
+    spans_hosts = len({device.process_index for device in devices}) > 1
+    if mesh.size == len(devices) or (mesh.size < len(devices) and not spans_hosts):
+        return
+    if devices[0].platform != "cpu" or spans_hosts:
+        cause = f"this job has {len(devices)} ({devices[0].device_kind})"
+    elif mesh.size > MAX_VIRTUAL_DEVICES:
+        cause = f"there is no accelerator, and a CPU stands in for at most {MAX_VIRTUAL_DEVICES}"
+    else:
+        cause = (
+            f"this process has already started with {len(devices)}. "
+            f"Set JAX_NUM_CPU_DEVICES={mesh.size}, or use the largest mesh first"
+        )
+    raise UserError(f"Mesh '{mesh}' needs {mesh.size} devices, but {cause}.")
+
+
+def _grid(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    """The last axis gets the fastest links, and the first ones span the slices."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    across = []
+    for size in sizes:
+        across.append(math.gcd(size, slices))
+        slices //= across[-1]
+    within = [size // part for size, part in zip(sizes, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
+
+
+def arrange(
+    mesh: DeviceMesh, by_traffic: Axes | None = None, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """Lays `mesh` over the physical topology. `by_traffic` has its axes, the busiest last."""
+    devices = devices or jax.devices()
+    _check_count(mesh, devices)
+    order = by_traffic or mesh.names
+    sizes = [mesh.ways([axis]) for axis in order]
+    if mesh.size < len(devices) or mesh.size == 1:  # A part of one host.
+        grid = np.array(devices[: mesh.size]).reshape(sizes)
+    else:
+        grid = _grid(sizes, devices)
+    return Mesh(grid.transpose([order.index(axis) for axis in mesh.names]), mesh.names)

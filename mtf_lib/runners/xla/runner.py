@@ -10,40 +10,77 @@ import numpy as np
 
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.cluster.settings import Cluster
 from mtf_lib.core.compat import tf
+from mtf_lib.core.errors import JobError, UserError
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.core.progress import log
 from mtf_lib.core.step import Step, StepGraph, Variable
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.prefetch import prefetched
-from mtf_lib.runners.xla import devices
+from mtf_lib.runners.xla import devices, distributed
 from mtf_lib.runners.xla.executable import Executable, sharding
 from mtf_lib.runners.xla.lowering import array_spec, lower
 from mtf_lib.runners.xla.program import ArraySpec
 
 
-def start(mesh: DeviceMesh | None, place: Callable[[DeviceMesh], Placement]) -> "XlaRunner":
+def connect(cluster: Cluster) -> Hosts:
+    if cluster.tpu:
+        raise UserError(
+            "--tpu is for the estimator runner. Under xla, run the command on the TPU's own "
+            "hosts, as `mtf launch tpu` does."
+        )
     with suppress(RuntimeError):  # TensorFlow has started already.
         tf.config.set_visible_devices([], "GPU")  # It would take the memory that PJRT needs.
-    count = devices.start(mesh)
-    return XlaRunner(place(mesh or DeviceMesh((("batch", count),))))
+    return distributed.join(cluster)
+
+
+def start(
+    mesh: DeviceMesh | None,
+    place: Callable[[DeviceMesh], Placement],
+    cluster: Cluster,
+    hosts: Hosts,
+) -> "XlaRunner":
+    count = devices.start(mesh, hosts.count)
+    return XlaRunner(place(mesh or DeviceMesh((("batch", count),))), hosts)
+
+
+@contextmanager
+def _device_errors(step_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        if "RESOURCE_EXHAUSTED" in cause:
+            raise UserError(
+                f"The {step_name} step does not fit in a device's memory. Lower batch_size, or "
+                f"split the model over more devices. ({cause})"
+            ) from error
+        if isinstance(error, ValueError) and "Gloo" not in cause:
+            raise
+        raise JobError(f"The {step_name} step failed: {cause}") from error
 
 
 class XlaRunner(Runner):
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
         super().__init__(placement, hosts)
-        self._mesh = devices.arrange(placement.mesh)
+        self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
         self._executables: dict[StepGraph, Executable] = {}
         self.variables: dict[str, jax.Array] = {}
 
     def describe(self) -> str:
-        return f"{self._mesh.size} x {self._mesh.devices.flat[0].device_kind}"
+        hosts = f" on {self.hosts.count} hosts" if self.hosts.count > 1 else ""
+        return f"{self._mesh.size} x {self._mesh.devices.flat[0].device_kind}{hosts}"
 
     def compile(self, step: Step) -> Executable:
         if step.graph not in self._executables:
             log.info("Compiling the %s step", step.name)
-            self._executables[step.graph] = Executable(lower(step), self._mesh)
+            program = lower(step)
+            with _device_errors(step.name), self.hosts.deadline("compiling"):
+                self._executables[step.graph] = Executable(program, self._mesh)
+                # Collectives give up on a host that is still compiling.
+                self.hosts.exchange("compiled")
         return self._executables[step.graph]
 
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
@@ -81,7 +118,8 @@ class XlaRunner(Runner):
         with closing(prefetched(map(executable.place, batches))) as placed:
 
             def advance(count: int) -> list[Arrays]:
-                started = [executable(x, self.variables) for x in itertools.islice(placed, count)]
-                return jax.device_get(started)
+                inputs = itertools.islice(placed, count)
+                with _device_errors(step.name):
+                    return jax.device_get([executable(x, self.variables) for x in inputs])
 
             yield advance

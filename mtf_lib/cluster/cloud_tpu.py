@@ -1,0 +1,78 @@
+"""Asking the Cloud TPU API about a TPU, and waiting until it can be used."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mtf_lib.cluster.settings import Cluster
+from mtf_lib.core.cloud import allow_cloud
+from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.core.progress import log
+
+LOCAL = "local"
+POLL_SECONDS = 15.0
+_GONE = {"PREEMPTED", "TERMINATED", "STOPPED", "DELETING"}
+
+# A TPU's state and health, such as READY and HEALTHY. Either may be unknown.
+Status = tuple[str | None, str | None]
+
+
+class TpuGoneError(JobError):
+    """The TPU will not come back by itself."""
+
+
+def is_named(tpu: str | None) -> bool:
+    """Whether the API knows it, as opposed to 'local' or an address."""
+    return tpu is not None and tpu != LOCAL and not tpu.startswith("grpc://")
+
+
+def make_client(cluster: Cluster, service: Any = None) -> Any:
+    """`service` stands in for Google's API."""
+    if is_named(cluster.tpu) and not (cluster.tpu_zone and cluster.gcp_project):
+        # The client would ask the metadata address for them, and wait without a timeout.
+        raise UserError(f"The TPU '{cluster.tpu}' needs --tpu_zone and --gcp_project.")
+    if is_named(cluster.tpu) and service is None:
+        allow_cloud()
+    try:
+        import cloud_tpu_client
+    except ImportError:
+        raise UserError(
+            "This needs cloud-tpu-client. In a clone of mtf_lib, run: pip install '.[estimator]'"
+        ) from None
+    return cloud_tpu_client.Client(
+        cluster.tpu, cluster.tpu_zone, cluster.gcp_project, service=service
+    )
+
+
+def _asking(client: Any, question: Callable[[], Any]) -> Any:
+    try:
+        return question()
+    except Exception as error:  # Credentials, HTTP and the client each have errors of their own.
+        raise JobError(f"Cannot look up the TPU '{client.name()}': {error}") from error
+
+
+def client_status(client: Any) -> Status:
+    return _asking(client, lambda: (client.state(), client.health()))
+
+
+def worker_addresses(client: Any) -> list[str]:
+    endpoints = _asking(client, client.network_endpoints)
+    return [f"{x['ipAddress']}:{x.get('port', 8470)}" for x in endpoints]
+
+
+def wait_until_ready(name: str, status: Callable[[], Status], timeout: float) -> None:
+    end, last = time.monotonic() + timeout, None
+    while True:
+        state, health = now = status()
+        # A TPU VM often reports no health at all.
+        if state == "READY" and health in (None, "HEALTHY", "HEALTH_UNSPECIFIED"):
+            return
+        condition = f"{state}{f' and {health}' if health else ''}"
+        if state in _GONE:
+            raise TpuGoneError(f"The TPU '{name}' is {condition}. Create or start it again.")
+        if time.monotonic() >= end:
+            raise JobError(f"The TPU '{name}' is still {condition} after {timeout:g} s.")
+        if now != last:
+            log.info("Waiting for the TPU '%s', which is %s", name, condition)
+        last = now
+        time.sleep(min(POLL_SECONDS, timeout))

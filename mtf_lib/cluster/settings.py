@@ -1,0 +1,42 @@
+"""Where a job's other hosts, or its TPU, are found."""
+
+import re
+from dataclasses import dataclass
+
+from mtf_lib.core.errors import UserError, check_count
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Facts about one launch, so never saved with a run.
+
+    Attributes:
+        coordinator: `HOST:PORT` of host 0, or 'auto' to ask Slurm or the TPU runtime.
+        host_timeout: Seconds that a host may be silent.
+        stall_timeout: Seconds that a step, a compilation or a save may take.
+        tpu: For the estimator runner: a Cloud TPU's name, `grpc://HOST:PORT`, or 'local'.
+    """
+
+    coordinator: str | None = None
+    num_hosts: int | None = None
+    host_id: int | None = None
+    host_timeout: int = 60
+    stall_timeout: int = 1800
+    tpu: str | None = None
+    tpu_zone: str | None = None
+    gcp_project: str | None = None
+    iterations_per_loop: int = 100
+
+    def __post_init__(self) -> None:
+        for setting in "host_timeout", "stall_timeout", "iterations_per_loop":
+            check_count(f"--{setting}", getattr(self, setting))
+        if self.coordinator in (None, AUTO):
+            if (self.num_hosts, self.host_id) != (None, None):
+                raise UserError("--num_hosts and --host_id need --coordinator HOST:PORT.")
+            return
+        if not re.fullmatch(r".+:\d{1,5}", str(self.coordinator)):
+            raise UserError(f"--coordinator must be HOST:PORT or {AUTO}, not '{self.coordinator}'.")
+        check_count("--num_hosts", self.num_hosts)
+        check_count("--host_id", self.host_id, least=0, most=(self.num_hosts or 1) - 1)

@@ -1,0 +1,33 @@
+"""Ends the process when something that it waits for takes too long.
+
+A thread that is stuck in a collective or in a call to a lost TPU cannot be interrupted.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+_TICK_SECONDS = 0.25
+
+
+class Watchdog:
+    def __init__(self, on_expiry: Callable[[str], None]) -> None:
+        self._on_expiry = on_expiry
+        self._timers: dict[object, tuple[int, str]] = {}
+        # Time is counted in ticks, so that a pause of this very process blames nobody else.
+        self._ticks = 0
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def arm(self, key: object, seconds: float, complaint: str) -> None:
+        self._timers[key] = self._ticks + round(seconds / _TICK_SECONDS), complaint
+
+    def disarm(self, key: object) -> None:
+        self._timers.pop(key, None)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            self._ticks += 1
+            for end, complaint in list(self._timers.values()):
+                if end < self._ticks:
+                    self._on_expiry(complaint)

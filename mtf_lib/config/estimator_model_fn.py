@@ -1,0 +1,106 @@
+"""A `model_fn` for people who have their own Estimator code."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mtf_lib.config.configuration import Configuration
+from mtf_lib.core.compat import mtf, tf, tf1
+from mtf_lib.core.layout import DeviceMesh
+from mtf_lib.core.step import Step
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.generation import GenerationShape, generation_step
+from mtf_lib.jobs.steps import evaluation_step, training_step
+from mtf_lib.runners.choice import check_installed
+from mtf_lib.runners.estimator.emitting import Emitted, emit, first_value
+from mtf_lib.runners.estimator.estimators import use_loops_of_version_1
+from mtf_lib.runners.estimator.wiring import EVAL, PREDICT, TRAIN
+
+
+class _Masters(tf1.train.SessionRunHook, tf1.train.CheckpointSaverListener):
+    """The Estimator restores and saves the master copies. This keeps the slices in step."""
+
+    def __init__(self, emitted: Emitted) -> None:
+        self._emitted = emitted
+
+    def after_create_session(self, session: tf1.Session, coord: Any) -> None:
+        for copy in self._emitted.copy_to_devices.values():
+            session.run(copy)
+
+    def before_save(self, session: tf1.Session, global_step_value: int) -> None:
+        for copy in self._emitted.copy_to_masters.values():
+            session.run(copy)
+
+
+def _saving_hook(masters: _Masters, config: Any) -> list[Any]:
+    if not (config.save_checkpoints_secs or config.save_checkpoints_steps):
+        return []
+    with mtf.utils.outside_all_rewrites():
+        saver = tf1.train.Saver(sharded=True, max_to_keep=config.keep_checkpoint_max)
+    tf1.add_to_collection(tf1.GraphKeys.SAVERS, saver)
+    secs, steps = config.save_checkpoints_secs, config.save_checkpoints_steps
+    return [
+        tf1.train.CheckpointSaverHook(config.model_dir, secs, steps, saver, listeners=[masters])
+    ]
+
+
+def _loss_metric(nats: tf.Tensor, tokens: tf.Tensor) -> dict[str, Any]:
+    return {"loss_per_token": tf1.metrics.mean(nats / tf.maximum(tokens, 1.0), tokens)}
+
+
+def estimator_model_fn(
+    gin_files: Sequence[str] = (),
+    gin_params: Sequence[str] = (),
+    *,
+    max_new_tokens: int = 64,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+) -> Callable[..., Any]:
+    """A `model_fn` for `TPUEstimator`. Bind `Run.mesh`, `Data.vocab` and `Training.steps` in gin.
+
+    Features are int32, with static shapes. To train or evaluate: `inputs`, `targets`, `segment`
+    and `position`, each [rows, length]. To predict: `prompts`, [rows, length] and padded on the
+    left; and `padding` and `example` (a number that keys the sampling), each [rows].
+    """
+    check_installed("estimator")
+    use_loops_of_version_1()
+    settings = Configuration(gin_files, gin_params)
+    placement = settings.placement(settings.mesh or DeviceMesh())
+    vocabulary, seed = settings.vocabulary(), settings.run.seed
+    model, sampling = settings.model(vocabulary), Sampling(temperature, top_k, top_p)
+
+    def build(mode: str, features: Mapping[str, tf.Tensor]) -> tuple[Step, dict[str, tf.Tensor]]:
+        inputs = {**features, "seed": tf.constant(seed)}
+        if mode == PREDICT:
+            rows, length = features["prompts"].shape
+            inputs["generated"] = tf.zeros([rows], tf.int32)
+            room = model.max_length + 1 - length + features["padding"]
+            inputs["budget"] = tf.minimum(room, max_new_tokens)
+            shape = GenerationShape(rows, length, max_new_tokens)
+            special = vocabulary.eos_id, vocabulary.control_ids
+            return generation_step(model, placement, shape, sampling, *special), inputs
+        if mode == EVAL:
+            return evaluation_step(model, placement, *features["targets"].shape), inputs
+        inputs["step"] = tf.cast(tf1.train.get_or_create_global_step(), tf.int32)
+        inputs["total_steps"] = tf.constant(settings.plan.steps)
+        return training_step(model, settings.update, placement, *features["targets"].shape), inputs
+
+    def model_fn(
+        features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any], config: Any
+    ) -> Any:
+        step, inputs = build(mode, features)
+        emitted = emit(step, inputs, params, lambda variable: first_value(variable, seed))
+        masters, spec = _Masters(emitted), tf1.estimator.tpu.TPUEstimatorSpec
+        if mode == PREDICT:
+            return spec(mode, predictions=emitted.outputs, prediction_hooks=[masters])
+        nats, tokens = emitted.outputs["nats"], tf.cast(emitted.outputs["tokens"], tf.float32)
+        loss = nats / tf.maximum(tokens, 1.0)
+        if mode != TRAIN:
+            metric = (_loss_metric, [nats[None], tokens[None]])
+            return spec(mode, loss=loss, eval_metrics=metric, evaluation_hooks=[masters])
+        with tf.control_dependencies([emitted.update]):
+            counted = tf1.assign_add(tf1.train.get_global_step(), 1)
+        hooks = [masters, *_saving_hook(masters, config)]
+        return spec(mode, loss=loss, train_op=counted, training_hooks=hooks)
+
+    return model_fn

@@ -1,0 +1,57 @@
+"""Choosing a runner that this installation can run, and starting it."""
+
+import importlib
+import importlib.metadata
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from mtf_lib.cluster.settings import Cluster
+from mtf_lib.core.compat import tf, tf1
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.layout import DeviceMesh, Placement
+from mtf_lib.runners.base import Runner
+
+LEAST_JAX = (0, 6, 2)
+
+
+def _obstacle(name: str) -> str | None:
+    if name == "estimator":
+        if hasattr(tf1, "estimator"):
+            return None
+        return (
+            f"The estimator runner needs TensorFlow 2.15, and this is {tf.__version__}. In a new "
+            "environment of Python 3.10 or 3.11, and in a clone of mtf_lib, run: "
+            "pip install '.[estimator]'"
+        )
+    version = importlib.metadata.version("jax")
+    if tuple(map(int, re.findall(r"\d+", version))) >= LEAST_JAX:
+        return None
+    return (
+        f"The xla runner needs jax {'.'.join(map(str, LEAST_JAX))} or later, and this is "
+        f"{version}. Install mtf_lib in a new environment, without the extra [estimator]."
+    )
+
+
+def check_installed(name: str) -> None:
+    if obstacle := _obstacle(name):
+        raise UserError(obstacle)
+
+
+def default_runner() -> str:
+    return "estimator" if _obstacle("xla") and not _obstacle("estimator") else "xla"
+
+
+@contextmanager
+def started(
+    name: str | None,
+    mesh: DeviceMesh | None,
+    place: Callable[[DeviceMesh], Placement],
+    cluster: Cluster,
+) -> Iterator[Runner]:
+    """Joins the job's other hosts. `place` gives the layout, once the mesh is known."""
+    name = name or ("estimator" if cluster.tpu else default_runner())
+    check_installed(name)
+    module = importlib.import_module(f"mtf_lib.runners.{name}.runner")
+    with module.connect(cluster) as hosts:
+        yield module.start(mesh, place, cluster, hosts)

@@ -1,0 +1,109 @@
+"""The `estimator` runner."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from mtf_lib.checkpoint.slices import Index, Slice
+from mtf_lib.cluster.hosts import Hosts, WatchedHost
+from mtf_lib.cluster.settings import Cluster
+from mtf_lib.core.compat import tf, tf1
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.layout import DeviceMesh, Placement
+from mtf_lib.core.progress import log
+from mtf_lib.core.step import Step, Variable
+from mtf_lib.runners.base import Advance, Arrays, Runner
+from mtf_lib.runners.estimator.driver import Driver
+from mtf_lib.runners.estimator.emitting import check_cores, first_value, host_devices
+from mtf_lib.runners.estimator.estimators import Tpu, make_estimator, use_loops_of_version_1
+from mtf_lib.runners.estimator.wiring import PREDICT, Wiring
+from mtf_lib.runners.prefetch import prefetched
+
+
+def connect(cluster: Cluster) -> Hosts:
+    if cluster.coordinator:
+        raise UserError(
+            "The estimator runner is one process that drives a whole TPU. Name the TPU with "
+            "--tpu, or use --runner xla for many hosts."
+        )
+    return WatchedHost(cluster.stall_timeout) if cluster.tpu else Hosts()
+
+
+def start(
+    mesh: DeviceMesh | None,
+    place: Callable[[DeviceMesh], Placement],
+    cluster: Cluster,
+    hosts: Hosts,
+) -> "EstimatorRunner":
+    tpu = Tpu.find(cluster) if cluster.tpu else None
+    with hosts.deadline("connecting to the TPU"):
+        count = tpu.count_cores() if tpu else len(tf.config.get_visible_devices("GPU")) or 1
+    mesh = mesh or DeviceMesh((("batch", count),))
+    if tpu:
+        check_cores(mesh, count)
+    return EstimatorRunner(place(mesh), hosts, tpu, cluster.iterations_per_loop)
+
+
+class EstimatorRunner(Runner):
+    """Between steps of different kinds, the variables rest whole on this host."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        hosts: Hosts | None = None,
+        tpu: Tpu | None = None,
+        iterations_per_loop: int = 100,
+    ) -> None:
+        super().__init__(placement, hosts)
+        use_loops_of_version_1()
+        self._tpu = tpu
+        self._kind = "TPU core" if tpu else "GPU" if any(host_devices(placement.mesh)) else "cpu"
+        self._values: dict[str, np.ndarray] = {}
+        self._driver: Driver | None = None
+        self.least_stride = iterations_per_loop if tpu else 1
+
+    def describe(self) -> str:
+        return f"{self.placement.mesh.size} x {self._kind}, through TPUEstimator"
+
+    def initialize(self, variables: Sequence[Variable], seed: int) -> None:
+        log.info("Initializing the variables")
+        for variable in variables:
+            with tf.Graph().as_default(), tf.device("/CPU:0"), tf1.Session() as session:
+                self._values[variable.name] = np.asarray(session.run(first_value(variable, seed)))
+
+    def restore(
+        self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
+    ) -> None:
+        for variable in variables:
+            self._values[variable.name] = read(variable.name, (slice(None),) * variable.shape.ndims)
+
+    def snapshot(self) -> list[Slice]:
+        if self._driver:
+            with self.hosts.deadline("fetching the variables"):
+                self._driver.fetch_variables()
+        return [Slice(name, x.shape, (0,) * x.ndim, x) for name, x in self._values.items()]
+
+    @contextmanager
+    def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
+        log.info("Building the %s step", step.name)
+        wiring = Wiring(step)
+        if wiring.mode == PREDICT:  # Its loop on the TPU ends only with the input.
+            batches = list(batches)
+            wiring = Wiring(step, len(batches))
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            closing(prefetched(iter(batches), 1 + self.least_stride)) as ready,
+        ):
+            estimator = make_estimator(wiring.model_fn, self._tpu, self.least_stride, scratch)
+            loop_size = self.least_stride if self._tpu else None
+            self._driver = driver = Driver(estimator, wiring, ready, self._values, loop_size)
+            try:
+                yield driver.advance
+                with self.hosts.deadline(f"ending {step.name}"):
+                    driver.fetch_variables()
+                    driver.stop(wait=True)
+            finally:
+                driver.stop(wait=False)
+                self._driver = None
