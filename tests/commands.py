@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,20 @@ def finish(process, timeout=300):
     finally:
         process.kill()
     return Result(process.returncode, out, err)
+
+
+def wait_for(condition, *processes, timeout=240, pause=0.005):
+    end = time.monotonic() + timeout
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, finish(process).err
+        assert time.monotonic() < end
+        time.sleep(pause)
+
+
+def logged_lines(model_dir):
+    path = model_dir / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
 
 
 def metrics(model_dir, key="loss"):

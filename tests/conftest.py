@@ -18,6 +18,23 @@ def private_cache(tmp_path_factory):
     os.environ["MTF_CACHE_DIR"] = str(shared / "cache")
 
 
+@pytest.fixture
+def background():
+    """Starts `mtf` commands, and ends whatever is left of them after the test."""
+    from tests.commands import spawn
+
+    started = []
+
+    def start(*arguments, **options):
+        started.append(spawn(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "counting.txt"

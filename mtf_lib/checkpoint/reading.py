@@ -4,6 +4,7 @@
 which is written last, stands beside it.
 """
 
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,12 +54,22 @@ class Checkpoint:
         return files.retrying(f"read {self.folder}", lambda: files.gfile.exists(self.marker))
 
     @cached_property
-    def progress(self) -> Progress:
-        record = stored.read_record(self.marker, FORMAT_VERSION)
+    def _record(self) -> tuple[Progress, str]:
+        record = stored.read_record(self.marker, FORMAT_VERSION) or {}
         try:
-            return Progress(**record or {})
-        except TypeError:
+            digest = record.pop("index_sha256")
+            return Progress(**record), digest
+        except (TypeError, KeyError):
             raise stored.DamagedError(f"{self.marker} is damaged or gone.") from None
+
+    @property
+    def progress(self) -> Progress:
+        return self._record[0]
+
+    def index_digest(self) -> str:
+        """The index has a checksum for each slice, so this vouches for the whole."""
+        content = self._reading(lambda: files.read_bytes(f"{self.prefix}.index"))
+        return hashlib.sha256(content).hexdigest()
 
     def _reading(self, read: Callable[[], T]) -> T:
         def attempt() -> T:
@@ -77,6 +88,8 @@ class Checkpoint:
             shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
             return {name: (tuple(shapes[name]), dtypes[name].name) for name in sorted(shapes)}
 
+        if self.index_digest() != self._record[1]:
+            raise stored.DamagedError(f"{self.folder} is damaged: its index has changed.")
         return self._reading(read)
 
     @property

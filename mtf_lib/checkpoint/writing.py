@@ -123,7 +123,8 @@ class CheckpointWriter:
         writers = np.flatnonzero(hosts.exchange("checkpoint", bool(slices)))
         files.retrying(f"save the checkpoint {checkpoint.folder}", attempt)
         if hosts.leads:
-            stored.write_record(checkpoint.marker, reading.FORMAT_VERSION, asdict(progress))
+            record = asdict(progress) | {"index_sha256": checkpoint.index_digest()}
+            stored.write_record(checkpoint.marker, reading.FORMAT_VERSION, record)
             files.retrying(f"tidy {self._model_dir}", lambda: self._prune(progress.best_step))
         hosts.exchange("checkpoint")
 

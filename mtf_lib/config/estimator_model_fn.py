@@ -16,22 +16,29 @@ from mtf_lib.runners.estimator.estimators import use_loops_of_version_1
 from mtf_lib.runners.estimator.wiring import EVAL, PREDICT, TRAIN
 
 
-class _Masters(tf1.train.SessionRunHook, tf1.train.CheckpointSaverListener):
-    """The Estimator restores and saves the master copies. This keeps the slices in step."""
+class _FillSlices(tf1.train.SessionRunHook):
+    """The Estimator restores only the master copies."""
 
     def __init__(self, emitted: Emitted) -> None:
-        self._emitted = emitted
+        self._copies = emitted.copy_to_devices.values()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
-        for copy in self._emitted.copy_to_devices.values():
+        for copy in self._copies:
             session.run(copy)
+
+
+class _FillMasters(tf1.train.CheckpointSaverListener):
+    """And it saves only them."""
+
+    def __init__(self, emitted: Emitted) -> None:
+        self._copies = emitted.copy_to_masters.values()
 
     def before_save(self, session: tf1.Session, global_step_value: int) -> None:
-        for copy in self._emitted.copy_to_masters.values():
+        for copy in self._copies:
             session.run(copy)
 
 
-def _saving_hook(masters: _Masters, config: Any) -> list[Any]:
+def _saving_hook(masters: _FillMasters, config: Any) -> list[Any]:
     if not (config.save_checkpoints_secs or config.save_checkpoints_steps):
         return []
     with mtf.utils.outside_all_rewrites():
@@ -90,17 +97,17 @@ def estimator_model_fn(
     ) -> Any:
         step, inputs = build(mode, features)
         emitted = emit(step, inputs, params, lambda variable: first_value(variable, seed))
-        masters, spec = _Masters(emitted), tf1.estimator.tpu.TPUEstimatorSpec
+        fill, spec = _FillSlices(emitted), tf1.estimator.tpu.TPUEstimatorSpec
         if mode == PREDICT:
-            return spec(mode, predictions=emitted.outputs, prediction_hooks=[masters])
+            return spec(mode, predictions=emitted.outputs, prediction_hooks=[fill])
         nats, tokens = emitted.outputs["nats"], tf.cast(emitted.outputs["tokens"], tf.float32)
         loss = nats / tf.maximum(tokens, 1.0)
         if mode != TRAIN:
             metric = (_loss_metric, [nats[None], tokens[None]])
-            return spec(mode, loss=loss, eval_metrics=metric, evaluation_hooks=[masters])
+            return spec(mode, loss=loss, eval_metrics=metric, evaluation_hooks=[fill])
         with tf.control_dependencies([emitted.update]):
             counted = tf1.assign_add(tf1.train.get_global_step(), 1)
-        hooks = [masters, *_saving_hook(masters, config)]
+        hooks = [fill, *_saving_hook(_FillMasters(emitted), config)]
         return spec(mode, loss=loss, train_op=counted, training_hooks=hooks)
 
     return model_fn

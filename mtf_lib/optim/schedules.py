@@ -13,7 +13,7 @@ class Schedule:
     """`scale` times a product of factors, such as `linear_warmup*single_cycle_cos_decay`.
 
     Attributes:
-        decay_fraction: If set, `decay_steps` is this share of the run.
+        decay_fraction: If set, `decay_steps` is this share of the steps after the warm-up.
         final_fraction: Where `linear_decay` and the cosines end, instead of at 0.
         decay_rate: What `exp_decay` multiplies by every `decay_steps`; in jumps if `staircase`.
         hidden_size: For `rsqrt_hidden_size`.
@@ -66,7 +66,9 @@ def _warmup(s: Schedule) -> float:
 
 
 def _decay(s: Schedule, total: tf.Tensor) -> tf.Tensor | float:
-    return total * s.decay_fraction if s.decay_fraction else float(s.decay_steps)
+    if s.decay_fraction:
+        return tf.maximum((total - s.warmup_steps) * s.decay_fraction, 1.0)
+    return float(s.decay_steps)
 
 
 def _after_warmup(s: Schedule, step: tf.Tensor) -> tf.Tensor:

@@ -34,7 +34,7 @@ MODELS = {
 def make_sampler(model, generation, mesh="batch:2,model:2", batch_size=4):
     runner = make_runner(mesh)
     sampler = Sampler(runner, model, Letters(), generation, batch_size)
-    runner.initialize(list(sampler.variables.values()), seed=1)
+    runner.initialize(list(sampler.variables.values()), seed=4)
     return sampler, held_variables(runner)
 
 

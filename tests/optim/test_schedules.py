@@ -36,7 +36,7 @@ def test_a_factor_follows_its_formula(name):
 def test_a_fall_stops_at_its_floor():
     for name in "linear_decay", "single_cycle_cos_decay":
         assert rates(name, [T, 2 * T], final_fraction=0.1) == pytest.approx([0.1, 0.1])
-    assert rates("linear_decay", [90, 95], decay_fraction=0.1) == pytest.approx([1, 0.5])
+    assert rates("linear_decay", [82, 91], decay_fraction=0.2) == pytest.approx([1, 0.5])
     assert rates("exp_decay", [29, 30], staircase=True) == [1, 0.5]
 
 

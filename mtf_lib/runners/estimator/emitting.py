@@ -84,7 +84,10 @@ def emit(
     masters, sliced = {}, {}
     for number, (name, variable) in enumerate(step.variables.items()):
         with mtf.utils.outside_all_rewrites(), tf1.device(hosts[number % len(hosts)]):
-            masters[name] = tf1.Variable(initial(variable), name=name, use_resource=True)
+            with tf1.name_scope("first_value"):
+                value = initial(variable)
+            with tf1.get_default_graph().name_scope(None):  # Its name is its key in checkpoints.
+                masters[name] = tf1.Variable(value, name=name, use_resource=True)
         sliced[name] = mesh_impl.SlicedVariable(_as_upstream(variable, masters[name]), mesh_impl)
 
     values = {

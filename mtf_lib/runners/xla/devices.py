@@ -33,9 +33,9 @@ def _keep_freed_memory() -> None:
 
 def _silence_gloo() -> None:
     """It announces each connection on standard output, where only results belong."""
-    if sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+    if (results := sys.__stdout__) and sys.stdout is results:
+        results.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=results.encoding)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 

@@ -1,0 +1,120 @@
+"""Real processes on loopback."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from mtf_lib.cluster.launchers import _free_port
+from tests.commands import (
+    finish,
+    logged_lines,
+    losses,
+    metrics,
+    mtf,
+    saved_steps,
+    spawn,
+    train,
+    train_arguments,
+    wait_for,
+)
+
+MESH = "--mesh=batch:2,model:2"
+
+
+def on_two_hosts(*arguments):
+    result = finish(spawn("launch", "local", "--hosts=2", "--", *arguments))
+    assert result.status == 0, result.err
+    assert "[host 1]" not in result.err
+    return result
+
+
+def test_two_hosts_match_one_and_each_resumes_the_other(tmp_path, text_file, trained_run):
+    assert (
+        "[host 0] Trained 3"
+        in on_two_hosts(*train_arguments(tmp_path, text_file, MESH, "--steps=3")).err
+    )
+    train(tmp_path, text_file, "--mesh=batch:1", "--steps=6")
+    on_two_hosts(
+        *train_arguments(
+            tmp_path,
+            text_file,
+            "--mesh=model:2,batch:2",
+            "--eval_data",
+            text_file,
+            "--layout=batch:model,heads:batch,vocab:batch",
+        )
+    )
+    np.testing.assert_allclose(losses(tmp_path), losses(trained_run), rtol=1e-5)
+
+    (expected,) = mtf("eval", f"--model_dir={trained_run}", f"--data={text_file}", MESH).records
+    (found,) = metrics(tmp_path, "eval_loss")
+    assert (found["eval_loss"], found["eval_tokens"]) == pytest.approx(
+        (expected["loss"], expected["tokens"]), rel=1e-5
+    )
+
+
+def test_sampling_across_hosts_prints_each_result_once(trained_run):
+    sample = ["sample", f"--model_dir={trained_run}", "--json", "--prompt=1", "--prompt=2 and"]
+    sample += ["--max_new_tokens=8", MESH]
+    assert on_two_hosts(*sample).records == mtf(*sample).records
+
+
+def test_each_host_writes_only_its_own_slices(tmp_path, text_file):
+    on_two_hosts(*train_arguments(tmp_path, text_file, "--mesh=model:2", "--steps=0"))
+    first, second = (x.stat().st_size for x in sorted(tmp_path.glob("checkpoints/*/model.data*")))
+    assert 0.8 * first < second < first < 2 * 4 * 8496 * 0.6
+
+
+@pytest.fixture
+def two_trainers(tmp_path, text_file, background):
+    def start(*more):
+        joining = [f"--coordinator=127.0.0.1:{_free_port()}", "--num_hosts=2", "--host_timeout=15"]
+        arguments = train_arguments(tmp_path, text_file, MESH, "--steps=1000000", *joining, *more)
+        hosts = [background(*arguments, f"--host_id={n}") for n in range(2)]
+        wait_for(lambda: logged_lines(tmp_path) > 3, *hosts)
+        return hosts
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("host", "number"),
+    [(1, signal.SIGTERM), pytest.param(0, signal.SIGINT, marks=pytest.mark.slow)],
+)
+def test_a_signal_to_one_host_makes_all_save_at_one_step(two_trainers, tmp_path, host, number):
+    hosts = two_trainers("--save_every=0")
+    hosts[host].send_signal(number)
+    results = [finish(process) for process in hosts]
+    assert [result.status for result in results] == [128 + number] * 2
+    assert saved_steps(tmp_path) == [logged_lines(tmp_path)]
+    assert f"saved step {logged_lines(tmp_path)}" in results[0].err
+
+
+@pytest.mark.parametrize(
+    ("lost", "number"),
+    [
+        (0, signal.SIGKILL),
+        (1, signal.SIGSTOP),
+        pytest.param(1, signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
+    ],
+)
+def test_a_killed_or_hung_host_ends_the_other(two_trainers, lost, number):
+    hosts = two_trainers()
+    hosts[lost].send_signal(number)
+    result = finish(hosts[1 - lost], timeout=90)
+    assert result.status == 1, result.err
+    assert "host" in result.err.splitlines()[-1].lower(), result.err
+    assert "Traceback" not in result.err
+
+
+def test_bad_input_on_one_host_ends_both_with_its_message(tmp_path, text_file, background):
+    joining = [f"--coordinator=127.0.0.1:{_free_port()}", "--num_hosts=2", MESH]
+    hosts = [
+        background(*train_arguments(tmp_path, data, *joining, f"--host_id={n}"))
+        for n, data in enumerate([text_file, "nowhere.txt"])
+    ]
+    for result in map(finish, hosts):
+        assert result.status == 2
+        assert "nowhere.txt does not exist" in result.err

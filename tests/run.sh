@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs what the tests need, and runs them under both runners. Arguments go to pytest:
+#   tests/run.sh -m slow
+# The second environment needs Python 3.10 or 3.11. ESTIMATOR_PYTHON names one.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+old_python=""
+for candidate in ${ESTIMATOR_PYTHON:+"$ESTIMATOR_PYTHON"} python3 python3.11 python3.10; do
+  if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 12))' 2>/dev/null; then
+    old_python=$candidate
+    break
+  fi
+done
+
+if [[ $old_python ]]; then
+  PYTHON=$old_python launch/install.sh .venv-estimator estimator,test &
+  installing=$!
+fi
+launch/install.sh .venv test,lint
+[[ -z $old_python ]] || wait "$installing"
+.venv/bin/python -m pytest -n 2 "$@"
+
+if [[ -z $old_python ]]; then
+  echo "The estimator runner was NOT tested: there is no Python 3.10 or 3.11." >&2
+  [[ -z ${CI:-} ]]
+  exit
+fi
+# Beside its own tests, those that use whichever runner is installed.
+XLA_PYTHON=$PWD/.venv/bin/python .venv-estimator/bin/python -m pytest -n 2 "$@" \
+  tests/runners/estimator tests/runners/test_collectives.py tests/layers tests/core/test_random.py \
+  || [[ $? == 5 && $# -gt 0 ]]  # The arguments may select none of them.

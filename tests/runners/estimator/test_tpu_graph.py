@@ -1,0 +1,144 @@
+"""Nothing here runs on a TPU: graphs are only built, and collectives are played by NumPy."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mtf_lib.cluster.settings import Cluster
+from mtf_lib.core.compat import tf
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.layout import DeviceMesh, Placement
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.generation import GenerationShape, generation_step
+from mtf_lib.jobs.steps import Update, evaluation_step, training_step
+from mtf_lib.runners import choice
+from mtf_lib.runners.estimator import estimators, mesh_impls
+from mtf_lib.runners.estimator.wiring import Wiring
+from tests.meshes import assert_same, build, compute, tiny_model
+from tests.runners import test_collectives
+from tests.runners.estimator import fake_tpu
+
+PLACEMENT, MODEL = Placement.parse("batch:2,model:4"), tiny_model(layers=1)
+STEPS = {
+    "train": lambda: training_step(MODEL, Update(), PLACEMENT, 4, 8),
+    "eval": lambda: evaluation_step(MODEL, PLACEMENT, 4, 8),
+    "infer": lambda: generation_step(MODEL, PLACEMENT, GenerationShape(4, 8, 4), Sampling(), 1),
+}
+# A replica's number says nothing about where it is.
+ASSIGNMENT = SimpleNamespace(
+    core_assignment=np.array(fake_tpu.COORDINATES)[[5, 2, 7, 0, 3, 6, 1, 4], None]
+)
+
+
+@pytest.mark.parametrize("mode", STEPS)
+def test_the_graph_builds_with_its_collectives(mode, monkeypatch, tmp_path):
+    fake_tpu.install(monkeypatch)
+    estimators.use_loops_of_version_1()
+    wiring = Wiring(STEPS[mode]())
+    assert wiring.mode == mode
+    tpu = estimators.Tpu(("127.0.0.1:8470",))
+    estimator = estimators.make_estimator(wiring.model_fn, tpu, 100, str(tmp_path))
+    graph, spec = fake_tpu.build_graph(estimator, wiring.input_fn, mode)
+
+    operations = graph.get_operations()
+    kinds = {op.type for op in operations}
+    assert {
+        "TPUReplicateMetadata",
+        "InfeedDequeueTuple",
+        "OutfeedEnqueueTuple",
+        "AllToAll",
+    } <= kinds
+    assert not [kind for kind in kinds if "PyFunc" in kind]
+    assert ("QueueEnqueueV2" in kinds) == (mode != "infer")
+    sums = [op for op in operations if op.type == "CrossReplicaSum"]
+    over_model, over_batch = (2, 4), (4, 2)
+    expected = {over_model} if mode == "infer" else {over_model, over_batch}
+    assert {tuple(op.inputs[1].shape) for op in sums} == expected
+    assert mode == "infer" or tf.int32 in {op.outputs[0].dtype for op in sums}
+    assert tf.bfloat16 not in {x.dtype for op in operations for x in op.outputs}
+    assert {"/device:TPU:7"} <= {op.device[op.device.rfind("/") :] for op in operations}
+    assert {name: x.op.name for name, x in wiring.emitted.masters.items()} == {
+        name: name for name in wiring.step.variables
+    }
+    assert not [x for x in spec.training_hooks if "Signal" in str(x) or "Shutdown" in str(x)]
+    with graph.as_default():
+        assert estimators.iterations_variable().dtype == tf.int32
+
+
+def test_a_mesh_must_use_every_core(monkeypatch):
+    fake_tpu.install(monkeypatch)
+    cluster = Cluster(tpu="local")
+    with choice.started(None, None, lambda mesh: Placement(mesh), cluster) as runner:
+        assert (str(runner.placement.mesh), runner.least_stride) == ("batch:8", 100)
+    mesh = DeviceMesh.parse("batch:4")
+    with (
+        pytest.raises(UserError, match="4 devices, but the TPU has 8"),
+        choice.started(None, mesh, Placement, cluster),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("mesh", ["batch:2,model:4", "model:4,batch:2"])
+def test_the_busiest_axis_runs_between_neighbours(mesh):
+    mesh_impl = mesh_impls.TpuMeshImpl(Placement.parse(mesh), ASSIGNMENT)
+    for group in mesh_impl._create_group_assignment([mesh_impl.mesh_axis(("model",))]):
+        hops = np.abs(np.diff(ASSIGNMENT.core_assignment[group, 0], axis=0)).sum(-1)
+        assert hops.tolist() == [1, 1, 1]
+
+
+class Cores:
+    """Eight threads, which meet at each collective as TensorFlow documents it."""
+
+    def __init__(self):
+        self.here, self._barrier, self._sent = (
+            threading.local(),
+            threading.Barrier(8, timeout=60),
+            {},
+        )
+
+    def _from(self, value, groups):
+        self._sent[self.here.replica] = value.numpy()
+        self._barrier.wait()
+        group = next(group for group in groups if self.here.replica in group)
+        parts = [self._sent[replica] for replica in group]
+        self._barrier.wait()
+        return parts, group.index(self.here.replica)
+
+    def CrossReplicaSum(self, input, group_assignment):
+        return tf.constant(sum(self._from(input, group_assignment)[0]), input.dtype)
+
+    def AllToAll(self, input, group_assignment, concat_dimension, split_dimension, split_count):
+        parts, rank = self._from(input, group_assignment)
+        mine = [np.split(x, split_count, split_dimension)[rank] for x in parts]
+        return tf.constant(np.concatenate(mine, concat_dimension))
+
+    def CollectivePermute(self, input, source_target_pairs):
+        parts, rank = self._from(input, [range(8)])
+        sources = [source for source, target in source_target_pairs if target == rank]
+        return tf.constant(parts[sources[0]]) if sources else tf.zeros_like(input)
+
+
+def test_the_collectives_are_exact(monkeypatch):
+    fn, inputs = test_collectives.collectives, test_collectives.INPUTS
+    expected, cores = compute(fn, inputs), Cores()
+    for name in "CrossReplicaSum", "AllToAll", "CollectivePermute":
+        monkeypatch.setattr(tf.raw_ops, name, getattr(cores, name))
+    placement = Placement.parse(*test_collectives.PLACEMENT)
+    step = build(fn, inputs, placement)
+
+    def on_core(replica):
+        cores.here.replica, mesh_impl = replica, mesh_impls.TpuMeshImpl(placement, ASSIGNMENT)
+        mesh_impl._pnum_tensor = tf.constant(mesh_impl.p2l(replica))
+        split = {
+            name: mesh_impl.own_slices(tf.constant(inputs.get(name, ("", 0))[1], x.dtype), x.shape)
+            for name, x in step.inputs.items()
+        }
+        return {k: x.one_slice.numpy() for k, x in mesh_impl.lower(step, split, {})[0].items()}
+
+    with ThreadPoolExecutor(8) as threads:
+        for found in threads.map(on_core, range(8)):
+            assert found["count"] == expected["count"]
+            assert_same(found, expected, 1e-6)
