@@ -62,6 +62,24 @@ def feed_forward(x, w, layer):
     return hidden @ w["output"]
 
 
+def top_2_experts(x, w, layer):
+    """With no capacity."""
+    p, y = softmax(x @ w["router/scores"]), np.zeros_like(x)
+    for token, chosen in enumerate(np.argsort(-p)[:, :2]):
+        for expert in chosen:
+            own = {name: stack[expert] for name, stack in under(w, "experts/").items()}
+            gate = p[token, expert] / p[token, chosen].sum()
+            y[token] += gate * feed_forward(x[token], own, layer.experts)
+    return y
+
+
+FORMULAS = {
+    "SelfAttention": attention,
+    "FeedForward": feed_forward,
+    "MixtureOfExperts": top_2_experts,
+}
+
+
 def logits(model, weights, ids):
     weights = under(weights, "")
     x = weights["embedding"][ids]
@@ -70,8 +88,7 @@ def logits(model, weights, ids):
     for number in range(model.decoder.num_layers):
         for name, layer in model.decoder.block.sublayers:
             w = under(weights, f"decoder/block_{number}/{name}/")
-            formula = attention if name == "attention" else feed_forward
-            x = x + formula(norm(x, under(w, "norm/")), w, layer)
+            x = x + FORMULAS[type(layer).__name__](norm(x, under(w, "norm/")), w, layer)
     x = norm(x, under(weights, "decoder/final_norm/"))
     if not model.tie_output:
         return x @ weights["output"][: model.vocab_size].T

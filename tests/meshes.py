@@ -36,7 +36,7 @@ def normal(*shape, seed=0):
 def build(fn, inputs, placement, gradients=False):
     """A step of `fn(**inputs)`, with each input given as ("dimension names", array).
 
-    It gives what `fn` returns (a dict, or else under "y"), each weight, and on request the
+    It gives what `fn` returns (a dict, or else under "y"), each variable, and on request the
     gradients of a fixed random projection of "y", under "d/NAME".
     """
     with building(placement) as graph:
@@ -56,7 +56,7 @@ def build(fn, inputs, placement, gradients=False):
             sources = weights | {name: x for name, x in tensors.items() if x.dtype.is_floating}
             found = mtf.gradients([total], list(sources.values()))
             outputs |= {f"d/{k}": x for k, x in zip(sources, found, strict=True) if x is not None}
-        return graph.finish("test", outputs | weights)
+        return graph.finish("test", outputs | {v.name: v.value for v in graph.all_variables})
 
 
 def compute(fn, inputs, mesh="", layout=DEFAULT_LAYOUT, gradients=False):

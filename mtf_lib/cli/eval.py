@@ -54,7 +54,7 @@ def run(options: Namespace) -> None:
         evaluator = Evaluator(runner, config.model(vocabulary), rows, config.data.batch_size)
 
         def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
-            checkpoint = restore_first(runner, choices, evaluator.step.variables, vocabulary)
+            checkpoint, _ = restore_first(runner, choices, evaluator.step.variables, vocabulary)
             result = evaluator() | {"step": checkpoint.step}
             if runner.hosts.leads:
                 print(as_json(result), flush=True)

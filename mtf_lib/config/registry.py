@@ -17,6 +17,14 @@ from mtf_lib.layers.norms import LayerNorm, RMSNorm
 from mtf_lib.layers.rotary import Rotary
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.moe.experts import Experts
+from mtf_lib.moe.layer import MixtureOfExperts
+from mtf_lib.moe.routers.expert_choice import ExpertChoice
+from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
+from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriority
+from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.two_level import TwoLevel
+from mtf_lib.moe.routers.vq import VQ
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.optim.guard import SkipSteps
@@ -26,6 +34,7 @@ from mtf_lib.optim.sgd import SGD
 # A script may set these for any model, so one that a model does not use is no mistake.
 STANDARD_MACROS = frozenset(
     {
+        "activation",
         "activation_dtype",
         "batch_size",
         "d_ff",
@@ -33,6 +42,7 @@ STANDARD_MACROS = frozenset(
         "d_model",
         "dropout_rate",
         "expert_hidden_size",
+        "gated",
         "learning_rate",
         "num_experts",
         "num_heads",
@@ -65,9 +75,19 @@ class Run:
 
 _SETTINGS = (Run, Data, Training, Update, Retention)
 _MODEL_PARTS = (LanguageModel, Stack, Block, SelfAttention, FeedForward, Rotary, RMSNorm, LayerNorm)
+_ROUTERS = (
+    TopN,
+    Switch,
+    SwitchByPriority,
+    NoTokenLeftBehind,
+    ExpertChoice,
+    NoisyTopK,
+    VQ,
+    TwoLevel,
+)
 _UPDATE_PARTS = (Adafactor, AdamW, SGD, Schedule, SkipSteps)
 
 CONFIGURABLES = {
     cls.__name__: gin.external_configurable(cls, module="mtf_lib")
-    for cls in (*_SETTINGS, *_MODEL_PARTS, *_UPDATE_PARTS)
+    for cls in (*_SETTINGS, *_MODEL_PARTS, MixtureOfExperts, Experts, *_ROUTERS, *_UPDATE_PARTS)
 }

@@ -35,10 +35,14 @@ def check_count(setting: str, value: object, least: int = 1, most: int = 2**31 -
         raise UserError(f"{setting} must be a whole number from {least} to {most}, not {value!r}.")
 
 
-def check_number(setting: str, value: object, below: float = float("inf")) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
+def check_number(
+    setting: str, value: object, below: float = float("inf"), positive: bool = False
+) -> None:
+    number = value if isinstance(value, int | float) and not isinstance(value, bool) else -1
+    if not 0 <= number < below or (positive and not number):
+        least = "above 0" if positive else "of at least 0"
         bound = f" and below {below:g}" if below < float("inf") else ""
-        raise UserError(f"{setting} must be a number of at least 0{bound}, not {value!r}.")
+        raise UserError(f"{setting} must be a number {least}{bound}, not {value!r}.")
 
 
 def check_part(setting: str, value: object, method: str = "__call__") -> None:

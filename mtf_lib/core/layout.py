@@ -16,9 +16,12 @@ MAX_AXES = 16
 STANDARD_AXES = frozenset({"batch", "model"})
 STANDARD_DIMENSIONS = frozenset(
     {"batch", "length", "d_model", "d_ff", "heads", "d_kv", "vocab", "experts", "expert_hidden"}
+    | {"expert_clusters"}
 )
-DEFAULT_LAYOUT = "batch:batch,heads:model,d_ff:model,vocab:model,experts:batch"
+DEFAULT_LAYOUT = "batch:batch,heads:model,d_ff:model,vocab:model,experts:batch,expert_hidden:model"
 STORED = "stored."
+# A dimension named with this and a mesh axis is split over that axis, whatever the layout.
+ON_AXIS = "_on."
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
@@ -138,12 +141,17 @@ class Placement:
 
     def axes(self, dimension: str) -> Axes:
         """The mesh axes that split `dimension`, outermost first, without those of size 1."""
+        if dimension.startswith(ON_AXIS):
+            return (dimension.removeprefix(ON_AXIS),)
         rules = dict(self.layout.rules)
         named = rules.get(dimension.removeprefix(STORED), ()) + rules.get(dimension, ())
         return tuple(axis for axis in dict.fromkeys(named) if self.mesh.ways([axis]) > 1)
 
     def ways(self, dimension: str) -> int:
         return self.mesh.ways(self.axes(dimension))
+
+    def slice_shape(self, shape: NamedSizes) -> list[int]:
+        return [size // self.ways(name) for name, size in shape]
 
     def round_up(self, dimension: str, size: int) -> int:
         """The least size from `size` on that can be split as `dimension` is."""

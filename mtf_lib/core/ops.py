@@ -119,6 +119,12 @@ def indices(mesh: mtf.Mesh, dim: mtf.Dimension) -> mtf.Tensor:
     return mtf.range(mesh, dim, tf.int32)
 
 
+def rows_or_zeros(x: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+    """`tf.gather`, with zeros where the index is -1."""
+    present = tf.reshape(index >= 0, [*index.shape, *[1] * (x.shape.rank - 1)])
+    return tf.where(present, tf.gather(x, tf.maximum(index, 0)), tf.zeros([], x.dtype))
+
+
 def _within_slice(index: tf.Tensor, held: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """`index` relative to a slice that has the indices `held`, and whether it falls inside."""
     local = index - held[0]

@@ -4,6 +4,7 @@ They are a counter hash in plain integer operations, which gives the same bits w
 XLA and on every device. TensorFlow's stateless generators do not.
 """
 
+import copy
 import hashlib
 import math
 import struct
@@ -49,6 +50,12 @@ class RandomStream:
         for part in key:
             self._key = [_absorb(word, part) for word in self._key]
 
+    def keyed(self, key: mtf.Tensor) -> "RandomStream":
+        """A stream in which an element's draws depend on its `key`, and not on its place."""
+        stream = copy.copy(self)
+        stream._key = [_absorb(word, key) for word in self._key]
+        return stream
+
     def bits(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
         """Uniform uint32 values with the key's dimensions and `dims`."""
         path = f"{tf1.get_variable_scope().name}/{name}"
@@ -56,6 +63,7 @@ class RandomStream:
         salts = struct.unpack_from("<II", digest)
         self._uses[path] += 1
 
+        dims = [dim for dim in dims if dim not in self._key[0].shape.dims]
         # With rows outermost, an element's index does not depend on the batch size.
         order = sorted(dims, key=lambda dim: dim.name != "batch")
         coordinates = [self._coordinate(dim) for dim in order]

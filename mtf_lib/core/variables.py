@@ -50,6 +50,17 @@ def weight(
     return value if stored == list(dims) else mtf.reshape(value, dims)
 
 
+def untrained(
+    mesh: mtf.Mesh, name: str, dims: Sequence[mtf.Dimension], initializer: Initializer
+) -> mtf.Tensor:
+    """A float32 variable that only a step's updates change. `x.operation.name` is its key."""
+    return mtf.get_variable(mesh, name, list(dims), initializer=initializer, trainable=False)
+
+
+def scoped_name(name: str) -> str:
+    return f"{tf1.get_variable_scope().name}/{name}".lstrip("/")
+
+
 def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
     """A step that takes `seed` and updates each variable to its first value, already split."""
     with building(placement) as graph:

@@ -43,15 +43,16 @@ class Decoder:
         length = prompts.shape[-1]
         tokens = self._at(ops.indices(prompts.mesh, length))
         context = Context.of_rows(tokens.segment, tokens.position, cache_size=self._cache_size)
-        features, cache = self._model.features(prompts, context)
-        last = ops.select(mtf.equal(tokens.index, length.size - 1), features, 0)
-        return mtf.reduce_sum(last, reduced_dim=length), cache
+        features = self._model.features(prompts, context)
+        last = ops.select(mtf.equal(tokens.index, length.size - 1), features.value, 0)
+        return mtf.reduce_sum(last, reduced_dim=length), features.cache
 
     def read_token(
         self, token: mtf.Tensor, index: mtf.Tensor, cache: Cache
     ) -> tuple[mtf.Tensor, Cache]:
         context = Context(self._at(index), self._memory, cache_size=self._cache_size)
-        return self._model.features(token, context, cache)
+        features = self._model.features(token, context, cache)
+        return features.value, features.cache
 
 
 def generation_step(

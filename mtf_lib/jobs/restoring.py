@@ -1,8 +1,12 @@
 """Putting a checkpoint's values on the devices, once they are known to fit the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates
+from mtf_lib.checkpoint.slices import Index
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log
 from mtf_lib.core.step import Variable
@@ -12,6 +16,27 @@ from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.runners.base import Runner
 
 _LISTED = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a checkpoint offers a model. It leaves the `fresh` variables to be initialized."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    read: Callable[[str, Index], np.ndarray]
+    fresh: Collection[str] = ()
+
+
+View = Callable[[Checkpoint, Mapping[str, Variable]], Source]
+
+
+def everything(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> Source:
+    return Source(checkpoint.shapes, checkpoint.read)
+
+
+def weights_only(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> Source:
+    shapes = {name: x for name, x in checkpoint.shapes.items() if not is_optimizer_state(name)}
+    return Source(shapes, checkpoint.read)
 
 
 def _differences(
@@ -27,24 +52,20 @@ def _differences(
     return found + [f"it has an extra '{name}'" for name in stored if name not in wanted]
 
 
-def _check_fit(
-    checkpoint: Checkpoint,
-    variables: Mapping[str, Variable],
-    vocabulary: Vocabulary,
-    resuming: bool,
-) -> None:
+def _check_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
     if checkpoint.progress.vocabulary != vocabulary.fingerprint:
         raise UserError(
             f"The vocabulary {vocabulary.fingerprint} does not match that of the checkpoint "
             f"{checkpoint.folder}, which is {checkpoint.progress.vocabulary}."
         )
-    stored = {n: x for n, x in checkpoint.shapes.items() if resuming or not is_optimizer_state(n)}
-    if found := _differences(stored, variables):
+
+
+def _check_shapes(checkpoint: Checkpoint, source: Source, wanted: Mapping[str, Variable]) -> None:
+    if found := _differences(source.shapes, wanted):
         more = f"; and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
-        advice = " To start afresh, use another --model_dir." if resuming else ""
         raise UserError(
             f"The checkpoint {checkpoint.folder} does not fit this configuration: "
-            f"{'; '.join(found[:_LISTED])}{more}.{advice}"
+            f"{'; '.join(found[:_LISTED])}{more}. A new model needs a new --model_dir."
         )
 
 
@@ -53,20 +74,23 @@ def restore_first(
     choices: Sequence[Checkpoint],
     variables: Mapping[str, Variable],
     vocabulary: Vocabulary,
-    resuming: bool = False,
-) -> Checkpoint:
+    view: View = weights_only,
+) -> tuple[Checkpoint, Source]:
     """Restores the first of `choices` that is intact on every host."""
     for checkpoint in choices:
         damage = None
         try:
-            _check_fit(checkpoint, variables, vocabulary, resuming)
+            _check_vocabulary(checkpoint, vocabulary)
+            source = view(checkpoint, variables)
+            wanted = {name: x for name, x in variables.items() if name not in source.fresh}
+            _check_shapes(checkpoint, source, wanted)
             log.info("Restoring %s", checkpoint.folder)
-            runner.restore(list(variables.values()), checkpoint.read)
+            runner.restore(list(wanted.values()), source.read)
         except DamagedError as error:
             damage = str(error)
         damage = next(filter(None, runner.hosts.exchange("restore", damage)), None)
         if damage is None:
-            return checkpoint
+            return checkpoint, source
         if checkpoint is not choices[-1]:
             log.warning("%s Trying the checkpoint before it.", damage)
     raise DamagedError(damage)

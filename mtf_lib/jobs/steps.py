@@ -60,9 +60,11 @@ def training_step(
         step, total = mtf.cast(step, tf.float32), mtf.cast(total, tf.float32)
         clock = Clock(step, ops.elementwise(update.schedule, step, total))
         updates = apply_gradients(update.optimizer, gradients, clock)
+        updates |= loss.report.updates
 
         outputs = {"nats": loss.nats, "tokens": loss.tokens}
         outputs |= {"gradient_norm": norm, "learning_rate": clock.learning_rate}
+        outputs |= {**loss.report.losses, **loss.report.metrics}
         if update.skip:
             outputs["skipped"], updates = update.skip(updates, loss.objective, norm)
         return graph.finish("training", outputs, updates)

@@ -14,11 +14,12 @@ from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.jobs.evaluation import Evaluator
-from mtf_lib.jobs.restoring import agreed_candidates, restore_first
+from mtf_lib.jobs.restoring import agreed_candidates, everything, restore_first
 from mtf_lib.jobs.run_folder import RunFolder
 from mtf_lib.jobs.saving import BackgroundSaver
 from mtf_lib.jobs.steps import Update, training_step
 from mtf_lib.jobs.training import Training, TrainingLoop
+from mtf_lib.jobs.warm_start import upcycled
 from mtf_lib.models.language_model import LanguageModel
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.runners.base import Runner
@@ -73,7 +74,7 @@ class Trainer:
         if not runner.hosts.exchange("restore", bool(checkpoints(model_dir)))[0]:
             return None
         choices = agreed_candidates(runner, model_dir)
-        resumed = restore_first(runner, choices, step.variables, self.vocabulary, resuming=True)
+        resumed, _ = restore_first(runner, choices, step.variables, self.vocabulary, everything)
         if runner.hosts.leads:
             for damaged in choices[: choices.index(resumed)]:
                 set_aside(damaged)
@@ -86,7 +87,8 @@ class Trainer:
                 name: fresh.pop(name) for name in step.variables if not is_optimizer_state(name)
             }
             choices = agreed_candidates(runner, files.absolute(self.plan.init_from))
-            restore_first(runner, choices, weights, self.vocabulary)
+            _, source = restore_first(runner, choices, weights, self.vocabulary, upcycled)
+            fresh |= {name: x for name, x in weights.items() if name in source.fresh}
         if fresh:
             runner.initialize(list(fresh.values()), self.seed)
 

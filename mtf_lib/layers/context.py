@@ -1,6 +1,7 @@
 """What a layer is told about the pass that it is part of, and what it hands back."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from mtf_lib.core import ops
@@ -34,12 +35,14 @@ class Context:
         memory: The tokens that they may attend to, along `memory_length`.
         random: The source of dropout. None outside training.
         cache_size: If set, layers return the state to decode rows of up to this many tokens.
+        causal: Whether a token's result must not depend on later tokens.
     """
 
     tokens: Tokens
     memory: Tokens
     random: RandomStream | None = None
     cache_size: int | None = None
+    causal: bool = True
 
     @classmethod
     def of_rows(
@@ -70,11 +73,34 @@ def as_memory(x: mtf.Tensor) -> mtf.Tensor:
 
 
 @dataclass(frozen=True)
+class Report:
+    """What a layer has for the trainer, by names that hold its scope.
+
+    Attributes:
+        losses: Scalars that are added to the objective, and logged.
+        metrics: Scalars or vectors that are only logged.
+        updates: New values for variables that no gradient trains.
+    """
+
+    losses: Mapping[str, mtf.Tensor] = field(default_factory=dict)
+    metrics: Mapping[str, mtf.Tensor] = field(default_factory=dict)
+    updates: Mapping[str, mtf.Tensor] = field(default_factory=dict)
+
+    def __or__(self, other: "Report") -> "Report":
+        return Report(
+            {**self.losses, **other.losses},
+            {**self.metrics, **other.metrics},
+            {**self.updates, **other.updates},
+        )
+
+
+@dataclass(frozen=True)
 class Output:
     """A sublayer's result, and the state that it wants back in the next decoding step."""
 
     value: mtf.Tensor
     state: State = ()
+    report: Report = Report()
 
 
 class Sublayer(Protocol):

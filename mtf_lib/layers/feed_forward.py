@@ -1,6 +1,8 @@
 """Position-wise feed-forward layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from mtf_lib.core.compat import mtf
 from mtf_lib.core.errors import check_choice, check_count, check_number
@@ -8,6 +10,29 @@ from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.dense import dense
 
 ACTIVATIONS = {"relu": mtf.relu, "gelu": mtf.gelu, "swish": mtf.swish}
+
+
+class _Form(Protocol):
+    @property
+    def activation(self) -> str: ...
+    @property
+    def gated(self) -> bool: ...
+    @property
+    def dropout_rate(self) -> float: ...
+
+
+def feed_forward(
+    form: _Form,
+    x: mtf.Tensor,
+    hidden: mtf.Dimension,
+    linear: Callable[[mtf.Tensor, str, mtf.Dimension], mtf.Tensor],
+    context: Context,
+) -> mtf.Tensor:
+    """`linear(x, name, outputs)` maps the last dimension of `x` with the weight of that name."""
+    activation = ACTIVATIONS[form.activation]
+    y = linear(x, "input", hidden)
+    y = y * activation(linear(x, "gate", hidden)) if form.gated else activation(y)
+    return linear(context.dropout(y, form.dropout_rate), "output", x.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -25,12 +50,7 @@ class FeedForward:
         check_number("FeedForward.dropout_rate", self.dropout_rate, below=1)
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        d_model, d_ff = x.shape[-1], mtf.Dimension("d_ff", self.d_ff)
-        activation = ACTIVATIONS[self.activation]
-        hidden = dense(x, "input", [d_model], [d_ff])
-        if self.gated:
-            hidden *= activation(dense(x, "gate", [d_model], [d_ff]))
-        else:
-            hidden = activation(hidden)
-        hidden = context.dropout(hidden, self.dropout_rate)
-        return Output(dense(hidden, "output", [d_ff], [d_model]))
+        def linear(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
+            return dense(y, name, [y.shape[-1]], [outputs])
+
+        return Output(feed_forward(self, x, mtf.Dimension("d_ff", self.d_ff), linear, context))

@@ -1,18 +1,26 @@
 """Residual blocks, and stacks of them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtf_lib.core.compat import mtf
 from mtf_lib.core.errors import UserError, check_count, check_number, check_part
 from mtf_lib.core.variables import scope
-from mtf_lib.layers.context import Context, State, Sublayer
+from mtf_lib.layers.context import Context, Report, State, Sublayer
 from mtf_lib.layers.norms import Norm, RMSNorm
 
 MAX_LAYERS = 4096
 
 # Each sublayer's decoding state, in the order in which they run.
 Cache = tuple[State, ...]
+
+
+@dataclass(frozen=True)
+class Features:
+    value: mtf.Tensor
+    cache: Cache
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,8 @@ class Block:
         if len(set(names)) < len(names):
             raise UserError(f"Block.sublayers needs a different name for each, not {names}.")
 
-    def __call__(
-        self, x: mtf.Tensor, context: Context, cache: Cache = ()
-    ) -> tuple[mtf.Tensor, Cache]:
-        states = []
+    def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+        states, report = [], Report()
         for number, (name, sublayer) in enumerate(self.sublayers):
             with scope(name):
                 with scope("norm"):
@@ -53,29 +59,38 @@ class Block:
                 output = sublayer(normalized, context, cache[number] if cache else ())
                 x += context.dropout(output.value, self.dropout_rate)
             states.append(output.state)
-        return x, tuple(states)
+            report |= output.report
+        return Features(x, tuple(states), report)
 
 
 @dataclass(frozen=True)
 class Stack:
-    """`num_layers` blocks, each with its own weights, closed by the block's norm and dropout."""
+    """`num_layers` blocks, each with its own weights, closed by a norm and dropout.
 
-    block: Block
+    Attributes:
+        block: One for every layer, or a list that the layers go through in turn. The first gives
+            the closing norm and dropout.
+    """
+
+    block: Block | Sequence[Block]
     num_layers: int
 
     def __post_init__(self) -> None:
-        check_part("Stack.block", self.block)
+        for block in self._blocks or [self.block]:
+            check_part("Stack.block", block, "sublayers")
         check_count("Stack.num_layers", self.num_layers, most=MAX_LAYERS)
 
-    def __call__(
-        self, x: mtf.Tensor, context: Context, cache: Cache = ()
-    ) -> tuple[mtf.Tensor, Cache]:
-        width = len(self.block.sublayers)
-        new_cache: Cache = ()
-        x = context.dropout(x, self.block.dropout_rate)
-        for layer in range(self.num_layers):
+    @property
+    def _blocks(self) -> Sequence[Block]:
+        return self.block if isinstance(self.block, Sequence) else [self.block]
+
+    def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+        first, report = self._blocks[0], Report()
+        states: Cache = ()
+        x = context.dropout(x, first.dropout_rate)
+        for layer, block in zip(range(self.num_layers), itertools.cycle(self._blocks)):
             with scope(f"block_{layer}"):
-                x, states = self.block(x, context, cache[layer * width : (layer + 1) * width])
-            new_cache += states
+                found = block(x, context, cache[len(states) :])
+            x, states, report = found.value, states + found.cache, report | found.report
         with scope("final_norm"):
-            return context.dropout(self.block.norm(x), self.block.dropout_rate), new_cache
+            return Features(context.dropout(first.norm(x), first.dropout_rate), states, report)

@@ -11,7 +11,7 @@ from mtf_lib.core.variables import scope
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.embedding import Embedding, vocab_dimension
 from mtf_lib.layers.losses import cross_entropy
-from mtf_lib.layers.stack import Cache, Stack
+from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.loss import Loss
 
 
@@ -54,9 +54,7 @@ class LanguageModel:
     def _embedding(self) -> Embedding:
         return self._table("embedding", vocab_dimension(self.vocab_size), self.embedding_stddev)
 
-    def features(
-        self, ids: mtf.Tensor, context: Context, cache: Cache = ()
-    ) -> tuple[mtf.Tensor, Cache]:
+    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
         x = self._embedding.look_up(ids)
         with scope("decoder"):
             if self.learned_positions:
@@ -81,13 +79,17 @@ class LanguageModel:
                 f"which is {self.max_length}."
             )
         context = Context.of_rows(batch["segment"], batch["position"], random)
-        features, _ = self.features(batch["inputs"], context)
+        features = self.features(batch["inputs"], context)
         extras = (self.label_smoothing, self.z_loss) if context.training else ()
-        losses = cross_entropy(self.logits(features), batch["targets"], self.vocab_size, *extras)
+        losses = cross_entropy(
+            self.logits(features.value), batch["targets"], self.vocab_size, *extras
+        )
 
         real = mtf.not_equal(batch["segment"], 0)
         tokens = mtf.reduce_sum(mtf.cast(real, tf.int32))
         nats, objective = (
             mtf.reduce_sum(ops.select(real, x, 0)) for x in (losses.nats, losses.objective)
         )
-        return Loss(objective / mtf.maximum(mtf.cast(tokens, tf.float32), 1.0), nats, tokens)
+        objective /= mtf.maximum(mtf.cast(tokens, tf.float32), 1.0)
+        report = features.report
+        return Loss(mtf.add_n([objective, *report.losses.values()]), nats, tokens, report)

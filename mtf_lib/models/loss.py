@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from mtf_lib.core.compat import mtf
+from mtf_lib.layers.context import Report
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Three scalars.
+    """Three scalars, and what the layers have reported.
 
     Attributes:
         objective: What training minimizes: a mean over real tokens, with any auxiliary terms.
@@ -18,3 +19,4 @@ class Loss:
     objective: mtf.Tensor
     nats: mtf.Tensor
     tokens: mtf.Tensor
+    report: Report = Report()

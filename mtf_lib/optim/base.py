@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mtf_lib.core.compat import mtf
-from mtf_lib.core.variables import Constant, scope
+from mtf_lib.core.variables import Constant, scope, untrained
 
 # Every optimizer's state has this prefix in a checkpoint.
 STATE_SCOPE = "optimizer"
@@ -33,9 +33,7 @@ class Slots:
     def accumulate(self, name: str, term: mtf.Tensor, decay: mtf.Tensor | float) -> mtf.Tensor:
         """Sets the slot to `decay * slot + term`, and returns that."""
         with scope(f"{STATE_SCOPE}/{self._weight.name}"):
-            old = mtf.get_variable(
-                term.mesh, name, term.shape, initializer=Constant(0), trainable=False
-            )
+            old = untrained(term.mesh, name, term.shape.dims, Constant(0))
         self.updates[old.operation.name] = new = old * decay + term
         return new
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.errors import UserError, check_number
-from mtf_lib.core.variables import Constant, scope
+from mtf_lib.core.variables import Constant, scope, untrained
 from mtf_lib.optim.base import STATE_SCOPE
 
 _DECAY = 0.95
@@ -36,9 +36,7 @@ class SkipSteps:
         state = {}
         if self.spike_factor:
             with scope(STATE_SCOPE):
-                usual = mtf.get_variable(
-                    norm.mesh, "usual_gradient_norm", [], initializer=Constant(0), trainable=False
-                )
+                usual = untrained(norm.mesh, "usual_gradient_norm", [], Constant(0))
             known = mtf.greater(usual, 0)
             limit = ops.select(known, usual * self.spike_factor, norm)
             taken = mtf.logical_and(finite, mtf.less_equal(norm, limit))

@@ -7,6 +7,8 @@ from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.sampling import Generation, Sampler
 from mtf_lib.layers.attention import SelfAttention
 from mtf_lib.layers.rotary import Rotary
+from mtf_lib.moe.experts import Experts
+from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
 from tests.meshes import held_variables, make_runner, tiny_model
 
@@ -28,6 +30,7 @@ GROUPED = SelfAttention(4, 4, num_kv_heads=2, rotary=Rotary())
 MODELS = {
     "learned": tiny_model(vocab_size=8, tie_output=False),
     "rotary": tiny_model(GROUPED, vocab_size=8, tie_output=False, learned_positions=False),
+    "experts": tiny_model(None, MixtureOfExperts(4, Experts(8)), vocab_size=8, tie_output=False),
 }
 
 

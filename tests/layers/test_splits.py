@@ -25,7 +25,7 @@ LAYERS = {
     "gated gelu": FeedForward(32, "gelu", gated=True),
     "rms norm": lambda x, context: Output(RMSNorm()(x)),
     "layer norm": lambda x, context: Output(LayerNorm()(x)),
-    "stack": lambda x, context: Output(STACK(x, context)[0]),
+    "stack": lambda x, context: Output(STACK(x, context).value),
 }
 
 

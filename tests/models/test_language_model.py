@@ -7,6 +7,8 @@ from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm
 from mtf_lib.layers.rotary import Rotary
+from mtf_lib.moe.experts import Experts
+from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
 from tests.meshes import POSITION, ROWS, SEGMENT, compute, normal, tiny_model
 
@@ -20,6 +22,7 @@ MODELS = {
         learned_positions=False,
         scale_tied_output=False,
     ),
+    "experts": tiny_model(feed_forward=MixtureOfExperts(4, Experts(8, "swish", gated=True))),
     "untied": tiny_model(
         SelfAttention(4, 4, num_kv_heads=1), FeedForward(32, "gelu"), LayerNorm(), tie_output=False
     ),
@@ -47,7 +50,7 @@ def outputs(model):
         weights = batch["inputs"].graph.trainable_variables
         slopes = mtf.gradients([loss.objective], [weight.value for weight in weights])
         context = Context.of_rows(batch["segment"], batch["position"])
-        logits = model.logits(model.features(batch["inputs"], context)[0])
+        logits = model.logits(model.features(batch["inputs"], context).value)
         found = {"logits": logits, "loss": loss.objective, "tokens": loss.tokens}
         return found | {f"d/{w.name}": x for w, x in zip(weights, slopes, strict=True)}
 

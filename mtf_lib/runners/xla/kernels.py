@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax import lax
 
+from mtf_lib.runners.xla.grouped_kernels import grouped_outer_product, grouped_product
+
 
 def all_reduce(x: jax.Array, axes: list[str], reduction: str) -> jax.Array:
     reduce: Any = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}[reduction]
@@ -35,4 +37,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "reduce_scatter": reduce_scatter,
     "all_to_all": all_to_all,
     "permute": permute,
+    "grouped_product": grouped_product,
+    "grouped_outer_product": grouped_outer_product,
 }

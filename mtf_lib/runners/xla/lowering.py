@@ -5,10 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mtf_lib.core.compat import mtf, tf, tf_xla
+from mtf_lib.core.kernels import marking_with
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.mesh_impl import LaidOut, PlacedMeshImpl
 from mtf_lib.core.step import Step, Variable
 from mtf_lib.runners.xla.program import MARKER_PREFIX, ArraySpec, Program
+
+
+def _marker(
+    kernel: str, arguments: Sequence[tf.Tensor], result: tf.TensorSpec, attributes: dict[str, Any]
+) -> tf.Tensor:
+    (value,) = tf_xla.custom_call_v2(
+        MARKER_PREFIX + kernel, arguments, [result], backend_config=json.dumps(attributes)
+    )
+    return value
 
 
 class _OneCore(PlacedMeshImpl):
@@ -37,11 +47,8 @@ class _OneCore(PlacedMeshImpl):
         if "join" in attributes:
             shape[attributes["join"]] *= ways
         sent = tf.cast(part, dtype or part.dtype)
-        (result,) = tf_xla.custom_call_v2(
-            MARKER_PREFIX + kernel,
-            [sent],
-            [tf.TensorSpec(shape, sent.dtype)],
-            backend_config=json.dumps({"axes": axes, **attributes}),
+        result = _marker(
+            kernel, [sent], tf.TensorSpec(shape, sent.dtype), {"axes": axes, **attributes}
         )
         return self.LaidOutTensor([tf.cast(result, part.dtype)])
 
@@ -95,7 +102,8 @@ def lower(step: Step) -> Program:
         slices = (mesh_impl.LaidOutTensor([part]) for part in parts)
         inputs = {name: next(slices) for name in step.inputs}
         variables = {name: next(slices) for name in step.variables}
-        outputs, updates = mesh_impl.lower(step, inputs, variables)
+        with marking_with(_marker):
+            outputs, updates = mesh_impl.lower(step, inputs, variables)
         return [x.one_slice for x in (*outputs.values(), *updates.values())]
 
     inputs, variables = specs(step.inputs), specs(step.variables)

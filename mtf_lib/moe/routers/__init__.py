@@ -1,0 +1,1 @@
+"""Each router decides which experts serve a token, and with what weight."""

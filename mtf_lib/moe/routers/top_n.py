@@ -1,0 +1,68 @@
+"""Top-2 (Lepikhin et al., 2020), and its extension to any number of choices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf
+from mtf_lib.core.errors import check_choice, check_count, check_number
+from mtf_lib.moe import balance, slots
+from mtf_lib.moe.routers.scored import ScoredRouter
+from mtf_lib.moe.routing import Request, Routing
+
+MAX_CHOICES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopN(ScoredRouter):
+    """Each token goes to its `n` best experts, with gates that add up to 1 if `n` is above 1.
+
+    Attributes:
+        policy: Which choices after the first are made: 'all', 'none', those with a gate above
+            the 'threshold', or at 'random' with probability gate / threshold. Outside training,
+            'random' makes them all.
+        second_place_loss: Add half of the balance loss of the second choices.
+        in_token_order: By default all first choices queue before any second, so a later token
+            can take the slot of an earlier one's second choice. This rules that out.
+    """
+
+    n: int = 2
+    policy: str = "random"
+    threshold: float = 0.2
+    second_place_loss: bool = False
+    in_token_order: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("TopN.n", self.n, most=MAX_CHOICES)
+        check_choice("TopN.policy", self.policy, ["all", "none", "threshold", "random"])
+        check_number("TopN.threshold", self.threshold)
+
+    def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
+        self.check_choices("n", self.n, count)
+        return super().expert_dimensions(count)
+
+    def wanted(self, gate: mtf.Tensor, request: Request) -> mtf.Tensor:
+        """Whether the policy would make a later choice that has this gate."""
+        random = request.context.random
+        if self.policy == "random" and random:
+            return mtf.less(random.uniform("policy", gate.shape.dims) * self.threshold, gate)
+        least = {"threshold": self.threshold, "none": float("inf")}.get(self.policy, -1.0)
+        return mtf.greater(gate, least)
+
+    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+        ranking = self.rank(x, request, self.n)
+        expert, probabilities, losses = ranking.expert, ranking.probabilities, ranking.losses
+        gate = balance.normalized(ranking.score) if self.n > 1 else ranking.score
+        if self.second_place_loss and self.n > 1:
+            rest = probabilities * (1 - slots.indicator(slots.nth(expert, 0), request.experts))
+            loss = balance.balance_loss(
+                balance.normalized(rest), slots.nth(expert, 1), request.real, request.group
+            )
+            losses["second_place_loss"] = loss * (self.balance_loss / 2)
+
+        first = mtf.equal(ops.indices(x.mesh, expert.shape[-1]), 0)
+        wanted = mtf.logical_and(mtf.logical_or(self.wanted(gate, request), first), request.real)
+        assign = slots.token_by_token if self.in_token_order else slots.rank_by_rank
+        slot = assign(expert, wanted, request.experts.size, request.capacity)
+        return Routing(expert, gate, slot, request.capacity, probabilities, losses, ranking.updates)
