@@ -51,12 +51,13 @@ class Worker:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--experts", type=int, default=0, help="Switch experts in each layer")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--upstream_env", type=Path, default=HERE.parent / ".venv-upstream")
     parser.add_argument("--upstream_base", default=sys.executable, help="Python 3.11 or older")
     options = parser.parse_args()
 
-    arguments = ["--dtype", options.dtype]
+    arguments = [f"--dtype={options.dtype}", f"--experts={options.experts}"]
     python = upstream_python(options.upstream_env, options.upstream_base)
     workers = {
         "upstream": Worker(python, "worker_upstream.py", arguments),

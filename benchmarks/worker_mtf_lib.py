@@ -1,6 +1,5 @@
-"""Trains workload W with `models/lm_base.gin`, through the runner that `mtf train` uses."""
+"""Trains workload W with a shipped model, through the runner that `mtf train` uses."""
 
-import argparse
 import itertools
 
 import numpy as np
@@ -19,20 +18,21 @@ class _SizeOnly(ByteVocabulary):
     size = w.VOCAB
 
 
-def build(placement: Placement, dtype: str = "float32") -> Step:
+def build(placement: Placement, dtype: str = "float32", experts: int = 0) -> Step:
     macros = {"d_model": w.D_MODEL, "d_ff": w.D_FF, "num_heads": w.HEADS, "d_kv": w.D_KV}
     macros |= {"num_layers": w.LAYERS, "sequence_length": w.LENGTH, "dropout_rate": 0}
+    macros |= {"num_experts": experts} if experts else {}
+    model = "models/lm_switch.gin" if experts else "models/lm_base.gin"
     bindings = [f"{name} = {value}" for name, value in macros.items()]
-    config = Configuration(["models/lm_base.gin"], [*bindings, f"activation_dtype = {dtype!r}"])
+    config = Configuration([model], [*bindings, f"activation_dtype = {dtype!r}"])
     return training_step(config.model(_SizeOnly()), config.update, placement, w.ROWS, w.LENGTH)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--dtype", default="float32")
+    options = w.options()
     devices.start(None)
     runner = XlaRunner(Placement())
-    step = build(runner.placement, parser.parse_args().dtype)
+    step = build(runner.placement, options.dtype, options.experts)
     runner.initialize(list(step.variables.values()), seed=0)
 
     targets = w.targets()

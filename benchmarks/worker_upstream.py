@@ -1,6 +1,5 @@
 """Trains workload W with unmodified mesh-tensorflow, in an environment of its own."""
 
-import argparse
 import os
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
@@ -9,13 +8,12 @@ os.environ["NO_GCE_CHECK"] = "True"
 import mesh_tensorflow as mtf
 import tensorflow.compat.v1 as tf
 import workload as w
-from mesh_tensorflow.transformer import transformer, transformer_layers
+from mesh_tensorflow.transformer import moe, transformer, transformer_layers
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--dtype", default="float32")
-    dtype = mtf.VariableDType(tf.float32, tf.float32, tf.as_dtype(parser.parse_args().dtype))
+    options = w.options()
+    dtype = mtf.VariableDType(tf.float32, tf.float32, tf.as_dtype(options.dtype))
     tf.logging.set_verbosity(tf.logging.ERROR)
     tf.disable_v2_behavior()
 
@@ -24,6 +22,8 @@ def main() -> None:
         attention = transformer_layers.SelfAttention(num_heads=w.HEADS, key_value_size=w.D_KV)
         attention.set_name(f"attention_{number}")
         feed_forward = transformer_layers.DenseReluDense(hidden_size=w.D_FF)
+        if options.experts:
+            feed_forward = moe.MoE1D(options.experts, hidden_size=w.D_FF, moe_gating="switch")
         feed_forward.set_name(f"feed_forward_{number}")
         layers += [attention, feed_forward]
     model = transformer.Unitransformer(
@@ -35,6 +35,8 @@ def main() -> None:
         max_length=w.LENGTH,
         shared_embedding_and_softmax_weights=True,
         z_loss=0.0,
+        layout=[],
+        mesh_shape=[],
     )
 
     graph = mtf.Graph()
@@ -43,7 +45,11 @@ def main() -> None:
     batch, length = mtf.Dimension("batch", w.ROWS), mtf.Dimension("length", w.LENGTH)
     targets = mtf.import_tf_tensor(mesh, fed, [batch, length])
     inputs = mtf.shift(targets, 1, length, wrap=False)
-    _, loss = model.call_simple(inputs, targets, compute_loss=True, variable_dtype=dtype)
+    # Its expert layer fails without segment ids.
+    segments = mtf.ones_like(targets) if options.experts else None
+    _, loss = model.call_simple(
+        inputs, targets, compute_loss=True, variable_dtype=dtype, sequence_id=segments
+    )
     weights = graph.trainable_variables
     gradients = mtf.gradients([loss], [weight.outputs[0] for weight in weights])
     updates = mtf.optimize.AdafactorOptimizer().apply_grads(gradients, weights)

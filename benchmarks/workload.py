@@ -1,5 +1,6 @@
 """Workload W, and the line protocol by which a worker is timed. Needs only NumPy."""
 
+import argparse
 import json
 import sys
 import time
@@ -9,6 +10,13 @@ import numpy as np
 
 LAYERS, D_MODEL, HEADS, D_KV, D_FF = 4, 256, 4, 64, 1024
 VOCAB, ROWS, LENGTH = 8192, 8, 256
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--experts", type=int, default=0)
+    return parser.parse_args()
 
 
 def targets() -> np.ndarray:

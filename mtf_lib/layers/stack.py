@@ -76,7 +76,8 @@ class Stack:
     num_layers: int
 
     def __post_init__(self) -> None:
-        for block in self._blocks or [self.block]:
+        check_count("The length of Stack.block", len(self._blocks))
+        for block in self._blocks:
             check_part("Stack.block", block, "sublayers")
         check_count("Stack.num_layers", self.num_layers, most=MAX_LAYERS)
 

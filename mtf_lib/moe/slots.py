@@ -64,7 +64,9 @@ def _assign(
     wanted: mtf.Tensor,
     *more: mtf.Tensor,
 ) -> mtf.Tensor:
-    wanted = mtf.broadcast(wanted, expert.shape)
+    wanted = ops.elementwise(
+        lambda x, y: tf.broadcast_to(y, x.shape), expert, wanted, dtype=tf.bool
+    )
     if capacity is None:
         return ops.elementwise(lambda x: tf.where(x, 0, NO_SLOT), wanted, dtype=tf.int32)
     return ops.on_slices(local, [expert, wanted, *more], expert.shape, tf.int32, name="slots")

@@ -14,9 +14,10 @@ from tests.moe.layers import INPUTS, X, moe, observed
 
 @pytest.fixture
 def upstream(monkeypatch):
-    """Its `moe` module as it is, without the package's `__init__`, which no longer imports."""
+    """Its `moe` module as it is, without the rest of its package, which no longer imports."""
     package = types.ModuleType("mesh_tensorflow.transformer")
     package.__path__ = [f"{mtf.__path__[0]}/transformer"]
+    package.transformer = types.SimpleNamespace(TransformerLayer=object)
     monkeypatch.setitem(sys.modules, package.__name__, package)
     return importlib.import_module("mesh_tensorflow.transformer.moe")
 
@@ -30,7 +31,7 @@ def run_upstream(upstream, settings, weights, real):
         nonpadding = mtf.import_tf_tensor(mesh, np.float32(real), x.shape.dims[:2])
         dtype = mtf.VariableDType(tf.float32)
         found = upstream.transformer_moe_layer_v1(
-            x, x.shape[-1], hparams, True, dtype, nonpadding=nonpadding
+            x, x.shape[-1], hparams, True, dtype, [], [], nonpadding, num_microbatches=1
         )
         lowering = mtf.Lowering(
             mesh.graph, {mesh: mtf.placement_mesh_impl.PlacementMeshImpl([], [], [""])}

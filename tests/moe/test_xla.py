@@ -1,5 +1,6 @@
 import json
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from mtf_lib.core.compat import tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.runners.xla import grouped_kernels as kernels
+from mtf_lib.runners.xla import grouped_triton as gpu
 from mtf_lib.runners.xla.lowering import lower
 from tests.meshes import build, normal, on_rows
 from tests.moe.layers import INPUTS, moe
@@ -46,21 +48,22 @@ def test_no_tensor_grows_faster_than_the_tokens(capacity_factor):
     assert largest(10_240) == 10 * largest(1024)
 
 
-@pytest.mark.parametrize("sizes", [[0, 0, 0, 0], [0, 40, 0, 0], [1, 0, 23, 9], [10, 10, 10, 10]])
+@pytest.mark.parametrize("sizes", [[0, 0, 0, 0], [0, 200, 0, 0], [1, 0, 130, 9], [64, 8, 64, 64]])
 def test_each_form_of_the_grouped_products_agrees_with_a_loop(sizes):
-    x, y, matrices, sizes = normal(40, 3), normal(40, 5), normal(4, 3, 5), np.int32(sizes)
+    x, y, matrices, sizes = normal(200, 70), normal(200, 5), normal(4, 70, 5), np.int32(sizes)
     runs = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
-    product = np.zeros((40, 5))
+    product = np.zeros((200, 5))
     for run, matrix in zip(runs, matrices, strict=True):
         product[run] = x[run] @ matrix
     forms = [
         (tf.constant, grouped.grouped_product, grouped.grouped_outer_product),
         (jax.numpy.array, kernels.tiled_product, kernels.tiled_outer_product),
         (jax.numpy.array, kernels.ragged_product, kernels.ragged_outer_product),
+        (jax.numpy.array, *(partial(f, interpret=True) for f in (gpu.product, gpu.outer_product))),
     ]
     for array, multiply, outer in forms:
         for transposed, stack in (False, matrices), (True, matrices.transpose(0, 2, 1)):
             found = multiply(array(x), array(stack), array(sizes), transposed)
-            np.testing.assert_allclose(found, product, atol=1e-5)
+            np.testing.assert_allclose(found, product, atol=1e-4)
         expected = [x[run].T @ y[run] for run in runs]
-        np.testing.assert_allclose(outer(array(x), array(y), array(sizes)), expected, atol=1e-5)
+        np.testing.assert_allclose(outer(array(x), array(y), array(sizes)), expected, atol=1e-4)

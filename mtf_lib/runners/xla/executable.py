@@ -20,29 +20,34 @@ def sharding(spec: ArraySpec, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, _partition(spec))
 
 
+def trace(program: Program, mesh: Mesh) -> Any:
+    """The program on every device of `mesh`, ready to be lowered for a platform."""
+    arguments = program.inputs + program.variables
+    on_mesh = jax.shard_map(
+        lambda *slices: call_on_core(program, *slices),
+        mesh=mesh,
+        in_specs=tuple(map(_partition, arguments)),
+        out_specs=list(map(_partition, program.outputs + program.updates)),
+        check_vma=False,
+    )
+    updated = {spec.name for spec in program.updates}
+    in_place = [
+        position
+        for position, spec in enumerate(program.variables, len(program.inputs))
+        if spec.name in updated
+    ]
+    shapes = [
+        jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype), sharding=sharding(spec, mesh))
+        for spec in arguments
+    ]
+    return jax.jit(on_mesh, donate_argnums=in_place).trace(*shapes)
+
+
 class Executable:
     def __init__(self, program: Program, mesh: Mesh) -> None:
         self.program = program
         self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
-        arguments = program.inputs + program.variables
-        on_mesh = jax.shard_map(
-            lambda *slices: call_on_core(program, *slices),
-            mesh=mesh,
-            in_specs=tuple(map(_partition, arguments)),
-            out_specs=list(map(_partition, program.outputs + program.updates)),
-            check_vma=False,
-        )
-        updated = {spec.name for spec in program.updates}
-        in_place = [
-            position
-            for position, spec in enumerate(program.variables, len(program.inputs))
-            if spec.name in updated
-        ]
-        shapes = [
-            jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype), sharding=sharding(spec, mesh))
-            for spec in arguments
-        ]
-        self.compiled = jax.jit(on_mesh, donate_argnums=in_place).lower(*shapes).compile()
+        self.compiled = trace(program, mesh).lower().compile()
 
     def place(self, batch: Mapping[str, Any]) -> list[jax.Array]:
         """Sends each of this host's devices its slice of the inputs."""

@@ -1,9 +1,11 @@
-"""Grouped matrix products: XLA's ragged product on a TPU, and a loop over tiles elsewhere.
+"""Grouped matrix products: XLA's ragged product on a TPU, Pallas on a GPU, tiles on a CPU.
 
-On a CPU, XLA would multiply every row by every matrix.
+Off a TPU, the ragged product would multiply every row by every matrix.
 """
 
+import importlib
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +13,16 @@ from jax import lax
 
 _SHORTEST_TILE, _TALLEST_TILE = 8, 128
 
-# Takes the total so far, a run's number, and the first row and the tile of each operand.
-_Visit = Callable[..., jax.Array]
+_Form = Callable[..., jax.Array]
 
 
 def _over_tiles(
-    visit: _Visit, total: jax.Array, sizes: jax.Array, *operands: jax.Array
+    visit: _Form, total: jax.Array, sizes: jax.Array, *operands: jax.Array
 ) -> jax.Array:
-    """Visits only the tiles that hold rows, in order. Rows past a run's end are zeros."""
+    """Folds `visit(total, run, first row, *tiles)` over the tiles that hold rows, in order.
+
+    Rows past a run's end are zeros.
+    """
     height = _tile_height(operands[0], sizes)
     padded = [jnp.pad(x, [(0, height), (0, 0)]) for x in operands]
     tiles = (sizes + height - 1) // height
@@ -73,16 +77,20 @@ def ragged_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Ar
     return lax.ragged_dot_general(x, y, sizes, over_rows)
 
 
+def _triton() -> Any:
+    """Imported on first use, which only a program for a GPU makes: Pallas is slow to load."""
+    return importlib.import_module("mtf_lib.runners.xla.grouped_triton")
+
+
 def grouped_product(
-    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
+    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, platform: str
 ) -> jax.Array:
-    return lax.platform_dependent(
-        cpu=lambda: tiled_product(x, matrices, sizes, transposed),
-        default=lambda: ragged_product(x, matrices, sizes, transposed),
-    )
+    if platform == "cuda":
+        return _triton().product(x, matrices, sizes, transposed)
+    return (ragged_product if platform == "tpu" else tiled_product)(x, matrices, sizes, transposed)
 
 
-def grouped_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    return lax.platform_dependent(
-        x, y, sizes, cpu=tiled_outer_product, default=ragged_outer_product
-    )
+def grouped_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array, platform: str) -> jax.Array:
+    if platform == "cuda":
+        return _triton().outer_product(x, y, sizes)
+    return (ragged_outer_product if platform == "tpu" else tiled_outer_product)(x, y, sizes)

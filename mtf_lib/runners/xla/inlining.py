@@ -15,7 +15,7 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
-from mtf_lib.runners.xla.kernels import KERNELS
+from mtf_lib.runners.xla.kernels import KERNELS, PLATFORM_KERNELS
 from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
 
 _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
@@ -50,7 +50,10 @@ def _replace(context: Any, marker: Any) -> None:
 
     name = marker.attributes["call_target_name"].value.removeprefix(MARKER_PREFIX)
     attributes = json.loads(marker.attributes["backend_config"].value)
-    kernel = mlir.lower_fun(functools.partial(KERNELS[name], **attributes), multiple_results=False)
+    if name in PLATFORM_KERNELS:
+        (attributes["platform"],) = context.module_context.platforms
+    function = functools.partial((KERNELS | PLATFORM_KERNELS)[name], **attributes)
+    kernel = mlir.lower_fun(function, multiple_results=False)
     local = context.replace(
         primitive=None, avals_in=avals(marker.operands), avals_out=avals(marker.results)
     )

@@ -37,6 +37,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "reduce_scatter": reduce_scatter,
     "all_to_all": all_to_all,
     "permute": permute,
+}
+# These are also told the platform, such as "cpu", "cuda" or "tpu".
+PLATFORM_KERNELS: dict[str, Callable[..., Any]] = {
     "grouped_product": grouped_product,
     "grouped_outer_product": grouped_outer_product,
 }
