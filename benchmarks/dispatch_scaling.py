@@ -6,6 +6,7 @@ The experts are made so narrow that their own work does not count.
 import statistics
 import timeit
 
+import as_the_command  # noqa: F401
 import numpy as np
 import workload as w
 

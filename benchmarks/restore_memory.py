@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 
+import as_the_command  # noqa: F401
 import psutil
 
 from mtf_lib.cluster.launchers import local_commands

@@ -2,6 +2,7 @@
 
 import itertools
 
+import as_the_command  # noqa: F401
 import numpy as np
 import workload as w
 

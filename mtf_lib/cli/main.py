@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from mtf_lib.cli.arguments import build_parser
 from mtf_lib.cli.console import show_log
+from mtf_lib.core.allocator import keep_freed_memory
 from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.core.progress import log
 
@@ -33,4 +34,5 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
+    keep_freed_memory()
     sys.exit(run())

@@ -87,6 +87,8 @@ class Configuration:
                 parsing.parse_binding(binding)
             if _bound("Run.model") is not None:
                 break
+            if gin_files:
+                log.info("No gin file sets Run.model, so they are laid over %s", DEFAULT_MODEL)
         for name, value in given.items():
             gin.bind_parameter(name, value)
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}

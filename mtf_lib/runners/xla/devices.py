@@ -1,9 +1,7 @@
 """Starts PJRT and arranges its devices as a mesh."""
 
-import ctypes
 import math
 import os
-import platform
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,14 +19,6 @@ from mtf_lib.core.layout import Axes, DeviceMesh
 # Each virtual device takes threads of its own.
 MAX_VIRTUAL_DEVICES = 256
 _CACHE_BYTES = 4 * 2**30
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning a step's buffers to the kernel, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _silence_gloo() -> None:
@@ -56,10 +46,8 @@ def start(mesh: DeviceMesh | None, hosts: int = 1) -> int:
     if max(least, 0) < share <= MAX_VIRTUAL_DEVICES:
         with suppress(RuntimeError):  # PJRT is already running, with the devices that it has.
             jax.config.update("jax_num_cpu_devices", share)
-    if jax.default_backend() == "cpu":
-        _keep_freed_memory()
-        if hosts > 1:
-            _silence_gloo()
+    if hosts > 1 and jax.default_backend() == "cpu":
+        _silence_gloo()
     if jax.process_count() != hosts:
         raise UserError(
             f"These devices belong to {jax.process_count()} hosts. Add --coordinator auto."

@@ -1,0 +1,68 @@
+import re
+import shlex
+
+import pytest
+
+import mtf_lib
+from mtf_lib.cli.arguments import build_parser
+from tests.commands import ROOT, TINY, losses, mtf
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(language, pages=PAGES):
+    return [
+        x for page in pages for x in re.findall(f"(?s)```{language}\n(.*?)```", page.read_text())
+    ]
+
+
+def commands(pages=PAGES):
+    lines = "".join(snippets("sh", pages)).replace("\\\n", " ").splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith("mtf ")]
+
+
+def test_every_command_parses():
+    for arguments in commands():
+        options = build_parser().parse_args(arguments)
+        if options.command == "launch":
+            assert build_parser().parse_args(options.job).model_dir
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+            headings = re.findall("(?m)^#+ (.*)", (page.parent / target).read_text())
+            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+
+
+@pytest.mark.parametrize("number", range(len(snippets("gin"))))
+def test_a_gin_snippet_trains(number, tmp_path, text_file):
+    (tmp_path / "a.gin").write_text(snippets("gin")[number])
+    small = [*TINY[1:], "--gin_param=num_layers=2", "--mesh=batch:1", "--steps=1"]
+    result = mtf(
+        "train",
+        f"--model_dir={tmp_path}",
+        f"--data={text_file}",
+        f"--gin_file={tmp_path}/a.gin",
+        *small,
+    )
+    assert result.status == 0, result.err
+    assert len(losses(tmp_path)) == 1
+
+
+def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
+    page = [ROOT / "docs/reference.md"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_layers.py").write_text(*snippets("python", page))
+    result = mtf(*commands(page)[0], *TINY, "--steps=1", "--holdout=0")
+    assert result.status == 0, result.err
+    assert "import my_layers" in (tmp_path / "runs/own/config.gin").read_text()
+    assert mtf("sample", "--model_dir=runs/own", "--mesh=model:2", "--max_new_tokens=2").status == 0
+
+
+def test_the_public_names_are_those_in_the_reference():
+    text = (ROOT / "docs/reference.md").read_text().split("## Python")[1]
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", text)))
+    assert sorted(listed) == sorted(mtf_lib.__all__)
+    assert all(getattr(mtf_lib, name) for name in listed)
