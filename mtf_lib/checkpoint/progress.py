@@ -22,6 +22,7 @@ class Progress:
     data: str = ""
     rows: int = 0
     skipped_steps: int = 0
+    evaluated_step: int | None = None
     eval_data: str = ""
     best_step: int | None = None
     best_loss: float | None = None
@@ -29,9 +30,10 @@ class Progress:
 
     def evaluated(self, eval_data: str, loss: float) -> "Progress":
         """Losses on other data cannot be compared, so new data starts a new contest."""
+        done = replace(self, evaluated_step=self.step)
         best = self.best_loss if eval_data == self.eval_data else None
         if not loss < (math.inf if best is None else best):
-            return replace(self, stale_evaluations=self.stale_evaluations + 1)
+            return replace(done, stale_evaluations=self.stale_evaluations + 1)
         return replace(
-            self, eval_data=eval_data, best_step=self.step, best_loss=loss, stale_evaluations=0
+            done, eval_data=eval_data, best_step=self.step, best_loss=loss, stale_evaluations=0
         )

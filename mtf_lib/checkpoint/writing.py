@@ -122,6 +122,11 @@ class CheckpointWriter:
 
         writers = np.flatnonzero(hosts.exchange("checkpoint", bool(slices)))
         files.retrying(f"save the checkpoint {checkpoint.folder}", attempt)
+        self.mark(progress)
+
+    def mark(self, progress: Progress) -> None:
+        """Completes the checkpoint of `progress.step`, or changes what it records."""
+        hosts, checkpoint = self._hosts, Checkpoint(self._model_dir, progress.step)
         if hosts.leads:
             record = asdict(progress) | {"index_sha256": checkpoint.index_digest()}
             stored.write_record(checkpoint.marker, reading.FORMAT_VERSION, record)

@@ -13,7 +13,7 @@ from mtf_lib.cluster import cloud_tpu, launchers
 from mtf_lib.cluster.processes import Command, run_together
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.core.errors import BAD_INPUT, SIGNALLED, UserError, check_count
+from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, JobError, UserError, check_count
 from mtf_lib.core.progress import log
 
 MAX_LOCAL_HOSTS = 256
@@ -75,9 +75,15 @@ def _tpu(options: Namespace, job: Namespace) -> _Launch:
     return _Launch(lambda: commands, wait=wait)
 
 
-def _attempt(launch: _Launch) -> tuple[int, bool]:
+def _attempt(launch: _Launch, is_restart: bool) -> tuple[int, bool]:
     """The job's status, and whether it was this process that was told to stop."""
-    launch.wait()
+    try:
+        launch.wait()
+    except JobError as error:
+        log.error("Error: %s", error)
+        return FAILED, False
+    if is_restart:  # If only the connection was lost, the workers are still running.
+        run_together([command.stop for command in launch.commands() if command.stop])
     if status := run_together(launch.setup):
         return status, False
     with StopRequest() as stop:
@@ -95,7 +101,7 @@ def run(options: Namespace) -> int:
         print(*launch.setup, *launch.commands(), sep="\n")
         return 0
     for restart in range(1, options.max_restarts + 2):
-        status, stopped = _attempt(launch)
+        status, stopped = _attempt(launch, restart > 1)
         final = status in (0, BAD_INPUT, SIGNALLED + signal.SIGINT)
         if final or stopped or restart > options.max_restarts:
             break

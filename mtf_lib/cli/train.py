@@ -14,6 +14,8 @@ def run(options: Namespace) -> None:
     init_from = files.absolute(options.init_from) if options.init_from else None
     flags = {"Data.train": options.data, "Data.evaluation": options.eval_data}
     flags |= {"Data.holdout": options.holdout, "Training.init_from": init_from}
+    if options.holdout and not options.eval_data:
+        flags["Data.evaluation"] = []
     for name in "steps", "log_every", "eval_every", "save_every", "patience":
         flags[f"Training.{name}"] = getattr(options, name)
 

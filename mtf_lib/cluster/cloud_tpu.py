@@ -1,5 +1,6 @@
 """Asking the Cloud TPU API about a TPU, and waiting until it can be used."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,11 @@ Status = tuple[str | None, str | None]
 
 class TpuGoneError(JobError):
     """The TPU will not come back by itself."""
+
+
+def look_up_error(name: str, cause: str) -> JobError:
+    kind = TpuGoneError if re.search(r"NOT_FOUND|HttpError 404", cause) else JobError
+    return kind(f"Cannot look up the TPU '{name}': {cause}")
 
 
 def is_named(tpu: str | None) -> bool:
@@ -48,7 +54,7 @@ def _asking(client: Any, question: Callable[[], Any]) -> Any:
     try:
         return question()
     except Exception as error:  # Credentials, HTTP and the client each have errors of their own.
-        raise JobError(f"Cannot look up the TPU '{client.name()}': {error}") from error
+        raise look_up_error(client.name(), str(error)) from error
 
 
 def client_status(client: Any) -> Status:

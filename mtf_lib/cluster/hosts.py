@@ -1,12 +1,12 @@
 """The processes of one job, and how they agree."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from mtf_lib.cluster.watchdog import Watchdog
-from mtf_lib.core.errors import FAILED
+from mtf_lib.core.errors import FAILED, UserError
 from mtf_lib.core.progress import log
 
 
@@ -21,12 +21,20 @@ class Hosts:
         """Whether this host logs, and writes the files of which a run has only one."""
         return self.index == 0
 
-    def exchange(self, topic: str, value: Any = None) -> list[Any]:
+    def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
         """Waits for every host's `value`, which JSON must be able to hold.
 
-        All hosts make the same exchanges on a topic, in one order and from one thread.
+        All hosts make the same exchanges on a topic, in one order and from one thread. Unless it
+        is `patient`, the wait has a deadline.
         """
         return [value]
+
+    def check_alike(self, facts: Mapping[str, Any]) -> None:
+        """Hosts that read different copies of a file would mix their data up, or hang."""
+        everyone = self.exchange("alike", {name: str(fact) for name, fact in facts.items()})
+        for host, theirs in enumerate(everyone):
+            for name in (name for name in facts if theirs[name] != everyone[0][name]):
+                raise UserError(f"Hosts 0 and {host} differ in their {name}.")
 
     @contextmanager
     def deadline(self, activity: str) -> Iterator[None]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from mtf_lib.cluster import cloud_tpu
 from mtf_lib.cluster.processes import Command
 from mtf_lib.cluster.settings import AUTO, Cluster
-from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.core.errors import UserError
 
 
 def _mtf(python: str, arguments: Sequence[str]) -> list[str]:
@@ -77,7 +77,7 @@ class Gcloud:
         try:
             node = json.loads(printed)
         except ValueError:
-            raise JobError(f"gcloud cannot describe the TPU: {complaint.strip()}") from None
+            raise cloud_tpu.look_up_error(str(self.cluster.tpu), complaint.strip()) from None
         return node.get("state"), node.get("health")
 
     def job(self, arguments: Sequence[str], python: str, folder: str | None) -> Command:
@@ -86,6 +86,8 @@ class Gcloud:
         pid_file = f"~/.mtf-{hashlib.sha256(job.encode(errors='replace')).hexdigest()[:12]}.pid"
         enter = f"cd -- {shlex.quote(folder)} && " if folder else ""
         start = self.on_every_worker(f"echo $$ > {pid_file} && {enter}exec {job}")
-        return Command(
-            start.arguments, stop=self.on_every_worker(f'kill -TERM "$(cat {pid_file})"')
-        )
+        # The process id may have passed to another program, so look before ending it.
+        running = f'grep -qsa mtf_lib "/proc/$(cat {pid_file})/cmdline"'
+        end = f'if {running}; then kill -TERM "$(cat {pid_file})"; fi'
+        end += f"; while {running}; do sleep 1; done"
+        return Command(start.arguments, stop=self.on_every_worker(end))

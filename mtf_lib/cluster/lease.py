@@ -19,6 +19,7 @@ from mtf_lib.core.errors import JobError, UserError
 from mtf_lib.core.progress import log
 
 FORMAT_VERSION = 1
+_FILE = "lease.json"
 RENEW_SECONDS = 2.0
 EXPIRY_SECONDS = 15.0
 # Long enough for the write of a trainer that started at the same moment to show.
@@ -42,9 +43,17 @@ def _is_running(pid: int, started: float) -> bool:
         return False
 
 
+def _name(record: dict[str, Any]) -> str:
+    return f"process {record['pid']} on {record['host']}"
+
+
+def is_leased(model_dir: str) -> bool:
+    return files.gfile.exists(f"{model_dir}/{_FILE}")
+
+
 class Lease:
     def __init__(self, model_dir: str) -> None:
-        self._model_dir, self._path = model_dir, f"{model_dir}/lease.json"
+        self._model_dir, self._path = model_dir, f"{model_dir}/{_FILE}"
         self._record: dict[str, Any] = {
             "holder": uuid.uuid4().hex,
             "host": socket.gethostname(),
@@ -75,7 +84,7 @@ class Lease:
         other = self._read()
         if other is None or other["holder"] == self._record["holder"]:
             return None
-        return f"process {other['pid']} on {other['host']}"
+        return _name(other)
 
     def _renew(self) -> None:
         self._record["renewals"] += 1
@@ -96,10 +105,13 @@ class Lease:
     def __enter__(self) -> "Lease":
         files.make_folder(self._model_dir)
         other = self._read()
-        if other is None or not self._is_alive(other):
+        if other is not None and self._is_alive(other):
+            rival: str | None = _name(other)
+        else:
             self._renew()
             time.sleep(_SETTLE_SECONDS)
-        if rival := self._rival():
+            rival = self._rival()
+        if rival:
             raise UserError(f"Another trainer ({rival}) is already running in {self._model_dir}.")
         self._renewer.start()
         return self

@@ -5,6 +5,7 @@ from typing import Any
 
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core.compat import mtf, tf, tf1
+from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DeviceMesh
 from mtf_lib.core.step import Step
 from mtf_lib.decoding.choice import Sampling
@@ -48,6 +49,15 @@ def _saving_hook(masters: _FillMasters, config: Any) -> list[Any]:
     return [
         tf1.train.CheckpointSaverHook(config.model_dir, secs, steps, saver, listeners=[masters])
     ]
+
+
+def _check_tpu_config(config: Any) -> None:
+    broadcast = tf1.estimator.tpu.InputPipelineConfig.BROADCAST
+    if (config.num_cores_per_replica, config.per_host_input_for_training) != (1, broadcast):
+        raise UserError(
+            "This model_fn needs a TPUConfig with num_cores_per_replica=1 and "
+            "per_host_input_for_training=InputPipelineConfig.BROADCAST."
+        )
 
 
 def _loss_metric(nats: tf.Tensor, tokens: tf.Tensor) -> dict[str, Any]:
@@ -95,6 +105,8 @@ def estimator_model_fn(
     def model_fn(
         features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any], config: Any
     ) -> Any:
+        if params.get("use_tpu"):
+            _check_tpu_config(config.tpu_config)
         step, inputs = build(mode, features)
         emitted = emit(step, inputs, params, lambda variable: first_value(variable, seed))
         fill, spec = _FillSlices(emitted), tf1.estimator.tpu.TPUEstimatorSpec

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError, check_count, check_number
+from mtf_lib.core.progress import log
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.sources import absolute_pattern, open_source
@@ -129,6 +130,8 @@ class Data:
         corpus, cut = self._split(vocabulary)
         rows = Rows(corpus, self.sequence_length, range(cut))
         if self._evaluation:
+            if self.holdout:
+                log.warning("With evaluation data, the holdout is used for nothing. Set it to 0.")
             return rows, self.evaluation_rows(vocabulary)
         held = range(cut, corpus.size)
         return rows, Rows(corpus, self.sequence_length, held) if held else None

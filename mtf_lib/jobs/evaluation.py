@@ -20,6 +20,7 @@ class Evaluator:
         self._batch_size = runner.placement.round_up("batch", batch_size)
         self.step = evaluation_step(model, runner.placement, self._batch_size, rows.length)
         runner.placement.check_names(self.step.graph.dimension_names)
+        runner.hosts.check_alike({"evaluation data": rows.fingerprint})
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
         """The figures, or none at all if `give_up` ends it early."""

@@ -13,6 +13,7 @@ from mtf_lib.core.step import Variable
 from mtf_lib.core.stored import DamagedError
 from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.optim.base import is_optimizer_state
+from mtf_lib.optim.guard import USUAL_NORM
 from mtf_lib.runners.base import Runner
 
 _LISTED = 4
@@ -30,8 +31,12 @@ class Source:
 View = Callable[[Checkpoint, Mapping[str, Variable]], Source]
 
 
-def everything(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> Source:
-    return Source(checkpoint.shapes, checkpoint.read)
+def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
+    """Skipping spikes may be turned on or off in the middle of a run."""
+    shapes = checkpoint.shapes
+    if USUAL_NORM not in variables:
+        shapes.pop(USUAL_NORM, None)
+    return Source(shapes, checkpoint.read, {USUAL_NORM} & variables.keys() - shapes.keys())
 
 
 def weights_only(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> Source:

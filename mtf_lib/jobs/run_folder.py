@@ -23,6 +23,7 @@ class RunFolder:
         self.path, self._hosts = path, hosts
         self._lease = Lease(path)
         self._metrics: MetricsLog | None = None
+        self._config: str | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "RunFolder":
@@ -38,13 +39,20 @@ class RunFolder:
             self._cleanup = stack.pop_all()
         return self
 
-    def begin(self, step: int, vocabulary: Vocabulary, config: str | None) -> None:
-        """Records what the run is, and forgets any metrics from after `step`."""
+    def begin(self, resumed_step: int | None, vocabulary: Vocabulary, config: str | None) -> None:
+        """Forgets any metrics of steps that will be run again."""
         if self._hosts.leads:
-            vocabulary.save(self.path)
-            if config is not None:
-                files.write_atomically(f"{self.path}/{CONFIG_FILE}", config)
-            self._metrics = MetricsLog(self.path, step)
+            self._config = config
+            if resumed_step is None:
+                vocabulary.save(self.path)
+                self.save_config()
+            self._metrics = MetricsLog(self.path, resumed_step or 0)
+
+    def save_config(self) -> None:
+        """A resumed run's settings replace the saved ones only once they have led to a save."""
+        if self._config is not None:
+            files.write_atomically(f"{self.path}/{CONFIG_FILE}", self._config)
+            self._config = None
 
     def log(self, record: Mapping[str, Any]) -> None:
         if self._metrics:

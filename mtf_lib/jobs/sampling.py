@@ -1,5 +1,6 @@
 """Continuing prompts: batching them by length, and reading on past the model's window."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -80,6 +81,8 @@ class Sampler:
 
     def __call__(self, prompts: Sequence[str], seed: int) -> Iterator[str]:
         """The continuation of each prompt, in order."""
+        digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
+        self._runner.hosts.check_alike({"prompts": digest, "seed": seed})
         rows = (self._row(number, prompt) for number, prompt in enumerate(prompts))
         size = self._batch_size * _BATCHES_SORTED_TOGETHER
         height = min(self._batch_size, _power_of_two(len(prompts)))

@@ -50,6 +50,11 @@ class BackgroundSaver:
         threading.Thread(target=write, name="save", daemon=True).start()
         self.saved_step = progress.step
 
+    def amend(self, progress: Progress) -> None:
+        """Changes the record of the step that was saved last."""
+        self.wait()
+        self._writer.mark(progress)
+
     def check(self) -> None:
         """Raises the error of a save that has failed."""
         if self._writing and self._writing.done():

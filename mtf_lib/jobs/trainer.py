@@ -46,6 +46,8 @@ class Trainer:
         if self.plan.patience and not held_out:
             raise UserError("Early stopping (--patience) needs --eval_data or --holdout.")
         evaluator = Evaluator(runner, self.model, held_out, data.batch_size) if held_out else None
+        schedule = replace(self.plan, init_from=None), self.retention, self.seed, data.batch_size
+        runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": schedule})
         parameters = sum(x.shape.size for x in step.variables.values() if x.trainable)
         log.info("Model: %s parameters", f"{parameters:,}")
 
@@ -54,7 +56,7 @@ class Trainer:
             if resumed is None:
                 self._start(runner, step)
             progress = self._carry_over(resumed, rows)
-            folder.begin(progress.step, self.vocabulary, config)
+            folder.begin(resumed.step if resumed else None, self.vocabulary, config)
             writer = CheckpointWriter(model_dir, self.retention, runner.hosts)
             return TrainingLoop(
                 runner,
@@ -74,7 +76,11 @@ class Trainer:
         if not runner.hosts.exchange("restore", bool(checkpoints(model_dir)))[0]:
             return None
         choices = agreed_candidates(runner, model_dir)
-        resumed, _ = restore_first(runner, choices, step.variables, self.vocabulary, everything)
+        resumed, source = restore_first(
+            runner, choices, step.variables, self.vocabulary, everything
+        )
+        if source.fresh:
+            runner.initialize([step.variables[name] for name in source.fresh], self.seed)
         if runner.hosts.leads:
             for damaged in choices[: choices.index(resumed)]:
                 set_aside(damaged)

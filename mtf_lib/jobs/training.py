@@ -76,6 +76,10 @@ class TrainingLoop:
         plan = self.plan
         try:
             with progress_bar("Training", total=plan.steps, initial=self.progress.step) as bar:
+                if self._owes_evaluation():
+                    self._evaluate(stop)
+                    self.folder.flush()
+                    self.saver.amend(self._for_the_record())
                 while self.progress.step < plan.steps and not self._out_of_patience():
                     end = plan.next_due(
                         plan.eval_every if self.evaluator else 0, self.progress.step
@@ -90,7 +94,7 @@ class TrainingLoop:
             self._save()
         finally:
             self.saver.wait()
-        if self._stop_signal and self.progress.step < plan.steps:
+        if self._stop_signal and not self._for_the_record().final:
             raise Interrupted(
                 f"Stopped by {signal.Signals(self._stop_signal).name}, and saved step "
                 f"{self.progress.step}. Run the same command to go on.",
@@ -183,9 +187,19 @@ class TrainingLoop:
             return False
         return 0 < self.plan.patience <= progress.stale_evaluations
 
+    def _owes_evaluation(self) -> bool:
+        """Whether one is due at this step, and a signal has cut it short."""
+        step = self.progress.step
+        due = step and self.evaluator and self.plan.is_due(self.plan.eval_every, step)
+        return bool(due) and self.progress.evaluated_step != step
+
+    def _for_the_record(self) -> Progress:
+        ended = self.progress.step >= self.plan.steps or self._out_of_patience()
+        return replace(self.progress, final=ended and not self._owes_evaluation())
+
     def _save(self) -> None:
         if self.saver.saved_step != self.progress.step:
             # A resume keeps the lines up to its checkpoint, so they must all be there first.
             self.folder.flush()
-            final = self.progress.step >= self.plan.steps or self._out_of_patience()
-            self.saver.save(replace(self.progress, final=final))
+            self.saver.save(self._for_the_record())
+            self.folder.save_config()

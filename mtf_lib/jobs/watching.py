@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from mtf_lib.checkpoint.reading import Checkpoint, checkpoints
 from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.cluster.lease import is_leased
 from mtf_lib.core.progress import log
 from mtf_lib.core.stored import DamagedError
 
@@ -26,7 +27,7 @@ def _wait(model_dir: str, after: float, timeout: float) -> int | None:
         for checkpoint in found:
             if checkpoint.step > after:
                 return checkpoint.step
-        if found and _is_final(found[-1]):
+        if found and _is_final(found[-1]) and not is_leased(model_dir):
             return None
         if time.monotonic() >= end:
             log.warning("No new checkpoint in %s for %g s.", model_dir, timeout)
@@ -45,7 +46,8 @@ def new_checkpoints(
     model_dir: str, after: float, timeout: float, hosts: Hosts
 ) -> Iterator[Checkpoint]:
     while True:
-        step = hosts.exchange("watch", _wait(model_dir, after, timeout) if hosts.leads else None)[0]
+        step = _wait(model_dir, after, timeout) if hosts.leads else None
+        step = hosts.exchange("watch", step, patient=True)[0]
         if step is None:
             return
         yield Checkpoint(model_dir, step)

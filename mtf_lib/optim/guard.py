@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.errors import UserError, check_number
-from mtf_lib.core.variables import Constant, scope, untrained
+from mtf_lib.core.variables import Constant, untrained
 from mtf_lib.optim.base import STATE_SCOPE
 
 _DECAY = 0.95
+USUAL_NORM = f"{STATE_SCOPE}/usual_gradient_norm"
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,12 @@ class SkipSteps:
         taken = finite = ops.elementwise(tf.math.is_finite, loss + norm, dtype=tf.bool)
         state = {}
         if self.spike_factor:
-            with scope(STATE_SCOPE):
-                usual = untrained(norm.mesh, "usual_gradient_norm", [], Constant(0))
+            usual = untrained(norm.mesh, USUAL_NORM, [], Constant(0))
             known = mtf.greater(usual, 0)
             limit = ops.select(known, usual * self.spike_factor, norm)
             taken = mtf.logical_and(finite, mtf.less_equal(norm, limit))
             # A spike counts up to the limit, so that a lasting rise is soon accepted.
             moved = usual * _DECAY + mtf.minimum(norm, limit) * (1 - _DECAY)
-            state[usual.operation.name] = ops.select(finite, ops.select(known, moved, norm), usual)
+            state[USUAL_NORM] = ops.select(finite, ops.select(known, moved, norm), usual)
         kept = {name: ops.select(taken, new, old[name]) for name, new in updates.items()}
         return mtf.logical_not(taken), kept | state

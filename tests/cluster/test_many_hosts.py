@@ -113,12 +113,33 @@ def test_a_killed_or_hung_host_ends_the_other(two_trainers, lost, number):
     assert "Traceback" not in result.err
 
 
-def test_bad_input_on_one_host_ends_both_with_its_message(tmp_path, text_file, background):
-    joining = [f"--coordinator=127.0.0.1:{_free_port()}", "--num_hosts=2", MESH]
+@pytest.mark.parametrize(
+    ("name", "status", "message"),
+    [
+        ("nowhere.txt", 2, "nowhere.txt does not exist"),
+        ("other.txt", 2, "differ in their training data"),
+        pytest.param("stuck.gin", 1, "No progress", marks=pytest.mark.slow),
+    ],
+)
+def test_trouble_on_one_host_ends_both_with_its_message(
+    tmp_path, text_file, background, name, status, message
+):
+    (tmp_path / "other.txt").write_text("Another text.")
+    (tmp_path / "stuck.gin").write_text("import stuck")
+    (tmp_path / "stuck.py").write_text(
+        "import time, mtf_lib.data.rows as x; x.Rows.__init__ = lambda *_: time.sleep(999)"
+    )
+    joining = [
+        f"--coordinator=127.0.0.1:{_free_port()}",
+        "--num_hosts=2",
+        MESH,
+        "--stall_timeout=30",
+    ]
+    own = [text_file, f"--gin_file={name}"] if name.endswith(".gin") else [name]
     hosts = [
-        background(*train_arguments(tmp_path, data, *joining, f"--host_id={n}"))
-        for n, data in enumerate([text_file, "nowhere.txt"])
+        background(*train_arguments("run", *rest, *joining, f"--host_id={n}"), cwd=tmp_path)
+        for n, rest in enumerate([[text_file], own])
     ]
     for result in map(finish, hosts):
-        assert result.status == 2
-        assert "nowhere.txt does not exist" in result.err
+        assert result.status == status
+        assert message in result.err

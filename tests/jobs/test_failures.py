@@ -8,6 +8,7 @@ import pytest
 
 from mtf_lib.checkpoint import writing
 from mtf_lib.checkpoint.reading import begun_checkpoints
+from mtf_lib.jobs.evaluation import Evaluator
 from mtf_lib.jobs.metrics_log import MetricsLog
 from tests.commands import (
     finish,
@@ -147,3 +148,30 @@ def test_watching_evaluates_each_checkpoint_as_it_appears(tmp_path, text_file, b
     (folder,) = tmp_path.glob("eval-*")
     assert len(metrics(folder, "eval_loss")) == 3
     assert mtf(*watch, ONE).records == []
+
+
+def test_settings_that_led_to_no_checkpoint_are_not_kept(tmp_path, text_file, trained_run):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    result = mtf(
+        *train_arguments(run, text_file, ONE, "--steps=20", "--gin_param=learning_rate=1e22")
+    )
+    assert "non-finite" in result.err
+    assert (run / "config.gin").read_text() == (trained_run / "config.gin").read_text()
+
+
+@pytest.mark.parametrize("steps", [5, 10])
+def test_an_evaluation_that_a_signal_cut_short_is_made_up(tmp_path, text_file, monkeypatch, steps):
+    more = [ONE, "--eval_data", text_file, "--eval_every=5", f"--steps={steps}"]
+    evaluate = Evaluator.__call__
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Evaluator, "__call__", lambda *x: signal.raise_signal(signal.SIGTERM) or evaluate(*x)
+        )
+        assert mtf(*train_arguments(tmp_path, text_file, *more)).status == 143
+    assert (saved_steps(tmp_path), metrics(tmp_path, "eval_loss")) == ([5], [])
+    for _ in range(2):
+        train(tmp_path, text_file, *more)
+    assert [line["step"] for line in metrics(tmp_path, "eval_loss")] == [*range(5, steps + 1, 5)]
+    assert (
+        mtf("eval", f"--model_dir={tmp_path}", "--checkpoint=best", ONE).records[0]["step"] == steps
+    )

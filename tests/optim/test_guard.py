@@ -5,7 +5,7 @@ from mtf_lib.core.compat import tf
 from mtf_lib.core.step import building
 from mtf_lib.core.variables import Constant, weight
 from mtf_lib.optim.guard import SkipSteps
-from tests.commands import metrics, mtf, saved_bytes, train, train_arguments
+from tests.commands import losses, metrics, mtf, saved_bytes, train, train_arguments
 from tests.meshes import held_variables, make_runner
 
 
@@ -41,3 +41,10 @@ def test_a_run_counts_its_skipped_steps_and_gives_up_on_endless_ones(tmp_path, t
     result = mtf(*train_arguments(tmp_path, text_file, *skipping, "--steps=200"))
     assert result.status == 2
     assert "100 steps up to step 104 were skipped" in result.err
+
+
+def test_skipping_spikes_can_be_turned_on_and_off_in_a_run(tmp_path, text_file, trained_run):
+    spikes = ["--gin_param=Update.skip=@SkipSteps()", "--gin_param=SkipSteps.spike_factor=5"]
+    for steps, more in (3, []), (6, spikes), (10, ["--gin_param=Update.skip=None"]):
+        train(tmp_path, text_file, "--mesh=batch:1", f"--steps={steps}", *more)
+    np.testing.assert_allclose(losses(tmp_path), losses(trained_run), rtol=1e-5)

@@ -116,7 +116,9 @@ class Driver(tf1.train.SessionRunHook):
             master.load(self._values[name], session)
             session.run(emitted.copy_to_devices[name])
         if self._wiring.mode == PREDICT:
-            self._wiring.feed(session, list(self._batches))
+            batches = list(self._batches)
+            # On a TPU, the Estimator reads one more, to carry its signal to stop.
+            self._wiring.feed(session, batches + batches[:1])
         elif not self._await_steps(session):
             coord.request_stop()
 

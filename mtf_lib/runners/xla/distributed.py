@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import signal
 import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 import jax
@@ -16,7 +17,7 @@ from jax._src.distributed import global_state
 from mtf_lib.cluster.hosts import Hosts, WatchedHost
 from mtf_lib.cluster.settings import AUTO, Cluster
 from mtf_lib.cluster.watchdog import Watchdog
-from mtf_lib.core.errors import BAD_INPUT, FAILED, Interrupted, JobError, UserError
+from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.core.progress import log
 
 _BEAT_SECONDS = 0.5
@@ -75,7 +76,11 @@ class DistributedHosts(WatchedHost):
         self._pulse = threading.Thread(target=self._keep_pulse, name="pulse", daemon=True)
         self._pulse.start()
 
-    def exchange(self, topic: str, value: Any = None) -> list[Any]:
+    def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
+        with nullcontext() if patient else self.deadline(f"the hosts' meeting '{topic}'"):
+            return self._exchange(topic, value)
+
+    def _exchange(self, topic: str, value: Any) -> list[Any]:
         store, turn = self._store, self._rounds[topic]
         self._rounds[topic] += 1
         folder = f"mtf/exchange/{topic}/{turn}"
@@ -147,7 +152,9 @@ class DistributedHosts(WatchedHost):
             jax.distributed.shutdown()
         elif isinstance(error, UserError):
             self.abort(str(error), BAD_INPUT)
-        elif isinstance(error, JobError):
+        elif isinstance(error, KeyboardInterrupt):
+            self.abort("Interrupted.", SIGNALLED + signal.SIGINT)
+        elif isinstance(error, JobError | BrokenPipeError):
             with suppress(jax.errors.JaxRuntimeError):
                 self._follow_failures()  # Another host's may be the cause of this one.
             self.abort(str(error))

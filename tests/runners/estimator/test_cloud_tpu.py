@@ -96,6 +96,13 @@ def test_a_preempted_tpu_is_brought_back_and_the_job_restarted(serve):
     assert ran == [ran[0], "recreate 'a b'", ran[0]]
 
 
+def test_a_failed_look_up_is_tried_again_and_a_deleted_tpu_is_brought_back(serve, monkeypatch):
+    ran = serve(OSError("<HttpError 503>"), OSError("<HttpError 404>"), READY)
+    monkeypatch.setattr(launch, "_LONGEST_PAUSE_SECONDS", 0)
+    assert mtf(*LAUNCH, "--max_restarts=5", "--on_preemption=recreate", *JOB).status == 0
+    assert ran[0] == "recreate"
+
+
 def test_a_name_needs_its_zone_and_project():
     with pytest.raises(UserError, match="--tpu_zone and --gcp_project"):
         cloud_tpu.make_client(Cluster(tpu="pod"), Service(READY))

@@ -1,4 +1,5 @@
 import pytest
+from tensorflow_estimator.python.estimator.tpu import tpu_estimator
 
 from mtf_lib.core.compat import tf
 from mtf_lib.runners.estimator.wiring import Wiring
@@ -21,3 +22,26 @@ def test_a_lost_session_ends_the_job_instead_of_going_on_from_old_weights(
     assert result.status == 1
     assert any(cause in result.err for cause in ("preempted", "Socket closed"))
     assert saved_steps(tmp_path) == [4]
+
+
+def test_prediction_reaches_the_stop_signal_that_a_tpu_waits_for(trained_run, monkeypatch):
+    """The Estimator's own wrapper for TPUs, around our input, on a CPU."""
+    input_fn, read = Wiring.input_fn, []
+
+    def with_signals(self, params):
+        wrapped = tpu_estimator._InputsWithStoppingSignals(input_fn(self, params), 1, True).dataset
+
+        def noted(stopping):
+            read.append(stopping.any())
+            return ~stopping.any()
+
+        def is_no_stop(element):
+            return tf.reshape(
+                tf.numpy_function(noted, [element["signals"]["stopping"]], tf.bool), []
+            )
+
+        return wrapped.filter(is_no_stop).map(lambda element: element["features"])
+
+    monkeypatch.setattr(Wiring, "input_fn", with_signals)
+    assert mtf("sample", f"--model_dir={trained_run}", "--max_new_tokens=2").status == 0
+    assert read == [False, True]
