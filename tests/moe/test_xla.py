@@ -11,7 +11,6 @@ from mtf_lib.core.compat import tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.runners.xla import grouped_kernels as kernels
-from mtf_lib.runners.xla import grouped_triton as gpu
 from mtf_lib.runners.xla.lowering import lower
 from tests.meshes import build, normal, on_rows
 from tests.moe.layers import INPUTS, moe
@@ -59,8 +58,10 @@ def test_each_form_of_the_grouped_products_agrees_with_a_loop(sizes):
         (tf.constant, grouped.grouped_product, grouped.grouped_outer_product),
         (jax.numpy.array, kernels.tiled_product, kernels.tiled_outer_product),
         (jax.numpy.array, kernels.ragged_product, kernels.ragged_outer_product),
-        (jax.numpy.array, *(partial(f, interpret=True) for f in (gpu.product, gpu.outer_product))),
     ]
+    if gpu := kernels.gpu_kernels():
+        interpreted = (partial(f, interpret=True) for f in (gpu.product, gpu.outer_product))
+        forms.append((jax.numpy.array, *interpreted))
     for array, multiply, outer in forms:
         for transposed, stack in (False, matrices), (True, matrices.transpose(0, 2, 1)):
             found = multiply(array(x), array(stack), array(sizes), transposed)

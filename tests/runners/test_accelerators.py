@@ -14,6 +14,7 @@ from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.runners.xla import devices
 from mtf_lib.runners.xla.executable import trace
+from mtf_lib.runners.xla.grouped_kernels import gpu_kernels
 from mtf_lib.runners.xla.lowering import lower
 from tests.commands import ROOT
 from tests.meshes import tiny_model
@@ -31,8 +32,8 @@ def test_dropless_experts_lower_to_a_gpu_kernel():
     text = (
         trace(program, devices.arrange(program.mesh)).lower(lowering_platforms=("cuda",)).as_text()
     )
-    assert "triton" in text
-    assert "stablehlo.while" not in text
+    has_kernel = gpu_kernels() is not None
+    assert ("triton" in text, "stablehlo.while" in text) == (has_kernel, not has_kernel)
 
 
 COMPILE_FOR_A_TPU = """

@@ -43,8 +43,8 @@ def join(cluster: Cluster) -> Hosts:
         options |= {"num_processes": cluster.num_hosts, "process_id": cluster.host_id}
         if coordinator.startswith(("localhost:", "127.")):
             options["coordinator_bind_address"] = coordinator
-    # It would catch SIGTERM itself.
-    jax.config.update("jax_enable_preemption_service", False)
+    with suppress(AttributeError):  # JAX 0.6 has no such switch.
+        jax.config.update("jax_enable_preemption_service", False)  # It would catch SIGTERM.
     if not cluster.host_id:
         log.info("Waiting for the other hosts")
     with WatchedHost(_JOIN_SECONDS).deadline(f"joining the other hosts at {coordinator}"):

@@ -77,20 +77,24 @@ def ragged_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Ar
     return lax.ragged_dot_general(x, y, sizes, over_rows)
 
 
-def _triton() -> Any:
-    """Imported on first use, which only a program for a GPU makes: Pallas is slow to load."""
-    return importlib.import_module("mtf_lib.runners.xla.grouped_triton")
+def gpu_kernels() -> Any:
+    """None in a JAX whose Pallas lacks Triton, as 0.12's does. Pallas is slow to import."""
+    try:
+        kernels = importlib.import_module("mtf_lib.runners.xla.grouped_triton")
+    except ImportError:
+        return None
+    return kernels if hasattr(kernels.triton, "load") else None
 
 
 def grouped_product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, platform: str
 ) -> jax.Array:
-    if platform == "cuda":
-        return _triton().product(x, matrices, sizes, transposed)
+    if platform == "cuda" and gpu_kernels():
+        return gpu_kernels().product(x, matrices, sizes, transposed)
     return (ragged_product if platform == "tpu" else tiled_product)(x, matrices, sizes, transposed)
 
 
 def grouped_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array, platform: str) -> jax.Array:
-    if platform == "cuda":
-        return _triton().outer_product(x, y, sizes)
+    if platform == "cuda" and gpu_kernels():
+        return gpu_kernels().outer_product(x, y, sizes)
     return (ragged_outer_product if platform == "tpu" else tiled_outer_product)(x, y, sizes)

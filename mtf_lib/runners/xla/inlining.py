@@ -11,12 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.extend.mlir import hlo_to_stablehlo, ir
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from mtf_lib.runners.xla.kernels import KERNELS, PLATFORM_KERNELS
 from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
+
+try:
+    from jax.extend.mlir import hlo_to_stablehlo
+except ImportError:  # JAX 0.6, the last for Python 3.10.
+    from jaxlib import _jax
+
+    hlo_to_stablehlo = _jax.mlir.hlo_to_stablehlo
 
 _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.commands import finish, losses, mtf, spawn, train, train_arguments
+from tests.moe.test_commands import TOP_2, assert_same_routing
 
 MESH = "--mesh=batch:2,model:2"
 
@@ -35,6 +36,14 @@ def test_the_runners_agree_and_resume_each_other(tmp_path, text_file):
     sample = ["sample", "--json", "--max_new_tokens=8", *(f"--prompt={n} and" for n in range(5))]
     found = mtf(*sample, f"--model_dir={ours}", MESH).records
     assert found == under_xla(*sample, f"--model_dir={theirs}").records
+
+
+def test_experts_agree_and_drop_the_same_tokens(tmp_path, text_file):
+    under_xla(*train_arguments(tmp_path / "xla", text_file, "--mesh=batch:1", *TOP_2))
+    train(tmp_path / "estimator", text_file, MESH, *TOP_2)
+    assert_same_routing(tmp_path / "estimator", tmp_path / "xla")
+    sample = ["sample", f"--model_dir={tmp_path}/xla", "--json", "--max_new_tokens=8"]
+    assert mtf(*sample, "--mesh=batch:2").records == under_xla(*sample).records
 
 
 def test_xla_is_refused_here_by_name(tmp_path, text_file):

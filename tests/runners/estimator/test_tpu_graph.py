@@ -14,6 +14,8 @@ from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.generation import GenerationShape, generation_step
 from mtf_lib.jobs.steps import Update, evaluation_step, training_step
+from mtf_lib.moe.experts import Experts
+from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.runners import choice
 from mtf_lib.runners.estimator import estimators, mesh_impls
 from mtf_lib.runners.estimator.wiring import Wiring
@@ -21,7 +23,8 @@ from tests.meshes import assert_same, build, compute, tiny_model
 from tests.runners import test_collectives
 from tests.runners.estimator import fake_tpu
 
-PLACEMENT, MODEL = Placement.parse("batch:2,model:4"), tiny_model(layers=1)
+EXPERTS = MixtureOfExperts(4, Experts(8), group_size=8)
+PLACEMENT, MODEL = Placement.parse("batch:2,model:4"), tiny_model(None, EXPERTS, layers=1)
 STEPS = {
     "train": lambda: training_step(MODEL, Update(), PLACEMENT, 4, 8),
     "eval": lambda: evaluation_step(MODEL, PLACEMENT, 4, 8),
@@ -55,8 +58,7 @@ def test_the_graph_builds_with_its_collectives(mode, monkeypatch, tmp_path):
     assert ("QueueEnqueueV2" in kinds) == (mode != "infer")
     sums = [op for op in operations if op.type == "CrossReplicaSum"]
     over_model, over_batch = (2, 4), (4, 2)
-    expected = {over_model} if mode == "infer" else {over_model, over_batch}
-    assert {tuple(op.inputs[1].shape) for op in sums} == expected
+    assert {tuple(op.inputs[1].shape) for op in sums} == {over_model, over_batch}
     assert mode == "infer" or tf.int32 in {op.outputs[0].dtype for op in sums}
     assert tf.bfloat16 not in {x.dtype for op in operations for x in op.outputs}
     assert {"/device:TPU:7"} <= {op.device[op.device.rfind("/") :] for op in operations}
