@@ -47,9 +47,11 @@ class Driver(tf1.train.SessionRunHook):
         self._coordinator: Any = None
         self._steps_left = self._running = 0
         self._thread = threading.Thread(target=self._run, name="estimator", daemon=True)
-        self._thread.start()
 
     # In the caller's thread.
+
+    def start(self) -> None:
+        self._thread.start()
 
     def _reply(self) -> Any:
         while self._replies.empty() and self._thread.is_alive():
@@ -104,7 +106,7 @@ class Driver(tf1.train.SessionRunHook):
             self._replies.put(error)
 
     def begin(self) -> None:
-        if self._loop_size:
+        if self._loop_size and self._wiring.mode != PREDICT:
             self._iterations = iterations_variable()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:

@@ -99,6 +99,7 @@ class EstimatorRunner(Runner):
             estimator = make_estimator(wiring.model_fn, self._tpu, self.least_stride, scratch)
             loop_size = self.least_stride if self._tpu else None
             self._driver = driver = Driver(estimator, wiring, ready, self._values, loop_size)
+            driver.start()
             try:
                 yield driver.advance
                 with self.hosts.deadline(f"ending {step.name}"):
