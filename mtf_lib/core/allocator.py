@@ -1,4 +1,4 @@
-"""Stops glibc from returning a step's buffers to the kernel, only to fault them in again."""
+"""Tells glibc when to keep freed memory. Faulting a step's buffers in again is slow."""
 
 import ctypes
 import importlib.util
@@ -19,3 +19,9 @@ def keep_freed_memory() -> None:
     ):
         for option, value in (_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    """glibc seldom reuses a freed buffer for an aligned one, so a run of them piles up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -11,6 +11,7 @@ import numpy as np
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.settings import Cluster
+from mtf_lib.core.allocator import release_freed_memory
 from mtf_lib.core.compat import tf
 from mtf_lib.core.errors import JobError, UserError
 from mtf_lib.core.layout import DeviceMesh, Placement
@@ -94,6 +95,7 @@ class XlaRunner(Runner):
             self.variables[variable.name] = jax.make_array_from_callback(
                 spec.shape, sharding(spec, self._mesh), functools.partial(read, variable.name)
             )
+            release_freed_memory()
 
     def snapshot(self) -> list[Slice]:
         return [
