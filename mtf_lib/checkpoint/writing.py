@@ -1,8 +1,9 @@
 """Writing checkpoints from many hosts, and deleting those that are no longer wanted."""
 
+import functools
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from mtf_lib.core import files, stored
 from mtf_lib.core.compat import tf1
 from mtf_lib.core.errors import UserError, check_count
 from mtf_lib.core.progress import log
+
+_PART_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,33 @@ def set_aside(checkpoint: Checkpoint) -> None:
     log.warning("Moved it to %s.", new_name)
 
 
+def _step_slice(progress: Progress) -> Slice:
+    return Slice(reading.STEP_VARIABLE, (), (), np.array(progress.step, np.int64))
+
+
+def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) -> None:
+    """Writes a checkpoint from one process, which holds only a few of its slices at a time."""
+    checkpoint, parts = Checkpoint(model_dir, progress.step), list[str]()
+    action, held = f"save the checkpoint {checkpoint.folder}", [_step_slice(progress)]
+
+    def write_held() -> None:
+        parts.append(f"{checkpoint.folder}/part-{len(parts)}")
+        files.retrying(action, functools.partial(write_slices, parts[-1], held))
+        held.clear()
+
+    files.retrying(action, lambda: _delete(checkpoint))
+    files.make_folder(checkpoint.folder)
+    for part in slices:
+        held.append(part)
+        if sum(x.value.nbytes for x in held) >= _PART_BYTES:
+            write_held()
+    if held:
+        write_held()
+    files.retrying(action, lambda: merge_parts(parts, checkpoint.prefix))
+    files.retrying(action, lambda: _sync(checkpoint.prefix))
+    CheckpointWriter(model_dir, Retention(), Hosts()).mark(progress)
+
+
 class CheckpointWriter:
     """Every host calls `write` with its own slices."""
 
@@ -96,8 +126,7 @@ class CheckpointWriter:
         hosts, checkpoint = self._hosts, Checkpoint(self._model_dir, progress.step)
         parts = [f"{checkpoint.folder}/part-{host}" for host in range(hosts.count)]
         if hosts.leads:
-            step = Slice(reading.STEP_VARIABLE, (), (), np.array(progress.step, np.int64))
-            slices = [*slices, step]
+            slices = [*slices, _step_slice(progress)]
 
         def begin() -> None:
             _delete(checkpoint)

@@ -14,12 +14,16 @@ _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 _SECONDS = {"type": int, "metavar": "SECONDS"}
 
 
-def _model_arguments(add: Add) -> None:
-    add("--model_dir", required=True, metavar="DIR", help="the run's folder, local or gs://")
+def _gin_arguments(add: Add) -> None:
     repeated = {"action": "append", "default": []}
     add("--gin_file", **repeated, metavar="FILE", help="your own, or such as models/lm_base.gin")
     add("--gin_param", **repeated, metavar="BINDING", help="such as d_model=256")
     add("--module_import", **repeated, metavar="MODULE", help="a module with gin configurables")
+
+
+def _model_arguments(add: Add) -> None:
+    add("--model_dir", required=True, metavar="DIR", help="the run's folder, local or gs://")
+    _gin_arguments(add)
     add("--mesh", help="such as batch:2,model:4 (default: the devices at hand, along batch)")
     add("--layout", help=f"(default: the run's, or {DEFAULT_LAYOUT})")
     add("--seed", **_COUNT, help="(default: the run's, or 0)")
@@ -53,6 +57,25 @@ def _vocab_argument(add: Add) -> None:
     add("--vocab", help="bytes (default), a SentencePiece model, or the size of one to train")
 
 
+def _fields_argument(add: Add) -> None:
+    add("--fields", metavar="A[,B]", help="the field or column of a document, or those of a pair")
+
+
+def _truncate_argument(add: Add, what: str) -> None:
+    add("--truncate", choices=["start", "end", "error"], help=f"which end to cut from {what}")
+
+
+def _pair_arguments(add: Add) -> None:
+    _fields_argument(add)
+    _truncate_argument(add, "an input that is too long (default: the run's, or end)")
+
+
+def _search_arguments(add: Add) -> None:
+    add("--max_new_tokens", **_COUNT, help="(default: 128, or for pairs by the input's length)")
+    add("--beam_size", **_COUNT, default=1, help="above 1, decode by beam search")
+    add("--length_penalty", type=float, default=0.6, metavar="ALPHA", help="(default: 0.6)")
+
+
 def _train(add: Add) -> None:
     add("--data", **_DATA, help="files, globs, folders or tfds:NAME (default: built-in text)")
     add("--eval_data", **_DATA, help="the same, to evaluate on")
@@ -64,12 +87,18 @@ def _train(add: Add) -> None:
     add("--save_every", **_COUNT, help="(default: 500; 0 is only at the end)")
     add("--patience", **_COUNT, help="stop after N evaluations without a new best")
     add("--init_from", metavar="DIR", help="start from this run's weights, with a new optimizer")
+    add("--freeze", **_DATA | {"metavar": "NAME"}, help="variables to keep, such as 'encoder/*'")
+    add("--eval_decode", action="store_true", default=None, help="evaluate pairs by decoding too")
+    _pair_arguments(add)
 
 
 def _eval(add: Add) -> None:
     add("--data", **_DATA, help="(default: what the run evaluated on)")
     add("--watch", action="store_true", help="evaluate each checkpoint until the run ends")
     add("--watch_timeout", **_SECONDS, default=14_400, help="to wait for one (default: 4 hours)")
+    add("--no_decode", action="store_true", help="leave out the metrics of decoded pairs")
+    _search_arguments(add)
+    _pair_arguments(add)
     _vocab_argument(add)
     _checkpoint_argument(add)
 
@@ -79,23 +108,60 @@ def _sample(add: Add) -> None:
     add("--input", metavar="FILE", help="prompts, one a line")
     add("--output", metavar="FILE", help="(default: standard output)")
     add("--json", action="store_true", help='print a line of {"input", "output"} for each')
-    add("--max_new_tokens", **_COUNT, default=128, help="(default: 128)")
-    add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    add("--interactive", action="store_true", help="answer each line that is typed")
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default: 1, or for pairs 0)")
     add("--top_k", **_COUNT, default=0, help="choose among the N likeliest tokens")
     add("--top_p", type=float, default=1.0, metavar="P", help="or the fewest that add up to P")
-    add(
-        "--truncate",
-        choices=["start", "end", "error"],
-        default="start",
-        help="which end to cut from a prompt that is too long (default: start)",
-    )
+    _search_arguments(add)
+    add("--n_best", **_COUNT, default=1, help="print the N best of the beam")
+    _truncate_argument(add, "a prompt that is too long (default: start, or for pairs the run's)")
     _vocab_argument(add)
     _checkpoint_argument(add)
+
+
+def _score(add: Add) -> None:
+    add("--input", required=True, metavar="FILE", help="pairs, as .tsv, .csv or .jsonl")
+    add("--output", metavar="FILE", help="(default: standard output)")
+    _pair_arguments(add)
+    _vocab_argument(add)
+    _checkpoint_argument(add)
+
+
+def _import(add: Add) -> None:
+    add(
+        "--from",
+        dest="origin",
+        required=True,
+        metavar="MODEL",
+        help="a hub name or a folder of Hugging Face's, or a Mesh TensorFlow folder or checkpoint",
+    )
+    add("--model_dir", required=True, metavar="DIR", help="the new run's folder")
+    add("--vocab", help="bytes or a SentencePiece model, if the model comes without one")
+    add("--extra_ids", **_COUNT, help="sentinels after --vocab's ids (default: 100, if they fit)")
+    add("--revision", help="on the hub (default: main)")
+    _gin_arguments(add)
+
+
+def _export(add: Add) -> None:
+    add("--model_dir", required=True, metavar="DIR", help="the run's folder, local or gs://")
+    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    add(
+        "--format",
+        choices=["huggingface", "saved_model"],
+        default="huggingface",
+        help="(default: huggingface)",
+    )
+    _checkpoint_argument(add)
+    _gin_arguments(add)
+    add("--input_length", **_COUNT, help="saved_model: the most ids (default: sequence_length)")
+    add("--batch_size", **_COUNT, default=1, help="saved_model: rows decoded at once (default: 1)")
+    _search_arguments(add)
 
 
 def _prepare(add: Add) -> None:
     add("--data", **_DATA, required=True, help="files, globs, folders or tfds:NAME")
     add("--output", required=True, metavar="DIR", help="later given to train as its --data")
+    _fields_argument(add)
     _vocab_argument(add)
     add("--workers", **_COUNT, default=0, help="threads that tokenize (default: one a core)")
 
@@ -139,8 +205,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, summary, own_arguments in (
         ("train", "Train a model, or resume its training.", _train),
-        ("eval", "Print the loss on some data, as JSON.", _eval),
-        ("sample", "Continue prompts.", _sample),
+        ("eval", "Print the loss and other metrics on some data, as JSON.", _eval),
+        ("sample", "Continue prompts, or decode inputs.", _sample),
+        ("score", "Print the log-probability of each pair's target, as JSON.", _score),
     ):
         sub = command(name, summary)
         own_arguments(sub.add_argument)
@@ -148,5 +215,7 @@ def build_parser() -> argparse.ArgumentParser:
         _cluster_arguments(sub.add_argument_group("many hosts, under xla").add_argument)
         _estimator_arguments(sub.add_argument_group("a TPU, under estimator").add_argument)
     _prepare(command("prepare", "Tokenize a corpus once, into shards.").add_argument)
+    _import(command("import", "Make a run of a pretrained model.").add_argument)
+    _export(command("export", "Write a run as a Hugging Face model or a SavedModel.").add_argument)
     _launch(command("launch", "Run a command on many hosts."))
     return parser

@@ -2,7 +2,7 @@
 
 import dataclasses
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core import files
+from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log
 from mtf_lib.runners.base import Runner
 from mtf_lib.runners.choice import started
@@ -30,6 +31,16 @@ def configure(
     )
 
 
+def field_names(options: Namespace) -> list[str] | None:
+    if options.fields is None:
+        return None
+    return [name.strip() for name in options.fields.split(",") if name.strip()]
+
+
+def pair_flags(options: Namespace) -> dict[str, Any]:
+    return {"Data.fields": field_names(options), "Data.truncate": options.truncate}
+
+
 def trained_run(options: Namespace) -> str:
     model_dir = files.absolute(options.model_dir)
     candidates(model_dir, options.checkpoint)
@@ -44,3 +55,21 @@ def started_runner(options: Namespace, config: Configuration) -> Iterator[Runner
         placement = runner.placement
         log.info("Mesh %s (%s), layout %s", placement.mesh, runner.describe(), placement.layout)
         yield runner
+
+
+@contextmanager
+def results_file(options: Namespace, runner: Runner) -> Iterator[Callable[[str], None]]:
+    """Writes lines to `--output` or to standard output, on the leading host."""
+    if not runner.hosts.leads:
+        yield lambda _: None
+    elif options.output is None:
+        yield lambda line: print(line, flush=True)
+    elif options.input and files.absolute(options.input) == files.absolute(options.output):
+        raise UserError(f"--output would overwrite {options.input}.")
+    else:
+        try:
+            with files.gfile.GFile(files.absolute(options.output), "w") as file:
+                file.write("")  # Opens it, so that a bad path is reported before the work.
+                yield lambda line: file.write(line + "\n")
+        except files.STORAGE_ERRORS as error:
+            raise UserError(f"Cannot write {options.output}: {files.reason(error)}.") from error

@@ -7,14 +7,16 @@ from contextlib import closing
 from typing import Any
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.cli.common import configure, started_runner, trained_run
+from mtf_lib.cli.common import configure, pair_flags, started_runner, trained_run
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError, check_number
 from mtf_lib.core.progress import log
 from mtf_lib.core.stored import DamagedError
+from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.evaluation import Evaluator
 from mtf_lib.jobs.metrics_log import MetricsLog, as_json
+from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
 from mtf_lib.jobs.watching import new_checkpoints, wait_for_a_checkpoint
 
@@ -41,17 +43,20 @@ def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Ev
 
 
 def run(options: Namespace) -> None:
+    strategy = choose_strategy(beam_size=options.beam_size, length_penalty=options.length_penalty)
+    generation = None if options.no_decode else Generation(options.max_new_tokens, strategy)
     if options.watch:
         check_number("--watch_timeout", options.watch_timeout)
         if options.checkpoint != "latest":
             raise UserError("--watch evaluates every checkpoint, so it takes no --checkpoint.")
         wait_for_a_checkpoint(files.absolute(options.model_dir), options.watch_timeout)
     model_dir = trained_run(options)
-    config = configure(options, {"Data.evaluation": options.data}, model_dir)
+    config = configure(options, {"Data.evaluation": options.data, **pair_flags(options)}, model_dir)
     with started_runner(options, config) as runner:
         vocabulary = config.vocabulary()
-        rows = config.data.evaluation_rows(vocabulary)
-        evaluator = Evaluator(runner, config.model(vocabulary), rows, config.data.batch_size)
+        model = config.model(vocabulary)
+        rows = config.data.evaluation_rows(vocabulary, model.form)
+        evaluator = Evaluator(runner, model, vocabulary, config.data, rows, generation)
 
         def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
             checkpoint, _ = restore_first(runner, choices, evaluator.step.variables, vocabulary)

@@ -1,6 +1,7 @@
 """The `mtf` command: runs a subcommand, and turns its errors into a message and a status."""
 
 import importlib
+import keyword
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,7 +21,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
         quiet = options.command == "launch" or getattr(options, "host_id", None)
         if "tensorflow" not in sys.modules and not quiet:
             log.info("Loading TensorFlow")
-        return importlib.import_module(f"mtf_lib.cli.{options.command}").run(options) or 0
+        module = options.command + "_" * keyword.iskeyword(options.command)
+        return importlib.import_module(f"mtf_lib.cli.{module}").run(options) or 0
     except (UserError, JobError) as error:
         log.error("Error: %s", error)
         return BAD_INPUT if isinstance(error, UserError) else FAILED

@@ -1,79 +1,107 @@
 """`mtf sample`."""
 
 import json
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from collections.abc import Iterable, Iterator
 
-from mtf_lib.cli.common import configure, started_runner, trained_run
+from mtf_lib.cli.common import configure, results_file, started_runner, trained_run
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log
-from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.steps import choose_strategy
+from mtf_lib.jobs.requests import Generation, Request
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
-from mtf_lib.jobs.sampling import Generation, Sampler
+from mtf_lib.jobs.sampling import Sampler, SteadySampler
+from mtf_lib.models.form import Kind
+
+_TYPED_LENGTH = 128
 
 
-def _prompts(options: Namespace) -> list[str]:
+def _read_prompts(path: str, report: bool) -> Iterator[str]:
+    blank = lines = 0
+    for _, line in files.read_lines(path):
+        lines += 1
+        if line.strip():
+            yield line
+        else:
+            blank += 1
+    if blank == lines:
+        raise UserError(f"{path} is empty: it holds no prompt.")
+    if blank and report:
+        log.warning("Left out %d blank line(s) of %s.", blank, path)
+
+
+def _prompts(options: Namespace) -> tuple[Iterable[str], int | None]:
+    """And how many there are. A file is checked before any work; a pipe can be read only once."""
+    if sum(map(bool, (options.prompt, options.input, options.interactive))) > 1:
+        raise UserError("Give only one of --prompt, --input and --interactive.")
     if options.input is None:
         for number, prompt in enumerate(options.prompt or [], 1):
             files.check_text("--prompt", prompt, number)
-        return options.prompt or [""]
-    if options.prompt:
-        raise UserError("Give --prompt or --input, not both.")
-    lines = [line for _, line in files.read_lines(files.absolute(options.input))]
-    prompts = [line for line in lines if line.strip()]
-    if not prompts:
-        raise UserError(f"{options.input} is empty: it holds no prompt.")
-    if len(prompts) < len(lines):
-        log.warning("Left out %d blank line(s) of %s.", len(lines) - len(prompts), options.input)
-    return prompts
+        return options.prompt or [""], None
+    path = files.absolute(options.input)
+    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+        return _read_prompts(path, True), None
+    return _read_prompts(path, False), sum(1 for _ in _read_prompts(path, True))
 
 
-@contextmanager
-def _destination(path: str | None) -> Iterator[IO[str]]:
-    if path is None:
-        yield sys.stdout
-        return
-    try:
-        with files.gfile.GFile(files.absolute(path), "w") as file:
-            file.write("")  # Opens it, so that a bad path is reported before the work.
-            yield file
-    except files.STORAGE_ERRORS as error:
-        raise UserError(f"Cannot write {path}: {files.reason(error)}.") from error
+def _typed(sampler: SteadySampler, seed: int) -> Iterator[Request]:
+    sampler.make_ready(_TYPED_LENGTH)
+    log.info("Type a prompt and Enter. Ctrl-D ends")
+    turn = 0
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            try:
+                files.check_text("The prompt", line, 1)
+                yield from sampler.decode([line.rstrip("\r\n")], seed, first_number=turn)
+            except UserError as error:
+                log.error("Error: %s", error)
+            turn += 1
 
 
-def _line(options: Namespace, prompt: str, output: str) -> str:
+def _lines(options: Namespace, request: Request, continues: bool) -> list[str]:
+    candidates = request.candidates()
     if options.json:
-        return json.dumps({"input": prompt, "output": output})
+        record: dict[str, object] = {"input": request.text, "output": candidates[0].text}
+        if candidates[0].score is not None:
+            record["score"] = candidates[0].score
+        if options.n_best > 1:
+            record["n_best"] = [{"output": x.text, "score": x.score} for x in candidates]
+        return [json.dumps(record)]
     if options.input is None:
-        return prompt + output
-    return output.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+        return [request.text * continues + x.text for x in candidates]
+    texts = [x.text for x in candidates] + [""] * (options.n_best - len(candidates))
+    return [x.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r") for x in texts]
 
 
 def run(options: Namespace) -> None:
-    sampling = Sampling(options.temperature, options.top_k, options.top_p)
-    generation = Generation(options.max_new_tokens, sampling, options.truncate)
-    prompts = _prompts(options)
-    if (
-        options.input
-        and options.output
-        and files.absolute(options.input) == files.absolute(options.output)
-    ):
-        raise UserError(f"--output would overwrite the prompts in {options.input}.")
+    names = "temperature", "top_k", "top_p", "beam_size", "length_penalty", "n_best"
+    strategy = choose_strategy(**{name: getattr(options, name) for name in names})
+    generation = Generation(options.max_new_tokens, strategy, options.truncate)
+    prompts, total = _prompts(options)
+    if options.interactive and options.coordinator:
+        raise UserError("--interactive reads one keyboard, so it works on one host.")
     model_dir = trained_run(options)
     config = configure(options, {}, model_dir)
     with started_runner(options, config) as runner:
-        vocabulary = config.vocabulary()
+        vocabulary, seed = config.vocabulary(), config.run.seed
         model = config.model(vocabulary)
-        sampler = Sampler(runner, model, vocabulary, generation, config.data.batch_size)
+        generation = generation.for_model(model, config.data.truncate)
+        if options.interactive:
+            sampler: Sampler = (steady := SteadySampler(runner, model, vocabulary, generation, 1))
+            requests = _typed(steady, seed)
+        else:
+            sampler = Sampler(runner, model, vocabulary, generation, config.data.batch_size)
+            requests = sampler.decode(prompts, seed, total)
         choices = agreed_candidates(runner, model_dir, options.checkpoint)
         restore_first(runner, choices, sampler.variables, vocabulary)
 
-        leads = runner.hosts.leads
-        with _destination(options.output if leads else None) as file:
-            for prompt, output in zip(prompts, sampler(prompts, config.run.seed), strict=True):
-                if leads:
-                    file.write(_line(options, prompt, output) + "\n")
+        with results_file(options, runner) as write:
+            for request in requests:
+                for line in _lines(options, request, model.form.kind is Kind.CONTINUED):
+                    write(line)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mtf_lib.checkpoint.reading import candidates, checkpoints
-from mtf_lib.cli.common import configure, started_runner
+from mtf_lib.cli.common import configure, pair_flags, started_runner
 from mtf_lib.core import files
 from mtf_lib.core.progress import log
 from mtf_lib.jobs.trainer import Trainer
@@ -14,9 +14,10 @@ def run(options: Namespace) -> None:
     init_from = files.absolute(options.init_from) if options.init_from else None
     flags = {"Data.train": options.data, "Data.evaluation": options.eval_data}
     flags |= {"Data.holdout": options.holdout, "Training.init_from": init_from}
+    flags |= {"Update.frozen": options.freeze, **pair_flags(options)}
     if options.holdout and not options.eval_data:
         flags["Data.evaluation"] = []
-    for name in "steps", "log_every", "eval_every", "save_every", "patience":
+    for name in "steps", "log_every", "eval_every", "save_every", "patience", "eval_decode":
         flags[f"Training.{name}"] = getattr(options, name)
 
     # A launch that saved nothing leaves no settings behind for the next one to trip over.

@@ -1,5 +1,6 @@
 """One command's settings, in layers: a saved run, gin files, gin bindings, and flags."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
@@ -11,15 +12,17 @@ from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.config import parsing
 from mtf_lib.config.registry import CONFIGURABLES, Run
 from mtf_lib.core import files, stored
-from mtf_lib.core.errors import UserError
+from mtf_lib.core.errors import UserError, as_list
 from mtf_lib.core.layout import DEFAULT_LAYOUT, STANDARD_AXES, DeviceMesh, Layout, Placement
 from mtf_lib.core.progress import log
+from mtf_lib.data.saved_vocabulary import saved_vocabulary
 from mtf_lib.data.settings import Data
-from mtf_lib.data.vocabulary import Vocabulary, saved_vocabulary
+from mtf_lib.data.sources import absolute_pattern
+from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.jobs.run_folder import CONFIG_FILE
 from mtf_lib.jobs.steps import Update
 from mtf_lib.jobs.training import Training
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformer import Transformer
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "models/lm_char.gin"
@@ -46,8 +49,18 @@ def _forget_job() -> None:
     """Keeps a saved run's model and optimizer, but not its data or its length."""
     for field in dataclasses.fields(Training):
         gin.bind_parameter(f"Training.{field.name}", field.default)
-    for name in "train", "evaluation", "holdout":
+    for name in "train", "evaluation", "holdout", "fields", "preprocessor", "tasks":
         gin.bind_parameter(f"Data.{name}", getattr(Data, name))
+    gin.bind_parameter("Update.frozen", Update.frozen)
+
+
+def _make_paths_absolute() -> None:
+    """So that the saved configuration names the same data from any folder."""
+    pattern = r"^((?:\w+/)*(?:Data|Task)\.(?:train|evaluation)) ="
+    for name in re.findall(pattern, gin.config_str(), re.MULTILINE):
+        with parsing.configuring():
+            paths = as_list(name, copy.deepcopy(_bound(name)))  # Copying resolves macros.
+        gin.bind_parameter(name, list(map(absolute_pattern, paths)))
 
 
 class Configuration:
@@ -56,6 +69,7 @@ class Configuration:
     Args:
         base: A model directory whose saved configuration comes first, without its mesh.
         new_job: `base` gives only its model, optimizer and vocabulary.
+        start: Gin files and then bindings that come first, in the place of a `base`.
         flags: Bindings that come last. Those that are None are left out.
     """
 
@@ -67,6 +81,7 @@ class Configuration:
         modules: Sequence[str] = (),
         base: str | None = None,
         new_job: bool = False,
+        start: tuple[Sequence[str], Sequence[str]] = ((), ()),
     ) -> None:
         self._base = base
         given = {name: value for name, value in (flags or {}).items() if value is not None}
@@ -78,6 +93,10 @@ class Configuration:
             if base:
                 _parse_saved(base)
                 gin.bind_parameter("Run.mesh", None)
+            for name in start[0]:
+                parsing.parse_file(name)
+            for binding in start[1]:
+                parsing.parse_binding(binding)
             if new_job:
                 _forget_job()
             inherited = {name: _bound(name) for name in ("Run.layout", "Data.vocab")}
@@ -127,16 +146,16 @@ class Configuration:
             return existing
         return self.data.vocabulary(existing)
 
-    def model(self, vocabulary: Vocabulary) -> LanguageModel:
+    def model(self, vocabulary: Vocabulary) -> Transformer:
         assert self.run.model is not None
         with parsing.configuring():
             return self.run.model(vocab_size=vocabulary.size)
 
-    def text(self, placement: Placement) -> str:
+    def text(self, placement: Placement | None = None) -> str:
         """Every binding, with the defaults that were in force. Call it after `model`."""
         gin.parse_config(gin.operative_config_str())
-        resolved = {"Run.mesh": str(placement.mesh), "Run.layout": str(placement.layout)}
-        paths = {f"Data.{name}": value for name, value in self.data.absolute_paths().items()}
-        for name, value in (resolved | paths).items():
-            gin.bind_parameter(name, value)
+        if placement:
+            gin.bind_parameter("Run.mesh", str(placement.mesh))
+            gin.bind_parameter("Run.layout", str(placement.layout))
+        _make_paths_absolute()
         return f"{_HEADER} {FORMAT_VERSION}\n\n{gin.config_str()}"

@@ -9,8 +9,11 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DeviceMesh
 from mtf_lib.core.step import Step
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.generation import GenerationShape, generation_step
+from mtf_lib.decoding.rules import GenerationShape
+from mtf_lib.decoding.steps import decoding_step
+from mtf_lib.jobs.requests import token_rules
 from mtf_lib.jobs.steps import evaluation_step, training_step
+from mtf_lib.models.form import Kind
 from mtf_lib.runners.choice import check_installed
 from mtf_lib.runners.estimator.emitting import Emitted, emit, first_value
 from mtf_lib.runners.estimator.estimators import use_loops_of_version_1
@@ -76,7 +79,8 @@ def estimator_model_fn(
     """A `model_fn` for `TPUEstimator`. Bind `Run.mesh`, `Data.vocab` and `Training.steps` in gin.
 
     Features are int32, with static shapes. To train or evaluate: `inputs`, `targets`, `segment`
-    and `position`, each [rows, length]. To predict: `prompts`, [rows, length] and padded on the
+    and `position`, each [rows, length], and for an encoder-decoder `source`, `source_segment` and
+    `source_position`. To predict: `prompts`, [rows, length] and padded on the
     left; and `padding` and `example` (a number that keys the sampling), each [rows].
     """
     check_installed("estimator")
@@ -91,16 +95,19 @@ def estimator_model_fn(
         if mode == PREDICT:
             rows, length = features["prompts"].shape
             inputs["generated"] = tf.zeros([rows], tf.int32)
-            room = model.max_length + 1 - length + features["padding"]
-            inputs["budget"] = tf.minimum(room, max_new_tokens)
+            used = length - features["padding"]
+            if model.form.kind is Kind.SEPARATE:
+                used = tf.ones_like(used)
+            inputs["budget"] = tf.minimum(model.max_length + 1 - used, max_new_tokens)
             shape = GenerationShape(rows, length, max_new_tokens)
-            special = vocabulary.eos_id, vocabulary.control_ids
-            return generation_step(model, placement, shape, sampling, *special), inputs
+            return decoding_step(model, placement, shape, sampling, token_rules(vocabulary)), inputs
+        rows, target_length = features["targets"].shape
+        sizes = rows, features.get("source", features["targets"]).shape[1], target_length
         if mode == EVAL:
-            return evaluation_step(model, placement, *features["targets"].shape), inputs
+            return evaluation_step(model, placement, *sizes), inputs
         inputs["step"] = tf.cast(tf1.train.get_or_create_global_step(), tf.int32)
         inputs["total_steps"] = tf.constant(settings.plan.steps)
-        return training_step(model, settings.update, placement, *features["targets"].shape), inputs
+        return training_step(model, settings.update, placement, *sizes), inputs
 
     def model_fn(
         features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any], config: Any

@@ -9,14 +9,23 @@ from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.core.errors import UserError, check_count
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.data.settings import Data
+from mtf_lib.data.span_corruption import SpanCorruption
+from mtf_lib.data.tasks import Task
 from mtf_lib.jobs.steps import Update
 from mtf_lib.jobs.training import Training
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.layers.attention import CrossAttention, SelfAttention
+from mtf_lib.layers.compressed_attention import CompressedAttention
 from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
+from mtf_lib.layers.relative import RelativePositions
 from mtf_lib.layers.rotary import Rotary
 from mtf_lib.layers.stack import Block, Stack
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise
+from mtf_lib.models.encoder import Encoder
+from mtf_lib.models.encoder_decoder import EncoderDecoder
+from mtf_lib.models.language_model import LanguageModel, PrefixLanguageModel
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
@@ -48,6 +57,7 @@ STANDARD_MACROS = frozenset(
         "num_heads",
         "num_layers",
         "sequence_length",
+        "target_length",
         "warmup_steps",
     }
 )
@@ -62,7 +72,7 @@ class Run:
         mesh: None puts the devices at hand along the axis `batch`.
     """
 
-    model: Callable[..., LanguageModel] | None = None
+    model: Callable[..., Transformer] | None = None
     seed: int = 0
     mesh: str | None = None
     layout: str = DEFAULT_LAYOUT
@@ -73,8 +83,11 @@ class Run:
             raise UserError(f"Run.model must be like @LanguageModel, not {self.model!r}.")
 
 
-_SETTINGS = (Run, Data, Training, Update, Retention)
-_MODEL_PARTS = (LanguageModel, Stack, Block, SelfAttention, FeedForward, Rotary, RMSNorm, LayerNorm)
+_SETTINGS = (Run, Data, Task, SpanCorruption, Training, Update, Retention)
+_MODELS = (LanguageModel, PrefixLanguageModel, EncoderDecoder, Encoder, Denoiser)
+_ATTENTION = (SelfAttention, CrossAttention, LocalAttention, CompressedAttention)
+_LAYERS = (Stack, Block, FeedForward, MixtureOfExperts, Experts, RMSNorm, LayerNorm)
+_MODEL_PARTS = (Rotary, RelativePositions, MaskNoise, ZipfNoise, ModelNoise)
 _ROUTERS = (
     TopN,
     Switch,
@@ -89,5 +102,13 @@ _UPDATE_PARTS = (Adafactor, AdamW, SGD, Schedule, SkipSteps)
 
 CONFIGURABLES = {
     cls.__name__: gin.external_configurable(cls, module="mtf_lib")
-    for cls in (*_SETTINGS, *_MODEL_PARTS, MixtureOfExperts, Experts, *_ROUTERS, *_UPDATE_PARTS)
+    for cls in (
+        *_SETTINGS,
+        *_MODELS,
+        *_ATTENTION,
+        *_LAYERS,
+        *_MODEL_PARTS,
+        *_ROUTERS,
+        *_UPDATE_PARTS,
+    )
 }

@@ -53,6 +53,13 @@ def check_part(setting: str, value: object, method: str = "__call__") -> None:
         raise UserError(f"{setting} takes an object, written @Name() in gin, not {value!r}.")
 
 
+def as_list(setting: str, value: object) -> list[str]:
+    items = [value] if isinstance(value, str) else value or []
+    if not isinstance(items, list | tuple) or not all(isinstance(x, str) and x for x in items):
+        raise UserError(f"{setting} must be a string or a list of strings, not {value!r}.")
+    return list(items)
+
+
 def check_choice(setting: str, value: object, choices: Iterable[str]) -> None:
     names = list(choices)
     if value not in names:

@@ -163,7 +163,7 @@ def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
 
 def pick(x: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
     """For each position of `index`, that entry along the last dimension of `x`. No gradient."""
-    *leading, last = x.shape.dims
+    *leading, entries = x.shape.dims
     if index.shape.dims != leading:
         raise ValueError(f"Cannot pick from {x.shape} with indices of {index.shape}.")
 
@@ -173,7 +173,9 @@ def pick(x: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
         values = tf.gather_nd(tf.reshape(part, [-1, own.shape[0]]), where)
         return tf.reshape(tf.where(inside, values, tf.zeros([], x.dtype)), wanted.shape)
 
-    return on_slices(gather, [x, index, indices(x.mesh, last)], index.shape, x.dtype, name="pick")
+    return on_slices(
+        gather, [x, index, indices(x.mesh, entries)], index.shape, x.dtype, name="pick"
+    )
 
 
 def write(buffer: mtf.Tensor, value: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
@@ -194,15 +196,38 @@ def write(buffer: mtf.Tensor, value: mtf.Tensor, index: mtf.Tensor) -> mtf.Tenso
     )
 
 
-def softmax(logits: mtf.Tensor, visible: mtf.Tensor) -> mtf.Tensor:
-    """Softmax over the `visible` entries of the last dimension, computed in float32."""
-    last = logits.shape[-1]
+def last(x: mtf.Tensor, dim: mtf.Dimension) -> mtf.Tensor:
+    chosen = mtf.equal(indices(x.mesh, dim), dim.size - 1)
+    return mtf.reduce_sum(select(chosen, x, 0), reduced_dim=dim)
+
+
+def argmax(x: mtf.Tensor, count: int) -> mtf.Tensor:
+    """The first largest of the first `count` entries along the last dimension, split or not."""
+    dim = x.shape[-1]
+    ids = indices(x.mesh, dim)
+    x = select(mtf.less(ids, count), mtf.cast(x, tf.float32), tf.float32.min)
+    at_peak = mtf.equal(x, mtf.reduce_max(x, reduced_dim=dim))
+    return -mtf.reduce_max(select(at_peak, -ids, -count), reduced_dim=dim)
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
+
+
+def softmax(logits: mtf.Tensor, visible: mtf.Tensor, extra_logit: bool = False) -> mtf.Tensor:
+    """Softmax over the `visible` entries of the last dimension, computed in float32.
+
+    With `extra_logit`, a logit of 0 takes its share too.
+    """
 
     def forward(part: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         scores = tf.cast(part, tf.float32)
         scores = tf.where(align(mask, visible.shape, logits.shape), scores, tf.float32.min)
-        weights = tf.exp(scores - tf.reduce_max(scores, -1, keepdims=True))
-        return tf.cast(weights / tf.reduce_sum(weights, -1, keepdims=True), part.dtype)
+        peak = tf.reduce_max(scores, -1, keepdims=True)
+        peak = tf.maximum(peak, 0) if extra_logit else peak
+        weights = tf.exp(scores - peak)
+        total = tf.reduce_sum(weights, -1, keepdims=True)
+        return tf.cast(weights / (total + tf.exp(-peak) if extra_logit else total), part.dtype)
 
     def backward(weights: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         weights, dy = tf.cast(weights, tf.float32), tf.cast(dy, tf.float32)
@@ -217,7 +242,7 @@ def softmax(logits: mtf.Tensor, visible: mtf.Tensor) -> mtf.Tensor:
         logits.shape,
         logits.dtype,
         name="softmax",
-        whole=[last],
+        whole=[logits.shape[-1]],
         gradient=gradient,
     )
     return y

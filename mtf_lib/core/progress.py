@@ -1,12 +1,27 @@
 """Telling the user what is happening. All of it goes to standard error."""
 
 import logging
+import re
 import sys
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger("mtf_lib")
+
+
+def summary(names: Iterable[str]) -> str:
+    """All the names, with those that differ only in their numbers folded into one."""
+    names = list(names)
+    folded = [re.sub(r"\d+", "*", name) for name in names]
+    counts = Counter(folded)
+    shown = (
+        f"{x} ({counts[x]})" if counts[x] > 1 else name
+        for name, x in zip(names, folded, strict=True)
+    )
+    return ", ".join(dict.fromkeys(shown))
 
 
 def progress_bar(description: str, **options: Any) -> tqdm:

@@ -1,14 +1,18 @@
 """Declaring variables, and the step that gives them their first values."""
 
+import fnmatch
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from mtf_lib.core.compat import mtf, tf, tf1
-from mtf_lib.core.errors import UserError
+from mtf_lib.core.errors import UserError, as_list, suggest
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, Variable, building
+
+# The scope of weights that a model needs only to be trained.
+TRAINING_ONLY = "training_only"
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,21 @@ def untrained(
 
 def scoped_name(name: str) -> str:
     return f"{tf1.get_variable_scope().name}/{name}".lstrip("/")
+
+
+def matching(setting: str, patterns: object, names: Sequence[str]) -> set[str]:
+    """The variables that any pattern names, itself or through a scope above them."""
+    found: set[str] = set()
+    for pattern in as_list(setting, patterns):
+        matched = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern.rstrip('/')}/*")
+        if not matched:
+            scopes = ", ".join(sorted({name.split("/")[0] for name in names}))
+            raise UserError(
+                f"{setting} '{pattern}' matches no variable.{suggest(pattern, names)} Names "
+                f"begin with: {scopes}."
+            )
+        found.update(matched)
+    return found
 
 
 def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:

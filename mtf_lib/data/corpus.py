@@ -1,7 +1,8 @@
 """A tokenized corpus: one stream of tokens, cut into shards that are read by index.
 
 `corpus.json` lists the shards. Shard N has `N.tokens`, its little-endian ids, and `N.ends`, the
-int64 offsets in it at which documents end.
+int64 offsets in it at which documents end. In a corpus of pairs, an input and its target are two
+documents in a row.
 """
 
 import bisect
@@ -38,11 +39,18 @@ def shard_path(folder: str, number: int, kind: str) -> str:
 
 
 def token_dtype(vocabulary: Vocabulary) -> np.dtype:
-    return np.dtype("<u2" if vocabulary.size <= 2**16 else "<u4")
+    return np.dtype("<u2" if vocabulary.size < 2**16 else "<u4")
 
 
-def write_manifest(folder: str, vocabulary: Vocabulary, shards: Sequence[Shard]) -> None:
-    fields = {"vocabulary": vocabulary.fingerprint, "shards": list(map(asdict, shards))}
+def write_manifest(
+    folder: str, vocabulary: Vocabulary, shards: Sequence[Shard], pairs: bool
+) -> None:
+    fields = {
+        "vocabulary": vocabulary.fingerprint,
+        "dtype": token_dtype(vocabulary).str,
+        "pairs": pairs,
+        "shards": list(map(asdict, shards)),
+    }
     stored.write_record(f"{folder}/{MANIFEST}", FORMAT_VERSION, fields)
 
 
@@ -51,24 +59,28 @@ class Corpus:
         record = stored.read_record(f"{folder}/{MANIFEST}", FORMAT_VERSION)
         if record is None:
             raise UserError(f"{folder} is unfinished. Run `mtf prepare` again to complete it.")
-        if record["vocabulary"] != vocabulary.fingerprint:
+        if record["vocabulary"] not in (vocabulary.fingerprint, vocabulary.plain.fingerprint):
             raise UserError(
                 f"{folder} was prepared with the vocabulary {record['vocabulary']}, but this run "
                 f"has {vocabulary.fingerprint}."
             )
         self.name, self.vocabulary = name, vocabulary
-        self._folder, self._dtype = folder, token_dtype(vocabulary)
+        self._folder, self._dtype = folder, np.dtype(record["dtype"])
         self._shards = [Shard(**fields) for fields in record["shards"]]
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
         self.size = self._starts[-1]
+        self._documents = sum(shard.documents for shard in self._shards)
+        self.pair_count = self._documents // 2 if record["pairs"] else 0
         digests = "".join(shard.digest for shard in self._shards)
         self.fingerprint = hashlib.sha256(digests.encode()).hexdigest()[:32]
 
     def report(self) -> None:
-        documents = sum(shard.documents for shard in self._shards)
-        log.info(
-            "Data: %s tokens in %s document(s), from %s", f"{self.size:,}", documents, self.name
+        parts = (
+            f"{self.pair_count:,} pair(s)"
+            if self.pair_count
+            else f"{self._documents:,} document(s)"
         )
+        log.info("Data: %s tokens in %s, from %s", f"{self.size:,}", parts, self.name)
         if empty := sum(shard.empty_documents for shard in self._shards):
             log.warning("Left out %d empty document(s) of %s.", empty, self.name)
         if unknown := sum(shard.unknown_tokens for shard in self._shards):

@@ -1,17 +1,20 @@
-"""Reading the documents of one file."""
+"""Reading the examples of one file."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
-
-# A document's text in blocks, since one may be larger than memory.
-Document = Iterable[str]
+from mtf_lib.data.examples import Document, Example, Pair, Record
+from mtf_lib.data.tables import table_records
 
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
-_PAIRS = {".tsv", ".csv"}
+_TABLES = {".tsv", ".csv"}
+
+
+def _suffix(path: str) -> str:
+    return PurePosixPath(path.lower().removesuffix(".gz")).suffix
 
 
 def _empty(path: str) -> UserError:
@@ -27,50 +30,50 @@ def _running_text(path: str) -> Document:
         raise _empty(path)
 
 
-def _text_field(line: str) -> str:
+def _json_record(where: str, line: str) -> Record:
     try:
-        record = json.loads(line)
+        values = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON ({error.msg}, column {error.colno}). Write one object on each line"
+        raise UserError(
+            f"{where}: not JSON ({error.msg}, column {error.colno}). Write one object on each line."
         ) from None
     except RecursionError:
-        raise ValueError("this JSON is nested too deeply") from None
-    if not isinstance(record, dict):
-        raise ValueError('expected an object such as {"text": "..."}')
-    keys = ["text"] if "text" in record else [key for key in record if key.lower() == "text"]
-    if len(keys) != 1:
-        raise ValueError(f"expected one field 'text', but the fields are {list(record)[:20]}")
-    text = record[keys[0]]
-    if not isinstance(text, str):
-        raise ValueError(f"'text' must be a string, not {json.dumps(text)[:40]}")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("'text' holds half of a surrogate pair") from None
-    return text
+        raise UserError(f"{where}: this JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise UserError(f"{where}: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f'{where}: expected an object such as {{"text": "..."}}.')
+    return Record(where, values)
 
 
-def _json_lines(path: str) -> Iterator[Document]:
-    blank = True
+def records_in(path: str, fields: Sequence[str] = ()) -> Iterator[Record]:
+    """Running text gives one for each line, with the field `text`."""
+    suffix = _suffix(path)
+    if suffix in _TABLES:
+        yield from table_records(path, suffix == ".tsv", fields)
+        return
     for number, line in files.read_lines(path):
         if line.strip():
-            try:
-                text = _text_field(line)
-            except ValueError as error:
-                raise UserError(f"{path}, line {number}: {error}.") from None
-            blank = blank and not text.strip()
-            yield [text]
+            where = f"{path}, line {number}"
+            yield (
+                _json_record(where, line)
+                if suffix in _JSON_LINES
+                else Record(where, {"text": line})
+            )
+
+
+def _examples(path: str, fields: Sequence[str]) -> Iterator[Example]:
+    blank = True
+    for record in records_in(path, fields):
+        example = record.example(fields)
+        blank = blank and not isinstance(example, Pair) and not "".join(example).strip()
+        yield example
     if blank:
         raise _empty(path)
 
 
-def documents_in(path: str) -> Iterable[Document]:
-    """One document for each line of JSON Lines. Any other file is one, of running text."""
-    suffix = PurePosixPath(path.lower().removesuffix(".gz")).suffix
-    if suffix in _PAIRS:
-        raise UserError(
-            f"{path} is a table of pairs, and a language model reads documents: running text, "
-            "or JSON Lines with a field 'text'."
-        )
-    return _json_lines(path) if suffix in _JSON_LINES else [_running_text(path)]
+def examples_in(path: str, fields: Sequence[str] = ()) -> Iterable[Example]:
+    """One for each record of a table or of JSON Lines. Any other file is one document."""
+    return (
+        _examples(path, fields) if _suffix(path) in _JSON_LINES | _TABLES else [_running_text(path)]
+    )

@@ -2,52 +2,68 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from mtf_lib.data.arrangement import Laid
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.packing import Packing
-
-FEATURES = ("inputs", "targets", "segment", "position")
+from mtf_lib.models.form import FEATURES
 
 Batch = dict[str, np.ndarray]
 
 
-class Rows:
-    """The tokens of a corpus, or of a `span` of it, each a target in exactly one row."""
+class Rows(ABC):
+    """Rows that can be read in any order.
 
-    def __init__(self, corpus: Corpus, length: int, span: range | None = None) -> None:
-        self.length = length
-        self._corpus = corpus
-        self._packing = Packing(corpus, length, span or range(corpus.size))
+    Attributes:
+        lengths: Those of the features.
+        fingerprint: Differs if any row does.
+    """
 
-    def __len__(self) -> int:
-        return len(self._packing)
+    lengths: Mapping[str, int]
+    fingerprint: str
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Laid]:
+        """Those in a row. `draw` seeds whatever is random about them."""
+
+    def in_stream(self, position: int, seed: int) -> Iterable[Laid]:
+        """The row at a position of the endless training stream."""
+        return self.examples(shuffled(position, len(self), seed), (seed, position // len(self)))
 
     @property
-    def fingerprint(self) -> str:
-        return self._packing.key
+    def parts(self) -> Mapping[str, "Rows"]:
+        """What is evaluated apart, by name."""
+        return {"": self}
 
     @property
     def digest(self) -> str:
         """A short form of the fingerprint, for the name of a folder."""
         return hashlib.sha256(self.fingerprint.encode()).hexdigest()[:8]
 
-    def _batch(self, batch_size: int, rows: Mapping[int, int]) -> Batch:
-        """A batch that holds row `rows[i]` in place i. The other places are padding."""
-        batch = {name: np.zeros((batch_size, self.length), np.int32) for name in FEATURES}
-        for place, row in rows.items():
-            inputs, targets, segment, position = (batch[name][place] for name in FEATURES)
-            end = 0
-            for number, (start, stop) in enumerate(self._packing.pieces(row), 1):
-                begin, end = end, end + stop - start
-                targets[begin:end] = self._corpus.tokens(start, stop)
-                inputs[begin] = self._corpus.vocabulary.start_id
-                inputs[begin + 1 : end] = targets[begin : end - 1]
-                segment[begin:end] = number
-                position[begin:end] = np.arange(end - begin)
+    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Laid]]) -> Batch:
+        """A batch that holds `rows[i]` in place i. The other places are padding."""
+        batch = {
+            name: np.zeros((batch_size, size), np.int32) for name, size in self.lengths.items()
+        }
+        for place, examples in rows.items():
+            ends = dict.fromkeys(batch, 0)
+            for number, example in enumerate(examples, 1):
+                features = dict(example)
+                for name, prefix in ("targets", ""), ("source", "source_"):
+                    if name in example:
+                        features[f"{prefix}segment"] = np.full(len(example[name]), number)
+                        features[f"{prefix}position"] = np.arange(len(example[name]))
+                for name, values in features.items():
+                    begin, ends[name] = ends[name], ends[name] + len(values)
+                    batch[name][place, begin : ends[name]] = values
         return batch
 
     def shuffled(
@@ -55,11 +71,28 @@ class Rows:
     ) -> Iterator[Batch]:
         """Endless batches, from the `position`-th row on. Only `places` of each are read."""
         for first in itertools.count(position, batch_size):
-            rows = {place: shuffled(first + place, len(self), seed) for place in places}
-            yield self._batch(batch_size, rows)
+            yield self._batch(batch_size, {n: self.in_stream(first + n, seed) for n in places})
 
     def once(self, batch_size: int, places: Sequence[int]) -> Iterator[Batch]:
         """Every row in order. The last batch is filled up with padding."""
         for first in range(0, len(self), batch_size):
-            rows = {place: first + place for place in places if first + place < len(self)}
+            rows = {n: self.examples(first + n) for n in places if first + n < len(self)}
             yield self._batch(batch_size, rows)
+
+
+class DocumentRows(Rows):
+    """The tokens of a corpus, or of a `span` of it, each a target in exactly one row."""
+
+    def __init__(self, corpus: Corpus, length: int, span: range | None = None) -> None:
+        self._corpus = corpus
+        self._packing = Packing(corpus, length, span or range(corpus.size))
+        self.lengths, self.fingerprint = dict.fromkeys(FEATURES, length), self._packing.key
+
+    def __len__(self) -> int:
+        return len(self._packing)
+
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Laid]:
+        for start, stop in self._packing.pieces(row):
+            targets = self._corpus.tokens(start, stop)
+            inputs = np.append(self._corpus.vocabulary.start_id, targets[:-1])
+            yield {"inputs": inputs, "targets": targets}

@@ -1,113 +1,113 @@
 """Which data a run reads, and in what shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_count, check_number
-from mtf_lib.core.progress import log
-from mtf_lib.data.corpus import Corpus
+from mtf_lib.core.errors import UserError, check_choice, check_count, check_part
+from mtf_lib.data.arrangement import Arrangement
+from mtf_lib.data.mixture import Mixture
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.sources import absolute_pattern, open_source
-from mtf_lib.data.tokenizing import cached_corpus, is_prepared
-from mtf_lib.data.vocabulary import (
-    ByteVocabulary,
-    SentencePieceVocabulary,
-    Vocabulary,
-    saved_vocabulary,
-)
+from mtf_lib.data.saved_vocabulary import saved_vocabulary
+from mtf_lib.data.sources import joined
+from mtf_lib.data.tasks import Inputs, Task, prepared_folder
+from mtf_lib.data.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary, extended
 from mtf_lib.data.vocabulary_training import train_vocabulary
+from mtf_lib.models.form import Form, Kind
 
 MAX_SEQUENCE_LENGTH = 2**24
 MAX_BATCH_TOKENS = 2**30
-_BUILT_IN_HOLDOUT = 0.1
+MAX_EXTRA_IDS = 2**16
+TRUNCATIONS = ("start", "end", "error")
+_LANGUAGE_MODEL = Form(Kind.CONTINUED)
 
 
-def _patterns(setting: str, value: object) -> list[str]:
-    patterns = [value] if isinstance(value, str) else value or []
-    if not isinstance(patterns, list | tuple) or not all(
-        isinstance(p, str) and p for p in patterns
-    ):
-        raise UserError(f"{setting} must be a path or a list of paths, not {value!r}.")
-    return list(patterns)
-
-
-def _prepared_folder(patterns: Sequence[str]) -> str | None:
-    folders = [path for path in map(files.absolute, patterns) if is_prepared(path)]
-    if folders and len(patterns) > 1:
-        raise UserError(f"{folders[0]} is a prepared corpus, so it cannot be joined to other data.")
-    return folders[0] if folders else None
-
-
-def _corpus(patterns: Sequence[str], vocabulary: Vocabulary, split: str) -> Corpus:
-    folder = _prepared_folder(patterns)
-    corpus = (
-        Corpus(folder, vocabulary, folder)
-        if folder
-        else cached_corpus(open_source(patterns, split), vocabulary)
-    )
-    corpus.report()
-    return corpus
+def named_vocabulary(name: str) -> Vocabulary:
+    """'bytes', or the path of a SentencePiece model."""
+    if name.lower() == ByteVocabulary.kind:
+        return ByteVocabulary()
+    return SentencePieceVocabulary.read(files.absolute(name))
 
 
 @dataclass(frozen=True)
-class Data:
-    """Paths, globs or `tfds:NAME`. With no `train`, the built-in text.
+class Data(Inputs):
+    """With no `train` and no `tasks`, the built-in text.
 
     Attributes:
-        holdout: With no `evaluation`, evaluate on this share of `train`, from its end, and do
-            not train on it. The default is none, or a tenth of the built-in text.
+        tasks: A mixture, in the place of `train`.
         vocab: 'bytes', a SentencePiece model, or the size of one to train. The default is that
             of a prepared corpus, and otherwise bytes.
+        extra_ids: Sentinels to add to a new vocabulary, for span corruption.
         batch_size: Rows in a step, over the whole mesh.
+        target_length: That of an encoder-decoder's rows of targets, if not `sequence_length`.
+        truncate: Which end to cut from the input of a pair that is too long: 'start' or 'end'.
+            With 'error' such a pair is refused.
     """
 
-    train: str | Sequence[str] = ()
-    evaluation: str | Sequence[str] = ()
-    holdout: float | None = None
+    tasks: Sequence[Task] = ()
     vocab: str | int | None = None
+    extra_ids: int = 0
     batch_size: int = 16
     sequence_length: int = 256
+    target_length: int | None = None
+    truncate: str = "end"
 
     def __post_init__(self) -> None:
-        _patterns("Data.train", self.train)
-        _patterns("Data.evaluation", self.evaluation)
-        check_number("Data.holdout", self.holdout or 0, below=1)
+        super().__post_init__()
+        check_count("Data.extra_ids", self.extra_ids, 0, MAX_EXTRA_IDS)
         check_count("sequence_length", self.sequence_length, most=MAX_SEQUENCE_LENGTH)
-        check_count("batch_size", self.batch_size, most=MAX_BATCH_TOKENS // self.sequence_length)
+        target_length = self.sequence_length if self.target_length is None else self.target_length
+        check_count("target_length", target_length, most=MAX_SEQUENCE_LENGTH)
+        longest = max(self.sequence_length, target_length)
+        check_count("batch_size", self.batch_size, most=MAX_BATCH_TOKENS // longest)
+        check_choice("truncate", self.truncate, TRUNCATIONS)
+        if self.tasks:
+            self._check_tasks()
+
+    def _check_tasks(self) -> None:
+        if not isinstance(self.tasks, list | tuple):
+            raise UserError("Data.tasks takes a list, such as [@first/Task(), @second/Task()].")
+        for task in self.tasks:
+            check_part("Data.tasks", task, "weight")
+        names = [task.name for task in self.tasks]
+        if len(set(names)) < len(names):
+            raise UserError(f"Data.tasks needs a different name for each, not {names}.")
+        if len({task.weight is None for task in self.tasks}) > 1:
+            raise UserError("Give every one of Data.tasks a weight, or none of them.")
+        if self.train:
+            raise UserError("Give --data or Data.tasks, not both.")
 
     @property
-    def _train(self) -> list[str]:
-        return _patterns("Data.train", self.train)
-
-    @property
-    def _evaluation(self) -> list[str]:
-        return _patterns("Data.evaluation", self.evaluation)
-
-    def absolute_paths(self) -> dict[str, list[str]]:
-        """`train` and `evaluation`, in a form that holds from any folder."""
-        patterns = {"train": self._train, "evaluation": self._evaluation}
-        return {name: list(map(absolute_pattern, value)) for name, value in patterns.items()}
-
-    @property
-    def _held_share(self) -> float:
-        if self.holdout is None:
-            return 0 if self.train or self.evaluation else _BUILT_IN_HOLDOUT
-        return self.holdout
+    def _tasks(self) -> list[Task]:
+        return [
+            replace(
+                task,
+                corruption=task.corruption or self.corruption,
+                holdout=self.holdout
+                if task.holdout is None and not task.evaluation
+                else task.holdout,
+            )
+            for task in self.tasks
+        ]
 
     def vocabulary(self, existing: Vocabulary | None = None) -> Vocabulary:
         """The vocabulary asked for. `existing` is returned in place of training it again."""
-        folder = _prepared_folder(self._train)
-        if self.vocab is None:
-            return existing or (saved_vocabulary(folder) if folder else ByteVocabulary())
+        plain = self._plain_vocabulary(existing.plain if existing else None)
+        if existing and plain.fingerprint == existing.plain.fingerprint:
+            return existing
+        return extended(plain, self.extra_ids)
+
+    def _plain_vocabulary(self, existing: Vocabulary | None) -> Vocabulary:
+        parts: Sequence[Inputs] = self.tasks or [self]
         name = str(self.vocab)
-        if name.lower() == ByteVocabulary.kind:
-            return ByteVocabulary()
-        if not name.isdecimal():
-            return SentencePieceVocabulary.read(files.absolute(name))
+        if self.vocab is not None and not name.isdecimal():
+            return named_vocabulary(name)
+        folder = next(filter(None, (prepared_folder(part.listed("train")) for part in parts)), None)
         existing = existing or (saved_vocabulary(folder) if folder else None)
+        if self.vocab is None:
+            return existing or ByteVocabulary()
         if existing is None:
-            return train_vocabulary(open_source(self._train), int(name))
+            return train_vocabulary(joined([part.source() for part in parts]), int(name))
         if not isinstance(existing, SentencePieceVocabulary) or existing.size != int(name):
             raise UserError(
                 f"A vocabulary of {name} pieces was asked for, but the checkpoint or the prepared "
@@ -115,31 +115,35 @@ class Data:
             )
         return existing
 
-    def _split(self, vocabulary: Vocabulary) -> tuple[Corpus, int]:
-        """The training corpus, and where its held-out part begins."""
-        corpus = _corpus(self._train, vocabulary, "train")
-        cut = int(corpus.size * (1 - self._held_share))
-        if self._held_share and not 0 < cut < corpus.size:
-            raise UserError(
-                f"{corpus.name} has {corpus.size} tokens, too few to hold out {self._held_share}."
-            )
-        return corpus, cut
+    def arrangement(self, vocabulary: Vocabulary, form: Form) -> Arrangement:
+        return Arrangement(
+            form, vocabulary, self.sequence_length, self.target_length, self.truncate
+        )
 
-    def training_rows(self, vocabulary: Vocabulary) -> tuple[Rows, Rows | None]:
+    def training_rows(
+        self, vocabulary: Vocabulary, form: Form = _LANGUAGE_MODEL
+    ) -> tuple[Rows, Rows | None]:
         """The rows to train on, and those to evaluate on, if any."""
-        corpus, cut = self._split(vocabulary)
-        rows = Rows(corpus, self.sequence_length, range(cut))
-        if self._evaluation:
-            if self.holdout:
-                log.warning("With evaluation data, the holdout is used for nothing. Set it to 0.")
-            return rows, self.evaluation_rows(vocabulary)
-        held = range(cut, corpus.size)
-        return rows, Rows(corpus, self.sequence_length, held) if held else None
+        arrangement = self.arrangement(vocabulary, form)
+        if not self.tasks:
+            return self.rows(arrangement)
+        both = {task.name: task.rows(arrangement) for task in self._tasks}
+        weights = [task.weight for task in self.tasks if task.weight]
+        mixture = Mixture({name: rows for name, (rows, _) in both.items()}, weights)
+        if self.evaluation:
+            return mixture, self.held_out_rows(arrangement)
+        held = {name: rows for name, (_, rows) in both.items() if rows}
+        return mixture, Mixture(held) if held else None
 
-    def evaluation_rows(self, vocabulary: Vocabulary) -> Rows:
-        if self._evaluation:
-            return Rows(_corpus(self._evaluation, vocabulary, "validation"), self.sequence_length)
-        if not self._held_share:
+    def evaluation_rows(self, vocabulary: Vocabulary, form: Form = _LANGUAGE_MODEL) -> Rows:
+        arrangement = self.arrangement(vocabulary, form)
+        if self.evaluation or not self.tasks:
+            found = self.held_out_rows(arrangement)
+        else:
+            held = {
+                task.name: rows for task in self._tasks if (rows := task.held_out_rows(arrangement))
+            }
+            found = Mixture(held) if held else None
+        if found is None:
             raise UserError("This run has no evaluation data. Name some with --data.")
-        corpus, cut = self._split(vocabulary)
-        return Rows(corpus, self.sequence_length, range(cut, corpus.size))
+        return found

@@ -2,28 +2,49 @@
 
 import glob
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
+from mtf_lib.core.progress import log, progress_bar
 from mtf_lib.data import tfds_source
-from mtf_lib.data.formats import Document, documents_in
+from mtf_lib.data.examples import Document, Example, Pair, Preprocessor, Record
+from mtf_lib.data.formats import examples_in, records_in
 
 
 @dataclass(frozen=True)
 class Source:
-    """Documents that can be read again and again.
+    """Examples that can be read again and again.
 
     Attributes:
-        identity: Cheap to get, and changes whenever the documents may have.
+        identity: Cheap to get, and changes whenever the examples may have.
     """
 
     name: str
     identity: str
-    documents: Callable[[], Iterable[Document]]
+    examples: Callable[[], Iterable[Example]]
+
+    def documents(self) -> Iterator[Document]:
+        """All its text. A pair counts as two documents."""
+        for x in self.examples():
+            yield from ([x.inputs], [x.targets]) if isinstance(x, Pair) else [x]
+
+    def alike_examples(self) -> Iterator[Example]:
+        """All pairs, or all documents."""
+        pair, documents = None, False
+        for example in self.examples():
+            if isinstance(example, Pair):
+                pair = example
+            else:
+                documents = True
+            if pair and documents:
+                raise UserError(
+                    f"The data {self.name} has both documents and pairs ({pair.where}). To train "
+                    "on both, make them two of Data.tasks."
+                )
+            yield example
 
 
 def absolute_pattern(pattern: str) -> str:
@@ -78,28 +99,70 @@ def _file_identity(path: str) -> str:
     return f"{path} {local.st_size} {local.st_mtime_ns} {local.st_ctime_ns}"
 
 
-def _one_source(pattern: str, split: str) -> Source:
-    if pattern.startswith(tfds_source.PREFIX):
-        dataset = tfds_source.Dataset(pattern, split)
-        return Source(pattern, dataset.identity, dataset.documents)
-    try:
-        paths = _matches(absolute_pattern(pattern))
-        identity = "\n".join(map(_file_identity, paths))
-    except files.STORAGE_ERRORS as error:
-        raise UserError(f"Cannot read the data {pattern}: {files.reason(error)}.") from error
+def _preprocessed(
+    name: str, records: Callable[[], Iterable[Record]], preprocessor: Preprocessor
+) -> Source:
+    """Nothing tells whether code has changed, so the identity is a digest of what it gives."""
+    digest, left_out = hashlib.sha256(), 0
+    for record in progress_bar("Preprocessing", iterable=records(), unit=" records", leave=False):
+        examples = list(record.preprocessed(preprocessor))
+        left_out += not examples
+        for x in examples:
+            digest.update(repr((x.inputs, x.targets) if isinstance(x, Pair) else x).encode())
+    if left_out:
+        log.warning("The preprocessor left out %d record(s) of %s.", left_out, name)
     return Source(
-        pattern, identity, lambda: itertools.chain.from_iterable(map(documents_in, paths))
+        name,
+        digest.hexdigest(),
+        lambda: (x for record in records() for x in record.preprocessed(preprocessor)),
     )
 
 
-def open_source(patterns: Sequence[str], split: str = "train") -> Source:
-    """The documents of all `patterns`, in order. `split` is the default for a TFDS data set."""
-    if not patterns:
-        return built_in_source()
-    parts = [_one_source(pattern, split) for pattern in patterns]
+def _one_source(
+    pattern: str, split: str, fields: Sequence[str], preprocessor: Preprocessor | None
+) -> Source:
+    if pattern.startswith(tfds_source.PREFIX):
+        dataset = tfds_source.Dataset(pattern, split)
+        if preprocessor:
+            return _preprocessed(pattern, dataset.records, preprocessor)
+        chosen = dataset.choose_features(fields)
+        return Source(
+            pattern,
+            f"{dataset.identity} {chosen}",
+            lambda: (record.example(chosen) for record in dataset.records(chosen)),
+        )
+    try:
+        paths = _matches(absolute_pattern(pattern))
+        identity = "\n".join([*map(_file_identity, paths), *fields])
+    except files.STORAGE_ERRORS as error:
+        raise UserError(f"Cannot read the data {pattern}: {files.reason(error)}.") from error
+    if preprocessor:
+        return _preprocessed(
+            pattern, lambda: (x for path in paths for x in records_in(path, fields)), preprocessor
+        )
+    return Source(
+        pattern, identity, lambda: (x for path in paths for x in examples_in(path, fields))
+    )
+
+
+def joined(parts: Sequence[Source]) -> Source:
     others = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Source(
         parts[0].name + others,
         "\n".join(part.identity for part in parts),
-        lambda: (document for part in parts for document in part.documents()),
+        lambda: (example for part in parts for example in part.examples()),
     )
+
+
+def open_source(
+    patterns: Sequence[str],
+    split: str = "train",
+    fields: Sequence[str] = (),
+    preprocessor: Preprocessor | None = None,
+) -> Source:
+    """The examples of all `patterns`, in order. `split` is the default for a TFDS data set."""
+    if patterns:
+        return joined([_one_source(pattern, split, fields, preprocessor) for pattern in patterns])
+    if preprocessor:
+        raise UserError("A preprocessor needs data to read. Name some with --data.")
+    return built_in_source()

@@ -1,12 +1,14 @@
-"""Text from a TensorFlow data set: `tfds:NAME[@SPLIT][#FEATURE]`."""
+"""Text from a TensorFlow data set: `tfds:NAME[@SPLIT][#FEATURE[,FEATURE]]`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError, suggest
 from mtf_lib.core.progress import log
-from mtf_lib.data.formats import Document
+from mtf_lib.data.examples import Record, chosen_fields
 
 PREFIX = "tfds:"
 
@@ -29,7 +31,7 @@ class Dataset:
         name, _, split = rest.partition("@")
         self._builder = self._prepared(name)
         self._split = self._choose_split(split, default_split)
-        self._feature = self._choose_feature(feature)
+        self._named = feature.split(",") if feature else []
 
     def _prepared(self, name: str) -> Any:
         tfds = self._tfds
@@ -63,34 +65,60 @@ class Dataset:
             raise UserError(f"Split '{split}' of {self._pattern} is empty.")
         return split
 
-    def _choose_feature(self, feature: str) -> str:
-        features = self._builder.info.features
-        texts = [name for name in features if isinstance(features[name], self._tfds.features.Text)]
-        feature = feature or (texts[0] if len(texts) == 1 else "text")
-        if feature not in texts:
-            raise UserError(
-                f"{self._pattern} has no text feature '{feature}'. Choose from {texts}, "
-                "as in tfds:NAME#FEATURE."
-            )
-        return feature
+    def choose_features(self, fields: Sequence[str] = ()) -> list[str]:
+        """That of a document, or those of a pair. A target may be a class, given by its name."""
+        features, kinds = self._builder.info.features, self._tfds.features
+        texts = [name for name in features if isinstance(features[name], kinds.Text)]
+        classes = [name for name in features if isinstance(features[name], kinds.ClassLabel)]
+        usual = texts if len(texts) == 1 else chosen_fields(texts)
+        chosen = list(
+            self._named or fields or usual or self._builder.info.supervised_keys or ["text"]
+        )
+        if len(chosen) > 2:
+            raise UserError(f"{self._pattern} names {len(chosen)} features, and a pair has 2.")
+        for name, choices in zip(chosen, (texts, texts + classes), strict=False):
+            if name not in choices:
+                raise UserError(
+                    f"{self._pattern} has no text feature '{name}'. Choose from {choices}, "
+                    "as in tfds:NAME#FEATURE or tfds:NAME#INPUT,TARGET."
+                )
+        return chosen
 
     @property
     def identity(self) -> str:
         written = files.gfile.stat(f"{self._builder.data_dir}/dataset_info.json").mtime_nsec
         sizes = [(name, x.num_bytes) for name, x in self._builder.info.splits.items()]
-        return f"{self._builder.data_dir} {written} {sizes} {self._split} {self._feature}"
+        return f"{self._builder.data_dir} {written} {sizes} {self._split}"
 
-    def documents(self) -> Iterator[Document]:
+    def _plain(self, value: Any, feature: Any = None) -> Any:
+        if isinstance(value, dict):
+            return {name: self._plain(x) for name, x in value.items()}
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        if isinstance(value, list):
+            return [self._plain(x) for x in value]
+        if isinstance(feature, self._tfds.features.ClassLabel) and value >= 0:
+            return feature.int2str(value)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def records(self, only: Sequence[str] = ()) -> Iterator[Record]:
+        """In plain Python values. Reading `only` some features of one value each is faster."""
         in_order = self._tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
-        examples = self._builder.as_dataset(split=self._split, read_config=in_order)
-        texts = examples.map(lambda example: example[self._feature]).batch(256)
-        number = 0
+        data = self._builder.as_dataset(split=self._split, read_config=in_order)
+        if only:
+            batches = data.map(lambda example: {name: example[name] for name in only}).batch(256)
+            examples = (
+                dict(zip(batch, values, strict=True))
+                for batch in batches.as_numpy_iterator()
+                for values in zip(*batch.values(), strict=True)
+            )
+        else:
+            examples = self._tfds.as_numpy(data)
+        features, where = self._builder.info.features, self._pattern
         try:
-            for batch in texts.as_numpy_iterator():
-                for text in batch:
-                    number += 1
-                    yield [text.decode()]
+            for number, example in enumerate(examples, 1):
+                where = f"{self._pattern}, example {number}"
+                yield Record(where, {k: self._plain(x, features[k]) for k, x in example.items()})
         except UnicodeDecodeError:
-            raise UserError(f"{self._pattern}, example {number}: this is not UTF-8.") from None
+            raise UserError(f"{where}: this is not UTF-8.") from None
         except files.STORAGE_ERRORS as error:
             raise UserError(f"Cannot read {self._pattern}: {files.reason(error)}.") from error

@@ -13,8 +13,12 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log, progress_bar
 from mtf_lib.data import corpus
 from mtf_lib.data.corpus import Corpus, Shard, shard_path
+from mtf_lib.data.examples import Pair
+from mtf_lib.data.labels import Labels
+from mtf_lib.data.saved_vocabulary import save_vocabulary
 from mtf_lib.data.sources import Source
 from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.models.form import UNSCORED, Form, Kind
 
 SHARD_CHARACTERS = 2**24
 # Each text costs memory of its own, however short it is.
@@ -24,18 +28,34 @@ _ORIGIN = "origin.json"
 
 @dataclass
 class _ShardText:
-    """The texts of one shard. None stands where a document ends."""
+    """The texts of one shard, or their ids. None stands where a document ends."""
 
-    parts: list[str | None] = field(default_factory=list)
+    parts: list[str | np.ndarray | None] = field(default_factory=list)
     weight: int = 0
     empty_documents: int = 0
+    pairs: bool = False
+
+    def add_pair(self, pair: Pair, labels: Labels | None) -> None:
+        if labels:
+            ids, classes = labels.aligned(pair)
+            self.parts += [ids, None, classes - UNSCORED, None]
+        else:
+            self.parts += [pair.inputs, None, pair.targets, None]
+        self.weight += len(pair.inputs) + len(pair.targets) + 2 * _TEXT_OVERHEAD
+        self.pairs = True
 
 
-def _cut(source: Source) -> Iterator[_ShardText]:
+def _cut(source: Source, labels: Labels | None) -> Iterator[_ShardText]:
     shard = _ShardText()
-    for document in source.documents():
+    for example in source.alike_examples():
+        if isinstance(example, Pair):
+            if shard.weight >= SHARD_CHARACTERS:
+                yield shard
+                shard = _ShardText()
+            shard.add_pair(example, labels)
+            continue
         empty = True
-        for block in filter(None, document):
+        for block in filter(None, example):
             if shard.weight >= SHARD_CHARACTERS:
                 yield shard
                 shard = _ShardText()
@@ -54,9 +74,15 @@ def _cut(source: Source) -> Iterator[_ShardText]:
 def _write_shard(
     folder: str, number: int, text: _ShardText, vocabulary: Vocabulary, threads: int
 ) -> Shard:
-    encoded = iter(vocabulary.encode_all(list(filter(None, text.parts)), threads))
+    texts = [part for part in text.parts if isinstance(part, str)]
+    encoded = vocabulary.encode_all(texts, threads)
+    unknown = sum(int(np.count_nonzero(ids == vocabulary.unknown_id)) for ids in encoded)
+    in_turn = iter(encoded)
     eos = np.array([vocabulary.eos_id], np.int32)
-    parts = [eos if part is None else next(encoded) for part in text.parts]
+    parts = [
+        eos if part is None else next(in_turn) if isinstance(part, str) else part
+        for part in text.parts
+    ]
     ends = np.cumsum([len(part) for part in parts])[[part is eos for part in parts]]
     tokens = np.concatenate(parts).astype(corpus.token_dtype(vocabulary))
 
@@ -64,23 +90,34 @@ def _write_shard(
     for kind, values in ("tokens", tokens), ("ends", ends.astype(corpus.END_DTYPE)):
         digest.update(content := values.tobytes())
         files.write_atomically(shard_path(folder, number, kind), content)
-    unknown = int(np.count_nonzero(tokens == vocabulary.unknown_id))
     shard = Shard(len(tokens), len(ends), unknown, text.empty_documents, digest.hexdigest()[:32])
     stored.write_record(shard_path(folder, number, "json"), corpus.FORMAT_VERSION, asdict(shard))
     return shard
 
 
-def _origin(source: Source, vocabulary: Vocabulary) -> str:
-    facts = (corpus.FORMAT_VERSION, SHARD_CHARACTERS, source.identity, vocabulary.fingerprint)
+def _origin(source: Source, vocabulary: Vocabulary, *more: object) -> str:
+    facts = (
+        corpus.FORMAT_VERSION,
+        SHARD_CHARACTERS,
+        source.identity,
+        vocabulary.fingerprint,
+        *more,
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def tokenize(source: Source, vocabulary: Vocabulary, folder: str, threads: int = 0) -> None:
+def tokenize(
+    source: Source,
+    vocabulary: Vocabulary,
+    folder: str,
+    threads: int = 0,
+    labels: Labels | None = None,
+) -> None:
     """Writes the corpus to `folder`, on all cores by default. Finished shards are kept."""
     log.info("Tokenizing %s", source.name)
     shards, kept = [], 0
     with progress_bar("Tokenizing", unit=" tokens", unit_scale=True) as bar:
-        for number, text in enumerate(_cut(source)):
+        for number, text in enumerate(_cut(source, labels)):
             record = stored.read_record(shard_path(folder, number, "json"), corpus.FORMAT_VERSION)
             kept += record is not None
             shards.append(
@@ -91,12 +128,20 @@ def tokenize(source: Source, vocabulary: Vocabulary, folder: str, threads: int =
             bar.update(shards[-1].tokens)
     if kept:
         log.info("Kept %d of the %d shards from an earlier attempt", kept, len(shards))
-    corpus.write_manifest(folder, vocabulary, shards)
+    corpus.write_manifest(folder, vocabulary, shards, text.pairs)
 
 
-def cached_corpus(source: Source, vocabulary: Vocabulary) -> Corpus:
-    key = _origin(source, vocabulary)
-    folder = cached("corpora", key, lambda draft: tokenize(source, vocabulary, str(draft)))
+def cached_corpus(source: Source, vocabulary: Vocabulary, form: Form | None = None) -> Corpus:
+    """For an encoder, a pair's target is stored as its classes, counted from UNSCORED."""
+    key, labels = _origin(source, vocabulary), None
+    if form and form.kind is Kind.LABELLED:
+        key, labels = (
+            _origin(source, vocabulary, form.labels, form.label_each),
+            Labels(form, vocabulary),
+        )
+    folder = cached(
+        "corpora", key, lambda draft: tokenize(source, vocabulary, str(draft), 0, labels)
+    )
     return Corpus(str(folder), vocabulary, source.name)
 
 
@@ -119,6 +164,6 @@ def prepare(source: Source, vocabulary: Vocabulary, folder: str, threads: int = 
             "Delete it, or choose another folder."
         )
     if not files.gfile.exists(f"{folder}/{corpus.MANIFEST}"):
-        vocabulary.save(folder)
+        save_vocabulary(vocabulary, folder)
         tokenize(source, vocabulary, folder, threads)
     return Corpus(folder, vocabulary, source.name)

@@ -1,17 +1,17 @@
 """Turning text into token ids and back."""
 
 import hashlib
+import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import sentencepiece
 
-from mtf_lib.core import files, stored
+from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
-
-FORMAT_VERSION = 1
-_RECORD, _MODEL = "vocab.json", "vocab.model"
 
 
 class Vocabulary(ABC):
@@ -25,6 +25,24 @@ class Vocabulary(ABC):
     # Never a target, so never sampled.
     control_ids: tuple[int, ...] = (0,)
     model = b""
+    # Whether a language model reads `start_id` before a prompt that is not empty.
+    adds_start = True
+    # The ids of <extra_id_0>, <extra_id_1>, ...
+    sentinels: tuple[int, ...] = ()
+
+    @property
+    def plain(self) -> "Vocabulary":
+        """Without what `extended` has added."""
+        return self
+
+    @property
+    def usable(self) -> int:
+        """Ids from here up stand for no text."""
+        return self.size
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return (self.eos_id,)
 
     @abstractmethod
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]: ...
@@ -46,10 +64,10 @@ class Vocabulary(ABC):
         digest = f", {hashlib.sha256(self.model).hexdigest()[:16]}" if self.model else ""
         return f"{self.kind} ({self.size} ids{digest})"
 
-    def save(self, folder: str) -> None:
-        if self.model:
-            files.write_atomically(f"{folder}/{_MODEL}", self.model)
-        stored.write_record(f"{folder}/{_RECORD}", FORMAT_VERSION, {"kind": self.kind})
+    @property
+    def record(self) -> dict[str, Any]:
+        """What is saved beside `model`."""
+        return {"kind": self.kind}
 
 
 class ByteVocabulary(Vocabulary):
@@ -101,15 +119,55 @@ class SentencePieceVocabulary(Vocabulary):
         return self._pieces.decode(list(ids)) if len(ids) else ""
 
 
-def has_saved_vocabulary(folder: str) -> bool:
-    return files.gfile.exists(f"{folder}/{_RECORD}")
+def sentinel_name(number: int) -> str:
+    return f"<extra_id_{number}>"
 
 
-def saved_vocabulary(folder: str) -> Vocabulary:
-    """The vocabulary that `Vocabulary.save` put in `folder`."""
-    record = stored.read_record(f"{folder}/{_RECORD}", FORMAT_VERSION)
-    if record is None:
-        raise UserError(f"{folder} has lost its vocabulary, {_RECORD}.")
-    if record.get("kind") == ByteVocabulary.kind:
-        return ByteVocabulary()
-    return SentencePieceVocabulary.read(f"{folder}/{_MODEL}")
+class _Extended(Vocabulary):
+    def __init__(self, plain: Vocabulary, extra_ids: int, size: int) -> None:
+        self._plain, self.size = plain, size
+        self.kind, self.model, self.unknown_id = plain.kind, plain.model, plain.unknown_id
+        self.start_id, self.eos_id, self.control_ids = (
+            plain.start_id,
+            plain.eos_id,
+            plain.control_ids,
+        )
+        self.sentinels = tuple(reversed(range(plain.size, plain.size + extra_ids)))
+        self._by_name = {sentinel_name(n): token for n, token in enumerate(self.sentinels)}
+
+    @property
+    def plain(self) -> Vocabulary:
+        return self._plain
+
+    @property
+    def usable(self) -> int:
+        return self._plain.size + len(self.sentinels)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return super().record | {"extra_ids": len(self.sentinels), "size": self.size}
+
+    def _with_sentinels(self, text: str) -> np.ndarray:
+        parts = re.split(r"(<extra_id_\d+>)", text)
+        ids = ([self._by_name[x]] if x in self._by_name else self._plain.encode(x) for x in parts)
+        return np.fromiter(itertools.chain.from_iterable(ids), np.int32)
+
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        encoded = zip(texts, self._plain.encode_all(texts, threads), strict=True)
+        return [
+            self._with_sentinels(text) if "<extra_id_" in text else ids for text, ids in encoded
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(
+            self._plain.decode(list(run))
+            if is_plain
+            else "".join(sentinel_name(self.usable - 1 - i) for i in run)
+            for is_plain, run in itertools.groupby(ids, lambda token: token < self._plain.size)
+        )
+
+
+def extended(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:
+    """With sentinels after its own ids, the first one highest, and then unused ids up to `size`."""
+    size = max(size, plain.size + extra_ids)
+    return plain if size == plain.size else _Extended(plain, extra_ids, size)

@@ -1,12 +1,12 @@
 """Choosing the next token from logits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.errors import UserError, check_count, check_number
 from mtf_lib.core.random import RandomStream
+from mtf_lib.decoding.rules import TokenRules, whole_logits
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,13 @@ class Sampling:
         cut_off = tf.reduce_min(tf.where(needed, best, tf.float32.max), -1, keepdims=True)
         return tf.where(scores >= cut_off, scores, tf.float32.min)
 
-    def choose(
-        self, logits: mtf.Tensor, vocab_size: int, banned: Sequence[int], random: RandomStream
-    ) -> mtf.Tensor:
-        """An id for each row: below `vocab_size`, and not one of `banned`."""
-        # One row of logits is small, and a whole one makes every choice exact.
-        logits = mtf.cast(mtf.rename_dimension(logits, "vocab", "_whole_vocab"), tf.float32)
+    def choose(self, logits: mtf.Tensor, rules: TokenRules, random: RandomStream) -> mtf.Tensor:
+        """An id for each row."""
+        logits = whole_logits(logits)
         vocab = logits.shape[-1]
 
         def best(part: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
-            ids = tf.range(vocab.size)
-            allowed = ids < vocab_size
-            for token in banned:
-                allowed &= tf.not_equal(ids, token)
+            allowed = rules.allowed(vocab.size)
             if noise is None:
                 return tf.argmax(tf.where(allowed, part, tf.float32.min), -1, tf.int32)
             peak = tf.reduce_max(tf.where(allowed, part, tf.float32.min), -1, keepdims=True)

@@ -1,48 +1,124 @@
-"""The loss over a whole data set."""
+"""Metrics over a whole data set."""
 
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from mtf_lib.core.progress import progress_bar
+from mtf_lib.core.step import Step
+from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.rows import Rows
+from mtf_lib.data.settings import Data
+from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.reader import Generative
 from mtf_lib.jobs.pace import Pace
+from mtf_lib.jobs.requests import Generation
+from mtf_lib.jobs.sampling import Sampler
 from mtf_lib.jobs.steps import evaluation_step
-from mtf_lib.models.language_model import LanguageModel
-from mtf_lib.runners.base import Runner
+from mtf_lib.models.transformer import Transformer
+from mtf_lib.runners.base import Arrays, Runner
+
+
+class _GivenUp(Exception):
+    pass
+
+
+def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]]:
+    """Runs a step over every row in order, and gives the outputs of a few batches at a time."""
+    pace, batch_size = Pace(runner.hosts, step.name), step.inputs["targets"].shape[0].size
+    batches, left = (
+        rows.once(batch_size, runner.local_rows(batch_size)),
+        math.ceil(len(rows) / batch_size),
+    )
+    with (
+        runner.running(step, batches) as advance,
+        progress_bar(step.name.capitalize(), total=left, unit=" batches", leave=False) as bar,
+    ):
+        while left:
+            outputs = pace.advance(advance, left)
+            left -= len(outputs)
+            bar.update(len(outputs))
+            yield outputs
+
+
+def _means(sums: dict[str, float]) -> dict[str, Any]:
+    tokens = max(sums["tokens"], 1)
+    loss = sums["nats"] / tokens
+    return {
+        "loss": loss,
+        "tokens": int(sums["tokens"]),
+        "perplexity": math.inf if loss > 700 else math.exp(loss),
+        "accuracy": sums["right_tokens"] / tokens,
+        "top_5_accuracy": sums["top_5_tokens"] / tokens,
+        "sequence_accuracy": sums["right_sequences"] / max(sums["sequences"], 1),
+    }
 
 
 class Evaluator:
-    """Evaluates whatever weights the runner holds."""
+    """Evaluates whatever weights the runner holds. With a `generation`, it also decodes pairs."""
 
-    def __init__(self, runner: Runner, model: LanguageModel, rows: Rows, batch_size: int) -> None:
-        self._runner, self.rows = runner, rows
-        self._batch_size = runner.placement.round_up("batch", batch_size)
-        self.step = evaluation_step(model, runner.placement, self._batch_size, rows.length)
-        runner.placement.check_names(self.step.graph.dimension_names)
+    def __init__(
+        self,
+        runner: Runner,
+        model: Transformer,
+        vocabulary: Vocabulary,
+        data: Data,
+        rows: Rows,
+        generation: Generation | None = None,
+    ) -> None:
+        self._runner, self._vocabulary, self.rows = runner, vocabulary, rows
+        placement, self._sampler = runner.placement, None
+        batch_size = placement.round_up("batch", data.batch_size)
+        self.step = evaluation_step(
+            model, placement, batch_size, data.sequence_length, data.target_length
+        )
+        placement.check_names(self.step.graph.dimension_names)
         runner.hosts.check_alike({"evaluation data": rows.fingerprint})
+        if generation and isinstance(model, Generative):
+            greedy = replace(
+                generation, strategy=generation.strategy or Sampling(0), truncate=data.truncate
+            )
+            self._sampler = Sampler(runner, model, vocabulary, greedy, batch_size)
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
-        """The figures, or none at all if `give_up` ends it early."""
-        runner, pace = self._runner, Pace(self._runner.hosts, "evaluation")
-        batches = self.rows.once(self._batch_size, runner.local_rows(self._batch_size))
-        left = math.ceil(len(self.rows) / self._batch_size)
-        nats, tokens = 0.0, 0
-        with (
-            runner.running(self.step, batches) as advance,
-            progress_bar("Evaluating", total=left, unit=" batches", leave=False) as bar,
-        ):
-            while left:
-                outputs = pace.advance(advance, left)
-                nats = sum((float(output["nats"]) for output in outputs), nats)
-                tokens += sum(int(output["tokens"]) for output in outputs)
-                left -= len(outputs)
-                bar.update(len(outputs))
-                if left and give_up():
-                    return {}
-        loss = nats / tokens
-        return {
-            "loss": loss,
-            "tokens": tokens,
-            "perplexity": math.inf if loss > 700 else math.exp(loss),
-        }
+        """The figures, or none at all if `give_up` ends it early.
+
+        Each task of a mixture has its own too, as `name/figure`.
+        """
+
+        def go_on() -> None:
+            if give_up():
+                raise _GivenUp
+
+        totals: dict[str, float] = collections.defaultdict(float)
+        by_task: dict[str, Any] = {}
+        try:
+            for name, rows in self.rows.parts.items():
+                sums = self._sums(rows, go_on)
+                totals |= {key: totals[key] + value for key, value in sums.items()}
+                figures = _means(sums) | self._decoded(rows, go_on)
+                by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
+        except _GivenUp:
+            return {}
+        return _means(totals) | by_task
+
+    def _sums(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
+        sums = dict.fromkeys(self.step.outputs, 0.0)
+        for outputs in outputs_for(self._runner, self.step, rows):
+            for name in sums:
+                sums[name] = sum((float(output[name]) for output in outputs), sums[name])
+            go_on()
+        return sums
+
+    def _decoded(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
+        if self._sampler is None or not isinstance(rows, PairRows):
+            return {}
+        from mtf_lib.jobs.text_metrics import compare_texts  # Its libraries load slowly.
+
+        pairs = list(rows.pairs())
+        done = self._sampler.decode([pair.inputs for pair in pairs], 0, after_a_batch=go_on)
+        outputs = [request.candidates()[0].text for request in done]
+        return compare_texts(outputs, [pair.targets for pair in pairs], self._vocabulary)

@@ -11,6 +11,7 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log
 from mtf_lib.core.step import Variable
 from mtf_lib.core.stored import DamagedError
+from mtf_lib.core.variables import TRAINING_ONLY
 from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.optim.guard import USUAL_NORM
@@ -26,6 +27,7 @@ class Source:
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[str, Index], np.ndarray]
     fresh: Collection[str] = ()
+    advice: str = "A new model needs a new --model_dir."
 
 
 View = Callable[[Checkpoint, Mapping[str, Variable]], Source]
@@ -33,14 +35,22 @@ View = Callable[[Checkpoint, Mapping[str, Variable]], Source]
 
 def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
     """Skipping spikes may be turned on or off in the middle of a run."""
+    if checkpoint.step == 0:  # An imported model has no optimizer, and at this step needs none.
+        shapes = {k: x for k, x in checkpoint.shapes.items() if not is_optimizer_state(k)}
+        return Source(shapes, checkpoint.read, set(filter(is_optimizer_state, variables)))
     shapes = checkpoint.shapes
     if USUAL_NORM not in variables:
         shapes.pop(USUAL_NORM, None)
     return Source(shapes, checkpoint.read, {USUAL_NORM} & variables.keys() - shapes.keys())
 
 
-def weights_only(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> Source:
-    shapes = {name: x for name, x in checkpoint.shapes.items() if not is_optimizer_state(name)}
+def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
+    shapes = {
+        name: shape
+        for name, shape in checkpoint.shapes.items()
+        if name in variables
+        or not (is_optimizer_state(name) or name.startswith(f"{TRAINING_ONLY}/"))
+    }
     return Source(shapes, checkpoint.read)
 
 
@@ -70,8 +80,20 @@ def _check_shapes(checkpoint: Checkpoint, source: Source, wanted: Mapping[str, V
         more = f"; and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
         raise UserError(
             f"The checkpoint {checkpoint.folder} does not fit this configuration: "
-            f"{'; '.join(found[:_LISTED])}{more}. A new model needs a new --model_dir."
+            f"{'; '.join(found[:_LISTED])}{more}. {source.advice}"
         )
+
+
+def fitting_source(
+    checkpoint: Checkpoint,
+    variables: Mapping[str, Variable],
+    vocabulary: Vocabulary,
+    view: View = weights_only,
+) -> Source:
+    _check_vocabulary(checkpoint, vocabulary)
+    source = view(checkpoint, variables)
+    _check_shapes(checkpoint, source, {k: x for k, x in variables.items() if k not in source.fresh})
+    return source
 
 
 def restore_first(
@@ -85,12 +107,9 @@ def restore_first(
     for checkpoint in choices:
         damage = None
         try:
-            _check_vocabulary(checkpoint, vocabulary)
-            source = view(checkpoint, variables)
-            wanted = {name: x for name, x in variables.items() if name not in source.fresh}
-            _check_shapes(checkpoint, source, wanted)
+            source = fitting_source(checkpoint, variables, vocabulary, view)
             log.info("Restoring %s", checkpoint.folder)
-            runner.restore(list(wanted.values()), source.read)
+            runner.restore([x for k, x in variables.items() if k not in source.fresh], source.read)
         except DamagedError as error:
             damage = str(error)
         damage = next(filter(None, runner.hosts.exchange("restore", damage)), None)

@@ -9,6 +9,7 @@ from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.lease import Lease
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
+from mtf_lib.data.saved_vocabulary import save_vocabulary
 from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.jobs.metrics_log import MetricsLog
 
@@ -44,7 +45,7 @@ class RunFolder:
         if self._hosts.leads:
             self._config = config
             if resumed_step is None:
-                vocabulary.save(self.path)
+                save_vocabulary(vocabulary, self.path)
                 self.save_config()
             self._metrics = MetricsLog(self.path, resumed_step or 0)
 

@@ -1,60 +1,32 @@
-"""Continuing prompts: batching them by length, and reading on past the model's window."""
+"""Decoding a stream of prompts, in batches of like length."""
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 
 import numpy as np
-from tqdm import tqdm
 
-from mtf_lib.core.errors import UserError, check_choice, check_count
 from mtf_lib.core.progress import log, progress_bar
 from mtf_lib.core.step import Step, Variable
 from mtf_lib.data.vocabulary import Vocabulary
-from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.generation import GenerationShape, generation_step
-from mtf_lib.jobs.steps import evaluation_step
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.decoding.rules import GenerationShape
+from mtf_lib.decoding.steps import check_decodes, decoding_step
+from mtf_lib.jobs.requests import Generation, Request, request_class, token_rules
+from mtf_lib.jobs.steps import model_variables
+from mtf_lib.models.form import Kind
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.base import Arrays, Runner
 
-MAX_NEW_TOKENS = 2**20
-_SHORTEST_SHAPE = 64
+_SHORTEST_SHAPE = 32
 _BATCHES_SORTED_TOGETHER = 64
 
 
-def _power_of_two(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-@dataclass(frozen=True)
-class Generation:
-    """What to generate.
-
-    Attributes:
-        truncate: Which end of a prompt to cut if the model cannot read it all: 'start' or
-            'end'. With 'error' such a prompt is refused.
-    """
-
-    max_new_tokens: int = 128
-    sampling: Sampling = Sampling()
-    truncate: str = "start"
-
-    def __post_init__(self) -> None:
-        check_count("max_new_tokens", self.max_new_tokens, least=0, most=MAX_NEW_TOKENS)
-        check_choice("truncate", self.truncate, ["start", "end", "error"])
-
-
-@dataclass
-class _Row:
-    number: int
-    prompt: list[int]
-    wanted: int
-    new: list[int] = field(default_factory=list)
-
-
 class Sampler:
-    """Samples from whatever weights the runner holds.
+    """Decodes with whatever weights the runner holds.
 
     A prompt's result depends on the seed and on its number, never on the others in its batch.
     """
@@ -62,127 +34,155 @@ class Sampler:
     def __init__(
         self,
         runner: Runner,
-        model: LanguageModel,
+        model: Transformer,
         vocabulary: Vocabulary,
         generation: Generation,
         batch_size: int,
     ) -> None:
         self._runner, self._model, self._vocabulary = runner, model, vocabulary
-        self._generation, self._batch_size = generation, batch_size
+        self._generation, self._batch_size = generation.for_model(model), batch_size
+        assert self._generation.strategy
+        self._strategy = self._generation.strategy
+        check_decodes(model, self._strategy)
         self._steps: dict[GenerationShape, Step] = {}
 
     @property
     def variables(self) -> Mapping[str, Variable]:
-        placement = self._runner.placement
-        rows, length = placement.ways("batch"), placement.ways("length")
-        step = evaluation_step(self._model, placement, rows, length)
-        placement.check_names(step.graph.dimension_names)
-        return step.variables
+        return model_variables(self._model, self._runner.placement)
 
-    def __call__(self, prompts: Sequence[str], seed: int) -> Iterator[str]:
-        """The continuation of each prompt, in order."""
-        digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
-        self._runner.hosts.check_alike({"prompts": digest, "seed": seed})
-        rows = (self._row(number, prompt) for number, prompt in enumerate(prompts))
-        size = self._batch_size * _BATCHES_SORTED_TOGETHER
-        height = min(self._batch_size, _power_of_two(len(prompts)))
-        height = self._runner.placement.round_up("batch", height)
-        cut = 0
-        with progress_bar("Sampling", total=len(prompts), unit=" prompts", leave=False) as bar:
-            while chunk := list(itertools.islice(rows, size)):
-                cut += sum(map(self._cut_prompt, chunk))
-                while unfinished := [row for row in chunk if row.wanted]:
-                    self._extend(unfinished, height, seed, bar)
-                for row in chunk:
-                    yield self._vocabulary.continuation(row.prompt, row.new)
+    def __call__(self, prompts: Iterable[str], seed: int) -> Iterator[str]:
+        """The best output for each prompt, in order."""
+        return (request.candidates()[0].text for request in self.decode(prompts, seed))
+
+    def decode(
+        self,
+        prompts: Iterable[str],
+        seed: int,
+        total: int | None = None,
+        after_a_batch: Callable[[], None] = lambda: None,
+        first_number: int = 0,
+    ) -> Iterator[Request]:
+        """Each prompt's request, once it is done, in order. `total` is how many there are."""
+        total = len(prompts) if isinstance(prompts, Sized) else total
+        requests = itertools.starmap(self._request, enumerate(prompts, first_number))
+        cut = unfinished = height = 0
+        with progress_bar("Decoding", total=total, unit=" prompts", leave=False) as bar:
+            while chunk := self._next_chunk(requests, seed):
+                height = height or self._height(len(chunk))
+                while waiting := [request for request in chunk if request.wanted]:
+                    for batch in self._extend(waiting, height, seed):
+                        bar.update(sum(not request.wanted for request in batch))
+                        after_a_batch()
+                cut += sum(request.cut for request in chunk)
+                unfinished += sum(request.unfinished for request in chunk)
+                yield from chunk
         if cut:
             log.warning(
                 "Cut the %s of %d prompt(s) to fit the model's %d tokens. See --truncate.",
-                self._generation.truncate,
-                cut,
-                self._model.max_length,
+                *(self._generation.truncate, cut, self._model.max_length),
+            )
+        if unfinished and self._model.form.kind is not Kind.CONTINUED:
+            log.warning(
+                "%d output(s) reached the limit before their end. See --max_new_tokens.", unfinished
             )
 
-    def _row(self, number: int, prompt: str) -> _Row:
-        return _Row(number, self._vocabulary.encode(prompt), self._generation.max_new_tokens)
+    def _request(self, number: int, text: str) -> Request:
+        make = request_class(self._model, self._generation)
+        return make(number, text, self._model, self._vocabulary, self._generation)
 
-    def _kept(self, row: _Row) -> int:
-        """How many tokens of a text that is too long to read, leaving room for new ones."""
-        room = self._model.max_length
-        return max(room // 2, room - max(row.wanted, 1))
+    def _next_chunk(self, requests: Iterator[Request], seed: int) -> list[Request]:
+        chunk = list(itertools.islice(requests, self._batch_size * _BATCHES_SORTED_TOGETHER))
+        digest = hashlib.sha256(repr([request.text for request in chunk]).encode()).hexdigest()
+        self._runner.hosts.check_alike({"prompts": digest, "seed": seed})
+        return chunk
 
-    def _cut_prompt(self, row: _Row) -> bool:
-        if len(row.prompt) < self._model.max_length:
-            return False
-        if self._generation.truncate == "error":
-            raise UserError(
-                f"Prompt {row.number + 1} has {len(row.prompt)} tokens, and the model reads at "
-                f"most {self._model.max_length - 1}."
-            )
-        if self._generation.truncate == "end":
-            row.prompt = row.prompt[: self._kept(row)]
-        return True
+    def _height(self, prompts: int) -> int:
+        return self._runner.placement.round_up(
+            "batch", min(self._batch_size, power_of_two(prompts))
+        )
 
-    def _window(self, row: _Row) -> list[int]:
-        room = self._model.max_length
-        text = row.prompt[-room:] + row.new[-room:]
-        if len(text) >= room:
-            text = text[len(text) - self._kept(row) :]
-        return [self._vocabulary.start_id, *text]
-
-    def _budget(self, row: _Row) -> int:
-        return min(row.wanted, self._model.max_length + 1 - len(self._window(row)))
-
-    def _shape(self, rows: Sequence[_Row], height: int) -> GenerationShape:
+    def _shape(self, batch: Sequence[Request], height: int) -> GenerationShape:
         """Rounded up, so that few shapes are compiled."""
+        most = self._model.max_length
 
-        def rounded(size: int) -> int:
-            return min(_power_of_two(max(size, _SHORTEST_SHAPE)), self._model.max_length)
+        def rounded(sizes: Iterable[int]) -> int:
+            return min(power_of_two(max(_SHORTEST_SHAPE, *sizes)), most)
 
-        longest = max(len(self._window(row)) for row in rows)
-        return GenerationShape(height, rounded(longest), rounded(max(map(self._budget, rows))))
+        length = rounded(len(request.window()) for request in batch)
+        new_tokens = min(
+            rounded(request.budget() for request in batch), self._generation.max_new_tokens or most
+        )
+        return GenerationShape(
+            height, most if self._model.depends_on_padding else length, new_tokens
+        )
 
-    def _inputs(self, rows: Sequence[_Row], shape: GenerationShape, seed: int) -> Arrays:
+    def _inputs(self, batch: Sequence[Request], shape: GenerationShape, seed: int) -> Arrays:
         prompts = np.zeros((shape.rows, shape.prompt_length), np.int32)
         columns = np.zeros((4, shape.rows), np.int32)
-        for place, row in enumerate(rows):
-            window = self._window(row)
+        for place, request in enumerate(batch):
+            window = request.window()
             padding = shape.prompt_length - len(window)
             prompts[place, padding:] = window
-            columns[:, place] = padding, self._budget(row), row.number, len(row.new)
+            columns[:, place] = padding, request.budget(), request.number, request.generated
         named = zip(("padding", "budget", "example", "generated"), columns, strict=True)
         return {"prompts": prompts, "seed": np.asarray(seed), **dict(named)}
 
     def _step(self, shape: GenerationShape) -> Step:
         if shape not in self._steps:
-            eos_id, banned = self._vocabulary.eos_id, self._vocabulary.control_ids
-            self._steps[shape] = generation_step(
-                self._model,
-                self._runner.placement,
-                shape,
-                self._generation.sampling,
-                eos_id,
-                banned,
-            )
+            placement, rules = self._runner.placement, token_rules(self._vocabulary)
+            self._steps[shape] = decoding_step(self._model, placement, shape, self._strategy, rules)
         return self._steps[shape]
 
-    def _extend(self, rows: list[_Row], height: int, seed: int, bar: tqdm) -> None:
-        """Generates for each row until it ends, or fills the model's window."""
-        rows.sort(key=lambda row: len(self._window(row)))
-        by_shape: dict[GenerationShape, list[list[_Row]]] = {}
-        for first in range(0, len(rows), height):
-            batch = rows[first : first + height]
+    def _outputs(self, step: Step, inputs: Sequence[Arrays]) -> Iterator[Arrays]:
+        with self._runner.running(step, inputs) as advance:
+            for _ in inputs:
+                with self._runner.hosts.deadline("decoding"):
+                    (output,) = advance(1)
+                yield output
+
+    def _extend(
+        self, requests: list[Request], height: int, seed: int
+    ) -> Iterator[Sequence[Request]]:
+        """Generates for each request until it ends, or fills the model's window."""
+        requests.sort(key=lambda request: len(request.window()))
+        by_shape: dict[GenerationShape, list[list[Request]]] = {}
+        for first in range(0, len(requests), height):
+            batch = requests[first : first + height]
             by_shape.setdefault(self._shape(batch, height), []).append(batch)
         for shape, batches in by_shape.items():
             inputs = [self._inputs(batch, shape, seed) for batch in batches]
-            with self._runner.running(self._step(shape), inputs) as advance:
-                for batch in batches:
-                    with self._runner.hosts.deadline("sampling"):
-                        (output,) = advance(1)
-                    for row, ids, count in zip(
-                        batch, output["tokens"], output["count"], strict=False
-                    ):
-                        ended = ids[count - 1] == self._vocabulary.eos_id
-                        row.new += ids[: count - ended].tolist()
-                        row.wanted = 0 if ended else row.wanted - int(count)
-                    bar.update(sum(not row.wanted for row in batch))
+            for batch, output in zip(
+                batches, self._outputs(self._step(shape), inputs), strict=True
+            ):
+                for place, request in enumerate(batch):
+                    request.take({name: value[place] for name, value in output.items()})
+                yield batch
+
+
+class SteadySampler(Sampler):
+    """For prompts that come a few at a time. It keeps one step ready to run.
+
+    Only a prompt that needs more room than `make_ready` gave it makes a new one.
+    """
+
+    _ready = GenerationShape(0, 0, 0)
+
+    def make_ready(self, prompt_length: int) -> None:
+        """Compiles and loads the step, by running it on nothing."""
+        most = self._model.max_length
+        length = most if self._model.depends_on_padding else min(prompt_length, most)
+        new_tokens = self._generation.new_tokens(self._model.form.kind, length)
+        self._ready = GenerationShape(self._height(0), length, min(max(new_tokens, 1), most))
+        self._runner.call(self._step(self._ready), self._inputs([], self._ready, 0))
+
+    def _height(self, prompts: int) -> int:
+        return self._runner.placement.round_up("batch", self._batch_size)
+
+    def _shape(self, batch: Sequence[Request], height: int) -> GenerationShape:
+        longest = max(len(request.window()) for request in batch)
+        if longest > self._ready.prompt_length:
+            self.make_ready(power_of_two(longest))
+        return self._ready
+
+    def _outputs(self, step: Step, inputs: Sequence[Arrays]) -> Iterator[Arrays]:
+        return (self._runner.call(step, batch) for batch in inputs)

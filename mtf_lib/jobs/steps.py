@@ -1,15 +1,17 @@
-"""What one step of training, and one of evaluation, computes."""
+"""What one step of training, of evaluation and of scoring computes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_number, check_part
+from mtf_lib.core.errors import UserError, check_number, check_part
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.step import Step, StepGraph, building
-from mtf_lib.data.rows import FEATURES
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.core.rows import add_rows
+from mtf_lib.core.step import Step, StepGraph, Variable, building
+from mtf_lib.core.variables import matching
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.base import Clock, Optimizer, apply_gradients, clip, global_norm
 from mtf_lib.optim.guard import SkipSteps
@@ -23,12 +25,14 @@ class Update:
     Attributes:
         clip_norm: Scale the gradients down to this global norm. None for no limit.
         skip: Pass over bad steps. Without it, a non-finite one ends the run.
+        frozen: Patterns, such as 'encoder/*', of the variables that stay as they are.
     """
 
     optimizer: Optimizer = Adafactor()
     schedule: Schedule = Schedule()
     clip_norm: float | None = None
     skip: SkipSteps | None = None
+    frozen: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_part("Update.optimizer", self.optimizer, "change")
@@ -37,20 +41,34 @@ class Update:
         check_number("Update.clip_norm", self.clip_norm or 0)
 
 
-def _batch(graph: StepGraph, rows: int, length: int) -> dict[str, mtf.Tensor]:
-    dims = [mtf.Dimension("batch", rows), mtf.Dimension("length", length)]
-    return {name: graph.input(name, dims) for name in FEATURES}
+def _batch(
+    graph: StepGraph, model: Transformer, rows: int, length: int, target_length: int | None
+) -> dict[str, mtf.Tensor]:
+    return {
+        name: graph.input(name, [mtf.Dimension("batch", rows), mtf.Dimension("length", size)])
+        for name, size in model.form.lengths(length, target_length).items()
+    }
 
 
 def training_step(
-    model: LanguageModel, update: Update, placement: Placement, rows: int, length: int
+    model: Transformer,
+    update: Update,
+    placement: Placement,
+    rows: int,
+    length: int,
+    target_length: int | None = None,
 ) -> Step:
     """Takes a batch, `seed`, `step` (the updates so far) and `total_steps`."""
     with building(placement) as graph:
         seed, step, total = (graph.input(name) for name in ("seed", "step", "total_steps"))
-        loss = model.loss(_batch(graph, rows, length), RandomStream(seed, step))
+        loss = model.loss(
+            _batch(graph, model, rows, length, target_length), RandomStream(seed, step)
+        )
 
-        weights = graph.trainable_variables
+        frozen = matching("--freeze", update.frozen, [x.name for x in graph.all_variables])
+        weights = [weight for weight in graph.trainable_variables if weight.name not in frozen]
+        if not weights:
+            raise UserError("--freeze leaves no weight to train.")
         found = mtf.gradients([loss.objective], [weight.value for weight in weights])
         gradients = {w: g for w, g in zip(weights, found, strict=True) if g is not None}
         norm = global_norm(gradients)
@@ -60,7 +78,7 @@ def training_step(
         step, total = mtf.cast(step, tf.float32), mtf.cast(total, tf.float32)
         clock = Clock(step, ops.elementwise(update.schedule, step, total))
         updates = apply_gradients(update.optimizer, gradients, clock)
-        updates |= loss.report.updates
+        updates |= {name: x for name, x in loss.report.updates.items() if name not in frozen}
 
         outputs = {"nats": loss.nats, "tokens": loss.tokens}
         outputs |= {"gradient_norm": norm, "learning_rate": clock.learning_rate}
@@ -70,7 +88,75 @@ def training_step(
         return graph.finish("training", outputs, updates)
 
 
-def evaluation_step(model: LanguageModel, placement: Placement, rows: int, length: int) -> Step:
+def _by_example(x: mtf.Tensor, segment: mtf.Tensor) -> mtf.Tensor:
+    """The sum over each example of each row."""
+    rows, length = segment.shape
+    examples = mtf.Dimension("_examples", length.size)
+    return add_rows(x, examples, segment - 1, mtf.Shape([rows, examples]))
+
+
+def _rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
+    """How many classes greedy decoding would prefer to each target."""
+    logits, vocab = mtf.cast(logits, tf.float32), logits.shape[-1]
+
+    def preferred(
+        logit: tf.Tensor, own: tf.Tensor, token: tf.Tensor, target: tf.Tensor
+    ) -> tf.Tensor:
+        return tf.cast(
+            (token < classes) & tf.where(token < target, logit >= own, logit > own), tf.int32
+        )
+
+    ids, own = ops.indices(logits.mesh, vocab), ops.pick(logits, targets)
+    return mtf.reduce_sum(
+        ops.elementwise(preferred, logits, own, ids, targets, dtype=tf.int32), reduced_dim=vocab
+    )
+
+
+def evaluation_step(
+    model: Transformer,
+    placement: Placement,
+    rows: int,
+    length: int,
+    target_length: int | None = None,
+) -> Step:
+    """Gives sums: `nats`, and counts of tokens and of sequences, in all and predicted right."""
     with building(placement) as graph:
-        loss = model.loss(_batch(graph, rows, length))
-        return graph.finish("evaluation", {"nats": loss.nats, "tokens": loss.tokens})
+        batch = _batch(graph, model, rows, length, target_length)
+        loss = model.loss(batch)
+        rank = ops.select(loss.scored, _rank(loss.logits, batch["targets"], model.classes), 0)
+        scored, wrong = (
+            mtf.greater(_by_example(mtf.cast(x, tf.int32), batch["segment"]), 0)
+            for x in (loss.scored, mtf.greater(rank, 0))
+        )
+        events = {
+            "right_tokens": mtf.logical_and(loss.scored, mtf.equal(rank, 0)),
+            "top_5_tokens": mtf.logical_and(loss.scored, mtf.less(rank, 5)),
+            "sequences": scored,
+            "right_sequences": mtf.logical_and(scored, mtf.logical_not(wrong)),
+        }
+        counts = {name: mtf.reduce_sum(mtf.cast(x, tf.int32)) for name, x in events.items()}
+        return graph.finish("evaluation", {"nats": loss.nats, "tokens": loss.tokens, **counts})
+
+
+def scoring_step(
+    model: Transformer,
+    placement: Placement,
+    rows: int,
+    length: int,
+    target_length: int | None = None,
+) -> Step:
+    """Gives `nats` and `tokens` for each example of each row."""
+    with building(placement) as graph:
+        batch = _batch(graph, model, rows, length, target_length)
+        loss = model.loss(batch)
+        terms = {"nats": loss.token_nats, "tokens": mtf.cast(loss.scored, tf.int32)}
+        return graph.finish(
+            "scoring", {name: _by_example(x, batch["segment"]) for name, x in terms.items()}
+        )
+
+
+def model_variables(model: Transformer, placement: Placement) -> Mapping[str, Variable]:
+    """Those that it needs outside training."""
+    step = scoring_step(model, placement, placement.ways("batch"), placement.ways("length"))
+    placement.check_names(step.graph.dimension_names)
+    return step.variables

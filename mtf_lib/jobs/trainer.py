@@ -1,5 +1,6 @@
 """Sets a training run up: afresh, from another run's weights, or from where it stopped."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from mtf_lib.checkpoint.progress import Progress
@@ -8,26 +9,28 @@ from mtf_lib.checkpoint.writing import CheckpointWriter, Retention, set_aside
 from mtf_lib.cluster.signals import StopRequest
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
+from mtf_lib.core.progress import log, summary
 from mtf_lib.core.step import Step
+from mtf_lib.core.variables import matching
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.jobs.evaluation import Evaluator
+from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import agreed_candidates, everything, restore_first
 from mtf_lib.jobs.run_folder import RunFolder
 from mtf_lib.jobs.saving import BackgroundSaver
 from mtf_lib.jobs.steps import Update, training_step
 from mtf_lib.jobs.training import Training, TrainingLoop
-from mtf_lib.jobs.warm_start import upcycled
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.jobs.warm_start import warm_start
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.runners.base import Runner
 
 
 @dataclass(frozen=True)
 class Trainer:
-    model: LanguageModel
+    model: Transformer
     vocabulary: Vocabulary
     data: Data = Data()
     update: Update = Update()
@@ -39,17 +42,28 @@ class Trainer:
         """Trains up to `plan.steps`. `config` is saved with the run."""
         data = self.data
         step = training_step(
-            self.model, self.update, runner.placement, data.batch_size, data.sequence_length
+            self.model,
+            self.update,
+            runner.placement,
+            data.batch_size,
+            data.sequence_length,
+            data.target_length,
         )
         runner.placement.check_names(step.graph.dimension_names)
-        rows, held_out = data.training_rows(self.vocabulary)
+        rows, held_out = data.training_rows(self.vocabulary, self.model.form)
         if self.plan.patience and not held_out:
             raise UserError("Early stopping (--patience) needs --eval_data or --holdout.")
-        evaluator = Evaluator(runner, self.model, held_out, data.batch_size) if held_out else None
+        evaluator = self._evaluator(runner, held_out) if held_out else None
         schedule = replace(self.plan, init_from=None), self.retention, self.seed, data.batch_size
         runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": schedule})
-        parameters = sum(x.shape.size for x in step.variables.values() if x.trainable)
-        log.info("Model: %s parameters", f"{parameters:,}")
+        sizes = {name: x.shape.size for name, x in step.variables.items() if x.trainable}
+        log.info("Model: %s parameters", f"{sum(sizes.values()):,}")
+        if frozen := [name for name in sizes if name not in step.updates]:
+            log.info(
+                "Frozen: %s parameters, in %s",
+                f"{sum(map(sizes.__getitem__, frozen)):,}",
+                summary(frozen),
+            )
 
         with RunFolder(model_dir, runner.hosts) as folder, StopRequest() as stop:
             resumed = self._resume(runner, step, model_dir)
@@ -72,6 +86,10 @@ class Trainer:
                 progress,
             ).run(stop)
 
+    def _evaluator(self, runner: Runner, rows: Rows) -> Evaluator:
+        generation = Generation() if self.plan.eval_decode else None
+        return Evaluator(runner, self.model, self.vocabulary, self.data, rows, generation)
+
     def _resume(self, runner: Runner, step: Step, model_dir: str) -> Checkpoint | None:
         if not runner.hosts.exchange("restore", bool(checkpoints(model_dir)))[0]:
             return None
@@ -93,7 +111,9 @@ class Trainer:
                 name: fresh.pop(name) for name in step.variables if not is_optimizer_state(name)
             }
             choices = agreed_candidates(runner, files.absolute(self.plan.init_from))
-            _, source = restore_first(runner, choices, weights, self.vocabulary, upcycled)
+            renewed = matching("Training.reinitialize", self.plan.reinitialize, list(weights))
+            view = functools.partial(warm_start, reinitialized=renewed)
+            _, source = restore_first(runner, choices, weights, self.vocabulary, view)
             fresh |= {name: x for name, x in weights.items() if name in source.fresh}
         if fresh:
             runner.initialize(list(fresh.values()), self.seed)
@@ -105,13 +125,18 @@ class Trainer:
         progress = resumed.progress
         if progress.step >= total:
             log.info("The run is already at step %d. Raise --steps to train further", progress.step)
-        elif progress.total_steps != total and self.update.schedule.depends_on_total:
+        elif (
+            progress.step
+            and progress.total_steps != total
+            and self.update.schedule.depends_on_total
+        ):
             log.warning(
                 "The total went from %d steps to %d, and the learning rate depends on it.",
                 progress.total_steps,
                 total,
             )
         if progress.data != stream:
-            log.warning("The data, seed or sequence length is new, so a new epoch begins.")
+            if progress.rows:
+                log.warning("The data, seed or sequence length is new, so a new epoch begins.")
             progress = replace(progress, data=stream, rows=0)
         return replace(progress, total_steps=total)

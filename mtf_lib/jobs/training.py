@@ -3,7 +3,7 @@
 import itertools
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,6 +33,8 @@ class Training:
         steps: The total, counting those of earlier launches.
         patience: Stop after this many evaluations in a row without a new best. 0 never does.
         init_from: The model directory whose weights a new run starts from.
+        reinitialize: Patterns of the variables that are not taken from there.
+        eval_decode: Evaluations on pairs also decode them, and compare the texts.
     """
 
     steps: int = 1000
@@ -41,6 +43,8 @@ class Training:
     save_every: int = 500
     patience: int = 0
     init_from: str | None = None
+    reinitialize: str | Sequence[str] = ()
+    eval_decode: bool = False
 
     def __post_init__(self) -> None:
         for setting in "steps", "log_every", "eval_every", "save_every", "patience":

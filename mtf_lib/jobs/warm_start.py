@@ -1,13 +1,13 @@
-"""`--init_from`: another run's weights, with a dense model's copied into every expert."""
+"""`--init_from`: those of another run's weights that this model has a place for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index
 from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
+from mtf_lib.core.progress import log, summary
 from mtf_lib.core.step import Variable
 from mtf_lib.jobs.restoring import Source, weights_only
 from mtf_lib.moe import experts
@@ -15,11 +15,8 @@ from mtf_lib.moe import experts
 _IN_EXPERTS = f"/{experts.SCOPE}/"
 
 
-def upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
-    """Where the model has experts and the checkpoint a feed-forward layer, that fills them all.
-
-    The rest of such a layer, its router above all, starts afresh.
-    """
+def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
+    """Where the model has experts and the checkpoint a feed-forward layer, that fills them all."""
     shapes = dict(weights_only(checkpoint, variables).shapes)
     dense = {name: name.replace(_IN_EXPERTS, "/") for name in variables if name not in shapes}
     dense = {name: source for name, source in dense.items() if source in shapes}
@@ -31,12 +28,12 @@ def upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sourc
                 f"of {shape.to_integer_list[-2:]}. Set d_model and expert_hidden_size to its sizes."
             )
         shapes[name] = tuple(shape.to_integer_list)
-    layers = tuple({name.partition(_IN_EXPERTS)[0] + "/" for name in dense})
-    fresh = {
-        name
-        for name in variables
-        if name.startswith(layers) and name not in shapes and _IN_EXPERTS not in name
-    }
+    layers = tuple({name.partition(_IN_EXPERTS)[0] + _IN_EXPERTS for name in dense})
+    for name in variables:
+        if name.startswith(layers) and name not in shapes:
+            raise UserError(
+                f"{checkpoint.folder} has no feed-forward weight to fill '{name}' with."
+            )
     if layers:
         log.info("Filling the experts of %d layer(s) from the feed-forward weights", len(layers))
 
@@ -48,4 +45,26 @@ def upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sourc
             np.broadcast_to(checkpoint.read(dense[name], index[-2:]), copies)
         )
 
-    return Source(shapes, read, fresh)
+    return Source(shapes, read)
+
+
+def warm_start(
+    checkpoint: Checkpoint, variables: Mapping[str, Variable], reinitialized: Collection[str] = ()
+) -> Source:
+    """Says what is loaded, what starts afresh, and what of the checkpoint is not used."""
+    offered = _upcycled(checkpoint, variables)
+    shapes = {k: x for k, x in offered.shapes.items() if k in variables and k not in reinitialized}
+    fresh = [name for name in variables if name not in shapes]
+    if not shapes:
+        raise UserError(f"{checkpoint.folder} has none of this model's variables.")
+    loaded, total = (sum(variables[name].shape.size for name in x) for x in (shapes, variables))
+    log.info(
+        "Loading %d of the model's %d variables (%s of %s values). The optimizer starts afresh",
+        *(len(shapes), len(variables), f"{loaded:,}", f"{total:,}"),
+    )
+    if fresh:
+        log.warning("%d variable(s) start afresh: %s.", len(fresh), summary(fresh))
+    if unused := [name for name in offered.shapes if name not in shapes]:
+        log.warning("%d of the checkpoint's are not used: %s.", len(unused), summary(unused))
+    advice = "To start those afresh, name them in Training.reinitialize."
+    return Source(shapes, offered.read, fresh, advice)

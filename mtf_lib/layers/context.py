@@ -1,14 +1,19 @@
 """What a layer is told about the pass that it is part of, and what it hands back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.core.compat import mtf, tf, tf1
 from mtf_lib.core.random import RandomStream
 
+# While decoding, each has the dimension `batch` first.
 State = tuple[mtf.Tensor, ...]
+
+
+class FixedState(tuple[mtf.Tensor, ...]):
+    """A state that no decoding step changes, so that all the beams of a row can share it."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,39 @@ class Tokens:
         segment: Which example of its row a token belongs to: 1, 2, ..., and 0 for padding.
         position: Its place in that example, from 0.
         index: Its place in the row.
+        prefix: 1 if all the tokens of its example see it, even in a causal model.
     """
 
     segment: mtf.Tensor
     position: mtf.Tensor
     index: mtf.Tensor
+    prefix: mtf.Tensor | None = None
+
+    def mapped(self, fn: Callable[[mtf.Tensor], mtf.Tensor], index: mtf.Tensor) -> "Tokens":
+        prefix = None if self.prefix is None else fn(self.prefix)
+        return Tokens(fn(self.segment), fn(self.position), index, prefix)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An encoder's result along `length`, and the segments of its tokens along `memory_length`."""
+
+    value: mtf.Tensor
+    segment: mtf.Tensor
+
+
+class Shared:
+    """What the layers of one stack compute only once, in the stack's own variable scope."""
+
+    def __init__(self) -> None:
+        self._scope = tf1.get_variable_scope()
+        self._made: dict[Hashable, mtf.Tensor] = {}
+
+    def once(self, key: Hashable, make: Callable[[], mtf.Tensor]) -> mtf.Tensor:
+        if key not in self._made:
+            with tf1.variable_scope(self._scope):
+                self._made[key] = make()
+        return self._made[key]
 
 
 @dataclass(frozen=True)
@@ -36,6 +69,7 @@ class Context:
         random: The source of dropout. None outside training.
         cache_size: If set, layers return the state to decode rows of up to this many tokens.
         causal: Whether a token's result must not depend on later tokens.
+        encoded: What a decoder's cross-attention reads.
     """
 
     tokens: Tokens
@@ -43,6 +77,8 @@ class Context:
     random: RandomStream | None = None
     cache_size: int | None = None
     causal: bool = True
+    encoded: Encoded | None = None
+    shared: Shared = field(default_factory=Shared)
 
     @classmethod
     def of_rows(
@@ -51,14 +87,34 @@ class Context:
         position: mtf.Tensor,
         random: RandomStream | None = None,
         cache_size: int | None = None,
+        *,
+        causal: bool = True,
+        prefix: mtf.Tensor | None = None,
+        encoded: Encoded | None = None,
     ) -> "Context":
         index = ops.indices(segment.mesh, segment.shape.get_dim_by_name("length"))
-        memory = Tokens(*map(as_memory, (segment, position, index)))
-        return cls(Tokens(segment, position, index), memory, random, cache_size)
+        tokens = Tokens(segment, position, index, prefix)
+        memory = tokens.mapped(as_memory, as_memory(index))
+        return cls(tokens, memory, random, cache_size, causal, encoded)
 
     @property
     def training(self) -> bool:
         return self.random is not None
+
+    @property
+    def bidirectional(self) -> bool:
+        """Whether any token sees a later one."""
+        return not self.causal or self.memory.prefix is not None
+
+    def visible(self, tokens: Tokens, memory: Tokens) -> mtf.Tensor:
+        """Which of `memory` each of `tokens` may attend to."""
+        related = mtf.equal(tokens.segment, memory.segment)
+        if not self.causal:
+            return related
+        allowed = mtf.greater_equal(tokens.index, memory.index)
+        if memory.prefix is not None:
+            allowed = mtf.logical_or(allowed, mtf.not_equal(memory.prefix, 0))
+        return mtf.logical_and(related, allowed)
 
     def dropout(self, x: mtf.Tensor, rate: float) -> mtf.Tensor:
         if self.random is None or rate == 0:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mtf_lib.core.compat import mtf
-from mtf_lib.core.variables import Normal, weight
+from mtf_lib.core.variables import Constant, Normal, weight
 
 
 def dense(
@@ -13,8 +13,10 @@ def dense(
     inputs: Sequence[mtf.Dimension],
     outputs: Sequence[mtf.Dimension],
     gain: float = 1.0,
+    use_bias: bool = False,
 ) -> mtf.Tensor:
     """Replaces the dimensions `inputs` by `outputs`. At first it scales deviations by `gain`."""
     stddev = gain / math.sqrt(math.prod(dim.size for dim in inputs))
     kernel = weight(x.mesh, name, [*inputs, *outputs], Normal(stddev), x.dtype)
-    return mtf.einsum([x, kernel], x.shape - list(inputs) + list(outputs))
+    y = mtf.einsum([x, kernel], x.shape - list(inputs) + list(outputs))
+    return y + weight(x.mesh, f"{name}_bias", outputs, Constant(0), x.dtype) if use_bias else y

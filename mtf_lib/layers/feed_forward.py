@@ -1,15 +1,31 @@
 """Position-wise feed-forward layers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.errors import check_choice, check_count, check_number
 from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.dense import dense
 
-ACTIVATIONS = {"relu": mtf.relu, "gelu": mtf.gelu, "swish": mtf.swish}
+
+def _exact_gelu(x: mtf.Tensor) -> mtf.Tensor:
+    def share_below(z: tf.Tensor) -> tf.Tensor:
+        return (1 + tf.math.erf(z / math.sqrt(2))) / 2
+
+    def backward(z: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+        return dy * (share_below(z) + z * tf.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+
+    return ops.elementwise(
+        lambda z: z * share_below(z), x, gradient=lambda dy: [ops.elementwise(backward, x, dy)]
+    )
+
+
+# 'gelu' is the approximation by tanh, as in T5 and GPT-2.
+ACTIVATIONS = {"relu": mtf.relu, "gelu": mtf.gelu, "gelu_exact": _exact_gelu, "swish": mtf.swish}
 
 
 class _Form(Protocol):
@@ -43,6 +59,7 @@ class FeedForward:
     activation: str = "relu"
     gated: bool = False
     dropout_rate: float = 0.0
+    use_bias: bool = False
 
     def __post_init__(self) -> None:
         check_count("FeedForward.d_ff", self.d_ff)
@@ -51,6 +68,6 @@ class FeedForward:
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         def linear(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
-            return dense(y, name, [y.shape[-1]], [outputs])
+            return dense(y, name, [y.shape[-1]], [outputs], use_bias=self.use_bias)
 
         return Output(feed_forward(self, x, mtf.Dimension("d_ff", self.d_ff), linear, context))

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtf_lib.core.compat import mtf
 from mtf_lib.core.errors import UserError, check_count, check_number, check_part
 from mtf_lib.core.variables import scope
-from mtf_lib.layers.context import Context, Report, State, Sublayer
+from mtf_lib.layers.context import Context, Report, Shared, State, Sublayer
 from mtf_lib.layers.norms import Norm, RMSNorm
 
 MAX_LAYERS = 4096
@@ -85,11 +85,21 @@ class Stack:
     def _blocks(self) -> Sequence[Block]:
         return self.block if isinstance(self.block, Sequence) else [self.block]
 
+    @property
+    def layers(self) -> list[Block]:
+        return list(itertools.islice(itertools.cycle(self._blocks), self.num_layers))
+
+    @property
+    def depends_on_padding(self) -> bool:
+        sublayers = (sublayer for block in self._blocks for _, sublayer in block.sublayers)
+        return any(getattr(sublayer, "depends_on_padding", False) for sublayer in sublayers)
+
     def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
         first, report = self._blocks[0], Report()
+        context = replace(context, shared=Shared())
         states: Cache = ()
         x = context.dropout(x, first.dropout_rate)
-        for layer, block in zip(range(self.num_layers), itertools.cycle(self._blocks)):
+        for layer, block in enumerate(self.layers):
             with scope(f"block_{layer}"):
                 found = block(x, context, cache[len(states) :])
             x, states, report = found.value, states + found.cache, report | found.report

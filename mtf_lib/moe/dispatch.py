@@ -11,10 +11,10 @@ from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.grouped import product_by_runs
 from mtf_lib.core.layout import ON_AXIS
+from mtf_lib.core.rows import add_rows, gather_rows
 from mtf_lib.layers.context import Context
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routing import Routing
-from mtf_lib.moe.rows import add_rows, gather_rows
 
 Dimensions = Sequence[mtf.Dimension]
 

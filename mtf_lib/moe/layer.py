@@ -16,10 +16,6 @@ from mtf_lib.moe.routing import Request, Router, Routing
 MAX_EXPERTS = 2**16
 
 
-def _largest_divisor(number: int, at_most: int) -> int:
-    return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
-
-
 @dataclass(frozen=True)
 class MixtureOfExperts:
     """A token that no expert serves gives zeros, and so keeps only its residual.
@@ -54,6 +50,11 @@ class MixtureOfExperts:
                 check_number(f"MixtureOfExperts.{setting}", getattr(self, setting), positive=True)
         self.router.expert_dimensions(self.num_experts)
 
+    @property
+    def depends_on_padding(self) -> bool:
+        """Whether, outside training, a row's result depends on how far it is padded."""
+        return self.router.needs_capacity or self.eval_capacity_factor is not None
+
     def _capacity_factor(self, context: Context) -> float | None:
         decoding = context.cache_size is not None
         factor = self.capacity_factor if context.training else self.eval_capacity_factor
@@ -71,9 +72,9 @@ class MixtureOfExperts:
     def _groups(self, x: mtf.Tensor, context: Context) -> list[mtf.Dimension]:
         """[*groups, group]. The mesh decides where groups are held, but not what they hold."""
         batch, length = x.shape[0], mtf.Shape(x.shape.dims[1:-1]).size
-        size = _largest_divisor(length, self.group_size)
+        size = ops.largest_divisor(length, self.group_size)
         if context.training and size == length:
-            size *= _largest_divisor(batch.size, self.group_size // length)
+            size *= ops.largest_divisor(batch.size, self.group_size // length)
         count, placement, dims = batch.size * length // size, x.graph.placement, []
         for axis in placement.axes(batch.name):
             ways = placement.mesh.ways([axis])

@@ -55,3 +55,10 @@ class Runner(ABC):
     def run(self, step: Step, batch: Arrays) -> Arrays:
         with self.running(step, [batch]) as advance:
             return advance(1)[0]
+
+    def call(self, step: Step, batch: Arrays) -> Arrays:
+        """Runs a step that updates nothing, and keeps it ready for the next call."""
+        return self.run(step, batch)
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of what `call` has kept ready."""

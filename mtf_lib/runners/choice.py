@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.core.compat import tf, tf1
@@ -53,5 +53,8 @@ def started(
     name = name or ("estimator" if cluster.tpu else default_runner())
     check_installed(name)
     module = importlib.import_module(f"mtf_lib.runners.{name}.runner")
-    with module.connect(cluster) as hosts:
-        yield module.start(mesh, place, cluster, hosts)
+    with (
+        module.connect(cluster) as hosts,
+        closing(module.start(mesh, place, cluster, hosts)) as runner,
+    ):
+        yield runner

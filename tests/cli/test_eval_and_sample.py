@@ -68,6 +68,7 @@ def test_a_new_process_is_quiet_and_reuses_compiled_programs(tmp_path):
         result = finish(spawn(*arguments, cwd=tmp_path, env={"MTF_CACHE_DIR": f"{tmp_path}/cache"}))
         assert (result.status, result.out) == (0, "")
         ours = {"Loading", "Mesh", "Tokenizing", "Data:", "Model:", "Compiling", "Step", "Trained"}
+        ours.add("Training:")  # The bar, which only a slow machine shows.
         assert {line.split()[0] for line in result.err.splitlines() if line} <= ours
         return sorted(path.name for path in (tmp_path / "cache/compiled").glob("*-cache"))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mtf_lib.data import tokenizing
 from mtf_lib.data.order import shuffled
-from mtf_lib.data.rows import Rows
+from mtf_lib.data.rows import DocumentRows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.sources import Source
 from mtf_lib.data.tokenizing import cached_corpus
@@ -40,7 +40,7 @@ def test_an_epoch_holds_every_token_once_and_cuts_only_long_documents(texts, len
     for text in texts:
         ids = [ord(letter) + 2 for letter in text] + [1]
         expected.update(tuple(ids[n : n + length]) for n in range(0, len(ids), length))
-    rows = Rows(corpus_of(texts), length)
+    rows = DocumentRows(corpus_of(texts), length)
     assert Counter(pieces_in(rows.once(3, range(3)))) == expected
     second_epoch = itertools.islice(rows.shuffled(1, [0], seed=4, position=len(rows)), len(rows))
     assert Counter(pieces_in(second_epoch)) == expected
@@ -48,7 +48,7 @@ def test_an_epoch_holds_every_token_once_and_cuts_only_long_documents(texts, len
 
 def test_rows_are_nearly_full():
     corpus = corpus_of(["x" * size for size in np.random.default_rng(0).integers(1, 200, 2000)])
-    assert corpus.size / (128 * len(Rows(corpus, 128))) > 0.99
+    assert corpus.size / (128 * len(DocumentRows(corpus, 128))) > 0.99
 
 
 @given(st.integers(1, 300), st.integers(0, 2**31 - 1), st.integers(0, 10**9))

@@ -36,7 +36,12 @@ def test_files_globs_and_folders(tmp_path):
         ("a.jsonl", '["a"]', "line 1: expected an object"),
         pytest.param("a.jsonl", "[" * 10**5, "line 1: .*nested too deeply", id="deep"),
         ("a.txt.gz", "plain", "Cannot read .*a.txt.gz"),
-        ("a.csv", "a,b", "table of pairs"),
+        ("a.csv", "a,b\nc,d,e", "line 2: 3 column"),
+        ("a.csv", 'a,b\n"c,d\ne,f', "line 2: .*quote"),
+        ("a.csv", "inputs,targets\n", "a.csv is empty"),
+        ("a.tsv", "a\tb\tc", "line 1: .*has 3.*--fields"),
+        ("a.tsv", "a\tb\n\nc d", "line 3: 1 column"),
+        ("a.jsonl", '{"inputs": "a", "targets": ["b"]}', "line 1: 'targets' must be a string"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):

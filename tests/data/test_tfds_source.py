@@ -1,6 +1,7 @@
 import pytest
 
 from mtf_lib.data import tfds_source
+from mtf_lib.data.sources import open_source
 from tests.commands import losses, metrics, mtf, train
 
 SENTENCES = {"train": [f"Sentence {n}." for n in range(40)], "test": ["Held out.", "This too."]}
@@ -42,10 +43,20 @@ def test_training_from_a_data_set(tmp_path):
 
 
 def test_a_split_can_be_sliced():
-    dataset = tfds_source.Dataset("tfds:tiny_sentences@train[:25%]#sentence", "train")
-    found = {text for (text,) in dataset.documents()}
+    source = open_source(["tfds:tiny_sentences@train[:25%]#sentence"])
+    found = {text for (text,) in source.documents()}
     assert len(found) == 10
     assert found < set(SENTENCES["train"])
+
+
+def test_pairs_of_features_with_or_without_a_preprocessor():
+    def swapped(record):
+        return {"inputs": record["label"], "targets": record["sentence"]}
+
+    plain = open_source(["tfds:tiny_sentences@test#sentence,label"]).examples()
+    assert {(x.inputs, x.targets) for x in plain} == {(text, "a") for text in SENTENCES["test"]}
+    turned = open_source(["tfds:tiny_sentences"], "test", (), swapped).examples()
+    assert {(x.inputs, x.targets) for x in turned} == {("a", text) for text in SENTENCES["test"]}
 
 
 @pytest.mark.parametrize(

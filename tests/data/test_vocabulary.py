@@ -4,8 +4,9 @@ import pytest
 import sentencepiece
 
 from mtf_lib.core.errors import UserError
+from mtf_lib.data.saved_vocabulary import save_vocabulary, saved_vocabulary
 from mtf_lib.data.sources import open_source
-from mtf_lib.data.vocabulary import ByteVocabulary, SentencePieceVocabulary, saved_vocabulary
+from mtf_lib.data.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from mtf_lib.data.vocabulary_training import train_vocabulary
 
 TEXT = "  The naïve\tfunction returns\r\n\n日本語 🙂 "
@@ -17,7 +18,7 @@ def test_text_comes_back_unchanged_and_a_vocabulary_can_be_saved(tmp_path):
     assert trained.fingerprint == train_vocabulary(open_source([]), 600).fingerprint
     assert len(trained.encode("the function returns")) < 8
     for vocabulary in ByteVocabulary(), trained:
-        vocabulary.save(str(tmp_path))
+        save_vocabulary(vocabulary, str(tmp_path))
         again = saved_vocabulary(str(tmp_path))
         assert again.fingerprint == vocabulary.fingerprint
         assert again.decode(vocabulary.encode(TEXT)) == TEXT

@@ -5,6 +5,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.rules import TokenRules
 from tests.meshes import compute
 
 # Id 0 is banned, and ids 6 and 7 are filler, though they have the highest logits.
@@ -27,7 +28,9 @@ def test_tokens_are_drawn_with_the_right_frequencies(sampling, expected):
 
     def fn(logits):
         random = RandomStream(ops.indices(logits.mesh, batch))
-        return sampling.choose(mtf.broadcast(logits, [batch, *logits.shape]), 6, [0], random)
+        return sampling.choose(
+            mtf.broadcast(logits, [batch, *logits.shape]), TokenRules(6, banned=(0,)), random
+        )
 
     ids = compute(fn, {"logits": ("vocab", np.log(WEIGHTS))}, "batch:2,model:2")["y"]
     shares = np.array([0, *expected, 0, 0]) / sum(expected)

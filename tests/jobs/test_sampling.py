@@ -4,7 +4,8 @@ import pytest
 from mtf_lib.core.errors import UserError
 from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.jobs.sampling import Generation, Sampler
+from mtf_lib.jobs.requests import Generation
+from mtf_lib.jobs.sampling import Sampler
 from mtf_lib.layers.attention import SelfAttention
 from mtf_lib.layers.rotary import Rotary
 from mtf_lib.moe.experts import Experts

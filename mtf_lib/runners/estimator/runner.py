@@ -1,8 +1,9 @@
 """The `estimator` runner."""
 
+import queue
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.estimator.driver import Driver
 from mtf_lib.runners.estimator.emitting import check_cores, first_value, host_devices
 from mtf_lib.runners.estimator.estimators import Tpu, make_estimator, use_loops_of_version_1
-from mtf_lib.runners.estimator.wiring import PREDICT, Wiring
+from mtf_lib.runners.estimator.wiring import EVAL, PREDICT, Wiring
 from mtf_lib.runners.prefetch import prefetched
 
 
@@ -62,6 +63,8 @@ class EstimatorRunner(Runner):
         self._kind = "TPU core" if tpu else "GPU" if any(host_devices(placement.mesh)) else "cpu"
         self._values: dict[str, np.ndarray] = {}
         self._driver: Driver | None = None
+        self._ready: tuple[Step, queue.SimpleQueue[Arrays], Advance] | None = None
+        self._kept_open = ExitStack()
         self.least_stride = iterations_per_loop if tpu else 1
 
     def describe(self) -> str:
@@ -87,22 +90,43 @@ class EstimatorRunner(Runner):
 
     @contextmanager
     def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
-        log.info("Building the %s step", step.name)
+        self.close()
         wiring = Wiring(step)
         if wiring.mode == PREDICT:  # Its loop on the TPU ends only with the input.
             batches = list(batches)
             wiring = Wiring(step, len(batches))
         with (
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
             closing(prefetched(iter(batches), 1 + self.least_stride)) as ready,
+            self._driving(wiring, ready) as advance,
         ):
+            yield advance
+
+    def call(self, step: Step, batch: Arrays) -> Arrays:
+        """As an evaluation, since a prediction wants all its input beforehand."""
+        if self._ready is None or self._ready[0] is not step:
+            self.close()
+            waiting: queue.SimpleQueue[Arrays] = queue.SimpleQueue()
+            driving = self._driving(Wiring(step, mode=EVAL), iter(waiting.get, None))
+            self._ready = step, waiting, self._kept_open.enter_context(driving)
+        _, waiting, advance = self._ready
+        waiting.put(batch)
+        return advance(1)[0]
+
+    def close(self) -> None:
+        self._ready = None
+        self._kept_open.close()
+
+    @contextmanager
+    def _driving(self, wiring: Wiring, ready: Iterator[Arrays]) -> Iterator[Advance]:
+        log.info("Building the %s step", wiring.step.name)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             estimator = make_estimator(wiring.model_fn, self._tpu, self.least_stride, scratch)
             loop_size = self.least_stride if self._tpu else None
             self._driver = driver = Driver(estimator, wiring, ready, self._values, loop_size)
             driver.start()
             try:
                 yield driver.advance
-                with self.hosts.deadline(f"ending {step.name}"):
+                with self.hosts.deadline(f"ending {wiring.step.name}"):
                     driver.fetch_variables()
                     driver.stop(wait=True)
             finally:

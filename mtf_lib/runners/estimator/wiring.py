@@ -30,13 +30,15 @@ def _queue(tensors: Mapping[str, Any], leading: Sequence[int] = ()) -> tf.queue.
 class Wiring:
     """Attributes other than `step` and `mode` exist once the Estimator has built its graph."""
 
-    def __init__(self, step: Step, batch_count: int = -1) -> None:
+    def __init__(self, step: Step, batch_count: int = -1, mode: str | None = None) -> None:
         self.step, self._batch_count = step, batch_count
-        self.mode = self.mode_of(step)
+        self.mode = mode or self.mode_of(step)
 
     @staticmethod
     def mode_of(step: Step) -> str:
-        return TRAIN if step.updates else EVAL if step.name == "evaluation" else PREDICT
+        return (
+            TRAIN if step.updates else EVAL if step.name in ("evaluation", "scoring") else PREDICT
+        )
 
     def input_fn(self, params: Mapping[str, Any]) -> tf.data.Dataset:
         # Prediction on a TPU wants a leading batch dimension on everything.

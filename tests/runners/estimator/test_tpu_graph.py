@@ -12,7 +12,8 @@ from mtf_lib.core.compat import tf
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.generation import GenerationShape, generation_step
+from mtf_lib.decoding.generation import generation_step
+from mtf_lib.decoding.rules import GenerationShape, TokenRules
 from mtf_lib.jobs.steps import Update, evaluation_step, training_step
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
@@ -29,7 +30,9 @@ PLACEMENT, MODEL = Placement.parse("batch:2,model:4"), tiny_model(None, EXPERTS,
 STEPS = {
     "train": lambda: training_step(MODEL, Update(), PLACEMENT, 4, 8),
     "eval": lambda: evaluation_step(MODEL, PLACEMENT, 4, 8),
-    "infer": lambda: generation_step(MODEL, PLACEMENT, GenerationShape(4, 8, 4), Sampling(), 1),
+    "infer": lambda: generation_step(
+        MODEL, PLACEMENT, GenerationShape(4, 8, 4), Sampling(), TokenRules(50)
+    ),
 }
 # A replica's number says nothing about where it is.
 ASSIGNMENT = SimpleNamespace(

@@ -1,0 +1,44 @@
+"""Several tasks in one stream, which can be entered at any position."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+
+from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.rows import Rows
+
+
+class Mixture(Rows):
+    """Tasks take turns as evenly as their weights allow, and each goes through its own epochs."""
+
+    def __init__(self, parts: Mapping[str, Rows], weights: Sequence[float] | None = None) -> None:
+        self._parts = parts
+        exact = [Fraction(str(weight)) for weight in weights or map(len, parts.values())]
+        # Of the places that the tasks before it have left.
+        self._shares = [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
+        self.lengths = next(iter(parts.values())).lengths
+        facts = [rows.fingerprint for rows in parts.values()], list(map(str, self._shares))
+        self.fingerprint = f"mixture-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+
+    @property
+    def parts(self) -> Mapping[str, Rows]:
+        return self._parts
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts.values()))
+
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Laid]:
+        for rows in self._parts.values():
+            if row < len(rows):
+                break
+            row -= len(rows)
+        return rows.examples(row, draw)
+
+    def in_stream(self, position: int, seed: int) -> Iterable[Laid]:
+        for rows, share in zip(self._parts.values(), self._shares, strict=True):
+            taken = math.floor(position * share)
+            if math.floor((position + 1) * share) > taken:
+                return rows.in_stream(taken, seed)
+            position -= taken
+        raise AssertionError("The last task takes every place that is left.")

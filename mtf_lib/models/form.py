@@ -1,0 +1,38 @@
+"""How a model wants its examples laid out in a batch.
+
+Every batch has `inputs`, `targets`, `segment` and `position`, each [rows, length]. A form that
+keeps an example's input apart adds `source`, `source_segment` and `source_position`.
+"""
+
+import enum
+from dataclasses import dataclass
+
+FEATURES = ("inputs", "targets", "segment", "position")
+SOURCE_FEATURES = ("source", "source_segment", "source_position")
+# In `targets`, where nothing is to be predicted.
+UNSCORED = -1
+
+
+class Kind(enum.Enum):
+    CONTINUED = "the target goes on from the input, as one text"
+    PREFIXED = "the input, an end of sequence, and then the target"
+    SEPARATE = "the input is in rows of its own"
+    LABELLED = "the targets stand at the places of the input"
+    DENOISED = "documents only"
+
+
+@dataclass(frozen=True)
+class Form:
+    """`labels` and `label_each` are those of an `Encoder`."""
+
+    kind: Kind
+    labels: tuple[str, ...] = ()
+    label_each: str = "token"
+
+    def lengths(self, length: int, target_length: int | None = None) -> dict[str, int]:
+        """The length of each feature."""
+        if self.kind is not Kind.SEPARATE:
+            return dict.fromkeys(FEATURES, length)
+        return dict.fromkeys(FEATURES, target_length or length) | dict.fromkeys(
+            SOURCE_FEATURES, length
+        )

@@ -1,0 +1,138 @@
+"""What the Transformers over text share: embeddings, logits and the loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mtf_lib.core import ops
+from mtf_lib.core.compat import mtf, tf
+from mtf_lib.core.errors import UserError, check_choice, check_count, check_number
+from mtf_lib.core.random import RandomStream
+from mtf_lib.core.variables import scope
+from mtf_lib.layers.context import Context, Report
+from mtf_lib.layers.embedding import Embedding, vocab_dimension
+from mtf_lib.layers.losses import cross_entropy
+from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.models.form import UNSCORED, Form
+
+Batch = Mapping[str, mtf.Tensor]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a model reports about a batch.
+
+    Attributes:
+        objective: What training minimizes: a mean over the scored targets, with auxiliary terms.
+        scored: False for padding, and where nothing is to be predicted.
+        token_nats: The negative log-probability of each scored target, and 0 elsewhere.
+    """
+
+    objective: mtf.Tensor
+    logits: mtf.Tensor
+    scored: mtf.Tensor
+    token_nats: mtf.Tensor
+    tokens: mtf.Tensor
+    report: Report
+
+    @property
+    def nats(self) -> mtf.Tensor:
+        return mtf.reduce_sum(self.token_nats)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transformer(ABC):
+    """Settings of all such models.
+
+    Attributes:
+        max_length: The most tokens that a stack reads at once, and the rows of a position table.
+        tie_output: Use the token embedding as the output matrix.
+        scale_tied_output: Multiply tied logits by `d_model ** -0.5`.
+        label_smoothing: Applies in training only, as does `z_loss`.
+    """
+
+    vocab_size: int
+    max_length: int
+    d_model: int
+    learned_positions: bool = True
+    tie_output: bool = True
+    scale_tied_output: bool = True
+    embedding_stddev: float = 1.0
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    activation_dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        for setting in "vocab_size", "max_length", "d_model":
+            check_count(f"{name}.{setting}", getattr(self, setting))
+        check_number(f"{name}.embedding_stddev", self.embedding_stddev)
+        check_number(f"{name}.label_smoothing", self.label_smoothing, below=1)
+        check_number(f"{name}.z_loss", self.z_loss)
+        check_choice("activation_dtype", self.activation_dtype, ["float32", "bfloat16"])
+
+    @property
+    @abstractmethod
+    def form(self) -> Form: ...
+
+    @abstractmethod
+    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+        """The features from which each of the batch's targets is predicted."""
+
+    @property
+    def classes(self) -> int:
+        """How many of the logits are real. The rest are filler."""
+        return self.vocab_size
+
+    @property
+    def depends_on_padding(self) -> bool:
+        """Whether the result for an input depends on how far it is padded."""
+        return False
+
+    def _table(self, name: str, rows: mtf.Dimension, stddev: float) -> Embedding:
+        return Embedding(name, rows, mtf.Dimension("d_model", self.d_model), stddev)
+
+    def _embedding(self, name: str = "embedding") -> Embedding:
+        return self._table(name, vocab_dimension(self.vocab_size), self.embedding_stddev)
+
+    def _through(
+        self, name: str, stack: Stack, x: mtf.Tensor, context: Context, cache: Cache = ()
+    ) -> Features:
+        """Takes embedded tokens through a stack."""
+        with scope(name):
+            if self.learned_positions:
+                x += self._positions().look_up(context.tokens.position)
+            return stack(mtf.cast(x, tf.as_dtype(self.activation_dtype)), context, cache)
+
+    def _positions(self) -> Embedding:
+        rows = mtf.Dimension("max_length", self.max_length)
+        return self._table("positions", rows, self.embedding_stddev)
+
+    def logits(self, features: mtf.Tensor) -> mtf.Tensor:
+        scale = self.d_model**-0.5
+        if not self.tie_output:
+            return self._table("output", vocab_dimension(self.vocab_size), scale).logits(features)
+        return self._embedding().logits(features * scale if self.scale_tied_output else features)
+
+    def loss(self, batch: Batch, random: RandomStream | None = None) -> Loss:
+        """The loss on packed rows. With `random` it is the training loss."""
+        length = max(x.shape[-1].size for x in batch.values())
+        if self.learned_positions and length > self.max_length:
+            raise UserError(
+                f"Rows of {length} tokens need more positions than {type(self).__name__}."
+                f"max_length, which is {self.max_length}."
+            )
+        features = self.read(batch, random)
+        logits, targets = self.logits(features.value), batch["targets"]
+        extras = (self.label_smoothing, self.z_loss) if random else ()
+        losses = cross_entropy(logits, targets, self.classes, *extras)
+
+        scored = mtf.logical_and(
+            mtf.not_equal(batch["segment"], 0), mtf.not_equal(targets, UNSCORED)
+        )
+        tokens = mtf.reduce_sum(mtf.cast(scored, tf.int32))
+        objective = mtf.reduce_sum(ops.select(scored, losses.objective, 0))
+        objective /= mtf.maximum(mtf.cast(tokens, tf.float32), 1.0)
+        objective = mtf.add_n([objective, *features.report.losses.values()])
+        nats = ops.select(scored, losses.nats, 0)
+        return Loss(objective, logits, scored, nats, tokens, features.report)
