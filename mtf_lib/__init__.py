@@ -17,6 +17,7 @@ _HOMES = {
     "weight": "core.variables",
     "Context": "layers.context",
     "Output": "layers.context",
+    "Predictor": "config.predictor",
     "estimator_model_fn": "config.estimator_model_fn",
 }
 __all__ = list(_HOMES)

@@ -1,0 +1,46 @@
+"""`mtf export`."""
+
+from argparse import Namespace
+
+from mtf_lib.checkpoint.reading import candidates
+from mtf_lib.config.configuration import Configuration
+from mtf_lib.core import files
+from mtf_lib.core.errors import UserError, check_count
+from mtf_lib.core.layout import Placement
+from mtf_lib.core.progress import log
+from mtf_lib.decoding.steps import choose_strategy
+from mtf_lib.exchange.hugging_face_export import export_hugging_face
+from mtf_lib.exchange.saved_model import export_saved_model
+from mtf_lib.jobs.requests import Generation
+from mtf_lib.jobs.restoring import fitting_source
+from mtf_lib.jobs.steps import model_variables
+
+
+def run(options: Namespace) -> None:
+    model_dir, output = files.absolute(options.model_dir), files.absolute(options.output)
+    checkpoint = candidates(model_dir, options.checkpoint)[0]
+    if files.gfile.isdir(output) and files.gfile.listdir(output):
+        raise UserError(f"{output} already holds files. Choose a new or empty --output.")
+    config = Configuration(
+        options.gin_file, options.gin_param, None, options.module_import, model_dir
+    )
+    vocabulary = config.vocabulary()
+    model = config.model(vocabulary)
+    variables = model_variables(model, Placement())
+    fitting_source(checkpoint, variables, vocabulary)
+    if options.format == "huggingface":
+        export_hugging_face(model, vocabulary, variables, checkpoint, output)
+    else:
+        length = (
+            config.data.sequence_length if options.input_length is None else options.input_length
+        )
+        check_count("--input_length", length)
+        check_count("--batch_size", options.batch_size)
+        strategy = choose_strategy(
+            beam_size=options.beam_size, length_penalty=options.length_penalty
+        )
+        generation = Generation(options.max_new_tokens, strategy)
+        export_saved_model(
+            model, vocabulary, checkpoint, output, generation, options.batch_size, length
+        )
+    log.info("Exported step %d to %s", checkpoint.step, output)

@@ -1,0 +1,43 @@
+"""`mtf import`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from mtf_lib.core import files
+from mtf_lib.core.errors import UserError
+from mtf_lib.core.progress import log
+from mtf_lib.exchange.hub_folder import CONFIG, download
+from mtf_lib.exchange.hugging_face import open_hugging_face
+from mtf_lib.exchange.importing import Foreign, check_unused, configured, import_model
+from mtf_lib.exchange.mesh_checkpoint import (
+    OPERATIVE_CONFIG,
+    checkpoint_prefix,
+    open_mesh_checkpoint,
+)
+
+
+def _open(options: Namespace) -> Foreign:
+    name, path = options.origin, files.absolute(options.origin)
+    if not files.is_remote(path) and Path(path, CONFIG).exists():
+        return open_hugging_face(Path(path), name, options.vocab, options.extra_ids)
+    if prefix := checkpoint_prefix(path):
+        return open_mesh_checkpoint(prefix, options.vocab, options.extra_ids)
+    if files.gfile.exists(path):
+        raise UserError(
+            f"{name} is neither a local Hugging Face folder, with a {CONFIG}, nor a Mesh "
+            f"TensorFlow checkpoint, with an {OPERATIVE_CONFIG}."
+        )
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"{name} does not exist.")
+    return open_hugging_face(
+        Path(download(name, options.revision)), name, options.vocab, options.extra_ids
+    )
+
+
+def run(options: Namespace) -> None:
+    model_dir = files.absolute(options.model_dir)
+    check_unused(model_dir)
+    foreign = _open(options)
+    config = configured(foreign.recipe, options.gin_file, options.gin_param, options.module_import)
+    parameters = import_model(foreign, config, model_dir)
+    log.info("Imported %s parameters. The run is in %s", f"{parameters:,}", model_dir)

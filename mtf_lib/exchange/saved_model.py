@@ -1,0 +1,155 @@
+"""Writing a run as a SavedModel of plain TensorFlow operations, for one device."""
+
+from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.core import files, stored
+from mtf_lib.core.compat import tf
+from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.core.layout import Placement
+from mtf_lib.data.saved_vocabulary import save_vocabulary
+from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.decoding.beam_search import BeamSearch
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.rules import GenerationShape
+from mtf_lib.decoding.steps import decoding_step
+from mtf_lib.jobs.requests import Generation, token_rules
+from mtf_lib.models.form import Kind
+from mtf_lib.models.transformer import Transformer
+from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl
+
+FORMAT_VERSION = 1
+PADDING = -1
+
+
+class _Served:
+    """One decoding step of a fixed shape, behind a function that takes any number of rows."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        vocabulary: Vocabulary,
+        generation: Generation,
+        rows: int,
+        length: int,
+    ) -> None:
+        self._kind, self._room, self._generation = model.form.kind, model.max_length, generation
+        self._pads_with_0 = (
+            self._kind is not Kind.CONTINUED and vocabulary.start_id == 0 != vocabulary.eos_id
+        )
+        new_tokens = min(generation.new_tokens(self._kind, length), model.max_length)
+        if not new_tokens:
+            raise UserError("A SavedModel needs a --max_new_tokens above 0.")
+        self.shape = GenerationShape(rows, length, new_tokens)
+        strategy = generation.strategy or Sampling(0)
+        self.step = decoding_step(model, Placement(), self.shape, strategy, token_rules(vocabulary))
+        self.variables: dict[str, tf.Variable] = {}
+
+    def _budget(self, lengths: tf.Tensor) -> tf.Tensor:
+        limits = [
+            self._generation.new_tokens(self._kind, n) for n in range(self.shape.prompt_length + 1)
+        ]
+        used = 1 if self._kind is Kind.SEPARATE else lengths
+        return tf.where(
+            lengths > 0, tf.minimum(tf.gather(limits, lengths), self._room + 1 - used), 0
+        )
+
+    def _batch(self, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        rows, length = self.shape.rows, self.shape.prompt_length
+        ids, lengths = tf.ensure_shape(ids, [rows, length]), tf.ensure_shape(lengths, [rows])
+        padding, zeros, places = length - lengths, tf.zeros([rows], tf.int32), tf.range(length)
+        inputs = {
+            "prompts": tf.gather(
+                tf.maximum(ids, 0), (places + lengths[:, None]) % length, batch_dims=1
+            ),
+            "padding": padding,
+            "budget": self._budget(lengths),
+            "example": zeros,
+            "generated": zeros,
+            "seed": tf.constant(0),
+        }
+        values = {name: x.read_value() for name, x in self.variables.items()}
+        mesh_impl = HostMeshImpl(Placement(), [""])
+        laid_out = (
+            {k: mesh_impl.LaidOutTensor([x]) for k, x in named.items()}
+            for named in (inputs, values)
+        )
+        outputs = {k: x.tensor_list[0] for k, x in mesh_impl.lower(self.step, *laid_out)[0].items()}
+        if self._kind is Kind.LABELLED:
+            return tf.gather(
+                outputs["tokens"], (places + padding[:, None]) % length, batch_dims=1
+            ), lengths
+        if isinstance(self._generation.strategy, BeamSearch):
+            return outputs["tokens"][:, 0], outputs["count"][:, 0]
+        return outputs["tokens"], outputs["count"]
+
+    def decode(self, ids: tf.Tensor) -> dict[str, tf.Tensor]:
+        rows, length, (count, width) = (
+            self.shape.rows,
+            self.shape.prompt_length,
+            tf.unstack(tf.shape(ids)),
+        )
+        real = ids > (0 if self._pads_with_0 else PADDING)
+        lengths = tf.reduce_max(tf.where(real, tf.range(width) + 1, 0), axis=1)
+        checks = [
+            tf.debugging.assert_positive(lengths, "A row of ids is empty."),
+            tf.debugging.assert_less_equal(
+                lengths,
+                length,
+                f"A row has more than {length} ids. Export again with a larger --input_length.",
+            ),
+        ]
+        with tf.control_dependencies(checks):
+            spare = -count % rows
+            ids = tf.pad(ids[:, :length], [[0, spare], [0, tf.maximum(length - width, 0)]])
+            batches = (
+                tf.reshape(ids, [-1, rows, length]),
+                tf.reshape(tf.pad(lengths, [[0, spare]]), [-1, rows]),
+            )
+        tokens, lengths = tf.map_fn(lambda x: self._batch(*x), batches, parallel_iterations=1)
+        lengths = tf.reshape(lengths, [-1])[:count]
+        tokens = tf.reshape(tokens, [-1, tokens.shape[-1]])[
+            :count, : tf.maximum(tf.reduce_max(lengths), 0)
+        ]
+        return {
+            "ids": tf.where(tf.sequence_mask(lengths, tf.shape(tokens)[1]), tokens, 0),
+            "lengths": lengths,
+        }
+
+
+def export_saved_model(
+    model: Transformer,
+    vocabulary: Vocabulary,
+    checkpoint: Checkpoint,
+    folder: str,
+    generation: Generation,
+    batch_size: int,
+    input_length: int,
+) -> None:
+    if input_length > model.max_length:
+        raise UserError(
+            f"--input_length is {input_length}, but the model reads at most {model.max_length}."
+        )
+    served = _Served(
+        model,
+        vocabulary,
+        generation,
+        batch_size,
+        model.max_length if model.depends_on_padding else input_length,
+    )
+    for name in served.step.variables:
+        served.variables[name] = tf.Variable(checkpoint.read(name), trainable=False, name=name)
+    module = tf.Module()
+    module.weights = served.variables
+    signature = [tf.TensorSpec([None, None], tf.int32, "ids")]
+    module.decode = tf.function(served.decode, signature, autograph=False)
+    extras = f"{folder}/assets.extra"
+    files.make_folder(extras)
+    save_vocabulary(vocabulary, extras)
+    stored.write_record(
+        f"{extras}/export.json",
+        FORMAT_VERSION,
+        {"step": checkpoint.step, "labels": model.form.labels},
+    )
+    try:
+        tf.saved_model.save(module, folder, module.decode)
+    except files.STORAGE_ERRORS as error:
+        raise JobError(f"Cannot write {folder}: {files.reason(error)}.") from error
