@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 MACROS = {"d_model": 16, "d_ff": 32, "num_heads": 4, "d_kv": 4, "num_layers": 1}
 MACROS |= {"batch_size": 4, "sequence_length": 16, "dropout_rate": 0.1, "warmup_steps": 100}
 TINY = ["--gin_file=models/lm_base.gin", *(f"--gin_param={k}={v}" for k, v in MACROS.items())]
+TINY_T5 = ["--gin_file=models/t5.gin", "--gin_param=learning_rate=3"]
 
 
 @dataclass

@@ -48,3 +48,18 @@ def trained_run(tmp_path_factory, text_file):
     from tests.commands import train
 
     return train(tmp_path_factory.mktemp("runs") / "tiny", text_file, "--mesh=batch:1")
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pairs") / "next.tsv"
+    path.write_text("".join(f"after {n**3}\t{n**3 + 1}\n" for n in range(30)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def pairs_run(tmp_path_factory, pairs_file):
+    """The same for a tiny T5. Do not change it."""
+    from tests.commands import TINY_T5, train
+
+    return train(tmp_path_factory.mktemp("runs") / "t5", pairs_file, "--mesh=batch:1", *TINY_T5)

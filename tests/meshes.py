@@ -6,11 +6,22 @@ from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import building
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.data.arrangement import Arrangement
+from mtf_lib.data.examples import Pair
+from mtf_lib.data.pair_rows import PairRows
+from mtf_lib.data.sources import Source
+from mtf_lib.data.tokenizing import cached_corpus
+from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.jobs.sampling import Sampler
+from mtf_lib.layers.attention import CrossAttention, SelfAttention
+from mtf_lib.layers.compressed_attention import CompressedAttention
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import RMSNorm
+from mtf_lib.layers.relative import RelativePositions
 from mtf_lib.layers.stack import Block, Stack
+from mtf_lib.models.encoder_decoder import EncoderDecoder
 from mtf_lib.models.language_model import LanguageModel
 from mtf_lib.runners.choice import default_runner
 
@@ -103,6 +114,52 @@ def tiny_model(attention=None, feed_forward=None, norm=None, layers=2, **setting
     decoder = Stack(Block(sublayers, norm or RMSNorm()), layers)
     usual = {"vocab_size": 50, "max_length": 16, "d_model": 16, "decoder": decoder}
     return LanguageModel(**usual | settings)
+
+
+def every_attention(*more, layers=1):
+    """A stack with each kind of self-attention, and then `more` sublayers."""
+    relative = RelativePositions(8, 6)
+    sublayers = [
+        ("full", SelfAttention(4, 4, 2, relative=relative, shared_kv=True, extra_logit=True)),
+        ("local", LocalAttention(2, 4, radius=2, relative=RelativePositions(4, 3, shared=False))),
+        ("compressed", CompressedAttention(2, 4, factor=3, use_bias=True)),
+    ]
+    return Stack(Block([*sublayers, *more]), layers)
+
+
+def tiny_t5(feed_forward=None, **settings):
+    attention = ("attention", SelfAttention(2, 4, relative=RelativePositions(8, 6)))
+    last = ("feed_forward", feed_forward or FeedForward(16))
+    encoder = Stack(Block([attention, last]), 1)
+    decoder = Stack(Block([attention, ("cross_attention", CrossAttention(2, 4)), last]), 1)
+    usual = {"vocab_size": 50, "max_length": 16, "d_model": 16, "learned_positions": False}
+    return EncoderDecoder(**usual | {"encoder": encoder, "decoder": decoder} | settings)
+
+
+class Letters(ByteVocabulary):
+    """Few enough ids for a random model to reach the end of sequence."""
+
+    size = 8
+
+    def encode_all(self, texts, threads=1):
+        return [np.array([" .abcdef".index(x) for x in text], np.int32) for text in texts]
+
+    def decode(self, ids):
+        return "".join(" .abcdef"[i] for i in ids)
+
+
+def pair_rows(pairs, form, length, vocabulary=None, **settings):
+    vocabulary, examples = vocabulary or Letters(), [Pair(*pair) for pair in pairs]
+    corpus = cached_corpus(Source("test", repr(pairs), lambda: examples), vocabulary, form)
+    return PairRows(corpus, Arrangement(form, vocabulary, length, **settings))
+
+
+def make_sampler(model, generation, mesh="batch:2,model:2", batch_size=4, vocabulary=None):
+    """And the model's random weights."""
+    runner = make_runner(mesh)
+    sampler = Sampler(runner, model, vocabulary or Letters(), generation, batch_size)
+    runner.initialize(list(sampler.variables.values()), seed=4)
+    return sampler, held_variables(runner)
 
 
 def held_variables(runner):

@@ -2,44 +2,25 @@ import numpy as np
 import pytest
 
 from mtf_lib.core.errors import UserError
-from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.sampling import Sampler
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.layers.attention import CrossAttention, SelfAttention
 from mtf_lib.layers.rotary import Rotary
+from mtf_lib.models.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
-from tests.meshes import held_variables, make_runner, tiny_model
-
-
-class Letters(ByteVocabulary):
-    """Few enough ids for a random model to reach the end of sequence."""
-
-    size = 8
-
-    def encode(self, text):
-        return [" .abcdef".index(letter) for letter in text]
-
-    def decode(self, ids):
-        return "".join(" .abcdef"[i] for i in ids)
-
+from tests.meshes import Letters, every_attention, make_runner, make_sampler, tiny_model, tiny_t5
 
 PROMPTS = ["abcabc", "", "f", "deadbeefcafe", "bad"]
 GROUPED = SelfAttention(4, 4, num_kv_heads=2, rotary=Rotary())
 MODELS = {
     "learned": tiny_model(vocab_size=8, tie_output=False),
     "rotary": tiny_model(GROUPED, vocab_size=8, tie_output=False, learned_positions=False),
+    "every attention": tiny_model(decoder=every_attention(), vocab_size=8, tie_output=False),
     "experts": tiny_model(None, MixtureOfExperts(4, Experts(8)), vocab_size=8, tie_output=False),
 }
-
-
-def make_sampler(model, generation, mesh="batch:2,model:2", batch_size=4):
-    runner = make_runner(mesh)
-    sampler = Sampler(runner, model, Letters(), generation, batch_size)
-    runner.initialize(list(sampler.variables.values()), seed=4)
-    return sampler, held_variables(runner)
 
 
 def greedy_by_full_passes(model, weights, prompt, count):
@@ -65,6 +46,35 @@ def test_cached_decoding_equals_full_passes(name):
     expected = [greedy_by_full_passes(MODELS[name], weights, prompt, 30) for prompt in prompts]
     assert list(sampler(prompts, seed=0)) == expected
     assert len(set("".join(expected))) > 2
+
+
+SMALL = {"vocab_size": 8, "tie_output": False, "max_length": 32}
+PAIR_MODELS = {
+    "prefix": PrefixLanguageModel(decoder=every_attention(), d_model=16, **SMALL),
+    "two stacks": tiny_t5(
+        encoder=every_attention(),
+        decoder=every_attention(("cross", CrossAttention(4, 4, 1))),
+        learned_positions=True,
+        **SMALL,
+    ),
+    "two stacks of experts": tiny_t5(MixtureOfExperts(4, Experts(8)), **SMALL),
+}
+
+
+@pytest.mark.parametrize("name", PAIR_MODELS)
+def test_cached_decoding_of_pairs_equals_full_passes(name):
+    model = PAIR_MODELS[name]
+    sampler, weights = make_sampler(model, Generation(9))
+
+    def greedy(prompt):
+        inputs, new = Letters().encode(prompt), []
+        while len(new) < 9 and 1 not in new:
+            new.append(1 + formulas.target_logits(model, weights, inputs, new)[-1, 1:].argmax())
+        return Letters().decode(new).rstrip(".")
+
+    expected = list(map(greedy, PROMPTS))
+    assert list(sampler(PROMPTS, seed=0)) == expected
+    assert len(set(expected)) > 2
 
 
 def test_samples_depend_on_the_seed_but_not_on_the_mesh_or_batch():

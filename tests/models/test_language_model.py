@@ -10,7 +10,7 @@ from mtf_lib.layers.rotary import Rotary
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
-from tests.meshes import POSITION, ROWS, SEGMENT, compute, normal, tiny_model
+from tests.meshes import POSITION, ROWS, SEGMENT, compute, every_attention, normal, tiny_model
 
 IDS, TARGETS = np.random.default_rng(0).integers(0, 50, (2, 4, 8))
 BATCH = {"inputs": ("batch length", IDS), "targets": ("batch length", TARGETS), **ROWS}
@@ -23,6 +23,9 @@ MODELS = {
         scale_tied_output=False,
     ),
     "experts": tiny_model(feed_forward=MixtureOfExperts(4, Experts(8, "swish", gated=True))),
+    "every attention": tiny_model(
+        decoder=every_attention(("dense", FeedForward(8, "gelu_exact", use_bias=True)), layers=2)
+    ),
     "untied": tiny_model(
         SelfAttention(4, 4, num_kv_heads=1), FeedForward(32, "gelu"), LayerNorm(), tie_output=False
     ),

@@ -1,0 +1,92 @@
+"""What can be checked without `transformers`: that an export comes back, and what is refused."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from mtf_lib.exchange import hugging_face_export
+from tests.commands import mtf, saved_bytes, train
+from tests.exchange.runs import succeed
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory, pairs_run):
+    folder = tmp_path_factory.mktemp("exported")
+    succeed("export", f"--model_dir={pairs_run}", f"--output={folder}")
+    return folder
+
+
+def weights(run, tokens):
+    """Without the filler of the vocabulary, where d_model is 16."""
+    found = {k: x for k, x in saved_bytes(run).items() if not k.startswith("optimizer/")}
+    return found | {k: found[k][: tokens * 16 * 4] for k in ("embedding", "output") if k in found}
+
+
+def test_an_export_comes_back_and_scores_the_same(tmp_path, exported, pairs_run, pairs_file):
+    succeed("import", f"--from={exported}", f"--model_dir={tmp_path}")
+    assert weights(tmp_path, 358) == weights(pairs_run, 358)
+    scores = [
+        mtf("score", f"--model_dir={run}", f"--input={pairs_file}", "--mesh=batch:1").records
+        for run in (tmp_path, pairs_run)
+    ]
+    assert scores[0] == list(map(pytest.approx, scores[1]))
+    again = mtf("import", f"--from={exported}", f"--model_dir={tmp_path}")
+    assert (again.status, "already holds a run" in again.err) == (2, True)
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama", "t5_switch"])
+def test_other_families_come_back_from_shards(tmp_path, pairs_file, model, monkeypatch):
+    monkeypatch.setattr(hugging_face_export, "SHARD_BYTES", 20_000)
+    settings = [f"--gin_file=models/{model}.gin", "--gin_param=num_layers=2", "--steps=0"]
+    run = train(tmp_path / "run", pairs_file, *settings, "--mesh=batch:1")
+    succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")
+    assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
+    succeed("import", f"--from={tmp_path}/out", f"--model_dir={tmp_path}/back")
+    assert weights(tmp_path / "back", 258) == weights(run, 258)
+
+
+def test_a_model_that_no_family_matches_is_not_exported(tmp_path, trained_run, pairs_run):
+    for run, more, message in [
+        (trained_run, [], "'LayerNorm' for model.decoder.block[0].norm, where this has 'RMSNorm'"),
+        (pairs_run, ["--gin_param=CrossAttention.extra_logit=True"], "extra_logit"),
+    ]:
+        result = mtf("export", f"--model_dir={run}", f"--output={tmp_path}/out", *more)
+        assert (result.status, message in result.err) == (2, True), result.err
+    assert not (tmp_path / "out").exists()
+
+
+def with_settings(**changes):
+    def change(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+
+    return change
+
+
+def with_a_stray_tensor(folder):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["adapter.weight"] = np.ones(2, np.float32)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (with_settings(model_type="bert"), "model_type 'bert'"),
+        (with_settings(feed_forward_proj="gated-mish"), "feed_forward_proj = 'gated-mish'"),
+        (with_settings(d_ff=64), "wi.weight is [32, 16], not [64, 16]"),
+        (with_settings(num_layers=2), "it lacks encoder.block.1."),
+        (with_a_stray_tensor, "no place for adapter.weight"),
+        (lambda x: (x / "model.safetensors").rename(x / "pytorch_model.bin"), "pickle"),
+        (lambda x: (x / "model.safetensors").write_bytes(b"cut"), "Cannot read"),
+        (lambda x: (x / "tokenizer.json").unlink(), "--vocab"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(tmp_path, exported, change, message):
+    change(shutil.copytree(exported, tmp_path / "in"))
+    result = mtf("import", f"--from={tmp_path}/in", f"--model_dir={tmp_path}/run")
+    assert (result.status, message in result.err) == (2, True), result.err
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,57 @@
+import math
+
+import numpy as np
+import pytest
+
+from mtf_lib.data.settings import Data
+from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.jobs.evaluation import Evaluator
+from mtf_lib.jobs.text_metrics import compare_texts
+from tests import formulas
+from tests.meshes import Letters, held_variables, make_runner, pair_rows, tiny_t5
+
+
+def test_accuracies_count_every_target_once():
+    draws = np.random.default_rng(0)
+    pairs = [
+        tuple("".join(draws.choice(list("abcdef"), draws.integers(most))) for most in (6, 2))
+        for _ in range(150)
+    ]
+    model, runner = tiny_t5(vocab_size=8, tie_output=False), make_runner("batch:2,model:2")
+    data, rows = Data(batch_size=4, sequence_length=16), pair_rows(pairs, model.form, 16)
+    evaluator = Evaluator(runner, model, Letters(), data, rows)
+    runner.initialize(list(evaluator.step.variables.values()), seed=1)
+
+    weights, ranks, nats = held_variables(runner), [], 0
+    for a, b in pairs:
+        inputs, targets = Letters().encode(a), Letters().encode(f"{b}.")
+        logits = formulas.target_logits(model, weights, inputs, targets[:-1])
+        ranks.append([(x > x[target]).sum() for x, target in zip(logits, targets, strict=True)])
+        nats -= formulas.log_prob(model, weights, inputs, targets)
+    every = np.concatenate(ranks)
+    expected = {
+        "loss": nats / len(every),
+        "tokens": len(every),
+        "perplexity": math.exp(nats / len(every)),
+        "accuracy": np.mean(every == 0),
+        "top_5_accuracy": np.mean(every < 5),
+        "sequence_accuracy": np.mean([not any(x) for x in ranks]),
+    }
+    assert evaluator() == pytest.approx(expected, rel=1e-5)
+    assert 0 < expected["sequence_accuracy"] < expected["top_5_accuracy"] < 1
+
+
+def test_texts_against_figures_worked_out_from_the_definitions():
+    found = compare_texts(["a b c d e", " f g"], ["a b c d x y", "f g\n"], ByteVocabulary())
+    precisions = [6 / 7, 4 / 5, 2 / 3, 1 / 2]
+    assert found == pytest.approx(
+        {
+            "exact_match": 1 / 2,
+            "edit_distance": 3 / 14,
+            "word_error_rate": 2 / 8,
+            "bleu": 100 * math.exp(1 - 8 / 7) * math.prod(precisions) ** 0.25,
+            "rouge1": 50 * (2 * 4 / 11 + 1),
+            "rouge2": 50 * (2 * 3 / 9 + 1),
+            "rougeL": 50 * (2 * 4 / 11 + 1),
+        }
+    )
