@@ -241,8 +241,9 @@ def _through_macros(bindings: dict[str, Any]) -> dict[str, Any]:
 def mesh_recipe(settings: Settings) -> tuple[Recipe, dict[str, Naming]]:
     """And the naming of each of our stacks."""
     paired = any(name.startswith("encoder/") for name in settings.values)
-    default = settings.get("build_model.model_type", "bitransformer" if paired else "lm")
-    paired = settings.choice("run.model_type", {"bitransformer": True, "lm": False}, default)
+    for part in "build_model", "MtfModel", "run":
+        if settings.get(f"{part}.model_type", None):
+            paired = settings.choice(f"{part}.model_type", {"bitransformer": True, "lm": False})
     settings.check()
     stacks = {"decoder": _Stack(settings, "", "")}
     if paired:
