@@ -10,6 +10,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from mtf_lib.checkpoint.reading import checkpoints
 from mtf_lib.cli.main import run
 
@@ -30,6 +32,11 @@ class Result:
     def records(self):
         assert self.status == 0, self.err
         return [json.loads(line) for line in self.out.splitlines()]
+
+
+def slow(*values):
+    """A case of a parametrized test that only the slow tier runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def mtf(*arguments):

@@ -110,9 +110,11 @@ def unused_macros() -> set[str]:
         raise UserError(f"The gin macro '{name}' is set, but nothing uses it.{advice}")
     for name in sorted(name for name in used - defined if "." not in name):
         raise UserError(f"The gin macro '%{name}' is used, but never set.{suggest(name, defined)}")
-    scopes = {part for path in re.findall(r"@([\w/]+)/", code) for part in path.split("/")}
+    # A reference's scope replaces the one around it. Bindings for its outer parts apply too.
+    paths = (path.split("/") for path in re.findall(r"@([\w/]+)/", code))
+    scopes = {"/".join(parts[: n + 1]) for parts in paths for n in range(len(parts))}
     for name in sorted(bound - defined):
-        for scope in set(name.split("/")[:-1]) - scopes:
+        if (scope := name.rpartition("/")[0]) and scope not in scopes:
             raise UserError(
                 f"The gin binding '{name}' has no effect: no reference such as "
                 f"@{scope}/... opens its scope.{suggest(scope, scopes)}"

@@ -178,7 +178,9 @@ class Switch(T5):
             sparse = config.get(f"num_sparse_{side}_layers", 3)
             step = config.get(f"{side}_sparse_step", count // sparse if sparse else count)
             period = range(max(min(step, count, MAX_LAYERS), 1))
-            blocks = ("@sparse/Block()" if n == 1 or step == 1 else "@Block()" for n in period)
+            blocks = (
+                f"@{side}/sparse/Block()" if n == 1 or step == 1 else "@Block()" for n in period
+            )
             bindings[f"{side}/Stack.block"] = Gin(f"[{', '.join(blocks)}]")
         if (capacity := config.get("expert_capacity", 64)) < _LONGEST_ROW:
             log.warning(

@@ -6,7 +6,7 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
 from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.jobs.steps import evaluation_step
-from tests.commands import MACROS, losses, train
+from tests.commands import MACROS, losses, slow, train
 
 
 def shipped(folder):
@@ -14,11 +14,25 @@ def shipped(folder):
 
 
 @pytest.mark.parametrize("name", shipped("models"))
+def test_a_shipped_model_builds_with_the_layers_that_it_names(name):
+    config = Configuration([name], [f"{k} = {x}" for k, x in (MACROS | {"num_layers": 2}).items()])
+    step = evaluation_step(config.model(ByteVocabulary()), Placement(), 4, 16)
+    stacks = {x.split("/")[0] for x in step.variables if "/attention/" in x}
+    sparse = {x.split("/")[0] for x in step.variables if "/experts/" in x}
+    assert stacks
+    assert sparse == (stacks if "experts/" in (SHIPPED / name).read_text() else set())
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "models/lm_moe.gin" else slow(x) for x in shipped("models")]
+)
 def test_a_shipped_model_trains_in_bfloat16_with_dropout(name, tmp_path, text_file):
+    (tmp_path / "labels.tsv").write_text("no\t0\nyes\t1\n" * 20)
     train(
         tmp_path,
-        text_file,
+        tmp_path / "labels.tsv" if name == "models/encoder.gin" else text_file,
         f"--gin_file={name}",
+        "--gin_param=num_layers=2",
         "--gin_param=activation_dtype='bfloat16'",
         "--gin_param=warmup_steps=2",
         "--gin_param=learning_rate=0.03",
@@ -59,6 +73,7 @@ def test_files_as_people_save_them_and_their_includes(tmp_path):
         ("d_modle = 2", "Did you mean 'd_model'"),
         ("Stack.num_layers = %depth", "'%depth' is used, but never set"),
         ("encoder/Stack.num_layers = 2", "no reference such as @encoder/"),
+        ("Run.model = @a/LanguageModel\nStack.block = @b/Block()\na/b/Block.norm = 1", "@a/b/"),
         ("include 'a.gin'", "in a circle"),
         ("d_model = %d_model", "in a circle"),
         ("include 'models/lm_bas.gin'", "Did you mean 'models/lm_base.gin'"),

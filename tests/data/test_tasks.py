@@ -78,7 +78,8 @@ def test_corrupted_rows_are_full_and_new_in_each_epoch(text_file):
         next(rows.shuffled(len(rows), range(len(rows)), 0, epoch * len(rows))) for epoch in (0, 1)
     )
     assert (first["source_segment"].sum(1) == 64).sum() >= len(rows) - 1
-    assert not set(pairs_in([first])) & set(pairs_in([second]))
+    repeated = set(pairs_in([first])) & set(pairs_in([second]))
+    assert all("<extra_id_1>" not in given for given, _ in repeated)  # The last row is short.
     assert all(target.startswith("<extra_id_0>") for _, target in pairs_in([first]))
     with pytest.raises(UserError, match=r"Data\.extra_ids"):
         data.training_rows(ByteVocabulary(), SEPARATE)

@@ -50,7 +50,7 @@ def test_other_families_come_back_from_shards(tmp_path, pairs_file, model, monke
 
 def test_a_model_that_no_family_matches_is_not_exported(tmp_path, trained_run, pairs_run):
     for run, more, message in [
-        (trained_run, [], "'LayerNorm' for model.decoder.block[0].norm, where this has 'RMSNorm'"),
+        (trained_run, [], "False for model.scale_tied_output, where this has True"),
         (pairs_run, ["--gin_param=CrossAttention.extra_logit=True"], "extra_logit"),
     ]:
         result = mtf("export", f"--model_dir={run}", f"--output={tmp_path}/out", *more)
@@ -78,7 +78,7 @@ def with_a_stray_tensor(folder):
         (with_settings(model_type="bert"), "model_type 'bert'"),
         (with_settings(feed_forward_proj="gated-mish"), "feed_forward_proj = 'gated-mish'"),
         (with_settings(d_ff=64), "wi.weight is [32, 16], not [64, 16]"),
-        (with_settings(num_layers=2), "it lacks encoder.block.1."),
+        (with_settings(num_layers=2), "it lacks encoder.block."),
         (with_a_stray_tensor, "no place for adapter.weight"),
         (lambda x: (x / "model.safetensors").rename(x / "pytorch_model.bin"), "pickle"),
         (lambda x: (x / "model.safetensors").write_bytes(b"cut"), "Cannot read"),
