@@ -39,6 +39,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def slow_except(cases, *quick):
+    assert set(quick) <= set(cases)
+    return [case if case in quick else slow(case) for case in cases]
+
+
 def mtf(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what the tests need, and runs them under both runners. Arguments go to pytest:
-#   tests/run.sh -m slow
+#   tests/run.sh -m slow    also installs transformers and upstream, to compare with
 # The second environment needs Python 3.10 or 3.11. ESTIMATOR_PYTHON names one.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -18,6 +18,14 @@ if [[ $old_python ]]; then
   installing=$!
 fi
 launch/install.sh .venv test,lint
+if [[ " $* " == *" -m slow "* ]]; then
+  launch/install.sh .venv peers
+  if [[ $old_python && -z ${UPSTREAM_PYTHON:-} ]]; then
+    export UPSTREAM_PYTHON=$PWD/.venv-upstream/bin/python
+    [[ -x $UPSTREAM_PYTHON ]] || "$old_python" -m venv .venv-upstream
+    "$UPSTREAM_PYTHON" -m pip install --quiet --requirement benchmarks/requirements-upstream.txt
+  fi
+fi
 [[ -z $old_python ]] || wait "$installing"
 .venv/bin/python -m pytest -n 2 "$@"
 

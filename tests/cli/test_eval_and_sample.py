@@ -62,6 +62,7 @@ def test_help_does_not_wait_for_tensorflow():
     assert not any(name in result.stderr for name in ("tensorflow", "jax", "numpy"))
 
 
+@pytest.mark.slow
 def test_a_new_process_is_quiet_and_reuses_compiled_programs(tmp_path):
     def compiled_after(name):
         arguments = train_arguments(name, None, "--mesh=batch:2", "--holdout=0")

@@ -5,12 +5,21 @@ import numpy as np
 import pytest
 
 from mtf_lib.core.compat import tf, tf1
-from tests.commands import losses, metrics, mtf, saved_bytes, saved_steps, train, train_arguments
+from tests.commands import (
+    losses,
+    metrics,
+    mtf,
+    saved_bytes,
+    saved_steps,
+    slow,
+    train,
+    train_arguments,
+)
 
 ONE = "--mesh=batch:1"
 
 
-@pytest.mark.parametrize("mesh", ["batch:4", "model:4", "batch:2;model:2"])
+@pytest.mark.parametrize("mesh", [slow("batch:4"), slow("model:4"), "batch:2;model:2"])
 def test_losses_and_samples_do_not_depend_on_the_mesh(tmp_path, text_file, trained_run, mesh):
     train(tmp_path, text_file, f"--mesh={mesh}")
     np.testing.assert_allclose(losses(tmp_path), losses(trained_run), rtol=1e-5)
@@ -32,6 +41,7 @@ def test_a_resume_under_another_mesh_agrees(tmp_path, text_file, trained_run):
     np.testing.assert_allclose(losses(tmp_path), losses(trained_run), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_batch_size_takes_the_next_row(tmp_path, text_file):
     rows = -(-(text_file.stat().st_size + 1) // 16)
     train(tmp_path, text_file, ONE, "--steps=3")

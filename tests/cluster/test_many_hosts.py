@@ -13,6 +13,7 @@ from tests.commands import (
     metrics,
     mtf,
     saved_steps,
+    slow,
     spawn,
     train,
     train_arguments,
@@ -54,12 +55,14 @@ def test_two_hosts_match_one_and_each_resumes_the_other(tmp_path, text_file, tra
     )
 
 
+@pytest.mark.slow
 def test_sampling_across_hosts_prints_each_result_once(trained_run):
     sample = ["sample", f"--model_dir={trained_run}", "--json", "--prompt=1", "--prompt=2 and"]
     sample += ["--max_new_tokens=8", MESH]
     assert on_two_hosts(*sample).records == mtf(*sample).records
 
 
+@pytest.mark.slow
 def test_each_host_writes_only_its_own_slices(tmp_path, text_file):
     on_two_hosts(*train_arguments(tmp_path, text_file, "--mesh=model:2", "--steps=0"))
     first, second = (x.stat().st_size for x in sorted(tmp_path.glob("checkpoints/*/model.data*")))
@@ -80,7 +83,7 @@ def two_trainers(tmp_path, text_file, background):
 
 @pytest.mark.parametrize(
     ("host", "number"),
-    [(1, signal.SIGTERM), pytest.param(0, signal.SIGINT, marks=pytest.mark.slow)],
+    [(1, signal.SIGTERM), slow(0, signal.SIGINT)],
 )
 def test_a_signal_to_one_host_makes_all_save_at_one_step(two_trainers, tmp_path, host, number):
     hosts = two_trainers("--save_every=0")
@@ -94,10 +97,10 @@ def test_a_signal_to_one_host_makes_all_save_at_one_step(two_trainers, tmp_path,
 @pytest.mark.parametrize(
     ("lost", "number"),
     [
-        (0, signal.SIGKILL),
-        (1, signal.SIGSTOP),
-        pytest.param(1, signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
+        slow(0, signal.SIGKILL),
+        slow(1, signal.SIGSTOP),
+        (1, signal.SIGKILL),
+        slow(0, signal.SIGSTOP),
     ],
 )
 def test_a_killed_or_hung_host_ends_the_other(two_trainers, lost, number):
@@ -116,9 +119,9 @@ def test_a_killed_or_hung_host_ends_the_other(two_trainers, lost, number):
 @pytest.mark.parametrize(
     ("name", "status", "message"),
     [
-        ("nowhere.txt", 2, "nowhere.txt does not exist"),
+        slow("nowhere.txt", 2, "nowhere.txt does not exist"),
         ("other.txt", 2, "differ in their training data"),
-        pytest.param("stuck.gin", 1, "No progress", marks=pytest.mark.slow),
+        slow("stuck.gin", 1, "No progress"),
     ],
 )
 def test_trouble_on_one_host_ends_both_with_its_message(

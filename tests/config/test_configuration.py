@@ -6,7 +6,7 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
 from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.jobs.steps import evaluation_step
-from tests.commands import MACROS, losses, slow, train
+from tests.commands import MACROS, losses, slow_except, train
 
 
 def shipped(folder):
@@ -23,9 +23,7 @@ def test_a_shipped_model_builds_with_the_layers_that_it_names(name):
     assert sparse == (stacks if "experts/" in (SHIPPED / name).read_text() else set())
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "models/lm_moe.gin" else slow(x) for x in shipped("models")]
-)
+@pytest.mark.parametrize("name", slow_except(shipped("models"), "models/lm_moe.gin"))
 def test_a_shipped_model_trains_in_bfloat16_with_dropout(name, tmp_path, text_file):
     (tmp_path / "labels.tsv").write_text("no\t0\nyes\t1\n" * 20)
     train(

@@ -9,6 +9,7 @@ from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
+from tests.commands import slow
 from tests.meshes import Letters, every_attention, make_sampler, tiny_model, tiny_t5
 
 
@@ -44,7 +45,7 @@ def assert_same_texts(found, expected):
         assert ours == [(text, pytest.approx(score, rel=1e-4)) for text, score in theirs]
 
 
-@pytest.mark.parametrize(("name", "alpha"), [("two stacks", 0.6), ("one stack", 2.0)])
+@pytest.mark.parametrize(("name", "alpha"), [("two stacks", 0.6), slow("one stack", 2.0)])
 def test_a_beam_that_holds_every_text_equals_exhaustive_search(name, alpha):
     model, letters = MODELS[name], ThreeLetters()
     generation = Generation(4, BeamSearch(3**3, alpha, n_best=6))
@@ -89,7 +90,7 @@ def narrow_search(model, weights, inputs, size, limit):
         (Numbers(), "batch:2,model:4", 4),
         (Letters(), "", 1),
         *(
-            pytest.param(vocabulary, mesh, size, marks=pytest.mark.slow)
+            slow(vocabulary, mesh, size)
             for vocabulary in (Numbers(), Letters())
             for mesh, size in [("", 5), ("batch:8", 8), ("model:4", 2), ("batch:3,model:2", 3)]
         ),

@@ -14,7 +14,7 @@ T5 = [
     "SelfAttention.relative_attention_type = 'bias_shared'",
 ]
 MODELS = {
-    "t5 1.0": ["bitransformer", *T5, "utils.get_variable_dtype.master_dtype = 'bfloat16'"],
+    "t5 1.0": ["bitransformer", *T5, "utils.get_variable_dtype.master_dtype = 'float32'"],
     "t5 1.1": [
         "bitransformer",
         *T5,

@@ -18,6 +18,10 @@ def served(folder, rows):
     return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
 
+def text_of(ids):
+    return BYTES.decode([token for token in ids if token < BYTES.size])
+
+
 def export(run, folder, *more):
     succeed("export", f"--model_dir={run}", f"--output={folder}", "--format=saved_model", *more)
 
@@ -26,7 +30,7 @@ def test_beam_search_is_served_without_this_package(tmp_path, pairs_run):
     export(pairs_run, tmp_path, "--beam_size=2", "--batch_size=2")
     found = served(tmp_path, [[*BYTES.encode(x), 1] for x in PROMPTS])
     expected = decoded(pairs_run, PROMPTS, "--beam_size=2", "--mesh=batch:1")
-    assert list(map(BYTES.decode, found)) == expected
+    assert list(map(text_of, found)) == expected
 
 
 @pytest.mark.slow
@@ -37,9 +41,10 @@ def test_greedy_decoding_is_served_for_other_models(tmp_path, pairs_file, model)
     export(run, tmp_path / "out", "--max_new_tokens=3")
     rows = [[0, *x] if model.startswith("lm") else [*x, 1] for x in map(BYTES.encode, PROMPTS)]
     expected = decoded(run, PROMPTS, "--max_new_tokens=3", "--temperature=0", "--mesh=batch:1")
-    assert list(map(BYTES.decode, served(tmp_path / "out", rows))) == expected
+    assert list(map(text_of, served(tmp_path / "out", rows))) == expected
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
     with pytest.raises(tf.errors.InvalidArgumentError, match="--input_length"):
-        tf.saved_model.load(str(tmp_path / "out")).decode([[5] * 17])
+        loaded.decode([[5] * 17])
 
 
 @pytest.mark.slow

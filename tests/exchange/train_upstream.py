@@ -56,7 +56,9 @@ def save_logits(folder, kind):
         for x in (inputs if kind == "lm" else source, targets)
     )
     model = utils.build_model(kind, VOCAB, VOCAB, [], [])
-    logits, _ = model.call_simple(given, wanted, False, mode="eval")
+    logits, _ = model.call_simple(
+        given, wanted, False, mode="eval", variable_dtype=utils.get_variable_dtype()
+    )
     mesh_impl = mtf.placement_mesh_impl.PlacementMeshImpl([], [], [""])
     lowering = mtf.Lowering(mesh.graph, {mesh: mesh_impl})
     with tf.Session() as session:

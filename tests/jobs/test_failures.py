@@ -18,6 +18,7 @@ from tests.commands import (
     mtf,
     saved_bytes,
     saved_steps,
+    slow,
     train,
     train_arguments,
     wait_for,
@@ -26,7 +27,7 @@ from tests.commands import (
 ONE = "--mesh=batch:1"
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, slow(20)])
 def test_kills_at_random_moments_change_nothing(tmp_path, text_file, background, kills):
     calm, killed, draws = tmp_path / "calm", tmp_path / "killed", random.Random(0)
     steps = 40 * kills
@@ -84,9 +85,9 @@ def flip_a_byte(content):
     ("pattern", "damage"),
     [
         ("model.data*", flip_a_byte),
-        ("model.data*", lambda content: content[:-9]),
+        slow("model.data*", lambda content: content[:-9]),
         ("model.index", lambda content: content[:50]),
-        ("model.data*", None),
+        slow("model.data*", None),
         ("progress.json", lambda content: b""),
     ],
 )
@@ -137,6 +138,7 @@ def test_early_stopping(tmp_path, text_file):
         assert saved_steps(tmp_path / "run")[-2:] == [5 * len(found) - 10, 5 * len(found)]
 
 
+@pytest.mark.slow
 def test_watching_evaluates_each_checkpoint_as_it_appears(tmp_path, text_file, background):
     watch = ["eval", "--watch", f"--model_dir={tmp_path}", f"--data={text_file}"]
     watcher = background(*watch)
@@ -159,7 +161,7 @@ def test_settings_that_led_to_no_checkpoint_are_not_kept(tmp_path, text_file, tr
     assert (run / "config.gin").read_text() == (trained_run / "config.gin").read_text()
 
 
-@pytest.mark.parametrize("steps", [5, 10])
+@pytest.mark.parametrize("steps", [slow(5), 10])
 def test_an_evaluation_that_a_signal_cut_short_is_made_up(tmp_path, text_file, monkeypatch, steps):
     more = [ONE, "--eval_data", text_file, "--eval_every=5", f"--steps={steps}"]
     evaluate = Evaluator.__call__

@@ -11,6 +11,7 @@ from mtf_lib.models.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
+from tests.commands import slow_except
 from tests.meshes import Letters, every_attention, make_runner, make_sampler, tiny_model, tiny_t5
 
 PROMPTS = ["abcabc", "", "f", "deadbeefcafe", "bad"]
@@ -39,7 +40,7 @@ def greedy_by_full_passes(model, weights, prompt, count):
     return Letters().decode(new)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, "learned", "rotary", "experts"))
 def test_cached_decoding_equals_full_passes(name):
     sampler, weights = make_sampler(MODELS[name], Generation(30, Sampling(0)))
     prompts = [*PROMPTS, "abcdef" * 4]
@@ -61,7 +62,7 @@ PAIR_MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", PAIR_MODELS)
+@pytest.mark.parametrize("name", slow_except(PAIR_MODELS, "prefix", "two stacks"))
 def test_cached_decoding_of_pairs_equals_full_passes(name):
     model = PAIR_MODELS[name]
     sampler, weights = make_sampler(model, Generation(9))

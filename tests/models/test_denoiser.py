@@ -51,6 +51,7 @@ def test_evaluation_scores_every_token_and_masks_a_row_alike_anywhere():
         np.testing.assert_allclose(found["nats"][row, part], expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_model_as_noise_trains_alongside_on_any_mesh():
     model = denoiser(vocab_size=50, noise=ModelNoise(denoiser))
     whole = check_splits(lambda **x: model.loss(x, stream(x["targets"])).objective, BATCH)

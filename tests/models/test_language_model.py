@@ -10,6 +10,7 @@ from mtf_lib.layers.rotary import Rotary
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
+from tests.commands import slow_except
 from tests.meshes import POSITION, ROWS, SEGMENT, compute, every_attention, normal, tiny_model
 
 IDS, TARGETS = np.random.default_rng(0).integers(0, 50, (2, 4, 8))
@@ -60,7 +61,7 @@ def outputs(model):
     return compute(fn, BATCH, "batch:2,model:2")
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, "base", "modern", "untied"))
 def test_packed_logits_loss_and_gradients_follow_the_formulas(name):
     model, found = MODELS[name], outputs(MODELS[name])
     weights = {key[2:]: np.float64(found[key[2:]]) for key in found if key.startswith("d/")}

@@ -13,6 +13,7 @@ from mtf_lib.models.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
+from tests.commands import slow_except
 from tests.meshes import (
     Letters,
     compute,
@@ -64,7 +65,7 @@ def check_loss_and_gradients(model, pairs, formula):
         assert slope == pytest.approx((up - down) / 2, rel=2e-3, abs=1e-9), key
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, "t5 with experts", "prefix"))
 def test_only_the_target_is_scored(name):
     model, encode = MODELS[name], Letters().encode
 
@@ -91,7 +92,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("each", TARGETS)
+@pytest.mark.parametrize("each", slow_except(TARGETS, "sequence", "word"))
 def test_an_encoder_is_scored_at_its_labels_and_gives_the_likeliest(each):
     labels = [] if each == "token" else list("xyz")
     model = Encoder(encoder=tiny_t5().encoder, label_each=each, labels=labels, **SIZES)

@@ -24,6 +24,7 @@ def assert_same_routing(run, other):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_expert_splits_and_hosts(tmp_path, text_file, expert_run):
     train(tmp_path, text_file, "--mesh=batch:4", *TOP_2, "--steps=3")
     on_two_hosts(
@@ -76,6 +77,7 @@ def test_upcycling_starts_where_the_dense_model_stopped(tmp_path, text_file, tra
     assert (refused.status, "[16, 32]" in refused.err, "[16, 8]" in refused.err) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_a_bias_alone_balances_the_load(tmp_path, text_file):
     settings = ["--gin_file=models/lm_dropless.gin", *FOUR, "--gin_param=TopN.bias_rate=0.01"]
     train(tmp_path, text_file, ONE, *settings, "--gin_param=learning_rate=0", "--steps=150")

@@ -5,6 +5,7 @@ from mtf_lib.core.compat import mtf
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_n import TopN
+from tests.commands import slow, slow_except
 from tests.meshes import check_splits, compute, normal
 from tests.moe.layers import INPUTS, X, moe, observed
 from tests.moe.test_routers import ROUTERS
@@ -21,15 +22,10 @@ PLACEMENTS = {
     "two axes": ("x:2,y:2", "batch:x+y,experts:y+x"),
     "not split": ("batch:2", "batch:batch"),
 }
-QUICK = ["4 ways", "2x2", "outer of two batch axes"]
-
-
-def quick_or_slow(names, quick):
-    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in names]
 
 
 @pytest.mark.parametrize("capacity_factor", [0.75, None], ids=["capacity", "dropless"])
-@pytest.mark.parametrize("name", quick_or_slow(PLACEMENTS, QUICK))
+@pytest.mark.parametrize("name", slow_except(PLACEMENTS, "4 ways", "2x2"))
 def test_outputs_gradients_and_dropped_tokens_do_not_depend_on_the_layout(name, capacity_factor):
     # Two groups, which is fewer than some of these meshes have devices.
     router = TopN(z_loss=0.1, bias_rate=0.1)
@@ -38,24 +34,22 @@ def test_outputs_gradients_and_dropped_tokens_do_not_depend_on_the_layout(name, 
     assert (whole["dropped"] > 0) == bool(capacity_factor)
 
 
-@pytest.mark.parametrize(
-    "name",
-    quick_or_slow(ROUTERS, ["switch by priority", "expert choice", "noisy top-k", "vq of two"]),
-)
+@pytest.mark.parametrize("name", slow_except(ROUTERS, "switch by priority", "expert choice"))
 def test_each_router_split(name):
     check_splits(
         observed(moe(ROUTERS[name], group_size=8)), INPUTS, ("batch:4,model:2", DEFAULT_LAYOUT)
     )
 
 
-@pytest.mark.parametrize("capacity_factor", [0.75, None], ids=["capacity", "dropless"])
+@pytest.mark.parametrize("capacity_factor", [0.75, slow(None)], ids=["capacity", "dropless"])
 def test_two_levels_split(capacity_factor):
     layer = moe(ROUTERS["two-level"], experts=NOISY, group_size=8, capacity_factor=capacity_factor)
     check_splits(observed(layer), INPUTS, TWO_LEVELS)
 
 
 @pytest.mark.parametrize(
-    ("name", "capacity_factor"), [("top-2 all", 0.75), ("noisy top-k", None), ("two-level", 1.0)]
+    ("name", "capacity_factor"),
+    [("top-2 all", 0.75), ("noisy top-k", None), slow("two-level", 1.0)],
 )
 def test_the_gradient_is_the_slope(name, capacity_factor):
     layer = moe(ROUTERS[name], experts=Experts(6, "swish"), capacity_factor=capacity_factor)

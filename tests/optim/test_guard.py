@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from mtf_lib.core.compat import mtf as mesh_tf
 from mtf_lib.core.compat import tf
@@ -43,6 +44,7 @@ def test_a_run_counts_its_skipped_steps_and_gives_up_on_endless_ones(tmp_path, t
     assert "100 steps up to step 104 were skipped" in result.err
 
 
+@pytest.mark.slow
 def test_skipping_spikes_can_be_turned_on_and_off_in_a_run(tmp_path, text_file, trained_run):
     spikes = ["--gin_param=Update.skip=@SkipSteps()", "--gin_param=SkipSteps.spike_factor=5"]
     for steps, more in (3, []), (6, spikes), (10, ["--gin_param=Update.skip=None"]):

@@ -3,7 +3,10 @@ import os
 import numpy as np
 import pytest
 
-from tests.commands import finish, losses, mtf, spawn, train, train_arguments
+import mtf_lib
+from tests.commands import TINY_T5, finish, losses, mtf, spawn, train, train_arguments
+from tests.exchange.runs import succeed
+from tests.exchange.test_saved_model import BYTES, export, served, text_of
 from tests.moe.test_commands import TOP_2, assert_same_routing
 
 MESH = "--mesh=batch:2,model:2"
@@ -38,12 +41,40 @@ def test_the_runners_agree_and_resume_each_other(tmp_path, text_file):
     assert found == under_xla(*sample, f"--model_dir={theirs}").records
 
 
+@pytest.mark.slow
 def test_experts_agree_and_drop_the_same_tokens(tmp_path, text_file):
     under_xla(*train_arguments(tmp_path / "xla", text_file, "--mesh=batch:1", *TOP_2))
     train(tmp_path / "estimator", text_file, MESH, *TOP_2)
     assert_same_routing(tmp_path / "estimator", tmp_path / "xla")
     sample = ["sample", f"--model_dir={tmp_path}/xla", "--json", "--max_new_tokens=8"]
     assert mtf(*sample, "--mesh=batch:2").records == under_xla(*sample).records
+
+
+def test_an_encoder_decoder_trains_scores_and_searches_alike(tmp_path, pairs_file):
+    ours, theirs = tmp_path / "estimator", tmp_path / "xla"
+    under_xla(*train_arguments(theirs, pairs_file, "--mesh=batch:1", *TINY_T5))
+    train(ours, pairs_file, "--mesh=model:2", *TINY_T5)
+    np.testing.assert_allclose(losses(ours), losses(theirs), rtol=1e-4)
+
+    search = ["sample", "--json", "--beam_size=2", "--prompt=after 8", "--prompt=1"]
+    for command in search, ["score", f"--input={pairs_file}"]:
+        found = mtf(*command, f"--model_dir={theirs}", MESH).records
+        expected = under_xla(*command, f"--model_dir={theirs}").records
+        assert found == [pytest.approx(record, rel=1e-4) for record in expected]
+
+
+@pytest.mark.slow
+def test_a_predictor_and_both_exports_work_here(tmp_path, pairs_run):
+    prompts = ["after 8", "1"]
+    sample = ["sample", f"--model_dir={pairs_run}", "--json", *(f"--prompt={x}" for x in prompts)]
+    expected = [record["output"] for record in under_xla(*sample).records]
+    succeed("export", f"--model_dir={pairs_run}", f"--output={tmp_path}/out")
+    succeed("import", f"--from={tmp_path}/out", f"--model_dir={tmp_path}/back")
+    with mtf_lib.Predictor(tmp_path / "back", mesh="model:2") as predict:
+        assert [predict(prompt) for prompt in prompts] == expected
+    export(pairs_run, tmp_path / "served")
+    found = served(tmp_path / "served", [[*BYTES.encode(x), 1] for x in prompts])
+    assert list(map(text_of, found)) == expected
 
 
 def test_xla_is_refused_here_by_name(tmp_path, text_file):

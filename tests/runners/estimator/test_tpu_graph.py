@@ -11,6 +11,7 @@ from mtf_lib.cluster.settings import Cluster
 from mtf_lib.core.compat import tf
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DeviceMesh, Placement
+from mtf_lib.decoding.beam_search import BeamSearch, beam_search_step
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.generation import generation_step
 from mtf_lib.decoding.rules import GenerationShape, TokenRules
@@ -21,7 +22,7 @@ from mtf_lib.runners import choice
 from mtf_lib.runners.estimator import estimators, mesh_impls
 from mtf_lib.runners.estimator.driver import Driver
 from mtf_lib.runners.estimator.wiring import Wiring
-from tests.meshes import assert_same, build, compute, tiny_model
+from tests.meshes import assert_same, build, compute, tiny_model, tiny_t5
 from tests.runners import test_collectives
 from tests.runners.estimator import fake_tpu
 
@@ -33,6 +34,9 @@ STEPS = {
     "infer": lambda: generation_step(
         MODEL, PLACEMENT, GenerationShape(4, 8, 4), Sampling(), TokenRules(50)
     ),
+    "infer by beam search": lambda: beam_search_step(
+        tiny_t5(), PLACEMENT, GenerationShape(4, 8, 4), BeamSearch(), TokenRules(50)
+    ),
 }
 # A replica's number says nothing about where it is.
 ASSIGNMENT = SimpleNamespace(
@@ -40,11 +44,11 @@ ASSIGNMENT = SimpleNamespace(
 )
 
 
-@pytest.mark.parametrize("mode", STEPS)
-def test_the_graph_builds_with_its_collectives(mode, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", STEPS)
+def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
     fake_tpu.install(monkeypatch)
     estimators.use_loops_of_version_1()
-    wiring = Wiring(STEPS[mode]())
+    wiring, mode = Wiring(STEPS[name]()), name.split()[0]
     assert wiring.mode == mode
     tpu = estimators.Tpu(("127.0.0.1:8470",))
     estimator = estimators.make_estimator(wiring.model_fn, tpu, 100, str(tmp_path))
