@@ -10,12 +10,15 @@ from tokenizers import Tokenizer
 from mtf_lib.core.errors import UserError
 from mtf_lib.data.vocabulary import Vocabulary, sentinel_name
 
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
 
 class TokenizerVocabulary(Vocabulary):
     """As in `transformers`, any token may be generated, and special ones are not printed.
 
     Args:
         size: That of the model's embedding, which may have rows that no token uses.
+        tidies_spaces: Decoding drops the space before punctuation and English contractions.
         companions: The tokenizer's other files, by name, which an export gives back.
     """
 
@@ -29,6 +32,7 @@ class TokenizerVocabulary(Vocabulary):
         start_id: int,
         end_ids: Sequence[int],
         adds_start: bool,
+        tidies_spaces: bool,
         companions: Mapping[str, str],
         name: str = "The vocabulary",
     ) -> None:
@@ -39,7 +43,7 @@ class TokenizerVocabulary(Vocabulary):
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.model, self.size, self.companions = model, size, companions
-        self.start_id, self.adds_start = start_id, adds_start
+        self.start_id, self.adds_start, self.tidies_spaces = start_id, adds_start, tidies_spaces
         self.eos_id, self._end_ids = end_ids[0], tuple(end_ids)
         self._usable = max(tokenizer.get_vocab().values(), default=-1) + 1
         if self._usable > size:
@@ -60,7 +64,7 @@ class TokenizerVocabulary(Vocabulary):
 
     @property
     def record(self) -> dict[str, Any]:
-        names = "size", "start_id", "end_ids", "adds_start", "companions"
+        names = "size", "start_id", "end_ids", "adds_start", "tidies_spaces", "companions"
         return super().record | {name: getattr(self, name) for name in names}
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
@@ -69,4 +73,7 @@ class TokenizerVocabulary(Vocabulary):
 
     def decode(self, ids: Sequence[int]) -> str:
         printed = [token for token in ids if token not in self._silent]
-        return self._tokenizer.decode(printed, skip_special_tokens=False)
+        text = self._tokenizer.decode(printed, skip_special_tokens=False)
+        for spaced in _SPACED if self.tidies_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text

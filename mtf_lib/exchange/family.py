@@ -41,6 +41,9 @@ class Family(ABC):
     model_types: tuple[str, ...]
     # Patterns of tensors that checkpoints may hold, but that `transformers` does not read either.
     idle_tensors: tuple[str, ...] = ()
+    # The token embedding, and the tensors that may be tied to it.
+    embedding: str
+    tied_tensors: tuple[str, ...] = ("lm_head.weight",)
     # Settings that have no effect on what the model computes, in training or after.
     idle_settings: tuple[str, ...] = ()
     # Some checkpoints' names lack this.
@@ -59,3 +62,7 @@ class Family(ABC):
 
     @abstractmethod
     def resembles(self, model: Transformer) -> bool: ...
+
+    def repeats(self, model: Any) -> list[str]:
+        """Tensors that an export must fill with the token embedding, beside those of `links`."""
+        return []

@@ -26,6 +26,7 @@ def _affine(ours: str, theirs: str, inputs: int = 1, part: tuple[int, int] = (0,
 class GPT2(Family):
     model_types = ("gpt2",)
     prefix = "transformer."
+    embedding = "transformer.wte.weight"
     idle_tensors = ("*.attn.bias", "*.attn.masked_bias")
     idle_settings = (
         "n_ctx",
@@ -66,7 +67,7 @@ class GPT2(Family):
 
     def links(self, model: LanguageModel) -> Links:
         links = {
-            "embedding": Link("transformer.wte.weight", by_token=True),
+            "embedding": Link(self.embedding, by_token=True),
             "output": Link("lm_head.weight", by_token=True),
             "decoder/positions": Link("transformer.wpe.weight"),
             **_norm("decoder/final_norm", "transformer.ln_f"),

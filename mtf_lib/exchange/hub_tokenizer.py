@@ -1,23 +1,18 @@
-"""The tokenizer of a Hugging Face model, in and out."""
+"""Reading the tokenizer of a Hugging Face model."""
 
-import json
 from pathlib import Path
-from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
 from mtf_lib.data.tokenizer_vocabulary import TokenizerVocabulary
-from mtf_lib.data.vocabulary import ByteVocabulary, Vocabulary, sentinel_name
+from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.exchange.hub_folder import TOKENIZER, read_json
 from mtf_lib.exchange.settings import Settings
-from mtf_lib.models.form import Kind
 
-_SETTINGS = "tokenizer_config.json"
-_COMPANIONS = (_SETTINGS, "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_SETTINGS = "tokenizer_config.json"
+COMPANIONS = (TOKENIZER_SETTINGS, "special_tokens_map.json", "chat_template.jinja")
 
 
 def _tokenizer(folder: Path) -> Tokenizer | None:
@@ -49,7 +44,7 @@ def read_tokenizer(folder: Path, config: Settings) -> Vocabulary | None:
     ends = ids.get("eos_token_id")
     ends = ends if isinstance(ends, list) else [ends]
     # The one that the tokenizer itself closes a text with comes first.
-    settings = read_json(folder / _SETTINGS)
+    settings = read_json(folder / TOKENIZER_SETTINGS)
     closing = settings.get("eos_token")
     closing = closing.get("content") if isinstance(closing, dict) else closing
     ends.sort(key=lambda token: not closing or token != tokenizer.token_to_id(closing))
@@ -69,52 +64,20 @@ def read_tokenizer(folder: Path, config: Settings) -> Vocabulary | None:
     assert start is not None
     added = tokenizer.encode("").ids
     companions = {
-        x: "".join(files.read_blocks(str(folder / x))) for x in _COMPANIONS if (folder / x).exists()
+        x: "".join(files.read_blocks(str(folder / x))) for x in COMPANIONS if (folder / x).exists()
     }
     model = tokenizer.to_str().encode()
+    # transformers passes over this setting for byte pairs, whose spaces are exact.
+    tidies = bool(settings.get("clean_up_tokenization_spaces")) and not isinstance(
+        tokenizer.model, models.BPE
+    )
     return TokenizerVocabulary(
-        model, size, start, ends, added[:1] == [start], companions, f"The tokenizer in {folder}"
+        model,
+        size,
+        start,
+        ends,
+        added[:1] == [start],
+        tidies,
+        companions,
+        f"The tokenizer in {folder}",
     )
-
-
-def _byte_tokenizer(vocabulary: Vocabulary, kind: Kind) -> Tokenizer:
-    """It knows no character, and so falls back on bytes for all of them."""
-    ids = {"<s>": 0, "</s>": 1} | {f"<0x{byte:02X}>": byte + 2 for byte in range(256)}
-    sentinels = {sentinel_name(n): token for n, token in enumerate(vocabulary.sentinels)}
-    tokenizer = Tokenizer(models.BPE(ids | sentinels, [], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens(["<s>", "</s>", *sentinels])
-    template = "<s> $A" if kind is Kind.CONTINUED else "$A </s>"
-    tokenizer.post_processor = processors.TemplateProcessing(
-        template, special_tokens=[("<s>", 0), ("</s>", 1)]
-    )
-    return tokenizer
-
-
-def tokenizer_files(vocabulary: Vocabulary, kind: Kind) -> dict[str, str | bytes]:
-    if isinstance(vocabulary, TokenizerVocabulary):
-        companions = {name: x for name, x in vocabulary.companions.items() if name in _COMPANIONS}
-        return {TOKENIZER: vocabulary.model, **companions}
-    settings: dict[str, Any]
-    if isinstance(vocabulary.plain, ByteVocabulary):
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "pad_token": "<s>",
-            "eos_token": "</s>",
-        }
-        return {
-            TOKENIZER: _byte_tokenizer(vocabulary, kind).to_str(),
-            _SETTINGS: json.dumps(settings),
-        }
-    trained = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.model).trainer_spec
-    if (
-        kind is Kind.SEPARATE
-        and trained.model_type == trained.UNIGRAM
-        and not trained.byte_fallback
-    ):
-        settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": len(vocabulary.sentinels)}
-        return {"spiece.model": vocabulary.model, _SETTINGS: json.dumps(settings)}
-    log.warning(
-        "transformers has no tokenizer for this vocabulary. Open pieces.model with sentencepiece."
-    )
-    return {"pieces.model": vocabulary.model}

@@ -66,5 +66,6 @@ def open_hugging_face(folder: Path, name: str, vocab: str | None, extra_ids: int
         family.links,
         {full: tensors.shapes[x] for full, x in stored.items()},
         lambda tensor: tensors.read(stored[tensor]),
-        {x for pattern in (_OUTPUT, *family.idle_tensors) for x in fnmatch.filter(stored, pattern)},
+        {x for pattern in family.idle_tensors for x in fnmatch.filter(stored, pattern)},
+        dict.fromkeys(family.tied_tensors, family.embedding),
     )

@@ -14,11 +14,11 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.data.vocabulary import Vocabulary
 from mtf_lib.exchange.family import Family
 from mtf_lib.exchange.hub_folder import CONFIG, INDEX, WEIGHTS
-from mtf_lib.exchange.hub_tokenizer import tokenizer_files
 from mtf_lib.exchange.hugging_face import FAMILIES
 from mtf_lib.exchange.importing import configured
-from mtf_lib.exchange.links import Links, check_links
+from mtf_lib.exchange.links import Link, Links, check_links
 from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.tokenizer_export import tokenizer_files
 from mtf_lib.layers.heads import Heads
 from mtf_lib.layers.stack import Stack
 from mtf_lib.models.form import Kind
@@ -148,7 +148,11 @@ def export_hugging_face(
     config |= {**dict.fromkeys(opening, start), "torch_dtype": "float32"}
 
     files.make_folder(folder)
-    _write_weights(_tensors(checkpoint, links, vocabulary.size), folder)
+    repeats = ({"embedding": Link(name, by_token=True)} for name in family.repeats(model))
+    _write_weights(
+        (x for part in (links, *repeats) for x in _tensors(checkpoint, part, vocabulary.size)),
+        folder,
+    )
     for name, content in tokenizer_files(vocabulary, kind).items():
         files.write_atomically(f"{folder}/{name}", content)
     files.write_atomically(f"{folder}/{CONFIG}", json.dumps(config, indent=1) + "\n")

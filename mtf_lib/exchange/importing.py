@@ -1,7 +1,7 @@
 """Making a run of another program's model, one tensor at a time."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Foreign:
 
     Attributes:
         idle: Tensors that their program does not compute with, such as an optimizer's.
+        tied: Tensors that, if no link reads them, must be copies of the ones named here.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Foreign:
     shapes: Shapes
     read: Callable[[str], np.ndarray]
     idle: Collection[str] = ()
+    tied: Mapping[str, str] = field(default_factory=dict)
 
 
 def configured(
@@ -73,8 +75,14 @@ def _check_tensors(foreign: Foreign, links: Links, ours: Shapes) -> None:
         len(misshapen) > _LISTED
     )
     rest = [name for name in foreign.shapes if name not in wanted]
-    if unknown := [name for name in rest if name not in foreign.idle]:
+    if unknown := [name for name in rest if name not in foreign.idle and name not in foreign.tied]:
         problems.append(f"mtf_lib has no place for {summary(unknown)}")
+    problems = problems or [
+        f"its settings tie {name} to {foreign.tied[name]}, but the two differ"
+        for name in rest
+        if name in foreign.tied
+        and not np.array_equal(foreign.read(name), foreign.read(foreign.tied[name]))
+    ]
     if problems:
         raise UserError(f"Cannot import {foreign.name}: {'; '.join(problems)}.")
     if rest:

@@ -57,6 +57,7 @@ def _rope_scaling(rotary: Rotary) -> dict[str, Any] | None:
 class Llama(Family):
     model_types = ("llama", "mistral")
     prefix = "model."
+    embedding = "model.embed_tokens.weight"
     idle_tensors = ("*.rotary_emb.inv_freq",)
     idle_settings = ("pretraining_tp", "is_llama_config")
 
@@ -98,7 +99,7 @@ class Llama(Family):
 
     def links(self, model: LanguageModel) -> Links:
         links = {
-            "embedding": Link("model.embed_tokens.weight", by_token=True),
+            "embedding": Link(self.embedding, by_token=True),
             "output": Link("lm_head.weight", by_token=True),
             "decoder/final_norm/scale": Link("model.norm.weight", 0),
         }

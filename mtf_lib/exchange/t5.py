@@ -16,6 +16,7 @@ from mtf_lib.models.transformer import Transformer
 from mtf_lib.moe.layer import MixtureOfExperts
 
 _OUTPUT = "lm_head.weight"
+_ENCODER_TABLE, _DECODER_TABLE = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 _LONGEST_ROW = 4096
 _ATTENTION = {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}
 _PROJECTIONS = {name: (ours, False) for name, ours in ACTIVATIONS.items()}
@@ -31,7 +32,9 @@ def _sparse_layers(stack: Stack) -> list[bool]:
 
 class T5(Family):
     model_types: tuple[str, ...] = ("t5", "mt5")
-    idle_tensors = ("*.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight")
+    embedding = "shared.weight"
+    tied_tensors = (_OUTPUT, _ENCODER_TABLE, _DECODER_TABLE)
+    idle_tensors = (embedding, "*.EncDecAttention.relative_attention_bias.weight")
     idle_settings: tuple[str, ...] = (
         "n_positions",
         "output_past",
@@ -87,7 +90,10 @@ class T5(Family):
 
     def links(self, model: EncoderDecoder) -> Links:
         links = {
-            "embedding": Link("shared.weight", by_token=True),
+            "embedding": Link(
+                self.embedding if model.share_embedding else _DECODER_TABLE, by_token=True
+            ),
+            "encoder/embedding": Link(_ENCODER_TABLE, by_token=True),
             "output": Link(_OUTPUT, by_token=True),
         }
         for side, stack in ("encoder", model.encoder), ("decoder", model.decoder):
@@ -173,6 +179,9 @@ class Switch(T5):
             "Switch.balance_loss": config.get("router_aux_loss_coef", 0.001),
             "Switch.z_loss": config.get("router_z_loss_coef", 0.001),
         }
+        # Untied, each stack has a table of its own from version 5 of transformers on.
+        if not config.get("tie_word_embeddings", True) and _ENCODER_TABLE in tensors:
+            bindings["EncoderDecoder.share_embedding"] = False
         for side in "encoder", "decoder":
             count = bindings["decoder/Stack.num_layers" if side == "decoder" else "num_layers"]
             sparse = config.get(f"num_sparse_{side}_layers", 3)
@@ -214,6 +223,12 @@ class Switch(T5):
             "num_sparse_encoder_layers": sum(_sparse_layers(model.encoder)),
             "num_sparse_decoder_layers": sum(_sparse_layers(model.decoder)),
         }
+
+    def repeats(self, model: EncoderDecoder) -> list[str]:
+        if model.tie_output and model.scale_tied_output:
+            return []
+        tables = [_ENCODER_TABLE, _DECODER_TABLE] if model.share_embedding else [self.embedding]
+        return tables + [_OUTPUT] * model.tie_output
 
     def resembles(self, model: Transformer) -> bool:
         return isinstance(model, EncoderDecoder) and any(

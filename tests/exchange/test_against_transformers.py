@@ -134,9 +134,25 @@ def test_a_random_model_goes_in_and_out(transformers, tmp_path, kind, settings):
     assert largest_difference(again, expected) < 1e-5
 
 
-@pytest.mark.parametrize(("model", "vocab"), [("t5", "bytes"), ("llama", "bytes"), ("t5", "40")])
-def test_a_model_trained_here_gives_the_same_text(transformers, tmp_path, pairs_file, model, vocab):
-    settings = [f"--gin_file=models/{model}.gin", f"--vocab={vocab}", "--steps=100"]
+@pytest.mark.parametrize(
+    ("model", "setting"),
+    [
+        ("t5", "--vocab=bytes"),
+        ("llama", "--vocab=bytes"),
+        ("t5", "--vocab=40"),
+        ("gpt2", "--vocab=40"),
+        ("t5_switch", "--gin_param=EncoderDecoder.tie_output=False"),
+    ],
+)
+def test_a_model_trained_here_gives_the_same_text(
+    transformers, tmp_path, pairs_file, model, setting
+):
+    settings = [
+        f"--gin_file=models/{model}.gin",
+        setting,
+        "--gin_param=num_layers=2",
+        "--steps=100",
+    ]
     run = train(tmp_path / "run", pairs_file, *settings, "--mesh=batch:1")
     succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")
     prompts = ["after 8", "after 1000", "after  27"]

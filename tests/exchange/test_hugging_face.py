@@ -66,10 +66,13 @@ def with_settings(**changes):
     return change
 
 
-def with_a_stray_tensor(folder):
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    tensors["adapter.weight"] = np.ones(2, np.float32)
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+def with_a_tensor(name):
+    def change(folder):
+        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+        tensors[name] = np.ones_like(tensors["shared.weight"])
+        safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+    return change
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,8 @@ def with_a_stray_tensor(folder):
         (with_settings(feed_forward_proj="gated-mish"), "feed_forward_proj = 'gated-mish'"),
         (with_settings(d_ff=64), "wi.weight is [32, 16], not [64, 16]"),
         (with_settings(num_layers=2), "it lacks encoder.block."),
-        (with_a_stray_tensor, "no place for adapter.weight"),
+        (with_a_tensor("adapter.weight"), "no place for adapter.weight"),
+        (with_a_tensor("encoder.embed_tokens.weight"), "to shared.weight, but the two differ"),
         (lambda x: (x / "model.safetensors").rename(x / "pytorch_model.bin"), "pickle"),
         (lambda x: (x / "model.safetensors").write_bytes(b"cut"), "Cannot read"),
         (lambda x: (x / "tokenizer.json").unlink(), "--vocab"),
