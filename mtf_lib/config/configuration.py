@@ -113,6 +113,7 @@ class Configuration:
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
         for name in parsing.unused_macros() & {b.split("=")[0].strip() for b in bindings}:
             log.warning("This model does not use the gin macro '%s'.", name)
+        parsing.warn_of_scoped(bindings)
 
         with parsing.configuring():
             self.run: Run = CONFIGURABLES["Run"]()
@@ -153,7 +154,7 @@ class Configuration:
 
     def text(self, placement: Placement | None = None) -> str:
         """Every binding, with the defaults that were in force. Call it after `model`."""
-        gin.parse_config(gin.operative_config_str())
+        parsing.bind_defaults()
         if placement:
             gin.bind_parameter("Run.mesh", str(placement.mesh))
             gin.bind_parameter("Run.layout", str(placement.layout))

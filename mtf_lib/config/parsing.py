@@ -5,16 +5,18 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
 import gin
+from gin.config_parser import BindingStatement, ConfigParser
 
 from mtf_lib.config.registry import CONFIGURABLES, STANDARD_MACROS
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError, suggest
+from mtf_lib.core.progress import log
 
 MAX_INCLUDE_DEPTH = 32
 
@@ -120,6 +122,24 @@ def unused_macros() -> set[str]:
                 f"@{scope}/... opens its scope.{suggest(scope, scopes)}"
             )
     return defined - used
+
+
+def warn_of_scoped(bindings: Sequence[str]) -> None:
+    """A binding with a scope beats one without, even one that comes later."""
+    given, text = {binding.split("=")[0].strip() for binding in bindings}, gin.config_str()
+    for name in sorted(given):
+        scoped = re.findall(rf"^[\w/]+/{re.escape(name)}(?= = )", text, re.MULTILINE)
+        if stronger := [other for other in scoped if other not in given]:
+            log.warning("The gin binding '%s' does not replace %s.", name, ", ".join(stronger))
+
+
+def bind_defaults() -> None:
+    """Those that have been used. They get no scope, so that any later binding replaces them."""
+    for found in ConfigParser(gin.operative_config_str(), gin.config.ParserDelegate()):
+        if isinstance(found, BindingStatement) and found.arg_name:
+            name = f"{found.scope}/{found.selector}".lstrip("/")
+            if found.arg_name not in gin.get_bindings(name, resolve_references=False):
+                gin.bind_parameter(f"{found.selector}.{found.arg_name}", found.value)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
 from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.jobs.steps import evaluation_step
-from tests.commands import MACROS, losses, slow_except, train
+from tests.commands import MACROS, losses, mtf, slow_except, train
 
 
 def shipped(folder):
@@ -95,3 +95,24 @@ def test_a_saved_layout_gives_way_on_a_mesh_without_its_axes(tmp_path):
     assert (saved.mesh, saved.run.seed) == (None, 4)
     assert str(saved.placement(DeviceMesh.parse("x:4")).layout) == "heads:x"
     assert str(saved.placement(DeviceMesh.parse("batch:1")).layout) == DEFAULT_LAYOUT
+
+
+def test_a_binding_with_no_scope_reaches_both_stacks_of_a_saved_run(tmp_path):
+    config = Configuration(["models/t5.gin"], ["encoder/RMSNorm.epsilon = 0.5"])
+    before = config.model(ByteVocabulary())
+    (tmp_path / "config.gin").write_text(config.text())
+    assert "\nSelfAttention.use_bias = False" in config.text()
+    again = Configuration(base=str(tmp_path)).model(ByteVocabulary())
+    assert repr(again) == repr(before)
+
+    changes = ["SelfAttention.dropout_rate = 0.3", "RMSNorm.epsilon = 0.25"]
+    model = Configuration(bindings=changes, base=str(tmp_path)).model(ByteVocabulary())
+    blocks = model.encoder.layers[0], model.decoder.layers[0]
+    assert [dict(x.sublayers)["attention"].dropout_rate for x in blocks] == [0.3, 0.3]
+    assert [x.norm.epsilon for x in blocks] == [0.5, 0.25]
+
+
+def test_a_binding_that_a_scoped_one_beats_is_reported(tmp_path, pairs_run):
+    same = "Block.sublayers=[('attention', @SelfAttention()), ('feed_forward', @FeedForward())]"
+    result = mtf("export", f"--model_dir={pairs_run}", f"--output={tmp_path}", "--gin_param", same)
+    assert "'Block.sublayers' does not replace decoder/Block.sublayers." in result.err
