@@ -1,11 +1,13 @@
 """Reading the records of a `.csv` or `.tsv` file."""
 
 import csv
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
+from mtf_lib.core.progress import log
 from mtf_lib.data.examples import INPUT_NAMES, TARGET_NAMES, Record
 
 Row = tuple[int, list[str]]
@@ -54,6 +56,16 @@ def _separator(path: str) -> str:
     return next((separator for separator in ",;\t" if separator in "".join(sample[:1])), ",")
 
 
+def _trimmed(row: list[str]) -> list[str]:
+    """Without the empty columns that a spreadsheet leaves to the right of a pair."""
+    return row if "".join(row[2:]).strip() else row[:2]
+
+
+@functools.cache  # A file is read several times.
+def _report_no_header(path: str, *first: str) -> None:
+    log.info("The first row of %s, %s, is read as a pair. For a header, give --fields", path, first)
+
+
 def _names(path: str, first: Row, named: bool) -> list[str] | None:
     """The names of the columns, if the first row is a header."""
     number, row = first
@@ -67,11 +79,17 @@ def _names(path: str, first: Row, named: bool) -> list[str] | None:
     if all(found):
         renamed = dict(zip(found, ("inputs", "targets"), strict=True))
         return [renamed.get(name, name) for name in plain]
-    if len(row) != 2:
+    if len(_trimmed(row)) != 2:
         raise UserError(
             f"{path}, line {number}: a table of pairs has 2 columns, and this has {len(row)}. "
             "If it begins with a header, name the columns to read with --fields."
         )
+    if not plain[1]:
+        raise UserError(
+            f"{path}, line {number}: '{row[0][:40]}' has no target, so it looks like a title. "
+            "Delete it, or if it is a pair, put the header 'input' and 'target' above it."
+        )
+    _report_no_header(path, row[0][:30], row[1][:30])
     return None
 
 
@@ -83,7 +101,8 @@ def table_records(path: str, tabs: bool, fields: Sequence[str] = ()) -> Iterator
         return
     names = _names(path, first, bool(fields))
     if names is None:
-        names, rows = ["inputs", "targets"], itertools.chain([first], rows)
+        names = ["inputs", "targets"]
+        rows = ((number, _trimmed(row)) for number, row in itertools.chain([first], rows))
     for number, row in rows:
         if len(row) != len(names):
             raise UserError(

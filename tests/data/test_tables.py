@@ -21,6 +21,7 @@ def read(path, content, *fields):
         ("a.TSV", "\ufeffSource\tTarget\r\n\r\n" + TSV.replace("\n", "\r\n\t\r\n")),
         ("a.tsv", 'one, two\t"a ""b"""\né\t2'),
         ("a.tsv.gz", gzip.compress(TSV.encode())),
+        ("a.tsv", TSV.replace("\n", "\t\n")),
         ("a.csv", CSV),
         ("a.csv", "inputs, targets\n" + CSV),
         ("a.csv", 'one, two;"a ""b"""\r\né;2\r\n'),
@@ -47,6 +48,8 @@ def test_fields_name_the_columns(tmp_path):
     [
         ("a.tsv", "a\tb\n\nc\n", r"a.tsv, line 3: 1 column\(s\), where line 1 has 2"),
         ("a.csv", "a,b,c\n", "line 1: .*--fields"),
+        ("a.csv", "a,b,\nc,d,e\n", r"line 2: 3 column\(s\)"),
+        ("a.csv", "My pairs,\n,\ninput,target\na,b\n", "line 1: 'My pairs' .* title"),
         ("a.csv", 'a,b\n"c,d\ne,f\n', "line 2: .*quote"),
         ("a.csv", "inputs,targets\n", "a.csv is empty"),
         ("a.jsonl", '{"inputs": "a", "targets": null}', "line 1: 'targets' must be a string"),
