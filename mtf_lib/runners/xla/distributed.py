@@ -23,6 +23,7 @@ from mtf_lib.core.progress import log
 _BEAT_SECONDS = 0.5
 _JOIN_SECONDS = 600
 _LAST_WORDS_SECONDS = 3
+_LISTENING_SECONDS = 3
 _NO_TIMEOUT_MS = 2**31 - 1
 _LEAVING = "leaving"
 
@@ -129,6 +130,18 @@ class DistributedHosts(WatchedHost):
                 if seen.get(host) != before.get(host):
                     self._expect_pulse(host)
 
+    def _likely_cause(self) -> str:
+        """A collective breaks as soon as a host dies, long before its pulse is missed."""
+        try:
+            before = self._read("pulse")
+            time.sleep(_LISTENING_SECONDS)
+            self._follow_failures()
+            after = self._read("pulse")
+        except jax.errors.JaxRuntimeError:
+            return "Lost the connection to host 0. "
+        silent = [str(host) for host in self._others if after.get(host) == before.get(host)]
+        return f"Host {', '.join(silent)} has gone silent. " if silent else ""
+
     def abort(self, cause: str, status: int = FAILED) -> NoReturn:
         self._aborting.acquire()  # Any other thread that gets here waits for the exit.
         log.error("Error: %s", cause)
@@ -155,9 +168,7 @@ class DistributedHosts(WatchedHost):
         elif isinstance(error, KeyboardInterrupt):
             self.abort("Interrupted.", SIGNALLED + signal.SIGINT)
         elif isinstance(error, JobError | BrokenPipeError):
-            with suppress(jax.errors.JaxRuntimeError):
-                self._follow_failures()  # Another host's may be the cause of this one.
-            self.abort(str(error))
+            self.abort(self._likely_cause() + str(error))
         else:
             traceback.print_exception(error)
             self.abort(repr(error))
