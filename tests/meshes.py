@@ -127,11 +127,11 @@ def every_attention(*more, layers=1):
     return Stack(Block([*sublayers, *more]), layers)
 
 
-def tiny_t5(feed_forward=None, **settings):
-    attention = ("attention", SelfAttention(2, 4, relative=RelativePositions(8, 6)))
+def tiny_t5(feed_forward=None, heads=2, **settings):
+    attention = ("attention", SelfAttention(heads, 4, relative=RelativePositions(8, 6)))
     last = ("feed_forward", feed_forward or FeedForward(16))
     encoder = Stack(Block([attention, last]), 1)
-    decoder = Stack(Block([attention, ("cross_attention", CrossAttention(2, 4)), last]), 1)
+    decoder = Stack(Block([attention, ("cross_attention", CrossAttention(heads, 4)), last]), 1)
     usual = {"vocab_size": 50, "max_length": 16, "d_model": 16, "learned_positions": False}
     return EncoderDecoder(**usual | {"encoder": encoder, "decoder": decoder} | settings)
 

@@ -60,7 +60,10 @@ def test_an_encoder_decoder_trains_scores_and_searches_alike(tmp_path, pairs_fil
     for command in search, ["score", f"--input={pairs_file}"]:
         found = mtf(*command, f"--model_dir={theirs}", MESH).records
         expected = under_xla(*command, f"--model_dir={theirs}").records
-        assert found == [pytest.approx(record, rel=1e-4) for record in expected]
+        for record in expected:
+            number = "score" if "score" in record else "log_prob"
+            record[number] = pytest.approx(record[number], rel=1e-4)
+        assert found == expected
 
 
 @pytest.mark.slow

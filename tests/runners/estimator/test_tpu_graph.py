@@ -35,7 +35,7 @@ STEPS = {
         MODEL, PLACEMENT, GenerationShape(4, 8, 4), Sampling(), TokenRules(50)
     ),
     "infer by beam search": lambda: beam_search_step(
-        tiny_t5(), PLACEMENT, GenerationShape(4, 8, 4), BeamSearch(), TokenRules(50)
+        tiny_t5(heads=4), PLACEMENT, GenerationShape(4, 8, 4), BeamSearch(), TokenRules(50)
     ),
 }
 # A replica's number says nothing about where it is.
