@@ -130,7 +130,7 @@ def test_trouble_on_one_host_ends_both_with_its_message(
     (tmp_path / "other.txt").write_text("Another text.")
     (tmp_path / "stuck.gin").write_text("import stuck")
     (tmp_path / "stuck.py").write_text(
-        "import time, mtf_lib.data.rows as x; x.Rows.__init__ = lambda *_: time.sleep(999)"
+        "import time, mtf_lib.data.rows as x; x.DocumentRows.__init__ = lambda *_: time.sleep(999)"
     )
     joining = [
         f"--coordinator=127.0.0.1:{_free_port()}",

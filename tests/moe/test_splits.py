@@ -13,6 +13,7 @@ from tests.moe.test_routers import ROUTERS
 NOISY = Experts(6, "gelu", gated=True, dropout_rate=0.2)
 TWO_BY_TWO = ("batch:2,model:2", DEFAULT_LAYOUT)
 TWO_LEVELS = ("x:2,y:2", "batch:x+y,expert_clusters:y,experts:x")
+ONE_LEVEL = [name for name in ROUTERS if name != "two-level"]
 PLACEMENTS = {
     "2 ways": ("batch:2", DEFAULT_LAYOUT),
     "4 ways": ("batch:4", DEFAULT_LAYOUT),
@@ -34,7 +35,7 @@ def test_outputs_gradients_and_dropped_tokens_do_not_depend_on_the_layout(name, 
     assert (whole["dropped"] > 0) == bool(capacity_factor)
 
 
-@pytest.mark.parametrize("name", slow_except(ROUTERS, "switch by priority", "expert choice"))
+@pytest.mark.parametrize("name", slow_except(ONE_LEVEL, "switch by priority", "expert choice"))
 def test_each_router_split(name):
     check_splits(
         observed(moe(ROUTERS[name], group_size=8)), INPUTS, ("batch:4,model:2", DEFAULT_LAYOUT)
