@@ -1,5 +1,6 @@
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -53,7 +54,7 @@ def test_a_gin_snippet_trains(number, tmp_path, text_file):
 def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
     page = [ROOT / "docs/reference.md"]
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "my_layers.py").write_text(*snippets("python", page))
     result = mtf(*commands(page)[0], *TINY, "--steps=1", "--holdout=0")
     assert result.status == 0, result.err

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import gin
@@ -27,6 +27,7 @@ from mtf_lib.models.transformer import Transformer
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "models/lm_char.gin"
 _HEADER = "# mtf_lib configuration, format version"
+_OF_THE_JOB = re.compile(r"(\w+/)*(Data|Task|Training)\.\w+|Run\.(mesh|layout)")
 
 
 def _bound(name: str) -> Any:
@@ -47,6 +48,7 @@ def _parse_saved(model_dir: str) -> None:
 
 def _forget_job() -> None:
     """Keeps a saved run's model and optimizer, but not its data or its length."""
+    parsing.unbind(r"(\w+/)*Task\.\w+")
     for field in dataclasses.fields(Training):
         gin.bind_parameter(f"Training.{field.name}", field.default)
     for name in "train", "evaluation", "holdout", "fields", "preprocessor", "tasks":
@@ -61,6 +63,23 @@ def _make_paths_absolute() -> None:
         with parsing.configuring():
             paths = as_list(name, copy.deepcopy(_bound(name)))  # Copying resolves macros.
         gin.bind_parameter(name, list(map(absolute_pattern, paths)))
+
+
+def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) -> None:
+    """Weights keep their shapes under many settings, such as `activation`, that change results."""
+    now = parsing.bound_texts()
+    changed = [name for name, x in saved.items() if now.get(name, x) != x]
+    if "Encoder.labels" in changed:
+        log.warning(
+            "Encoder.labels was %s in %s, and each label's weights are found by its place. To "
+            "start them afresh, give --init_from and Training.reinitialize=['labels*'].",
+            *(saved["Encoder.labels"], base),
+        )
+    if by_files := [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]:
+        listed = (
+            f"{x} ({saved[x]} to {now[x]})" if len(saved[x] + now[x]) < 60 else x for x in by_files
+        )
+        log.warning("The gin files change these settings of %s: %s.", base, ", ".join(listed))
 
 
 class Configuration:
@@ -85,6 +104,7 @@ class Configuration:
     ) -> None:
         self._base = base
         given = {name: value for name, value in (flags or {}).items() if value is not None}
+        parsing.search_current_folder()
         for default in [], [str(parsing.SHIPPED / DEFAULT_MODEL)]:
             gin.clear_config()
             for module in modules:
@@ -99,6 +119,7 @@ class Configuration:
                 parsing.parse_binding(binding)
             if new_job:
                 _forget_job()
+            saved = parsing.bound_texts() if base else {}
             inherited = {name: _bound(name) for name in ("Run.layout", "Data.vocab")}
             for name in (*default, *gin_files):
                 parsing.parse_file(name)
@@ -111,9 +132,12 @@ class Configuration:
         for name, value in given.items():
             gin.bind_parameter(name, value)
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
-        for name in parsing.unused_macros() & {b.split("=")[0].strip() for b in bindings}:
+        named = {binding.split("=")[0].strip() for binding in bindings}
+        for name in parsing.unused_macros(saved.keys() - named) & named:
             log.warning("This model does not use the gin macro '%s'.", name)
-        parsing.warn_of_scoped(bindings)
+        parsing.warn_of_scoped(named)
+        if base:
+            _report_changes(base, saved, {*named, *given})
 
         with parsing.configuring():
             self.run: Run = CONFIGURABLES["Run"]()

@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -23,13 +23,17 @@ MAX_INCLUDE_DEPTH = 32
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
+_BINDING = re.compile(r"^([\w/.]+) = (.*(?:\n .*)*)", re.MULTILINE)
 _INCLUDE = re.compile(r"""include\s+(['"])(.+?)\1\s*(#.*)?""")
 
 
-def import_module(name: str) -> None:
-    """Finds it in the current folder too, as `python -m` would."""
+def search_current_folder() -> None:
+    """For modules, as `python -m` would."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+
+
+def import_module(name: str) -> None:
     try:
         importlib.import_module(name)
     except (ImportError, ValueError, TypeError) as error:
@@ -37,6 +41,8 @@ def import_module(name: str) -> None:
 
 
 def _advice(message: str) -> str:
+    if message.startswith("No module named"):
+        return " Run this from the module's folder, or add that to PYTHONPATH."
     if match := re.search(r"[Cc]onfigurable matching (?:reference )?'@?([\w./]+)", message):
         return suggest(match[1].split("/")[-1], CONFIGURABLES)
     if match := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", message):
@@ -98,16 +104,31 @@ def parse_file(name: str, including: tuple[str, ...] = ()) -> None:
     _parse("\n".join(lines), path)
 
 
-def unused_macros() -> set[str]:
-    """Refuses a macro or scope that looks misspelt. Returns the standard macros that are unused."""
-    text = gin.config_str()
-    bound = set(re.findall(r"^([\w/.]+) = ", text, re.MULTILINE))
+def bound_texts() -> dict[str, str]:
+    """Each binding and macro, with its value as gin writes it."""
+    found = _BINDING.findall(gin.config_str())
+    return {name: " ".join(value.lstrip("\\").split()) for name, value in found}
+
+
+def unbind(pattern: str) -> None:
+    """Drops the bindings whose names match. Gin has no call for that."""
+    text = _BINDING.sub(lambda x: "" if re.fullmatch(pattern, x[1]) else x[0], gin.config_str())
+    gin.clear_config()
+    gin.parse_config(text)
+
+
+def unused_macros(inherited: Collection[str] = ()) -> set[str]:
+    """Refuses a macro or scope that looks misspelt. Returns the standard macros that are unused.
+
+    What is `inherited` from a saved run may have lost its use, and is no mistake.
+    """
+    text, bound = gin.config_str(), set(bound_texts())
     code = re.sub(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|#.*""", "", text)
     defined, used = (
         {name for name in bound if "." not in name},
         set(re.findall(r"%([\w/.]+)", code)),
     )
-    for name in sorted(defined - used - STANDARD_MACROS):
+    for name in sorted(defined - used - STANDARD_MACROS - set(inherited)):
         advice = suggest(name, used | STANDARD_MACROS)
         raise UserError(f"The gin macro '{name}' is set, but nothing uses it.{advice}")
     for name in sorted(name for name in used - defined if "." not in name):
@@ -115,7 +136,7 @@ def unused_macros() -> set[str]:
     # A reference's scope replaces the one around it. Bindings for its outer parts apply too.
     paths = (path.split("/") for path in re.findall(r"@([\w/]+)/", code))
     scopes = {"/".join(parts[: n + 1]) for parts in paths for n in range(len(parts))}
-    for name in sorted(bound - defined):
+    for name in sorted(bound - defined - set(inherited)):
         if (scope := name.rpartition("/")[0]) and scope not in scopes:
             raise UserError(
                 f"The gin binding '{name}' has no effect: no reference such as "
@@ -124,12 +145,11 @@ def unused_macros() -> set[str]:
     return defined - used
 
 
-def warn_of_scoped(bindings: Sequence[str]) -> None:
+def warn_of_scoped(given: Collection[str]) -> None:
     """A binding with a scope beats one without, even one that comes later."""
-    given, text = {binding.split("=")[0].strip() for binding in bindings}, gin.config_str()
+    others = [name for name in bound_texts() if name not in given]
     for name in sorted(given):
-        scoped = re.findall(rf"^[\w/]+/{re.escape(name)}(?= = )", text, re.MULTILINE)
-        if stronger := [other for other in scoped if other not in given]:
+        if stronger := [other for other in others if other.endswith(f"/{name}")]:
             log.warning("The gin binding '%s' does not replace %s.", name, ", ".join(stronger))
 
 

@@ -48,11 +48,30 @@ def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sour
     return Source(shapes, read)
 
 
+def _with_fewer_positions(source: Source, variables: Mapping[str, Variable]) -> Source:
+    """A model for shorter rows takes the first of the learned positions."""
+    shapes = dict(source.shapes)
+    for name in sorted(shapes.keys() & variables.keys()):
+        if (
+            name.endswith("/positions")
+            and (rows := variables[name].shape[0].size) < shapes[name][0]
+        ):
+            log.info("Keeping the first %d of the %d rows of %s", rows, shapes[name][0], name)
+            shapes[name] = (rows, *shapes[name][1:])
+
+    def read(name: str, index: Index) -> np.ndarray:
+        if shapes[name] != source.shapes[name]:
+            index = (slice(*index[0].indices(shapes[name][0])[:2]), *index[1:])
+        return source.read(name, index)
+
+    return Source(shapes, read)
+
+
 def warm_start(
     checkpoint: Checkpoint, variables: Mapping[str, Variable], reinitialized: Collection[str] = ()
 ) -> Source:
     """Says what is loaded, what starts afresh, and what of the checkpoint is not used."""
-    offered = _upcycled(checkpoint, variables)
+    offered = _with_fewer_positions(_upcycled(checkpoint, variables), variables)
     shapes = {k: x for k, x in offered.shapes.items() if k in variables and k not in reinitialized}
     fresh = [name for name in variables if name not in shapes]
     if not shapes:

@@ -1,9 +1,12 @@
+import sys
+
 import pytest
 
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
+from mtf_lib.core.progress import log
 from mtf_lib.data.vocabulary import ByteVocabulary
 from mtf_lib.jobs.steps import evaluation_step
 from tests.commands import MACROS, losses, mtf, slow_except, train
@@ -116,3 +119,46 @@ def test_a_binding_that_a_scoped_one_beats_is_reported(tmp_path, pairs_run):
     same = "Block.sublayers=[('attention', @SelfAttention()), ('feed_forward', @FeedForward())]"
     result = mtf("export", f"--model_dir={pairs_run}", f"--output={tmp_path}", "--gin_param", same)
     assert "'Block.sublayers' does not replace decoder/Block.sublayers." in result.err
+
+
+def saved_run(folder, *arguments):
+    config = Configuration(*arguments)
+    config.model(ByteVocabulary())
+    (folder / "config.gin").write_text(config.text())
+    return str(folder)
+
+
+def test_a_new_job_forgets_a_mixture(tmp_path):
+    task = ["Data.tasks = [@a/Task()]", "a/Task.name = 'a'", "a/Task.train = %files"]
+    base = saved_run(tmp_path, [], [*task, "files = 'a.txt'", "a/Task.holdout = 0.5"])
+    assert not Configuration(base=base, new_job=True).data.tasks
+    assert not Configuration(bindings=["Data.tasks = []"], base=base).data.tasks
+    assert Configuration(bindings=task, base=base, new_job=True).data.tasks[0].holdout is None
+
+
+def test_a_saved_import_is_found_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    (tmp_path / "config.gin").write_text("import beside_the_run\ninclude 'models/lm_char.gin'")
+    (tmp_path / "beside_the_run.py").write_text("")
+    with pytest.raises(UserError, match=r"'beside_the_run'.*PYTHONPATH"):
+        Configuration(base=str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert "import beside_the_run" in Configuration(base=str(tmp_path)).text()
+
+
+def test_what_gin_files_change_of_a_saved_run_is_reported(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
+    command = ["models/encoder.gin"], ["activation = 'gelu'"]
+    base = saved_run(tmp_path, *command)
+    Configuration(*command, base=base)
+    assert not warnings
+    Configuration(["models/encoder.gin"], ["Encoder.labels = ['1', '0']"], base=base, new_job=True)
+    assert warnings[0].startswith("Encoder.labels was ['0', '1']")
+    assert warnings[1].endswith(": activation ('gelu' to 'relu').")
+
+
+def test_a_language_model_from_a_t5_is_not_trained_by_span_corruption(tmp_path):
+    base = saved_run(tmp_path, ["models/t5.gin"])
+    assert Configuration(base=base, new_job=True).data.corruption
+    assert not Configuration(["models/lm_base.gin"], base=base, new_job=True).data.corruption
