@@ -82,6 +82,8 @@ class Data(Inputs):
         return [
             replace(
                 task,
+                fields=task.fields or self.fields,
+                preprocessor=task.preprocessor or self.preprocessor,
                 corruption=task.corruption or self.corruption,
                 holdout=self.holdout
                 if task.holdout is None and not task.evaluation
@@ -98,7 +100,7 @@ class Data(Inputs):
         return extended(plain, self.extra_ids)
 
     def _plain_vocabulary(self, existing: Vocabulary | None) -> Vocabulary:
-        parts: Sequence[Inputs] = self.tasks or [self]
+        parts: Sequence[Inputs] = self._tasks or [self]
         name = str(self.vocab)
         if self.vocab is not None and not name.isdecimal():
             return named_vocabulary(name)

@@ -99,6 +99,7 @@ class Inputs:
                 raise UserError(f"{corpus.name} holds pairs, but a Denoiser reads documents.")
             return PairRows(corpus, arrangement, span, mixed, source)
         if self.corruption and kind not in (Kind.LABELLED, Kind.DENOISED):
+            log.info("%s is read as pairs, by span corruption (Data.corruption)", corpus.name)
             return CorruptedRows(corpus, arrangement, self.corruption, span)
         if kind in (Kind.SEPARATE, Kind.LABELLED):
             advice = ", or set Data.corruption = @SpanCorruption()" * (kind is Kind.SEPARATE)
@@ -142,7 +143,7 @@ class Inputs:
 
 @dataclass(frozen=True, kw_only=True)
 class Task(Inputs):
-    """A part of a mixture. What it leaves unset of `corruption` and `holdout` is that of `Data`.
+    """A part of a mixture. Where it does not say how to read its data, `Data` does.
 
     Attributes:
         name: Prefixes its metrics.

@@ -113,3 +113,14 @@ def test_a_preprocessor_may_add_and_drop_records_and_its_errors_name_the_line(tm
     assert repeated == [("1", "x"), ("2", "x"), ("2", "x")]
     with pytest.raises(UserError, match="line 2: the preprocessor failed with ZeroDivisionError"):
         rows(lambda record: {"inputs": "", "targets": 4 // record["n"]})
+
+
+def test_a_task_reads_its_data_as_data_says_unless_it_says_otherwise(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"q": "one", "a": "two"}')
+    tasks = [Task(str(path), name="usual"), Task(str(path), name="own", fields=["a", "q"])]
+    rows, _ = Data(tasks=tasks, fields=["q", "a"]).training_rows(BYTES, SEPARATE)
+    assert list(pairs_in(rows.once(1, [0]))) == [("one", "two"), ("two", "one")]
+
+    data = Data(tasks=tasks[:1], preprocessor=lambda x: {"inputs": x["q"], "targets": "three"})
+    rows, _ = data.training_rows(BYTES, SEPARATE)
+    assert list(pairs_in(rows.once(1, [0]))) == [("one", "three")]
