@@ -122,7 +122,12 @@ def candidates(model_dir: str, which: str = "latest") -> list[Checkpoint]:
     found = checkpoints(model_dir)
     if not found:
         problem = "holds no checkpoint" if files.gfile.exists(model_dir) else "does not exist"
-        raise UserError(f"The model directory {model_dir} {problem}.")
+        foreign = any(
+            files.gfile.exists(f"{model_dir}/{name}")
+            for name in ("config.json", "operative_config.gin")
+        )
+        advice = " To make a run of another program's model, use mtf import." * foreign
+        raise UserError(f"The model directory {model_dir} {problem}.{advice}")
     if which == "latest":
         return found[::-1]
     step = str(found[-1].progress.best_step) if which == "best" else which

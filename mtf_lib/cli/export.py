@@ -17,6 +17,10 @@ from mtf_lib.jobs.steps import model_variables
 
 
 def run(options: Namespace) -> None:
+    usual = {"input_length": None, "batch_size": 1, "max_new_tokens": None, "beam_size": 1}
+    for name, value in usual.items():
+        if options.format == "huggingface" and getattr(options, name) != value:
+            raise UserError(f"--{name} is for --format saved_model.")
     model_dir, output = files.absolute(options.model_dir), files.absolute(options.output)
     checkpoint = candidates(model_dir, options.checkpoint)[0]
     if files.gfile.isdir(output) and files.gfile.listdir(output):

@@ -1,5 +1,6 @@
 """`mtf sample`."""
 
+import itertools
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ from mtf_lib.cli.common import configure, results_file, started_runner, trained_
 from mtf_lib.core import files
 from mtf_lib.core.errors import UserError
 from mtf_lib.core.progress import log
+from mtf_lib.data.formats import holds_records
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.requests import Generation, Request
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
@@ -42,6 +44,8 @@ def _prompts(options: Namespace) -> tuple[Iterable[str], int | None]:
             files.check_text("--prompt", prompt, number)
         return options.prompt or [""], None
     path = files.absolute(options.input)
+    if holds_records(path):
+        log.warning("Each whole line of %s is a prompt. To decode pairs, see mtf eval.", path)
     if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
         return _read_prompts(path, True), None
     return _read_prompts(path, False), sum(1 for _ in _read_prompts(path, True))
@@ -51,13 +55,13 @@ def _typed(sampler: SteadySampler, seed: int) -> Iterator[Request]:
     sampler.make_ready(_TYPED_LENGTH)
     log.info("Type a prompt and Enter. Ctrl-D ends")
     turn = 0
-    while True:
+    for number in itertools.count(1):
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
         if line.strip():
             try:
-                files.check_text("The prompt", line, 1)
+                files.check_text("The typed text", line, number)
                 yield from sampler.decode([line.rstrip("\r\n")], seed, first_number=turn)
             except UserError as error:
                 log.error("Error: %s", error)

@@ -10,7 +10,7 @@ from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core import files
-from mtf_lib.core.errors import check_count
+from mtf_lib.core.errors import UserError, as_list, check_count
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import restore_first
@@ -33,7 +33,7 @@ class Predictor:
         model_dir: str | os.PathLike[str],
         *,
         checkpoint: str | int = "latest",
-        gin_params: Sequence[str] = (),
+        gin_params: str | Sequence[str] = (),
         mesh: str | None = None,
         layout: str | None = None,
         runner: str | None = None,
@@ -53,7 +53,10 @@ class Predictor:
         folder = files.absolute(os.fspath(model_dir))
         choices = candidates(folder, str(checkpoint))
         config = Configuration(
-            (), gin_params, {"Run.mesh": mesh, "Run.layout": layout}, base=folder
+            (),
+            as_list("gin_params", gin_params),
+            {"Run.mesh": mesh, "Run.layout": layout},
+            base=folder,
         )
         vocabulary = config.vocabulary()
         model = config.model(vocabulary)
@@ -77,8 +80,12 @@ class Predictor:
         """The output for a text, or for each of several. The same seed gives the same samples."""
         seed = self._seed if seed is None else seed
         check_count("seed", seed, least=0)
+        listed = [texts] if isinstance(texts, str | bytes) else list(texts)
+        for number, text in enumerate(listed, 1):
+            if not isinstance(text, str):
+                raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
         with self._turn:
-            outputs = list(self._sampler([texts] if isinstance(texts, str) else texts, seed))
+            outputs = list(self._sampler(listed, seed))
         return outputs[0] if isinstance(texts, str) else outputs
 
     def close(self) -> None:

@@ -17,6 +17,10 @@ def _suffix(path: str) -> str:
     return PurePosixPath(path.lower().removesuffix(".gz")).suffix
 
 
+def holds_records(path: str) -> bool:
+    return _suffix(path) in _JSON_LINES | _TABLES
+
+
 def _empty(path: str) -> UserError:
     return UserError(f"The data file {path} is empty: it holds no text.")
 
@@ -74,6 +78,4 @@ def _examples(path: str, fields: Sequence[str]) -> Iterator[Example]:
 
 def examples_in(path: str, fields: Sequence[str] = ()) -> Iterable[Example]:
     """One for each record of a table or of JSON Lines. Any other file is one document."""
-    return (
-        _examples(path, fields) if _suffix(path) in _JSON_LINES | _TABLES else [_running_text(path)]
-    )
+    return _examples(path, fields) if holds_records(path) else [_running_text(path)]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mtf_lib.core import ops
 from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_count, check_number
+from mtf_lib.core.errors import UserError, check_count, check_number
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.core.step import Step, building
@@ -32,7 +32,9 @@ class BeamSearch:
     def __post_init__(self) -> None:
         check_count("beam_size", self.beam_size, most=MAX_BEAM_SIZE)
         check_number("length_penalty", self.alpha, below=4)
-        check_count("n_best, which beam_size limits,", self.n_best, most=self.beam_size)
+        check_count("n_best", self.n_best)
+        if self.n_best > self.beam_size:
+            raise UserError(f"An n_best of {self.n_best} needs a beam_size of at least that.")
 
     def penalty(self, count: mtf.Tensor) -> mtf.Tensor:
         return mtf.pow((mtf.cast(count, tf.float32) + 5) / 6, self.alpha)

@@ -147,7 +147,7 @@ def export_saved_model(
     stored.write_record(
         f"{extras}/export.json",
         FORMAT_VERSION,
-        {"step": checkpoint.step, "labels": model.form.labels},
+        {"step": checkpoint.step, "labels": model.form.labels, "label_each": model.form.label_each},
     )
     try:
         tf.saved_model.save(module, folder, module.decode)

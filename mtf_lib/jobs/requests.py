@@ -79,6 +79,7 @@ class Request:
         wanted: How many more tokens to generate.
         cut: The prompt has lost tokens.
         unfinished: The output has reached its limit, and not its end.
+        cramped: It has filled the model's row before either.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Request:
         generation: Generation,
     ) -> None:
         self.number, self.text, self.generated, self.unfinished = number, text, 0, False
+        self.cramped = False
         self._kind, self._room = model.form.kind, model.max_length
         self._vocabulary, self._generation = vocabulary, generation
         self._outputs: list[tuple[list[int], float | None]] = [([], None)]
@@ -151,7 +153,9 @@ class Request:
             found = [(row["tokens"], row["count"], None)]
         texts = [(*self._without_end(tokens, count), score) for tokens, count, score in found]
         self._outputs = [(ids, score) for ids, _, score in texts]
-        self.wanted, self.unfinished = 0, not texts[0][1]
+        ended = texts[0][1]
+        self.cramped = not ended and self.budget() < self.wanted
+        self.wanted, self.unfinished = 0, not (ended or self.cramped)
 
     def _decode(self, ids: list[int]) -> str:
         if self._kind is Kind.CONTINUED:

@@ -65,7 +65,7 @@ class Sampler:
         """Each prompt's request, once it is done, in order. `total` is how many there are."""
         total = len(prompts) if isinstance(prompts, Sized) else total
         requests = itertools.starmap(self._request, enumerate(prompts, first_number))
-        cut = unfinished = height = 0
+        cut = unfinished = cramped = height = 0
         with progress_bar("Decoding", total=total, unit=" prompts", leave=False) as bar:
             while chunk := self._next_chunk(requests, seed):
                 height = height or self._height(len(chunk))
@@ -75,11 +75,17 @@ class Sampler:
                         after_a_batch()
                 cut += sum(request.cut for request in chunk)
                 unfinished += sum(request.unfinished for request in chunk)
+                cramped += sum(request.cramped for request in chunk)
                 yield from chunk
         if cut:
             log.warning(
                 "Cut the %s of %d prompt(s) to fit the model's %d tokens. See --truncate.",
                 *(self._generation.truncate, cut, self._model.max_length),
+            )
+        if cramped:
+            log.warning(
+                "%d output(s) filled the model's %d tokens before their end.",
+                *(cramped, self._model.max_length),
             )
         if unfinished and self._model.form.kind is not Kind.CONTINUED:
             log.warning(

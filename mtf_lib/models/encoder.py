@@ -36,7 +36,10 @@ class Encoder(Transformer):
         check_choice("Encoder.label_each", self.label_each, ["sequence", "word", "token"])
         if self.label_each == "token":
             if self.labels:
-                raise UserError("With Encoder.label_each = 'token', the labels are the vocabulary.")
+                raise UserError(
+                    "With Encoder.label_each = 'token', the labels are the vocabulary. Set "
+                    "Encoder.labels = []."
+                )
         elif not isinstance(self.labels, list | tuple) or not (
             1 < len(set(self.form.labels)) == len(self.labels)
         ):

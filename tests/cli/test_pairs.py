@@ -121,3 +121,28 @@ def test_documents_are_refused_where_pairs_are_needed(tmp_path, text_file):
     result = mtf(*train_arguments(tmp_path, text_file, ONE, "--gin_file=models/encoder.gin"))
     assert result.status == 2
     assert "holds documents, but this model reads pairs" in result.err
+
+
+def test_the_encoder_of_a_t5_becomes_a_classifier(tmp_path, pairs_run):
+    (tmp_path / "a.tsv").write_text("no\t0\nyes\t1\n")
+    start = [f"--model_dir={tmp_path}/run", f"--init_from={pairs_run}", f"--data={tmp_path}/a.tsv"]
+    settings = ["--gin_param=Encoder.labels=[0, 1]", "--gin_param=Encoder.learned_positions=False"]
+    result = mtf("train", *start, ONE, "--steps=0", "--gin_file=parts/encoder.gin", *settings)
+    assert "2 variable(s) start afresh: labels" in result.err
+    before, after = saved_bytes(pairs_run), saved_bytes(tmp_path / "run")
+    names = [name for name in before if name.startswith(("encoder/", "embedding"))]
+    assert [after[name] for name in names] == [before[name] for name in names]
+
+
+def test_shorter_rows_keep_the_first_positions(tmp_path, trained_run, text_file):
+    start = [f"--model_dir={tmp_path}", f"--init_from={trained_run}", f"--data={text_file}"]
+    result = mtf("train", *start, ONE, "--steps=0", "--gin_param=sequence_length=8")
+    assert "the first 8 of the 16 rows of decoder/positions" in result.err
+    before, after = (saved_bytes(run)["decoder/positions"] for run in (trained_run, tmp_path))
+    assert after == before[: len(before) // 2]
+
+
+def test_an_output_that_fills_the_row_is_counted(trained_run):
+    search = ["--beam_size=2", "--prompt=1 and one make ", "--max_new_tokens=9"]
+    result = mtf("sample", f"--model_dir={trained_run}", ONE, *search)
+    assert "1 output(s) filled the model's 16 tokens" in result.err

@@ -66,7 +66,8 @@ def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
     assert ("QueueEnqueueV2" in kinds) == (mode != "infer")
     sums = [op for op in operations if op.type == "CrossReplicaSum"]
     over_model, over_batch = (2, 4), (4, 2)
-    assert {tuple(op.inputs[1].shape) for op in sums} >= {over_model, over_batch}
+    exchanges = [op for op in operations if op.type == "AllToAll"] if "beam" in name else []
+    assert {tuple(op.inputs[1].shape) for op in sums + exchanges} >= {over_model, over_batch}
     assert mode == "infer" or tf.int32 in {op.outputs[0].dtype for op in sums}
     assert tf.bfloat16 not in {x.dtype for op in operations for x in op.outputs}
     assert {"/device:TPU:7"} <= {op.device[op.device.rfind("/") :] for op in operations}
