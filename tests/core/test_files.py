@@ -13,7 +13,7 @@ from mtf_lib.core.errors import JobError, UserError
     [
         ("a.txt", "é\nb\n".encode()),
         ("with space é.txt", "\ufeffé\r\nb".encode()),
-        ("a.TXT.GZ", gzip.compress("é\rb\r".encode())),
+        ("a.TXT.GZ", gzip.compress("é\rb\r".encode(), mtime=0)),
     ],
     ids=["clean", "bom and crlf", "gzip"],
 )

@@ -20,7 +20,7 @@ def read(path, content, *fields):
         ("a.tsv", TSV),
         ("a.TSV", "\ufeffSource\tTarget\r\n\r\n" + TSV.replace("\n", "\r\n\t\r\n")),
         ("a.tsv", 'one, two\t"a ""b"""\né\t2'),
-        ("a.tsv.gz", gzip.compress(TSV.encode())),
+        ("a.tsv.gz", gzip.compress(TSV.encode(), mtime=0)),
         ("a.tsv", TSV.replace("\n", "\t\n")),
         ("a.csv", CSV),
         ("a.csv", "inputs, targets\n" + CSV),
