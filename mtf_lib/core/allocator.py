@@ -5,7 +5,10 @@ import importlib.util
 import os
 import platform
 
+import psutil
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_LEAST_SLACK = 2**29
 
 
 def keep_freed_memory() -> None:
@@ -25,3 +28,18 @@ def release_freed_memory() -> None:
     """glibc seldom reuses a freed buffer for an aligned one, so a run of them piles up."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class GrowthWatch:
+    """Releases freed memory once the process is a quarter larger than its steps need."""
+
+    def __init__(self) -> None:
+        self._needed: int | None = None
+
+    def after_steps(self) -> None:
+        resident = psutil.Process().memory_info().rss
+        if self._needed is None:
+            self._needed = resident
+        elif resident > self._needed + max(self._needed // 4, _LEAST_SLACK):
+            release_freed_memory()
+            self._needed = None  # The next steps fault in what they use, and so measure it.

@@ -11,7 +11,7 @@ import numpy as np
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.allocator import release_freed_memory
+from mtf_lib.core.allocator import GrowthWatch, release_freed_memory
 from mtf_lib.core.compat import tf
 from mtf_lib.core.errors import JobError, UserError
 from mtf_lib.core.layout import DeviceMesh, Placement
@@ -68,6 +68,7 @@ class XlaRunner(Runner):
         super().__init__(placement, hosts)
         self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
         self._executables: dict[StepGraph, Executable] = {}
+        self._growth = GrowthWatch()
         self.variables: dict[str, jax.Array] = {}
 
     def describe(self) -> str:
@@ -122,6 +123,8 @@ class XlaRunner(Runner):
             def advance(count: int) -> list[Arrays]:
                 inputs = itertools.islice(placed, count)
                 with _device_errors(step.name):
-                    return jax.device_get([executable(x, self.variables) for x in inputs])
+                    outputs = jax.device_get([executable(x, self.variables) for x in inputs])
+                self._growth.after_steps()
+                return outputs
 
             yield advance
