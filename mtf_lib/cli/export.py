@@ -15,11 +15,18 @@ from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import fitting_source
 from mtf_lib.jobs.steps import model_variables
 
+_SAVED_MODEL_FLAGS = {
+    "input_length": None,
+    "batch_size": 1,
+    "max_new_tokens": None,
+    "beam_size": 1,
+    "length_penalty": 0.6,
+}
+
 
 def run(options: Namespace) -> None:
-    usual = {"input_length": None, "batch_size": 1, "max_new_tokens": None, "beam_size": 1}
-    for name, value in usual.items():
-        if options.format == "huggingface" and getattr(options, name) != value:
+    for name, default in _SAVED_MODEL_FLAGS.items():
+        if options.format == "huggingface" and getattr(options, name) != default:
             raise UserError(f"--{name} is for --format saved_model.")
     model_dir, output = files.absolute(options.model_dir), files.absolute(options.output)
     checkpoint = candidates(model_dir, options.checkpoint)[0]

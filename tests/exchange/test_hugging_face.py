@@ -58,6 +58,15 @@ def test_a_model_that_no_family_matches_is_not_exported(tmp_path, trained_run, p
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    "flag", ["input_length", "batch_size", "max_new_tokens", "beam_size", "length_penalty"]
+)
+def test_a_flag_for_a_saved_model_is_refused(tmp_path, pairs_run, flag):
+    result = mtf("export", f"--model_dir={pairs_run}", f"--output={tmp_path}", f"--{flag}=2")
+    assert result.status == 2
+    assert f"--{flag} is for --format saved_model" in result.err
+
+
 def with_settings(**changes):
     def change(folder):
         config = json.loads((folder / "config.json").read_text())
