@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,8 +22,10 @@ TRAINERS = {
     "plain JAX": ("jax", {}),
 }
 FOR_A_GPU = Workload(vocab=50304, length=1024, dtype="bfloat16", optimizer="AdamW")
-GPT_2 = replace(FOR_A_GPU, layers=12, d_model=768, heads=12, d_ff=3072, rows=16)
-BILLION = replace(FOR_A_GPU, layers=18, d_model=2048, heads=16, d_kv=128, d_ff=8192, rows=4)
+ON_A_GPU = {
+    "gpt2": replace(FOR_A_GPU, layers=12, d_model=768, heads=12, d_ff=3072, rows=16),
+    "billion": replace(FOR_A_GPU, layers=18, d_model=2048, heads=16, d_kv=128, d_ff=8192, rows=4),
+}
 SENTENCES = [
     "The museum opens at nine, and the first guided tour leaves half an hour later.",
     "We could not find the keys.",
@@ -50,9 +53,11 @@ def ratios(timings: Mapping[str, Timing], more: Callable[[Timing], str] | None =
     ]
 
 
-def training(peers: Peers, steps: int, w: Workload, *names: str) -> Iterator[str]:
+def training(
+    peers: Peers, steps: int, w: Workload, *names: str, trainers: Mapping = TRAINERS
+) -> Iterator[str]:
     workers = {
-        name: peers.start(TRAINERS[name][0], task="train", **TRAINERS[name][1], **asdict(w))
+        name: peers.start(trainers[name][0], task="train", **trainers[name][1], **asdict(w))
         for name in (OURS, *names)
     }
     if "plain JAX" in names:
@@ -78,8 +83,11 @@ def training(peers: Peers, steps: int, w: Workload, *names: str) -> Iterator[str
 
 
 def on_a_gpu(peers: Peers, steps: int) -> Iterator[str]:
-    for w in GPT_2, BILLION:
-        yield from training(peers, steps, w, "torch.compile")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
+    for name, w in ON_A_GPU.items():
+        kept = {OURS: ("program", {"prefix": f"{peers.programs}/timed/{name}"})}
+        trainers = TRAINERS | (kept if peers.programs else {})
+        yield from training(peers, steps, w, "torch.compile", trainers=trainers)
 
 
 def decoding(peers: Peers, rounds: int) -> Iterator[str]:
@@ -137,11 +145,12 @@ def main() -> None:
     add("--python", action="append", default=[], metavar="PEER=PATH", help="use one that exists")
     add("--base", default=sys.executable, help="the Python, up to 3.11, that environments copy")
     add("--same_allocator", action="store_true", help="give the peers our settings for glibc")
+    add("--programs", metavar="DIR", help="gpu: run those of record.py, and need no TensorFlow")
     options = parser.parse_args()
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"there is no row {min(unknown)}")
     pythons = dict(x.split("=", 1) for x in options.python)
-    peers = Peers(pythons, options.base, options.same_allocator)
+    peers = Peers(pythons, options.base, options.same_allocator, options.programs)
     print("Times are medians, with quartiles. A ratio is that time over mtf_lib's.")
     for row in options.rows or [name for name in ROWS if name != "gpu"]:
         print(f"\n{row}", flush=True)

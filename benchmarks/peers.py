@@ -12,7 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 # The other workers have an environment of their own name.
-_ENVIRONMENTS = {"transformers": "torch"}
+_ENVIRONMENTS = {"transformers": "torch", "program": "mtf_lib"}
 # What the `mtf` command asks of glibc.
 _KEEPING_MEMORY = {"MMAP_MAX_": "0", "TRIM_THRESHOLD_": str(2**40), "ARENA_MAX": "1"}
 
@@ -27,6 +27,7 @@ class Peers:
     pythons: Mapping[str, str]
     base: str
     same_allocator: bool
+    programs: str | None = None
 
     def python(self, worker: str) -> str:
         name = _ENVIRONMENTS.get(worker, worker)

@@ -50,9 +50,7 @@ def load(runner: XlaRunner, w: Workload, variables: Mapping[str, Variable]) -> i
 def train(**sizes: object) -> None:
     w, runner = Workload(**sizes), started()
     step = build(w, runner.placement)
-    parameters, targets = load(runner, w, step.variables), w.targets()
-    batch = {"targets": targets, "inputs": w.inputs(), "seed": 0, "total_steps": 10**6}
-    batch |= {"segment": np.ones_like(targets), "position": np.indices(targets.shape)[1]}
+    parameters, batch = load(runner, w, step.variables), w.batch()
     with runner.running(step, (batch | {"step": n} for n in itertools.count())) as advance:
 
         def one_step() -> float:

@@ -67,6 +67,12 @@ class Workload:
     def inputs(self) -> np.ndarray:
         return np.pad(self.targets()[:, :-1], [(0, 0), (1, 0)])
 
+    def batch(self) -> dict[str, object]:
+        """All that mtf_lib's training step takes, but its number."""
+        targets = self.targets()
+        rows = {"segment": np.ones_like(targets), "position": np.indices(targets.shape)[1]}
+        return rows | {"targets": targets, "inputs": self.inputs(), "seed": 0, "total_steps": 10**6}
+
     def gin(self) -> tuple[list[str], list[str]]:
         """The files and the bindings that describe it to mtf_lib."""
         macros = {"d_model": self.d_model, "d_ff": self.d_ff, "num_heads": self.heads}
