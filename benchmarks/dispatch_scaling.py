@@ -10,7 +10,7 @@ import as_the_command  # noqa: F401
 import numpy as np
 from workload import Workload
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import building

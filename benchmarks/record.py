@@ -19,7 +19,7 @@ from compare import ON_A_GPU
 from worker_mtf_lib import build
 
 from mtf_lib.cli.main import run
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.xla.executable import Executable

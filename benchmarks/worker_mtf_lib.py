@@ -12,11 +12,11 @@ from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step, Variable
-from mtf_lib.data.vocabulary import IdVocabulary
+from mtf_lib.data.vocabulary.kinds import IdVocabulary
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.jobs.requests import Generation
-from mtf_lib.jobs.sampling import Sampler
-from mtf_lib.jobs.training_step import training_step
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.jobs.training.step import training_step
 from mtf_lib.runners.xla import devices
 from mtf_lib.runners.xla.lowering import lower
 from mtf_lib.runners.xla.runner import XlaRunner

@@ -9,9 +9,9 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "mtf": "core.compat",
-    "UserError": "core.errors",
-    "JobError": "core.errors",
+    "mtf": "compat.tensorflow",
+    "UserError": "system.errors",
+    "JobError": "system.errors",
     "Normal": "core.variables",
     "Constant": "core.variables",
     "weight": "core.variables",
@@ -23,8 +23,8 @@ _HOMES = {
     "run": "api.runtime",
     "Runtime": "api.runtime",
     "check_splits": "api.testing",
-    "Predictor": "config.predictor",
-    "estimator_model_fn": "config.estimator_model_fn",
+    "Predictor": "api.predictor",
+    "estimator_model_fn": "api.estimator_model_fn",
 }
 __all__ = [*_HOMES, "parts"]
 

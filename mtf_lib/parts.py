@@ -3,16 +3,16 @@
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.span_corruption import SpanCorruption
-from mtf_lib.jobs.training_step import Update
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
-from mtf_lib.layers.compressed_attention import CompressedAttention
+from mtf_lib.jobs.training.step import Update
+from mtf_lib.layers.attention.compressed import CompressedAttention
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
+from mtf_lib.layers.attention.image import BlockAttention, TileAttention
+from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.relative import RelativePositions
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.evolved import BranchedConvolutions, Convolution, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.image_attention import BlockAttention, TileAttention
-from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
-from mtf_lib.layers.relative import RelativePositions
-from mtf_lib.layers.rotary import Rotary
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.layers.universal import UniversalStack
 from mtf_lib.models.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise

@@ -84,7 +84,7 @@ def resnet_run(tmp_path_factory, image_folders):
 @pytest.fixture(scope="module")
 def tfds(tmp_path_factory):
     """With an empty data folder. It reads TFDS_DATA_DIR only when it is imported."""
-    from mtf_lib.data.tfds_source import import_tfds
+    from mtf_lib.compat.tfds import import_tfds
 
     module = import_tfds()
     with pytest.MonkeyPatch.context() as patch:

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from mtf_lib.checkpoint.reading import candidates
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 from tests.commands import mtf
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)

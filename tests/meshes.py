@@ -5,23 +5,23 @@ import numpy as np
 from mtf_lib.api import testing
 from mtf_lib.api.runtime import fed, function_step, named_arrays
 from mtf_lib.checkpoint.slices import whole_arrays
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.examples import Pair
 from mtf_lib.data.pair_rows import PairRows
-from mtf_lib.data.sources import Source
+from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.tokenizing import cached_corpus
-from mtf_lib.data.vocabulary import ByteVocabulary
-from mtf_lib.jobs.sampling import Sampler
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
-from mtf_lib.layers.compressed_attention import CompressedAttention
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.layers.attention.compressed import CompressedAttention
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
+from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import RMSNorm
-from mtf_lib.layers.relative import RelativePositions
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.models.encoder_decoder import EncoderDecoder
 from mtf_lib.models.language_model import LanguageModel

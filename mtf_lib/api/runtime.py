@@ -9,15 +9,16 @@ import numpy as np
 
 from mtf_lib.checkpoint.slices import whole_arrays
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_count
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
-from mtf_lib.core.progress import log
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, Variable, building
 from mtf_lib.data.arrays import as_dtype
 from mtf_lib.runners.base import Runner
 from mtf_lib.runners.choice import started
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 # Each is a pair such as ("rows columns", array). A number needs no names.
 Inputs = Mapping[str, Any]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.api.runtime import Inputs, OneCall
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops, stacking
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.layers.context import Context, Output
+from mtf_lib.system.errors import UserError
 
 
 def _context(tensors: dict[str, mtf.Tensor]) -> Context:

@@ -11,32 +11,33 @@ import numpy as np
 from mtf_lib.api.runtime import OnDevices
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_count, check_part
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.core.step import Variable
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.in_memory import as_text, rows_in_memory
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.saved_vocabulary import has_saved_vocabulary, saved_vocabulary
 from mtf_lib.data.settings import Data, named_vocabulary
 from mtf_lib.data.span_corruption import SpanCorruption
-from mtf_lib.data.vocabulary import IdVocabulary, Vocabulary, extended
+from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary, extended
+from mtf_lib.data.vocabulary.saved import has_saved_vocabulary, saved_vocabulary
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs import trainer
-from mtf_lib.jobs.array_jobs import LONE_PREDICTION, ArrayPredictor
-from mtf_lib.jobs.evaluation import evaluator_for
-from mtf_lib.jobs.image_sampling import MAX_IMAGES, ImageSampler, class_numbers
-from mtf_lib.jobs.requests import Generation
+from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.restoring import restore_first, view_for
-from mtf_lib.jobs.sampling import Sampler
-from mtf_lib.jobs.training import Training
-from mtf_lib.jobs.training_step import Update
+from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
+from mtf_lib.jobs.sampling.images import MAX_IMAGES, ImageSampler, class_numbers
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.jobs.training.loop import Training
+from mtf_lib.jobs.training.setup import TrainingJob
+from mtf_lib.jobs.training.step import Update
 from mtf_lib.models.any_model import AnyModel, text_model
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.form import Form
 from mtf_lib.models.image_transformer import ImageTransformer
 from mtf_lib.optim.base import is_optimizer_state
+from mtf_lib.system import files, text_files
+from mtf_lib.system.checks import check_count, check_part
+from mtf_lib.system.errors import UserError
 
 Path = str | os.PathLike[str]
 
@@ -131,10 +132,10 @@ class Trainer(OnDevices):
         plan, self._restored = Training(steps, **training), set()
         rows = self._rows(data, training=True), None if eval_data is None else self._rows(eval_data)
         settings = self._data, self._update, plan, self._retention, self._seed
-        job = trainer.Trainer(self._model, self._vocabulary, *settings)
+        job = TrainingJob(self._model, self._vocabulary, *settings)
         job.train(self._runner, self._folder, given=rows)
         path = f"{self._folder}/metrics.jsonl"
-        lines = files.read_lines(path) if files.gfile.exists(path) else []
+        lines = text_files.read_lines(path) if files.gfile.exists(path) else []
         return [json.loads(line) for _, line in lines]
 
     def evaluate(self, data: Any) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Sliced checkpoints, and the folder that holds a run."""
+"""Checkpoints in slices, which any mesh can read."""

@@ -15,9 +15,9 @@ import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.slices import Index, read_slice
-from mtf_lib.core import files, stored
-from mtf_lib.core.compat import tf, tf1
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import tf, tf1
+from mtf_lib.system import files, stored
+from mtf_lib.system.errors import UserError
 
 FORMAT_VERSION = 1
 STEP_VARIABLE = "global_step"

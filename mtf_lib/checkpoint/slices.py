@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 
 Index = tuple[slice, ...]
 

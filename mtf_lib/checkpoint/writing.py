@@ -13,10 +13,11 @@ from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Slice, merge_parts, write_slices
 from mtf_lib.cluster.hosts import Hosts
-from mtf_lib.core import files, stored
-from mtf_lib.core.compat import tf1
-from mtf_lib.core.errors import UserError, check_count
-from mtf_lib.core.progress import log
+from mtf_lib.compat.tensorflow import tf1
+from mtf_lib.system import files, stored
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 _PART_BYTES = 64 * 2**20
 

@@ -3,9 +3,10 @@
 from argparse import Namespace
 
 from mtf_lib.checkpoint.reading import candidates, check_unused
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_count
-from mtf_lib.core.progress import log
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 from mtf_lib.tools.averaging import averaged
 from mtf_lib.tools.derived_runs import write_derived
 

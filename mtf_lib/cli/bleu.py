@@ -7,16 +7,16 @@ from contextlib import closing
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.cli.common import configure, started_runner, trained_run
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
-from mtf_lib.core.stored import DamagedError
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.metrics_log import MetricsLog, as_json
-from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
-from mtf_lib.jobs.sampling import Sampler
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.system import files, text_files
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
+from mtf_lib.system.stored import DamagedError
 from mtf_lib.tools.bleu import aligned_lines, bleu
 
 
@@ -58,7 +58,7 @@ def _of_a_run(options: Namespace) -> None:
                 log.warning("Passed over step %d. %s", checkpoint.step, error)
                 continue
             if runner.hosts.leads:
-                translations = [line.strip() for _, line in files.read_lines(path)]
+                translations = [line.strip() for _, line in text_files.read_lines(path)]
                 record = {"step": checkpoint.step} | bleu(
                     translations, references, options.tokenize
                 )

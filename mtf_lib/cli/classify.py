@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from mtf_lib.cli.common import configure, results_file, started_runner, trained_run
-from mtf_lib.core.errors import UserError, check_count
 from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import open_images
-from mtf_lib.jobs.array_jobs import LONE_PREDICTION, ArrayPredictor
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
+from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
 from mtf_lib.models.resnet import ResNet
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
 
 
 def _line(options: Namespace, where: str, logits: np.ndarray, names: tuple[str, ...]) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, as_list
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.progress import log
 from mtf_lib.runners.base import Runner
 from mtf_lib.runners.choice import started
+from mtf_lib.system import files
+from mtf_lib.system.checks import as_list
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 
 def configure(

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from mtf_lib.core.progress import log
+from mtf_lib.system.progress import log
 
 
 class _AboveTheBar(logging.Handler):

@@ -9,16 +9,17 @@ from typing import Any
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.cli.common import configure, pair_flags, started_runner, trained_run
 from mtf_lib.cluster.hosts import Hosts
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_number
-from mtf_lib.core.progress import log
-from mtf_lib.core.stored import DamagedError
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.evaluation import evaluator_for
+from mtf_lib.jobs.evaluation.evaluator import evaluator_for
+from mtf_lib.jobs.evaluation.watching import new_checkpoints, wait_for_a_checkpoint
 from mtf_lib.jobs.metrics_log import MetricsLog, as_json
-from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first, view_for
-from mtf_lib.jobs.watching import new_checkpoints, wait_for_a_checkpoint
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_number
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
+from mtf_lib.system.stored import DamagedError
 
 Evaluate = Callable[[Sequence[Checkpoint]], dict[str, Any]]
 

@@ -4,16 +4,17 @@ from argparse import Namespace
 
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_count
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.progress import log
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.exchange.hugging_face_export import export_hugging_face
+from mtf_lib.exchange.hugging_face.writing import export_hugging_face
 from mtf_lib.exchange.saved_model import export_saved_model
-from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import fitting_source
+from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.steps import model_variables
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 _SAVED_MODEL_FLAGS = {
     "input_length": None,

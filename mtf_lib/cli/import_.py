@@ -4,17 +4,17 @@ from argparse import Namespace
 from pathlib import Path
 
 from mtf_lib.checkpoint.reading import check_unused
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
-from mtf_lib.exchange.hub_folder import CONFIG, download
-from mtf_lib.exchange.hugging_face import open_hugging_face
+from mtf_lib.exchange.hugging_face.folder import CONFIG, download
+from mtf_lib.exchange.hugging_face.reading import open_hugging_face
 from mtf_lib.exchange.importing import Foreign, configured, import_model
-from mtf_lib.exchange.mesh_checkpoint import (
+from mtf_lib.exchange.mesh_tensorflow.reading import (
     OPERATIVE_CONFIG,
     checkpoint_prefix,
     open_mesh_checkpoint,
 )
+from mtf_lib.system import files
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 
 def _open(options: Namespace) -> Foreign:

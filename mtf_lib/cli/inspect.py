@@ -9,20 +9,20 @@ from tabulate import tabulate
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates, checkpoints
 from mtf_lib.cli.common import configure, started_runner, trained_run, write_file
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.progress import log, progress_bar
 from mtf_lib.core.variables import matching
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
-from mtf_lib.jobs.run_folder import CONFIG_FILE
-from mtf_lib.jobs.sampling import Sampler
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import model_variables
+from mtf_lib.jobs.training.run_folder import CONFIG_FILE
 from mtf_lib.models.form import Kind
 from mtf_lib.optim.base import is_optimizer_state
+from mtf_lib.system import files, text_files
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log, progress_bar
 from mtf_lib.tools.attention_maps import AttentionReader
 from mtf_lib.tools.attention_page import as_page
 from mtf_lib.tools.statistics import statistics
@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 
 def _attention(options: Namespace, model_dir: str) -> None:
     for name in "prompt", "target":
-        files.check_text(f"--{name}", getattr(options, name) or "", 1)
+        text_files.check_text(f"--{name}", getattr(options, name) or "", 1)
     config = configure(options, {}, model_dir)
     vocabulary, target = config.vocabulary(), options.target
     model = config.model(vocabulary)
@@ -58,7 +58,7 @@ def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
     text, known = "", dict[str, Any]()
     if files.gfile.exists(path):  # A run that was trained from Python has none.
         config = configure(options, {}, checkpoint.model_dir)
-        text = "".join(files.read_blocks(path))
+        text = text_files.read_text(path)
         known = dict(model_variables(config.any_model(config.vocabulary()), Placement()))
     weights = [name for name in known or shapes if name in shapes and not is_optimizer_state(name)]
     names = sorted(matching("--variables", options.variables, list(shapes))) or weights

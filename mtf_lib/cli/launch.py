@@ -13,8 +13,9 @@ from mtf_lib.cluster import cloud_tpu, launchers
 from mtf_lib.cluster.processes import Command, run_together
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, JobError, UserError, check_count
-from mtf_lib.core.progress import log
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, JobError, UserError
+from mtf_lib.system.progress import log
 
 MAX_LOCAL_HOSTS = 256
 _LONGEST_PAUSE_SECONDS = 60

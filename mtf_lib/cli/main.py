@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from mtf_lib.cli.arguments import build_parser
 from mtf_lib.cli.console import show_log
-from mtf_lib.core.allocator import keep_freed_memory
-from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
-from mtf_lib.core.progress import log
+from mtf_lib.system.allocator import keep_freed_memory
+from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
+from mtf_lib.system.progress import log
 
 
 def run(arguments: Sequence[str] | None = None) -> int:

@@ -5,17 +5,18 @@ from argparse import Namespace
 
 from mtf_lib.cli.common import configure, write_file
 from mtf_lib.cluster.hardware import GIB, Hardware
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_number
 from mtf_lib.core.layout import DeviceMesh
-from mtf_lib.core.progress import log
-from mtf_lib.jobs.run_folder import CONFIG_FILE
+from mtf_lib.jobs.training.run_folder import CONFIG_FILE
 from mtf_lib.planning import machines
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.page import as_page
 from mtf_lib.planning.plan import make_plan
 from mtf_lib.planning.search import best_layouts
 from mtf_lib.planning.tables import as_text
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_number
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 
 def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:

@@ -4,11 +4,11 @@ import json
 from argparse import Namespace
 
 from mtf_lib.cli.common import field_names
-from mtf_lib.core import files
-from mtf_lib.core.errors import check_count
-from mtf_lib.data.saved_vocabulary import has_saved_vocabulary, saved_vocabulary
 from mtf_lib.data.settings import Data
 from mtf_lib.data.tokenizing import prepare
+from mtf_lib.data.vocabulary.saved import has_saved_vocabulary, saved_vocabulary
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_count
 
 
 def run(options: Namespace) -> None:

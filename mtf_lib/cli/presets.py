@@ -5,8 +5,9 @@ import json
 from argparse import Namespace
 
 from mtf_lib.config.presets import describe, preset_names
-from mtf_lib.core.errors import UserError, check_count, suggest
-from mtf_lib.core.progress import log
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError, suggest
+from mtf_lib.system.progress import log
 
 
 def run(options: Namespace) -> None:

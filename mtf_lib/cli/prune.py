@@ -4,14 +4,15 @@ from argparse import Namespace
 
 from mtf_lib.checkpoint.reading import candidates, check_unused
 from mtf_lib.cli.common import configure, pair_flags, started_runner, trained_run
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_number
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.progress import log, summary
-from mtf_lib.jobs.evaluation import evaluator_for
+from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.restoring import agreed_candidates, fitting_source, restore_first
 from mtf_lib.jobs.steps import model_variables
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_number
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log, summary
 from mtf_lib.tools.derived_runs import write_derived
 from mtf_lib.tools.pruning import Pruned, chosen_weights
 

@@ -9,24 +9,24 @@ from collections.abc import Iterable, Iterator
 
 from mtf_lib.cli.common import configure, results_file, started_runner, trained_run
 from mtf_lib.cli.sample_arrays import predict, sample_images
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
-from mtf_lib.data.formats import holds_records
+from mtf_lib.data.readers.formats import holds_records
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.requests import Generation, Request
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
-from mtf_lib.jobs.sampling import Sampler, SteadySampler
+from mtf_lib.jobs.sampling.requests import Generation, Request
+from mtf_lib.jobs.sampling.text import Sampler, SteadySampler
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.form import Kind
 from mtf_lib.models.image_transformer import ImageTransformer
+from mtf_lib.system import files, text_files
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 _TYPED_LENGTH = 128
 
 
 def _read_prompts(path: str, report: bool) -> Iterator[str]:
     blank = lines = 0
-    for _, line in files.read_lines(path):
+    for _, line in text_files.read_lines(path):
         lines += 1
         if line.strip():
             yield line
@@ -44,7 +44,7 @@ def _prompts(options: Namespace) -> tuple[Iterable[str], int | None]:
         raise UserError("Give only one of --prompt, --input and --interactive.")
     if options.input is None:
         for number, prompt in enumerate(options.prompt or [], 1):
-            files.check_text("--prompt", prompt, number)
+            text_files.check_text("--prompt", prompt, number)
         return options.prompt or [""], None
     path = files.absolute(options.input)
     if holds_records(path):
@@ -64,7 +64,7 @@ def _typed(sampler: SteadySampler, seed: int) -> Iterator[Request]:
             return
         if line.strip():
             try:
-                files.check_text("The typed text", line, number)
+                text_files.check_text("The typed text", line, number)
                 yield from sampler.decode([line.rstrip("\r\n")], seed, first_number=turn)
             except UserError as error:
                 log.error("Error: %s", error)

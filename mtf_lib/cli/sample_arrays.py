@@ -4,17 +4,19 @@ from argparse import Namespace
 
 from mtf_lib.cli.common import results_file, started_runner
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_count
 from mtf_lib.data.arrays import npz_rows
-from mtf_lib.jobs.array_jobs import ArrayPredictor
-from mtf_lib.jobs.image_sampling import MAX_IMAGES, Gallery, ImageSampler, class_numbers
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.requests import Generation
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first, view_for
+from mtf_lib.jobs.sampling.arrays import ArrayPredictor
+from mtf_lib.jobs.sampling.gallery import Gallery
+from mtf_lib.jobs.sampling.images import MAX_IMAGES, ImageSampler, class_numbers
+from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.image_transformer import ImageTransformer
 from mtf_lib.models.resnet import ResNet
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
 
 _USUAL_IMAGES = 16
 

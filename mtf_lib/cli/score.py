@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from mtf_lib.cli.common import configure, pair_flags, results_file, started_runner, trained_run
-from mtf_lib.data.sources import open_source
+from mtf_lib.data.readers.sources import open_source
+from mtf_lib.jobs.evaluation.scoring import Scorer
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
-from mtf_lib.jobs.scoring import Scorer
 
 
 def run(options: Namespace) -> None:

@@ -7,21 +7,22 @@ from dataclasses import replace
 from mtf_lib.checkpoint.reading import candidates, checkpoints
 from mtf_lib.cli.common import configure, pair_flags, started_runner
 from mtf_lib.cluster.hardware import in_words
-from mtf_lib.config.classes import classes_for
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, as_list
+from mtf_lib.config.image_classes import classes_for
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.progress import log
 from mtf_lib.data.images.rows import listed
-from mtf_lib.jobs.distillation import Teacher
-from mtf_lib.jobs.trainer import Trainer
+from mtf_lib.jobs.training.distillation import Teacher
+from mtf_lib.jobs.training.setup import TrainingJob
 from mtf_lib.models.image_model import ImageModel
 from mtf_lib.planning import machines
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.search import best_layouts
 from mtf_lib.planning.tables import duration
+from mtf_lib.system import files
+from mtf_lib.system.checks import as_list
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 
 def _take_classes(config: Configuration, teacher: Teacher | None) -> None:
@@ -91,7 +92,7 @@ def run(options: Namespace) -> None:
     with started_runner(options, config, choose if config.chooses_layout else None) as runner:
         vocabulary = config.vocabulary()
         model, text = config.any_model(vocabulary), config.text(runner.placement)
-        trainer = Trainer(
+        trainer = TrainingJob(
             model,
             vocabulary,
             config.data,

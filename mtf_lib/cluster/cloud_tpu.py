@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.cloud import allow_cloud
-from mtf_lib.core.errors import JobError, UserError
-from mtf_lib.core.progress import log
+from mtf_lib.compat.cloud import allow_cloud
+from mtf_lib.system.errors import JobError, UserError
+from mtf_lib.system.progress import log
 
 LOCAL = "local"
 POLL_SECONDS = 15.0

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import psutil
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import MAX_DEVICES
+from mtf_lib.system.errors import UserError
 
 GIB = 2**30
 # The share of its peak rate that a large matrix product is taken to reach.

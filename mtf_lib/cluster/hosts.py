@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from mtf_lib.cluster.watchdog import Watchdog
-from mtf_lib.core.errors import FAILED, UserError
-from mtf_lib.core.progress import log
+from mtf_lib.system.errors import FAILED, UserError
+from mtf_lib.system.progress import log
 
 
 class Hosts:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from mtf_lib.cluster import cloud_tpu
 from mtf_lib.cluster.processes import Command
 from mtf_lib.cluster.settings import AUTO, Cluster
-from mtf_lib.core.errors import UserError
+from mtf_lib.system.errors import UserError
 
 
 def _mtf(python: str, arguments: Sequence[str]) -> list[str]:

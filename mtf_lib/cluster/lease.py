@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from mtf_lib.core import files, stored
-from mtf_lib.core.errors import JobError, UserError
-from mtf_lib.core.progress import log
+from mtf_lib.system import files, stored
+from mtf_lib.system.errors import JobError, UserError
+from mtf_lib.system.progress import log
 
 FORMAT_VERSION = 1
 _FILE = "lease.json"

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.core.errors import SIGNALLED, UserError
-from mtf_lib.core.progress import log
+from mtf_lib.system.errors import SIGNALLED, UserError
+from mtf_lib.system.progress import log
 
 # Time for the others to say why they stop, or to finish stopping.
 _GRACE_SECONDS = 5

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from mtf_lib.core.errors import UserError, check_count
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
 
 AUTO = "auto"
 

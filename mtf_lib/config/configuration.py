@@ -13,22 +13,23 @@ from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.config import parsing
 from mtf_lib.config.registry import CONFIGURABLES, Run
-from mtf_lib.core import files, stored
-from mtf_lib.core.errors import UserError, as_list
 from mtf_lib.core.layout import AUTO, DEFAULT_LAYOUT, STANDARD_AXES, DeviceMesh, Layout, Placement
-from mtf_lib.core.progress import log
-from mtf_lib.data.saved_vocabulary import saved_vocabulary
+from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.settings import Data
-from mtf_lib.data.sources import absolute_pattern
-from mtf_lib.data.vocabulary import IdVocabulary, Vocabulary
-from mtf_lib.jobs.distillation import Distillation, Teacher
-from mtf_lib.jobs.run_folder import CONFIG_FILE
-from mtf_lib.jobs.training import Training
-from mtf_lib.jobs.training_step import Update
+from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
+from mtf_lib.data.vocabulary.saved import saved_vocabulary
+from mtf_lib.jobs.training.distillation import Distillation, Teacher
+from mtf_lib.jobs.training.loop import Training
+from mtf_lib.jobs.training.run_folder import CONFIG_FILE
+from mtf_lib.jobs.training.step import Update
 from mtf_lib.models.any_model import AnyModel, text_model
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.image_model import ImageModel
 from mtf_lib.models.transformer import Transformer
+from mtf_lib.system import files, stored, text_files
+from mtf_lib.system.checks import as_list
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "models/lm_char.gin"
@@ -47,7 +48,7 @@ def _parse_saved(model_dir: str) -> None:
     path = f"{model_dir}/{CONFIG_FILE}"
     if not files.gfile.exists(path):
         return  # A run that was trained from Python has none.
-    if match := re.match(rf"{_HEADER} (\d+)", next(files.read_blocks(path), "")):
+    if match := re.match(rf"{_HEADER} (\d+)", next(text_files.read_blocks(path), "")):
         stored.check_version(path, int(match[1]), FORMAT_VERSION)
     parsing.parse_file(path)
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from tokenize import TokenError
 
 import gin
-from gin.config_parser import BindingStatement, ConfigParser
 
+from mtf_lib.compat.gin import BindingStatement, ConfigParser, ReferenceMaker
 from mtf_lib.config.registry import CONFIGURABLES, STANDARD_MACROS
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, suggest
-from mtf_lib.core.progress import log
+from mtf_lib.system import files, text_files
+from mtf_lib.system.errors import UserError, suggest
+from mtf_lib.system.progress import log
 
 MAX_INCLUDE_DEPTH = 32
 
@@ -94,7 +94,7 @@ def parse_file(name: str, including: tuple[str, ...] = ()) -> None:
             f"{' -> '.join([*including, path])}."
         )
     lines: list[str] = []
-    for number, line in files.read_lines(path):
+    for number, line in text_files.read_lines(path):
         if match := _INCLUDE.fullmatch(line.strip()):
             _parse("\n".join(lines), path)
             parse_file(match[2], (*including, path))
@@ -155,7 +155,7 @@ def warn_of_scoped(given: Collection[str]) -> None:
 
 def bind_defaults() -> None:
     """Those that have been used. They get no scope, so that any later binding replaces them."""
-    for found in ConfigParser(gin.operative_config_str(), gin.config.ParserDelegate()):
+    for found in ConfigParser(gin.operative_config_str(), ReferenceMaker()):
         if isinstance(found, BindingStatement) and found.arg_name:
             name = f"{found.scope}/{found.selector}".lstrip("/")
             if found.arg_name not in gin.get_bindings(name, resolve_references=False):

@@ -5,7 +5,7 @@ from typing import Any
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.core.layout import Placement
-from mtf_lib.data.vocabulary import IdVocabulary
+from mtf_lib.data.vocabulary.kinds import IdVocabulary
 from mtf_lib.jobs.steps import model_variables
 from mtf_lib.layers.repetition import sketching
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import gin
 
 from mtf_lib import parts
-from mtf_lib.core.errors import UserError, check_count
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.data.settings import Data
 from mtf_lib.data.tasks import Task
-from mtf_lib.jobs.distillation import Distillation
-from mtf_lib.jobs.training import Training
+from mtf_lib.jobs.training.distillation import Distillation
+from mtf_lib.jobs.training.loop import Training
 from mtf_lib.models.any_model import AnyModel
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
 
 # A script may set these for any model, so one that a model does not use is no mistake.
 STANDARD_MACROS = frozenset(

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops, stacking
-from mtf_lib.core.compat import mtf, tf, tf1
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import STORED, Placement
 from mtf_lib.core.microbatches import Microbatch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.repeat import Turn
+from mtf_lib.system.errors import UserError
 
 Upstream = Callable[..., Any]
 

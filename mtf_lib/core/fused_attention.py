@@ -2,8 +2,8 @@
 
 import math
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.kernels import call_kernel
 
 # The plain forms take [rows, length, heads, d_kv]. Each key serves a run of the queries' heads.

@@ -1,7 +1,7 @@
 """Matrix products in which each run of rows has a matrix of its own."""
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.kernels import call_kernel
 
 

@@ -1,6 +1,6 @@
 """Blocks of a dimension that may be split, and the margins that they borrow from each other."""
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 
 
 def with_halo(

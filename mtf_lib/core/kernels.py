@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 
 # Takes the kernel's name, its arguments, the results' shapes and types, and its attributes.
 Marker = Callable[

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mtf_lib.core.errors import UserError, suggest
+from mtf_lib.system.errors import UserError, suggest
 
 Axes = tuple[str, ...]
 NamedSizes = Iterable[tuple[str, int]]

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core import ops, reshaping, stacking
-from mtf_lib.core.compat import mtf, tf, tf1, tf_xla
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat import mesh_fields
+from mtf_lib.compat.tensorflow import mtf, tf, tf1, tf_xla, under_xla
+from mtf_lib.core import reshaping, stacking
 from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step, StepGraph
+from mtf_lib.system.errors import UserError
 
 # Upstream's name for a tensor's slices, or for a sum over devices that is still to be taken.
 LaidOut = Any
@@ -145,13 +146,13 @@ class PlacedMeshImpl(mtf.MeshImpl):
     @staticmethod
     def is_pending(x: LaidOut) -> bool:
         """Whether it is a sum over devices that nothing has needed so far."""
-        return isinstance(x, mtf.LazyAllreduceSum) and x._reduced is None
+        return isinstance(x, mtf.LazyAllreduceSum) and not mesh_fields.is_summed(x)
 
     def after(self, event: LaidOut, values: Sequence[LaidOut]) -> list[LaidOut]:
         """`values`, as new tensors that nothing can read before `event` is computed."""
 
         def held_back(first: tf.Tensor, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            if not ops.under_xla():
+            if not under_xla():
                 return tuple(tf.identity_n([first, *parts])[1:])
             parts = tf_xla.optimization_barrier(first, *parts)[1:]
             return tuple(call_kernel(tied, [x, first], tf.TensorSpec.from_tensor(x)) for x in parts)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.repeat import Results, repeat
 from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, Tensors, needed, parameter
+from mtf_lib.system.errors import UserError
 
 Key = TypeVar("Key", bound=Hashable)
 Batch = Mapping[str, mtf.Tensor]

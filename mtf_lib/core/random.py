@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops, stacking
-from mtf_lib.core.compat import mtf, tf, tf1
 from mtf_lib.core.layout import counts_rows
 
 _GOLDEN_RATIO = 0x9E3779B9

@@ -1,7 +1,7 @@
 """Moving rows by index within each group. Gathering and adding are each other's gradient."""
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 
 
 def _flat_index(index: tf.Tensor, shape: mtf.Shape, groups: mtf.Shape, rows: int) -> tf.Tensor:

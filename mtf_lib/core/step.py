@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import stacking
-from mtf_lib.core.compat import mtf, tf, tf1
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.exact_graph import ExactGraph
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.ops import GivenGradient
 from mtf_lib.core.subgraph import Nesting
+from mtf_lib.system.errors import UserError
 
 # Operations whose inputs and outputs need not meet on a device.
 _APART = (mtf.ReshapeOperation, mtf.WhileLoopOperation, Nesting, GivenGradient)

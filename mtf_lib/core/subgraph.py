@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat import mesh_fields
+from mtf_lib.compat.tensorflow import mtf, tf
 
 Tensors = Sequence[mtf.Tensor]
 
@@ -50,12 +51,7 @@ def inputs_of(operation: mtf.Operation) -> list[mtf.Tensor]:
     """With those that the body of one of upstream's loops takes from around it."""
     if not isinstance(operation, mtf.WhileLoopOperation):
         return operation.inputs
-    inner = Subgraph(
-        (*operation._cond_inputs, *operation._body_inputs),
-        (operation._cond_output, *operation._body_outputs),
-        (*operation._cond_ops, *operation._body_ops),
-    )
-    return [*operation.inputs, *inner.captured]
+    return [*operation.inputs, *Subgraph(*mesh_fields.loop_parts(operation)).captured]
 
 
 def needed(

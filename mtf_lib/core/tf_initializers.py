@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf, tf1
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Variable
+from mtf_lib.system.errors import UserError
 
 # What remains of a normal's deviation, and of its mass, when it is cut at twice its deviation.
 _TRUNCATED_STDDEV, _TRUNCATED_MASS = 0.8796256610342398, math.erf(math.sqrt(2))

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import stacking, tf_initializers
-from mtf_lib.core.compat import mtf, tf, tf1
-from mtf_lib.core.errors import UserError, as_list, suggest
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.repeat import Results, Turn, repeat
 from mtf_lib.core.step import Step, StepGraph, Variable, building
 from mtf_lib.core.subgraph import Tensors
+from mtf_lib.system.checks import as_list
+from mtf_lib.system.errors import UserError, suggest
 
 # The scope of weights that a model needs only to be trained.
 TRAINING_ONLY = "training_only"

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from mtf_lib.compat import mesh_fields
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.fused_attention import FusedAttention
 from mtf_lib.core.layout import Axes, Placement, counts_rows
 from mtf_lib.core.mesh_impl import sum_dtype
@@ -97,12 +98,14 @@ class Work:
 
 def _function_of(op: mtf.Operation) -> Hashable | None:
     """What tells two operations on the same inputs to be the same, where that is plain to see."""
-    if isinstance(op, mtf.BinaryOpWithBroadcasting):
-        return op._tf_fn
-    if isinstance(op, mtf.ReduceOperation):
-        return op._reduction_fn_string
+    if isinstance(op, mtf.BinaryOpWithBroadcasting | mtf.ReduceOperation):
+        return mesh_fields.function_of(op)
     if isinstance(op, mtf.ImportOperation):
-        return repr(tf.get_static_value(op._tf_tensor)) if not op.outputs[0].shape.dims else None
+        return (
+            None
+            if op.outputs[0].shape.dims
+            else repr(tf.get_static_value(mesh_fields.imported(op)))
+        )
     kind = op.name.rpartition("/")[2].rstrip("_0123456789")
     return kind if kind in ("cast", "broadcast", "range") else None
 
@@ -158,12 +161,13 @@ class _Tracer:
         return self._add("cheap", [self.summed(x)], part)
 
     def _shifted(self, op: mtf.ShiftOperation, x: Value) -> Value:
-        axes, held = self._split(op._dim)
-        ways, (devices, rest) = op._dim.size // held, divmod(op._offset, held)
+        dim, offset, wraps = mesh_fields.shift_of(op)
+        axes, held = self._split(dim)
+        ways, (devices, rest) = dim.size // held, divmod(offset, held)
         parts = []
         for distance, share in (devices, held - rest), (devices + 1, rest):
             part = self._add("cheap", [x], Value(x.elements // held * share, x.dtype, x.per_row))
-            travels = axes and share and (op._wrap or abs(distance) < ways)
+            travels = axes and share and (wraps or abs(distance) < ways)
             parts.append(self._collective("permute", part, axes) if travels and distance else part)
         return self._add("cheap", parts, Value(x.elements, x.dtype, x.per_row))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.models.form import UNSCORED, Form, Kind
 
 # One example's `inputs` and `targets`, and in a separate form its `source`.

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core import files
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError, suggest
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.readers.sources import paths_of
 from mtf_lib.data.rows import Batch, Rows
-from mtf_lib.data.sources import paths_of
 from mtf_lib.models.form import REAL, Feature
+from mtf_lib.system import files
+from mtf_lib.system.errors import UserError, suggest
 
 Features = Sequence[Feature]
 

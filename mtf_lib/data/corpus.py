@@ -13,10 +13,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from mtf_lib.core import files, stored
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
-from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.system import files, stored
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 FORMAT_VERSION = 1
 MANIFEST = "corpus.json"

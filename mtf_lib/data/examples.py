@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mtf_lib.core.errors import UserError
+from mtf_lib.system.errors import UserError
 
 # A document's text in blocks, since one may be larger than memory.
 Document = Iterable[str]

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.arrays import ArrayRows, DatasetRows
 from mtf_lib.data.examples import Example, Pair, Record, chosen_fields
 from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import of_arrays
+from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
-from mtf_lib.data.sources import Source
-from mtf_lib.data.vocabulary import IdVocabulary, Vocabulary
+from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
 from mtf_lib.models.form import Kind
+from mtf_lib.system.errors import UserError
 
 _PAIR = ("inputs", "targets")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mtf_lib.core.cache import cached
 from mtf_lib.data.corpus import Corpus
+from mtf_lib.system.cache import cached
 
 # A change to the rows that a corpus gives must raise this, since runs resume by row number.
 VERSION = 1

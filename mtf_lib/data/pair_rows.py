@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mtf_lib.core.cache import cached
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
 from mtf_lib.data.arrangement import Arrangement, Laid
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.examples import Pair
+from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.sources import Source
 from mtf_lib.models.form import UNSCORED, Kind
+from mtf_lib.system.cache import cached
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 # A change to the rows that a corpus gives must raise this, since runs resume by row number.
 VERSION = 1

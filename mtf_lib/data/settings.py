@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, check_choice, check_count, check_part
 from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.mixture import Mixture
+from mtf_lib.data.readers.sources import joined
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.saved_vocabulary import saved_vocabulary
-from mtf_lib.data.sources import joined
 from mtf_lib.data.tasks import Inputs, Task, prepared_folder
-from mtf_lib.data.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary, extended
-from mtf_lib.data.vocabulary_training import train_vocabulary
+from mtf_lib.data.vocabulary.kinds import (
+    ByteVocabulary,
+    SentencePieceVocabulary,
+    Vocabulary,
+    extended,
+)
+from mtf_lib.data.vocabulary.saved import saved_vocabulary
+from mtf_lib.data.vocabulary.training import train_vocabulary
 from mtf_lib.models.form import Form, Kind
+from mtf_lib.system import files
+from mtf_lib.system.checks import check_choice, check_count, check_part
+from mtf_lib.system.errors import UserError
 
 MAX_SEQUENCE_LENGTH = 2**24
 MAX_BATCH_TOKENS = 2**30

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtf_lib.core.errors import UserError, check_number
 from mtf_lib.data.arrangement import Arrangement, Laid
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.rows import Rows
+from mtf_lib.system.checks import check_number
+from mtf_lib.system.errors import UserError
 
 # A change to the examples that a corpus gives must raise this, since runs resume by row number.
 VERSION = 1

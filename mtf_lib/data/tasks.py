@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError, as_list, check_number, check_part
-from mtf_lib.core.progress import log
 from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.arrays import ArrayRows, npz_rows
 from mtf_lib.data.corpus import Corpus
@@ -14,11 +11,15 @@ from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import open_images
 from mtf_lib.data.pair_rows import PairRows
+from mtf_lib.data.readers.sources import Source, open_source
 from mtf_lib.data.rows import DocumentRows, Rows
-from mtf_lib.data.sources import Source, open_source
 from mtf_lib.data.span_corruption import CorruptedRows, SpanCorruption
 from mtf_lib.data.tokenizing import cached_corpus, is_prepared
 from mtf_lib.models.form import Form, Kind
+from mtf_lib.system import files
+from mtf_lib.system.checks import as_list, check_number, check_part
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 _BUILT_IN_HOLDOUT = 0.1
 _SPLITS = {"train": "train", "evaluation": "validation"}

@@ -7,18 +7,18 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from mtf_lib.core import files, stored
-from mtf_lib.core.cache import cached
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log, progress_bar
 from mtf_lib.data import corpus
 from mtf_lib.data.corpus import Corpus, Shard, shard_path
 from mtf_lib.data.examples import Pair
 from mtf_lib.data.labels import Labels
-from mtf_lib.data.saved_vocabulary import save_vocabulary
-from mtf_lib.data.sources import Source
-from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.data.vocabulary.saved import save_vocabulary
 from mtf_lib.models.form import UNSCORED, Form, Kind
+from mtf_lib.system import files, stored
+from mtf_lib.system.cache import cached
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log, progress_bar
 
 SHARD_CHARACTERS = 2**24
 # Each text costs memory of its own, however short it is.

@@ -1,1 +1,1 @@
-"""Graphs that generate text."""
+"""Graphs that generate text and images."""

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_count, check_number
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.core.step import Step, building
 from mtf_lib.decoding.reader import Generative, Reader, prompt_inputs
 from mtf_lib.decoding.rules import GenerationShape, TokenRules, whole_logits
+from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.system.errors import UserError
 
 MAX_BEAM_SIZE = 1024
 # The score of a place that holds no text. It is finite, so that sums and ratios stay numbers.

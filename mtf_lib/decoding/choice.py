@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_count, check_number
 from mtf_lib.core.random import RandomStream
 from mtf_lib.decoding.rules import TokenRules, whole_logits
+from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Sampling and greedy decoding, in one loop on the devices."""
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, building

@@ -2,8 +2,8 @@
 
 import itertools
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, building

@@ -5,8 +5,8 @@ Prompts are padded on the left, so every row writes to the same place in the cac
 
 from collections.abc import Sequence
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.core.step import StepGraph

@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 
 
 @dataclass(frozen=True)

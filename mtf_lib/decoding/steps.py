@@ -1,6 +1,5 @@
 """The step that turns prompts into outputs, for each kind of model."""
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
 from mtf_lib.decoding.beam_search import BeamSearch, beam_search_step
@@ -11,6 +10,7 @@ from mtf_lib.decoding.reader import Generative
 from mtf_lib.decoding.rules import GenerationShape, TokenRules
 from mtf_lib.models.encoder import Encoder
 from mtf_lib.models.transformer import Transformer
+from mtf_lib.system.errors import UserError
 
 Strategy = Sampling | BeamSearch
 

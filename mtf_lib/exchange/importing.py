@@ -12,14 +12,14 @@ from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.checkpoint.writing import write_stream
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.progress import log, progress_bar, summary
-from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.exchange.links import Links, check_links
 from mtf_lib.exchange.settings import Recipe
-from mtf_lib.jobs.run_folder import RunFolder
 from mtf_lib.jobs.steps import model_variables
+from mtf_lib.jobs.training.run_folder import RunFolder
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log, progress_bar, summary
 
 Shapes = Mapping[str, tuple[int, ...]]
 _FINE_TUNING = "parts/fine_tuning.gin"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import summary
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import summary
 
 # In a name, where each expert has a tensor of its own.
 EXPERT = "{expert}"

@@ -1,9 +1,10 @@
 """The vocabulary of a model that comes with no tokenizer."""
 
-from mtf_lib.core.errors import UserError, check_count
-from mtf_lib.core.progress import log
 from mtf_lib.data.settings import MAX_EXTRA_IDS, named_vocabulary
-from mtf_lib.data.vocabulary import Vocabulary, extended
+from mtf_lib.data.vocabulary.kinds import Vocabulary, extended
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 _T5_SENTINELS = 100
 

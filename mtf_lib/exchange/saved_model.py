@@ -1,20 +1,20 @@
 """Writing a run as a SavedModel of plain TensorFlow operations, for one device."""
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.core import files, stored
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import Placement
-from mtf_lib.data.saved_vocabulary import save_vocabulary
-from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.data.vocabulary.saved import save_vocabulary
 from mtf_lib.decoding.beam_search import BeamSearch
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import decoding_step
-from mtf_lib.jobs.requests import Generation, token_rules
+from mtf_lib.jobs.sampling.requests import Generation, token_rules
 from mtf_lib.models.form import Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl
+from mtf_lib.system import files, stored
+from mtf_lib.system.errors import JobError, UserError
 
 FORMAT_VERSION = 1
 PADDING = -1

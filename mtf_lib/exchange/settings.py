@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mtf_lib.core.errors import UserError
+from mtf_lib.system.errors import UserError
 
 _REQUIRED: Any = object()
 

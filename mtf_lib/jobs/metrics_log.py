@@ -2,14 +2,13 @@
 
 import json
 import math
-import socket
 import time
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from mtf_lib.core import files
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf1
+from mtf_lib.jobs.events import event_writer
+from mtf_lib.system import files
 
 # An object store rewrites the whole file for each append.
 _REMOTE_FLUSH_SECONDS = 60
@@ -35,14 +34,6 @@ def _summary(record: Mapping[str, Any]) -> Any:
         elif name != "step":
             scalars[name] = value
     return tf1.Summary(value=[tf1.Summary.Value(tag=k, simple_value=v) for k, v in scalars.items()])
-
-
-def event_writer(folder: str) -> Any:
-    """A new file of TensorBoard events."""
-    name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
-    writer = tf.io.TFRecordWriter(f"{folder}/{name}.{uuid.uuid4().hex[:6]}")
-    writer.write(tf1.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-    return writer
 
 
 class MetricsLog:

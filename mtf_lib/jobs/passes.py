@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from mtf_lib.core.progress import progress_bar
 from mtf_lib.core.step import Step
 from mtf_lib.data.rows import Rows
 from mtf_lib.jobs.pace import Pace
 from mtf_lib.runners.base import Arrays, Runner
+from mtf_lib.system.progress import progress_bar
 
 
 def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]]:

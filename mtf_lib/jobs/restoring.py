@@ -7,16 +7,16 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates
 from mtf_lib.checkpoint.slices import Index
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
 from mtf_lib.core.step import Variable
-from mtf_lib.core.stored import DamagedError
 from mtf_lib.core.variables import TRAINING_ONLY
-from mtf_lib.data.vocabulary import Vocabulary
+from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.models.array_model import Model
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.optim.guard import USUAL_NORM
 from mtf_lib.runners.base import Runner
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
+from mtf_lib.system.stored import DamagedError
 
 _LISTED = 4
 

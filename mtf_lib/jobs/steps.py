@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.rows import add_rows
 from mtf_lib.core.step import Step, Variable, building

@@ -6,8 +6,8 @@ Each chunk's gradients are taken while its logits are at hand, so nothing is com
 import math
 from collections.abc import Callable
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.repeat import Results, Turn, repeat
 from mtf_lib.core.subgraph import Tensors
 from mtf_lib.layers.embedding import logits_of

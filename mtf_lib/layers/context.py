@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf, tf1
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.subgraph import Hoisted
 

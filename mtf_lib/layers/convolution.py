@@ -2,8 +2,8 @@
 
 import math
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.variables import Constant, Normal, untrained, weight
 from mtf_lib.layers.feature_maps import FeatureMap, Windows
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import Constant, Normal, weight
 
 

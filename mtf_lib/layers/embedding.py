@@ -1,7 +1,7 @@
 """Embeddings of tokens and positions, and the way back from features to tokens."""
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.variables import Normal, weight
 
 VOCAB_MULTIPLE = 128

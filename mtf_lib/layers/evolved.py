@@ -2,21 +2,15 @@
 
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import (
-    UserError,
-    check_choice,
-    check_count,
-    check_number,
-    check_part,
-    check_switch,
-)
 from mtf_lib.core.variables import Normal, scope, weight
 from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.dense import dense
 from mtf_lib.layers.feed_forward import ACTIVATIONS
 from mtf_lib.layers.norms import LayerNorm, Norm
+from mtf_lib.system.checks import check_choice, check_count, check_number, check_part, check_switch
+from mtf_lib.system.errors import UserError
 
 MAX_WINDOW = 256
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_choice, check_count, check_number
 from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.dense import dense
+from mtf_lib.system.checks import check_choice, check_count, check_number
 
 
 def _exact_gelu(x: mtf.Tensor) -> mtf.Tensor:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_number
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.variables import Constant, weight
+from mtf_lib.system.checks import check_number
 
 Norm = Callable[[mtf.Tensor], mtf.Tensor]
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops, stacking
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.repeat import Results, Turn, repeat
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
 from mtf_lib.core.variables import scope, scoped_name
+from mtf_lib.layers.attention.recording import is_recording
 from mtf_lib.layers.context import Report
-from mtf_lib.layers.recording import is_recording
+from mtf_lib.system.errors import UserError
 
 Layer = Callable[[mtf.Tensor], tuple[mtf.Tensor, Report]]
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import UserError, check_count, check_number, check_part, check_switch
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import scope
 from mtf_lib.layers import repetition
 from mtf_lib.layers.context import Context, Output, Report, Shared, State, Sublayer
 from mtf_lib.layers.norms import Norm, RMSNorm
+from mtf_lib.system.checks import check_count, check_number, check_part, check_switch
+from mtf_lib.system.errors import UserError
 
 MAX_LAYERS = 4096
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_number, check_switch
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, scope, scoped_name, weight
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.system.checks import check_number, check_switch
+from mtf_lib.system.errors import UserError
 
 _LONGEST_WAVE = 10_000.0
 

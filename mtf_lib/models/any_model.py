@@ -1,11 +1,11 @@
 """A model of text or of arrays, and the inputs that a step gives it."""
 
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.step import StepGraph
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.form import Feature, Form
 from mtf_lib.models.transformer import Transformer
+from mtf_lib.system.errors import UserError
 
 AnyModel = Transformer | Model
 

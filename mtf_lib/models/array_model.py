@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_choice
 from mtf_lib.core.microbatches import Batch, divisor
 from mtf_lib.layers.context import Report
 from mtf_lib.models.form import REAL, Feature, Form, Kind
+from mtf_lib.system.checks import check_choice
+from mtf_lib.system.errors import UserError
 
 _DTYPES = ("float32", "int32", "bool")
 _TAKEN = {"step", "epoch", "nats", "tokens", "examples", "learning_rate", "skipped"}

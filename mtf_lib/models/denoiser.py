@@ -6,15 +6,16 @@ from typing import Protocol
 
 import numpy as np
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_number, check_part
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import TRAINING_ONLY, Normal, scope, scoped_name, weight
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.stack import Features, Stack
 from mtf_lib.models.form import Form, Kind
 from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.system.checks import check_number, check_part
+from mtf_lib.system.errors import UserError
 
 # It has a vector of its own, so it is not mistaken for padding or for any token.
 MASK = -1

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_choice, check_count, check_part
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context, as_memory
 from mtf_lib.layers.dense import dense
 from mtf_lib.layers.stack import Features, Stack
 from mtf_lib.models.form import Form, Kind
 from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.system.checks import check_choice, check_count, check_part
+from mtf_lib.system.errors import UserError
 
 MAX_LABELS = 2**16 - 1
 

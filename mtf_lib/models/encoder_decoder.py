@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import check_part
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context, Encoded, Report
 from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.form import SOURCE_FEATURES, Form, Kind
 from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.system.checks import check_part
 
 
 @dataclass(frozen=True, kw_only=True)

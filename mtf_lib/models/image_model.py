@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mtf_lib.core.errors import UserError, check_choice, check_count, check_number
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.form import IMAGE, LABEL, Feature, Form, Kind
+from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.system.errors import UserError
 
 MAX_IMAGE_SIZE = 2**14
 MAX_CLASSES = 2**20

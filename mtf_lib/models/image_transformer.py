@@ -3,20 +3,20 @@
 import math
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_count, check_part, check_switch
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.variables import scope
+from mtf_lib.layers.attention.image import TileAttention
 from mtf_lib.layers.context import Context, Report, Tokens, as_memory
 from mtf_lib.layers.dense import dense
 from mtf_lib.layers.embedding import Embedding
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.image_attention import TileAttention
 from mtf_lib.layers.losses import cross_entropy
 from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.form import IMAGE, LABEL
 from mtf_lib.models.image_model import ImageModel
+from mtf_lib.system.checks import check_count, check_part, check_switch
 
 LEVELS = mtf.Dimension("vocab", 256)
 # Stands before the first value. Its embedding is zeros.

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_part
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.form import UNSCORED, Form, Kind
 from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.system.checks import check_part
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_choice, check_count, check_number, check_switch
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.convolution import batch_norm, convolve, max_pool
@@ -15,6 +14,8 @@ from mtf_lib.layers.losses import cross_entropy, rank
 from mtf_lib.layers.stack import MAX_LAYERS
 from mtf_lib.models.form import IMAGE, LABEL
 from mtf_lib.models.image_model import ImageModel
+from mtf_lib.system.checks import check_choice, check_count, check_number, check_switch
+from mtf_lib.system.errors import UserError
 
 EXPANSION = 4
 

@@ -3,9 +3,8 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.layers.context import Context, Report
@@ -13,6 +12,7 @@ from mtf_lib.layers.embedding import vocab_dimension
 from mtf_lib.layers.stack import Cache, Features
 from mtf_lib.models.form import Form, Kind
 from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.system.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_choice, check_count, check_number
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scope
@@ -16,6 +15,8 @@ from mtf_lib.layers.embedding import Embedding, logits_of, vocab_dimension
 from mtf_lib.layers.losses import TokenLosses, cross_entropy
 from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.form import UNSCORED, Form
+from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.system.errors import UserError
 
 Batch = Mapping[str, mtf.Tensor]
 

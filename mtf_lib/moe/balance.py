@@ -1,7 +1,7 @@
 """Statistics of routing, and the losses made of them. Padding counts in none."""
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.moe.slots import indicator
 

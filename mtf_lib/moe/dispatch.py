@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.grouped import product_by_runs
 from mtf_lib.core.layout import ON_AXIS, SENT
 from mtf_lib.core.rows import add_rows, gather_rows

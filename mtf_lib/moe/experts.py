@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import check_choice, check_count, check_number
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import Normal, scope, weight
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import ACTIVATIONS, feed_forward
+from mtf_lib.system.checks import check_choice, check_count, check_number
 
 SCOPE = "experts"
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_count, check_number, check_part
 from mtf_lib.core.layout import GROUPS, ON_AXIS
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.context import Context, Output, Report, State, Sublayer
@@ -12,6 +11,8 @@ from mtf_lib.moe import balance, dispatch
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.moe.routing import Request, Router, Routing
+from mtf_lib.system.checks import check_count, check_number, check_part
+from mtf_lib.system.errors import UserError
 
 MAX_EXPERTS = 2**16
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.layers.context import Context
+from mtf_lib.system.errors import UserError
 
 NO_SLOT = -1
 

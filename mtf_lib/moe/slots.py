@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.moe.routing import NO_SLOT, choices_dimension
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_number
 from mtf_lib.optim.base import Clock, Slots, own_dims
+from mtf_lib.system.checks import check_number
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_number
 from mtf_lib.core.variables import Constant, untrained
 from mtf_lib.optim.base import STATE_SCOPE
+from mtf_lib.system.checks import check_number
+from mtf_lib.system.errors import UserError
 
 _DECAY = 0.95
 USUAL_NORM = f"{STATE_SCOPE}/usual_gradient_norm"

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError, check_count, check_number, suggest
+from mtf_lib.compat.tensorflow import tf
+from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.system.errors import UserError, suggest
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import check_number
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.optim.base import Clock, Slots
+from mtf_lib.system.checks import check_number
 
 
 @dataclass(frozen=True)

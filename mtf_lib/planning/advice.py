@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_lib.cluster.hardware import Hardware, in_words
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import STORED, Layout, Placement
 from mtf_lib.layers.stack import Stack
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
+from mtf_lib.system.errors import UserError
 
 # A change that saves less is not worth its price.
 _LEAST_SAVING = 0.05

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mtf_lib.cluster.hardware import Hardware
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.work import Task, Value, Work, work_of

@@ -4,15 +4,15 @@ import functools
 from dataclasses import dataclass
 
 from mtf_lib.cluster.hardware import Hardware
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
 from mtf_lib.data.settings import Data
-from mtf_lib.jobs.distillation import Teacher
-from mtf_lib.jobs.training_step import Update, training_step
+from mtf_lib.jobs.training.distillation import Teacher
+from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.repetition import sketching
 from mtf_lib.models.any_model import AnyModel
 from mtf_lib.planning.estimate import Estimate, estimate
+from mtf_lib.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from mtf_lib.cluster.hardware import Hardware
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import DeviceMesh
-from mtf_lib.core.progress import log
 from mtf_lib.core.step import Step
 from mtf_lib.runners.choice import check_installed, default_runner
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 if TYPE_CHECKING:
     from mtf_lib.runners.xla.inspection import Compiled

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mtf_lib.cluster.hardware import Hardware
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import stacking
-from mtf_lib.core.compat import mtf, tf
 from mtf_lib.core.layout import STORED, Placement
-from mtf_lib.core.progress import summary
 from mtf_lib.core.step import Step
 from mtf_lib.core.subgraph import is_product
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
+from mtf_lib.system.progress import summary
 
 if TYPE_CHECKING:
     from mtf_lib.runners.xla.inspection import Compiled

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Iterator
 
 from mtf_lib.cluster.hardware import Hardware
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.progress import progress_bar
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.roles import Choice, Role, Roles, prime_factors
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import progress_bar
 
 SHOWN = 4
 # How many of the best so far have their neighbours tried.

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.compat import tf, tf1
-from mtf_lib.core.errors import UserError, check_choice
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.runners.base import Runner
+from mtf_lib.system.checks import check_choice
+from mtf_lib.system.errors import UserError
 
 LEAST_JAX = (0, 6, 2)
 

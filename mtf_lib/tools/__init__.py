@@ -1,1 +1,1 @@
-"""What can be done with a trained run: averaging, pruning, and looking inside."""
+"""What can be done with a trained run: averaging, pruning, BLEU and looking inside."""

@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.step import building
 from mtf_lib.data.arrangement import prompt_ids
-from mtf_lib.data.vocabulary import Vocabulary
-from mtf_lib.layers.attention import CrossAttention
-from mtf_lib.layers.compressed_attention import CompressedAttention
-from mtf_lib.layers.recording import Recorded, recording
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.layers.attention.compressed import CompressedAttention
+from mtf_lib.layers.attention.full import CrossAttention
+from mtf_lib.layers.attention.recording import Recorded, recording
 from mtf_lib.models.any_model import batch_inputs
 from mtf_lib.models.denoiser import Denoiser, MaskNoise
 from mtf_lib.models.form import UNSCORED, Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.base import Runner
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 MAX_WEIGHTS = 2**26
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Slice, small_parts
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import progress_bar
 from mtf_lib.jobs.restoring import weights_only
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import progress_bar
 
 
 def averaged(checkpoints: Sequence[Checkpoint]) -> Iterator[Slice]:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import sacrebleu
 
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError
+from mtf_lib.system import files, text_files
+from mtf_lib.system.errors import UserError
 
 
 def aligned_lines(*paths: str) -> list[list[str]]:
     """A blank line is an empty text. Those after the last text of all the files do not count."""
-    texts = [[line.strip() for _, line in files.read_lines(files.absolute(x))] for x in paths]
+    texts = [[line.strip() for _, line in text_files.read_lines(files.absolute(x))] for x in paths]
     count = max((n for lines in texts for n, line in enumerate(lines, 1) if line), default=0)
     if not count:
         raise UserError(f"{' and '.join(paths)} are empty.")

@@ -7,15 +7,15 @@ from mtf_lib.checkpoint.reading import Checkpoint, check_unused
 from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.checkpoint.writing import write_stream
 from mtf_lib.cluster.hosts import Hosts
-from mtf_lib.core import files
-from mtf_lib.data.saved_vocabulary import saved_vocabulary
-from mtf_lib.jobs.run_folder import CONFIG_FILE, RunFolder
+from mtf_lib.data.vocabulary.saved import saved_vocabulary
+from mtf_lib.jobs.training.run_folder import CONFIG_FILE, RunFolder
+from mtf_lib.system import files, text_files
 
 
 def write_derived(origin: Checkpoint, model_dir: str, slices: Iterable[Slice]) -> None:
     """Its one checkpoint has the step of `origin`."""
     path = f"{origin.model_dir}/{CONFIG_FILE}"
-    config = "".join(files.read_blocks(path)) if files.gfile.exists(path) else None
+    config = text_files.read_text(path) if files.gfile.exists(path) else None
     with RunFolder(model_dir, Hosts()) as folder:
         check_unused(model_dir)
         folder.begin(None, saved_vocabulary(origin.model_dir), config)

@@ -8,10 +8,10 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index, Slice
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.step import Variable
 from mtf_lib.core.variables import matching
 from mtf_lib.jobs.restoring import Source, weights_only
+from mtf_lib.system.errors import UserError
 
 # Embeddings, tables of positions, and classifiers.
 _SPARED_DIMENSIONS = {"vocab", "max_length", "buckets", "labels"}

@@ -6,7 +6,7 @@ import pytest
 
 import mtf_lib
 from mtf_lib import UserError, mtf
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from tests.commands import ROOT
 from tests.meshes import normal
 

@@ -5,10 +5,10 @@ import pytest
 
 import mtf_lib
 from mtf_lib import UserError, mtf, parts
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.in_memory import rows_in_memory
 from mtf_lib.data.settings import Data
-from mtf_lib.data.vocabulary import IdVocabulary
+from mtf_lib.data.vocabulary.kinds import IdVocabulary
 from mtf_lib.models.form import Form, Kind
 from tests.meshes import assert_same, normal, tiny_t5
 

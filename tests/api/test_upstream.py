@@ -12,7 +12,7 @@ import pytest
 import mtf_lib
 from mtf_lib import UserError, mtf
 from mtf_lib.api.runtime import named_arrays
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.core.layout import Placement
 from tests.api.upstream_cases import CASES, INPUTS
 from tests.commands import ROOT, slow_except

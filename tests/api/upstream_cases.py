@@ -5,7 +5,7 @@ Each takes the tensors of INPUTS as attributes, and returns a list of results.
 
 import numpy as np
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from tests.meshes import normal
 
 layers = mtf.layers

@@ -7,9 +7,9 @@ from mtf_lib.checkpoint.reading import candidates, checkpoints
 from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.checkpoint.writing import CheckpointWriter, Retention
 from mtf_lib.cluster.hosts import Hosts
-from mtf_lib.core import files
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.compat.tensorflow import tf
+from mtf_lib.system import files
+from mtf_lib.system.errors import JobError, UserError
 from tests.commands import saved_steps
 from tests.meshes import normal
 

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import mtf_lib
 from mtf_lib.checkpoint.reading import candidates
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from tests.commands import losses, metrics, mtf, slow
 from tests.images import (
     LABELS,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mtf_lib
-from mtf_lib.jobs import sampling
+from mtf_lib.jobs.sampling import text as sampling
 from tests.commands import TINY_T5, losses, metrics, mtf, saved_bytes, train, train_arguments
 
 ONE, FOUR = "--mesh=batch:1", "--mesh=batch:2,model:2"

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from tests.commands import (
     losses,
     metrics,

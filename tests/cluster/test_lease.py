@@ -6,7 +6,7 @@ import pytest
 
 from mtf_lib.cluster import lease
 from mtf_lib.cluster.lease import Lease
-from mtf_lib.core.errors import UserError
+from mtf_lib.system.errors import UserError
 from tests.commands import mtf, train_arguments
 
 

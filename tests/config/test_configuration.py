@@ -4,11 +4,11 @@ import pytest
 
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
-from mtf_lib.core.progress import log
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.steps import evaluation_step
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 from tests.commands import MACROS, losses, mtf, slow_except, train
 
 

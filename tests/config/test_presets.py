@@ -6,7 +6,7 @@ import pytest
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.config.presets import preset_names
-from mtf_lib.data.vocabulary import IdVocabulary
+from mtf_lib.data.vocabulary.kinds import IdVocabulary
 from mtf_lib.planning.job import Job
 from tests.commands import losses, mtf
 from tests.images import write_npz

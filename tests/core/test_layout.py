@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DeviceMesh, Layout, Placement
+from mtf_lib.system.errors import UserError
 
 
 def test_separators_and_spaces_do_not_matter():

@@ -1,6 +1,6 @@
 import numpy as np
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Microbatch
 from mtf_lib.core.random import RandomStream
 from tests.meshes import compute

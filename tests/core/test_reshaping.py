@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from tests.meshes import compute
 
 SHAPES = [(8, 8), (4, 16), (64,), (4, 4, 4), (2, 8, 4)]

@@ -1,8 +1,8 @@
 import pytest
 
-from mtf_lib.core.errors import UserError
-from mtf_lib.data import generated
-from mtf_lib.data.sources import open_source
+from mtf_lib.data.readers import generated
+from mtf_lib.data.readers.sources import open_source
+from mtf_lib.system.errors import UserError
 
 ANSWERS = {
     "copy": str,

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.data.images.pictures import Augmentation, decoded
 from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import class_names, open_images
 from mtf_lib.models.resnet import ResNet
+from mtf_lib.system.errors import UserError
 from tests.images import LABELS, NAMES, PICTURES, write_folders, write_npz
 
 FORM = ResNet(image_size=8, classes=NAMES).form

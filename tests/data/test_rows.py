@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from mtf_lib.data import tokenizing
 from mtf_lib.data.order import shuffled
+from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.rows import DocumentRows
 from mtf_lib.data.settings import Data
-from mtf_lib.data.sources import Source
 from mtf_lib.data.tokenizing import cached_corpus
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 
 
 def corpus_of(texts):

@@ -2,10 +2,10 @@ import gzip
 
 import pytest
 
-from mtf_lib.core.errors import UserError
-from mtf_lib.data.sources import open_source
+from mtf_lib.data.readers.sources import open_source
 from mtf_lib.data.tokenizing import cached_corpus
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.system.errors import UserError
 
 
 def texts(*patterns):

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from mtf_lib.core.errors import UserError
-from mtf_lib.data.sources import open_source
+from mtf_lib.data.readers.sources import open_source
+from mtf_lib.system.errors import UserError
 
 PAIRS = [("one, two", 'a "b"'), ("é", "2")]
 TSV, CSV = 'one, two\ta "b"\né\t2\n', '"one, two","a ""b"""\né,2\n'

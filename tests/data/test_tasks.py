@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.data.settings import Data
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.tasks import Task
-from mtf_lib.data.vocabulary import ByteVocabulary, extended
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, extended
 from mtf_lib.models.form import Form, Kind
+from mtf_lib.system.errors import UserError
 from tests.meshes import Letters, pair_rows
 
 SEPARATE, BYTES = Form(Kind.SEPARATE), extended(ByteVocabulary(), 10)

@@ -1,6 +1,6 @@
 import pytest
 
-from mtf_lib.data.sources import open_source
+from mtf_lib.data.readers.sources import open_source
 from tests.commands import losses, metrics, mtf, train
 
 SENTENCES = {"train": [f"Sentence {n}." for n in range(40)], "test": ["Held out.", "This too."]}

@@ -3,11 +3,11 @@ import io
 import pytest
 import sentencepiece
 
-from mtf_lib.core.errors import UserError
-from mtf_lib.data.saved_vocabulary import save_vocabulary, saved_vocabulary
-from mtf_lib.data.sources import open_source
-from mtf_lib.data.vocabulary import ByteVocabulary, SentencePieceVocabulary
-from mtf_lib.data.vocabulary_training import train_vocabulary
+from mtf_lib.data.readers.sources import open_source
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, SentencePieceVocabulary
+from mtf_lib.data.vocabulary.saved import save_vocabulary, saved_vocabulary
+from mtf_lib.data.vocabulary.training import train_vocabulary
+from mtf_lib.system.errors import UserError
 
 TEXT = "  The naïve\tfunction returns\r\n\n日本語 🙂 "
 

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from mtf_lib.decoding.beam_search import BeamSearch
-from mtf_lib.jobs.requests import Generation
-from mtf_lib.layers.attention import CrossAttention
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.layers.attention.full import CrossAttention
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import TokenRules

@@ -3,8 +3,8 @@
 import numpy as np
 
 from mtf_lib.checkpoint.reading import candidates
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core.compat import mtf
 from mtf_lib.core.step import building
 from mtf_lib.jobs.restoring import restore_first
 from tests import commands

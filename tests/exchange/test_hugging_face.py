@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from mtf_lib.exchange import hugging_face_export
+from mtf_lib.exchange.hugging_face import writing
 from tests.commands import mtf, saved_bytes, slow, train
 from tests.exchange.runs import succeed
 
@@ -39,7 +39,7 @@ def test_an_export_comes_back_and_scores_the_same(tmp_path, exported, pairs_run,
 
 @pytest.mark.parametrize("model", ["gpt2", "llama", slow("t5_switch")])
 def test_other_families_come_back_from_shards(tmp_path, pairs_file, model, monkeypatch):
-    monkeypatch.setattr(hugging_face_export, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 20_000)
     settings = [f"--gin_file=models/{model}.gin", "--gin_param=num_layers=2", "--steps=0"]
     run = train(tmp_path / "run", pairs_file, *settings, "--mesh=batch:1")
     succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 from tests.commands import losses, mtf
 from tests.exchange.runs import run_logits, succeed
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from mtf_lib.core.compat import tf
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.compat.tensorflow import tf
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from tests.commands import train
 from tests.exchange.runs import decoded, succeed
 

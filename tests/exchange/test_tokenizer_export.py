@@ -1,10 +1,10 @@
 import pytest
 from tokenizers import Tokenizer
 
-from mtf_lib.data.sources import built_in_source
-from mtf_lib.data.vocabulary import ByteVocabulary, extended
-from mtf_lib.data.vocabulary_training import train_vocabulary
-from mtf_lib.exchange.tokenizer_export import tokenizer_files
+from mtf_lib.data.readers.sources import built_in_source
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, extended
+from mtf_lib.data.vocabulary.training import train_vocabulary
+from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
 from mtf_lib.models.form import Kind
 
 

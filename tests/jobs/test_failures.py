@@ -8,7 +8,7 @@ import pytest
 
 from mtf_lib.checkpoint import writing
 from mtf_lib.checkpoint.reading import begun_checkpoints
-from mtf_lib.jobs.evaluation import Evaluator
+from mtf_lib.jobs.evaluation.evaluator import Evaluator
 from mtf_lib.jobs.metrics_log import MetricsLog
 from tests.commands import (
     finish,

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from mtf_lib.data.settings import Data
-from mtf_lib.data.vocabulary import ByteVocabulary
-from mtf_lib.jobs.evaluation import Evaluator
-from mtf_lib.jobs.text_metrics import compare_texts
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.jobs.evaluation.evaluator import Evaluator
+from mtf_lib.jobs.evaluation.text_metrics import compare_texts
 from tests import formulas
 from tests.meshes import Letters, held_variables, make_runner, pair_rows, tiny_t5
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
-from mtf_lib.jobs.training_step import Update, training_step
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
+from mtf_lib.jobs.training.step import Update, training_step
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
+from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.relative import RelativePositions
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.local_attention import LocalAttention
-from mtf_lib.layers.relative import RelativePositions
-from mtf_lib.layers.rotary import Rotary
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
@@ -21,6 +20,7 @@ from mtf_lib.moe.routers.switch import Switch
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.schedules import Schedule
+from mtf_lib.system.errors import UserError
 from tests.commands import slow_except
 from tests.meshes import (
     POSITION,

@@ -10,24 +10,24 @@ from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import checkpoints
 from mtf_lib.checkpoint.writing import CheckpointWriter, Retention
 from mtf_lib.cluster.hosts import Hosts
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Variable
-from mtf_lib.jobs.training_step import training_step
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
-from mtf_lib.layers.compressed_attention import CompressedAttention
+from mtf_lib.jobs.training.step import training_step
+from mtf_lib.layers.attention.compressed import CompressedAttention
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
+from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.relative import RelativePositions
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.evolved import BranchedConvolutions, Convolution
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
-from mtf_lib.layers.relative import RelativePositions
-from mtf_lib.layers.rotary import Rotary
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
 from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.optim.sgd import SGD
+from mtf_lib.system.errors import UserError
 from tests.commands import slow_except
 from tests.jobs.test_more_splits import UPDATE, batches, experts
 from tests.meshes import assert_same, held_variables, make_runner, normal, tiny_model, tiny_t5

@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.jobs.requests import Generation
-from mtf_lib.jobs.sampling import Sampler
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
-from mtf_lib.layers.rotary import Rotary
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.models.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
+from mtf_lib.system.errors import UserError
 from tests import formulas
 from tests.commands import slow_except
 from tests.meshes import Letters, every_attention, make_runner, make_sampler, tiny_model, tiny_t5

@@ -7,7 +7,7 @@ from mtf_lib.cluster.hardware import peak_flops
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.core.work import work_of
 from mtf_lib.data.rows import Rows
-from mtf_lib.jobs.training_step import Update, training_step
+from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.runners.prefetch import InputWait, prefetched
 from tests.commands import metrics, mtf, train, train_arguments
 from tests.meshes import tiny_model

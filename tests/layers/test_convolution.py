@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.layers.convolution import batch_norm, convolve, max_pool
 from mtf_lib.layers.feature_maps import FeatureMap
 from tests.commands import slow

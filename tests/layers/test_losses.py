@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.losses import cross_entropy

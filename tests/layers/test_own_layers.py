@@ -5,9 +5,9 @@ import pytest
 
 import mtf_lib
 from mtf_lib import Output, UserError, mtf
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.core.layout import Placement
-from mtf_lib.jobs.training_step import Update, training_step
+from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.context import Report
 from mtf_lib.layers.stack import Block, Stack
 from tests.meshes import assert_same, normal, tiny_model

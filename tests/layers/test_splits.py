@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import DEFAULT_LAYOUT
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
-from mtf_lib.layers.compressed_attention import CompressedAttention
+from mtf_lib.layers.attention.compressed import CompressedAttention
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
+from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.relative import RelativePositions
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.context import Encoded, Output
 from mtf_lib.layers.embedding import Embedding
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
-from mtf_lib.layers.relative import RelativePositions
-from mtf_lib.layers.rotary import Rotary
 from mtf_lib.layers.stack import Block, Stack
 from tests.meshes import ROWS, check_splits, compute, normal, on_rows
 

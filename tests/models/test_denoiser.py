@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.models.denoiser import MASK, Denoiser, MaskNoise, ModelNoise, ZipfNoise
 from tests import formulas

@@ -3,15 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.jobs.image_sampling import ImageSampler
+from mtf_lib.jobs.sampling.images import ImageSampler
+from mtf_lib.layers.attention.image import BlockAttention, TileAttention
+from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.image_attention import BlockAttention, TileAttention
-from mtf_lib.layers.local_attention import LocalAttention
 from mtf_lib.layers.norms import LayerNorm
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.models.image_transformer import ImageTransformer
+from mtf_lib.system.errors import UserError
 from tests import formulas
 from tests.commands import slow_except
 from tests.meshes import check_splits, compute, held_variables, make_runner

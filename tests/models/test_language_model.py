@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.layers.attention.full import SelfAttention
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm
-from mtf_lib.layers.rotary import Rotary
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas

@@ -9,8 +9,8 @@ import pytest
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.requests import Generation
-from mtf_lib.layers.attention import CrossAttention, SelfAttention
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.evolved import BranchedConvolutions, Convolution, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward

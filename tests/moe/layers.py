@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scoped_name
 from mtf_lib.layers.context import Context

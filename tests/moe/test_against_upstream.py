@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf, tf, tf1
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.moe.routers.switch import Switch
 from mtf_lib.moe.routers.top_n import TopN
 from tests.meshes import SEGMENT, compute

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mtf_lib.checkpoint.reading import checkpoints
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from tests.cluster.test_many_hosts import on_two_hosts
 from tests.commands import losses, metrics, mtf, train, train_arguments
 

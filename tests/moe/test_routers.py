@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
@@ -12,6 +11,7 @@ from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriori
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
+from mtf_lib.system.errors import UserError
 from tests import formulas
 from tests.meshes import SEGMENT, build, compute
 from tests.moe import reference

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_n import TopN

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core import grouped
-from mtf_lib.core.compat import tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.runners.xla import grouped_kernels as kernels

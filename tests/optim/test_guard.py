@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf as mesh_tf
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import mtf as mesh_tf
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.step import building
 from mtf_lib.core.variables import Constant, weight
 from mtf_lib.optim.guard import SkipSteps

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import mtf, tf, tf1
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core.step import building
 from mtf_lib.core.variables import Normal, weight
 from mtf_lib.optim.adafactor import Adafactor

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.optim.schedules import Schedule
+from mtf_lib.system.errors import UserError
 
 W, D, T = 10, 20, 100
 t = np.array([0, 5, 10, 11, 35, 90, 100], np.float32)

@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 
 from mtf_lib.cluster.hardware import Hardware
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.data.settings import Data
-from mtf_lib.jobs.training_step import Update
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.jobs.training.step import Update
+from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.planning import machines
 from mtf_lib.planning.estimate import STATE, WEIGHTS
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.plan import make_plan
+from mtf_lib.system.errors import UserError
 from tests.commands import slow_except
 from tests.jobs.test_more_splits import UPDATE, WAYS, layout_of, model_of
 from tests.meshes import tiny_model

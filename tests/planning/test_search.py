@@ -7,19 +7,19 @@ from dataclasses import replace
 import pytest
 
 from mtf_lib.cluster.hardware import Hardware
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
 from mtf_lib.data.settings import Data
-from mtf_lib.jobs.training_step import Update
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.jobs.training.step import Update
+from mtf_lib.layers.attention.full import SelfAttention
+from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.layers.rotary import Rotary
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.planning.estimate import estimate
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.search import best_layouts
+from mtf_lib.system.errors import UserError
 from tests.api.test_trainer import Regression
 from tests.commands import slow
 from tests.meshes import tiny_model

@@ -11,8 +11,8 @@ from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.config.registry import CONFIGURABLES, STANDARD_MACROS
 from mtf_lib.core.layout import STANDARD_AXES, STANDARD_DIMENSIONS, Placement
-from mtf_lib.data.vocabulary import ByteVocabulary
-from mtf_lib.jobs.training_step import training_step
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.jobs.training.step import training_step
 from tests.commands import MACROS
 
 PINNED = Path(__file__).parent / "pinned"

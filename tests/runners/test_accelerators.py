@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from mtf_lib.core.layout import Placement
-from mtf_lib.jobs.training_step import Update, training_step
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.jobs.training.step import Update, training_step
+from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.runners.xla import devices

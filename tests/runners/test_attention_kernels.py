@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core import fused_attention
-from mtf_lib.core.compat import tf
 from mtf_lib.core.layout import Placement
-from mtf_lib.jobs.training_step import Update, training_step
-from mtf_lib.layers.attention import SelfAttention
+from mtf_lib.jobs.training.step import Update, training_step
+from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.runners.xla import attention_kernels, devices
 from mtf_lib.runners.xla.executable import trace
 from mtf_lib.runners.xla.lowering import lower

@@ -1,6 +1,6 @@
 import numpy as np
 
-from mtf_lib.core.compat import mtf
+from mtf_lib.compat.tensorflow import mtf
 from tests.meshes import compute, normal
 
 X = normal(8, 8)

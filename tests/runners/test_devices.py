@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Placement
 from mtf_lib.runners.xla import devices
+from mtf_lib.system.errors import UserError
 from tests.commands import mtf, train_arguments
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mtf_lib.core.layout import Placement
-from mtf_lib.jobs.training_step import Update, training_step
+from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.runners.xla import program_cache
 from mtf_lib.runners.xla.lowering import lower
 from mtf_lib.runners.xla.runner import XlaRunner

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mtf_lib.checkpoint import slices
-from mtf_lib.core.compat import tf
+from mtf_lib.compat.tensorflow import tf
 from tests.commands import mtf, saved_steps, train
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from mtf_lib.checkpoint.reading import candidates
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.core.compat import tf
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from tests import formulas
 from tests.commands import losses, metrics, mtf, train, train_arguments
 from tests.images import LABELS, PICTURES, TILES, TINY_RESNET, resnet_formula, train_on_images

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from mtf_lib.checkpoint import slices
-from mtf_lib.core.compat import tf
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.compat.tensorflow import tf
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from tests import formulas
 from tests.commands import mtf
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps
 
-from mtf_lib.core.errors import UserError, check_count, check_number, check_switch
+from mtf_lib.system.checks import check_count, check_number, check_switch
+from mtf_lib.system.errors import UserError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 SUFFIXES = (

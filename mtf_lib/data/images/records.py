@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core import files
-from mtf_lib.core.cache import cached
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import progress_bar
-from mtf_lib.data.tfds_source import Dataset
+from mtf_lib.compat.tensorflow import tf
+from mtf_lib.data.readers.tfds import Dataset
+from mtf_lib.system import files
+from mtf_lib.system.cache import cached
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import progress_bar
 
 # A TFRecord is its length and a checksum of that, the content, and another checksum.
 _HEAD, _TAIL = struct.Struct("<Q4x"), 4

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
 from mtf_lib.data.arrangement import Laid
 from mtf_lib.data.images.pictures import Augmentation, centre
 from mtf_lib.data.images.sources import ImageSet, Label, class_names
 from mtf_lib.data.rows import Batch, Rows
 from mtf_lib.models.form import IMAGE, LABEL, REAL, Form
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 _LISTED = 5
 

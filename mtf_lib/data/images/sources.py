@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mtf_lib.core import files
-from mtf_lib.core.errors import UserError
-from mtf_lib.core.progress import log
-from mtf_lib.data import generated, tfds_source
 from mtf_lib.data.arrays import as_dtype, opened_npz
 from mtf_lib.data.examples import chosen_fields
 from mtf_lib.data.images.pictures import SUFFIXES, decoded, from_array
 from mtf_lib.data.images.records import RecordIndex
-from mtf_lib.data.sources import absolute_pattern, paths_of
+from mtf_lib.data.readers import generated, tfds
+from mtf_lib.data.readers.sources import absolute_pattern, paths_of
+from mtf_lib.system import files
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 # A class's name, its number, or none.
 Label = str | int | None
@@ -143,7 +143,7 @@ def _of_files(pattern: str, paths: Sequence[str]) -> ImageSet:
 
 
 def _of_tfds(pattern: str, split: str) -> ImageSet:
-    dataset = tfds_source.Dataset(pattern, split)
+    dataset = tfds.Dataset(pattern, split)
     (image, label, names), index = dataset.image_features(), RecordIndex(dataset)
 
     def where(number: int) -> str:
@@ -159,7 +159,7 @@ def _of_tfds(pattern: str, split: str) -> ImageSet:
 
 
 def _sets(pattern: str, split: str, report: bool) -> list[ImageSet]:
-    if pattern.startswith(tfds_source.PREFIX):
+    if pattern.startswith(tfds.PREFIX):
         return [_of_tfds(pattern, split)]
     if pattern.startswith(generated.PREFIX):
         raise UserError(f"{pattern} is text, and this model reads images.")

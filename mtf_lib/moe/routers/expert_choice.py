@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_number
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routing import NO_SLOT, Request, Router, Routing, choices_dimension
+from mtf_lib.system.checks import check_number
 
 
 @dataclass(frozen=True, kw_only=True)

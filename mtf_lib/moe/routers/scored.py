@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import check_choice, check_number
 from mtf_lib.core.variables import Constant, name_of, untrained
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routing import Request, Router
+from mtf_lib.system.checks import check_choice, check_number
 
 
 @dataclass(frozen=True)

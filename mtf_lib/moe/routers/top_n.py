@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf
-from mtf_lib.core.errors import check_choice, check_count, check_number
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routers.scored import ScoredRouter
 from mtf_lib.moe.routing import Request, Routing
+from mtf_lib.system.checks import check_choice, check_count, check_number
 
 MAX_CHOICES = 64
 

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.compat import mtf, tf
-from mtf_lib.core.errors import UserError, check_count, check_number, check_part
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routers.top_n import TopN
 from mtf_lib.moe.routing import Request, Router, Routing
+from mtf_lib.system.checks import check_count, check_number, check_part
+from mtf_lib.system.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core import files
-from mtf_lib.core.compat import tf, tf1
-from mtf_lib.core.errors import JobError
+from mtf_lib.compat.estimator import iterations_variable
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.runners.base import Arrays
-from mtf_lib.runners.estimator.estimators import iterations_variable
 from mtf_lib.runners.estimator.wiring import PREDICT, TRAIN, Wiring
+from mtf_lib.system import files
+from mtf_lib.system.errors import JobError
 
 _ENDLESS = 2**31 - 1
 _STOP, _FETCH = "stop", "fetch"

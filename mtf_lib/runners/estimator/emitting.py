@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from mtf_lib.core.compat import mtf, tf, tf1
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.core.step import Step, Variable
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl, TpuMeshImpl
+from mtf_lib.system.errors import UserError
 
 
 def host_devices(mesh: DeviceMesh) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finding the TPU, and making the TPUEstimator. The only module that uses its private parts."""
+"""Finding the TPU, and making the TPUEstimator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,11 @@ from typing import Any
 
 from mtf_lib.cluster import cloud_tpu
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.compat import tf, tf1
-from mtf_lib.core.errors import JobError
+from mtf_lib.compat.estimator import drop_unwanted_hooks, tpu_metadata
+from mtf_lib.compat.tensorflow import tf, tf1
+from mtf_lib.system.errors import JobError
 
 _JOB = "worker"
-# They would take over Ctrl-C, and save a checkpoint of their own when the TPU shuts down.
-_UNWANTED_HOOKS = {"InstallSignalHandlerHook", "GracefulShutdownHook"}
 
 
 def use_loops_of_version_1() -> None:
@@ -37,12 +36,9 @@ class Tpu:
         return f"grpc://{self.workers[0]}" if self.workers else ""
 
     def count_cores(self) -> int:
-        from tensorflow.python.tpu import tpu_system_metadata
-
         cluster_def = _session_config(self).cluster_def if self.workers else None
         try:
-            with tf.Graph().as_default():  # Eagerly, it would list this machine's devices.
-                found = tpu_system_metadata._query_tpu_system_metadata(self.master, cluster_def)
+            found = tpu_metadata(self.master, cluster_def)
         except (ValueError, RuntimeError, tf.errors.OpError) as error:
             raise JobError(f"Cannot reach the TPU at '{self.master}': {error}") from error
         if not found.num_cores:
@@ -83,18 +79,5 @@ def make_estimator(
     estimator = api.TPUEstimator(
         model_fn, config=config, use_tpu=bool(tpu), export_to_tpu=False, **sizes
     )
-    build = estimator._call_model_fn
-
-    def build_without_unwanted_hooks(*arguments: Any) -> Any:
-        spec = build(*arguments)
-        hooks = [x for x in spec.training_hooks if type(x).__name__ not in _UNWANTED_HOOKS]
-        return spec._replace(training_hooks=hooks)
-
-    estimator._call_model_fn = build_without_unwanted_hooks
+    drop_unwanted_hooks(estimator)
     return estimator
-
-
-def iterations_variable() -> tf.Variable:
-    """How many steps the TPU runs before it returns to the host."""
-    (variable,) = tf1.get_collection("tpu_estimator_iterations_per_loop")
-    return variable

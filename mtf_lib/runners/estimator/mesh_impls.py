@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core.compat import mtf, tf
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.mesh_impl import LaidOut, PlacedMeshImpl
 

@@ -10,10 +10,8 @@ import numpy as np
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts, WatchedHost
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.compat import tf, tf1
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.progress import log
 from mtf_lib.core.step import Step, Variable
 from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.estimator.driver import Driver
@@ -21,6 +19,8 @@ from mtf_lib.runners.estimator.emitting import check_cores, first_value, host_de
 from mtf_lib.runners.estimator.estimators import Tpu, make_estimator, use_loops_of_version_1
 from mtf_lib.runners.estimator.wiring import EVAL, PREDICT, Wiring
 from mtf_lib.runners.prefetch import prefetched
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 # Protobuf's limit. A variable travels whole, in one message.
 _MESSAGE_BYTES = 2**31

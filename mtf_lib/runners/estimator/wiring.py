@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.core.step import Step
 from mtf_lib.runners.base import Arrays
 from mtf_lib.runners.estimator.emitting import emit

@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from mtf_lib.core.cache import cache_folder
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Axes, DeviceMesh
+from mtf_lib.system.cache import cache_folder
+from mtf_lib.system.errors import UserError
 
 # Each virtual device takes threads of its own.
 MAX_VIRTUAL_DEVICES = 256

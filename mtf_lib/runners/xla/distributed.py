@@ -13,13 +13,13 @@ from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 import jax
-from jax._src.distributed import global_state
 
 from mtf_lib.cluster.hosts import Hosts, WatchedHost
 from mtf_lib.cluster.settings import AUTO, Cluster
 from mtf_lib.cluster.watchdog import Watchdog
-from mtf_lib.core.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
-from mtf_lib.core.progress import log
+from mtf_lib.compat.jax import global_state
+from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
+from mtf_lib.system.progress import log
 
 _BEAT_SECONDS = 0.5
 _JOIN_SECONDS = 600

@@ -15,16 +15,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
+from mtf_lib.compat.jax import hlo_to_stablehlo
 from mtf_lib.runners.xla.cpu_products import product
 from mtf_lib.runners.xla.kernels import KERNELS, PLATFORM_KERNELS
 from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
-
-try:
-    from jax.extend.mlir import hlo_to_stablehlo
-except ImportError:  # JAX 0.6, the last for Python 3.10.
-    from jaxlib import _jax
-
-    hlo_to_stablehlo = _jax.mlir.hlo_to_stablehlo
 
 _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
 

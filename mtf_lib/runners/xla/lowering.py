@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mtf_lib.core.compat import mtf, tf, tf_xla
+from mtf_lib.compat.tensorflow import mtf, tf, tf_xla
 from mtf_lib.core.kernels import marking_with
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.mesh_impl import LaidOut, PlacedMeshImpl

@@ -14,10 +14,10 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from mtf_lib.core.errors import JobError
 from mtf_lib.core.layout import Axes
 from mtf_lib.runners.xla import inspection
 from mtf_lib.runners.xla.program import Program
+from mtf_lib.system.errors import JobError
 
 _SWITCHES = {
     # Without these, libtpu asks the cloud's metadata address which slice this machine belongs to.

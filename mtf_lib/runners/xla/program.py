@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mtf_lib.core.errors import UserError
 from mtf_lib.core.layout import Axes, DeviceMesh
+from mtf_lib.system.errors import UserError
 
 FORMAT_VERSION = 1
 # A custom call with this prefix names a kernel. Its backend_config holds attributes, as JSON.

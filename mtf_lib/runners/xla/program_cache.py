@@ -6,13 +6,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mtf_lib.core import files
-from mtf_lib.core.cache import cache_folder
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.step import Step
 from mtf_lib.runners.xla.lowering import lower
 from mtf_lib.runners.xla.program import Program
+from mtf_lib.system import files
+from mtf_lib.system.cache import cache_folder
+from mtf_lib.system.errors import JobError, UserError
 
 _MOST_KEPT = 200
 

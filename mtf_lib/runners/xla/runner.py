@@ -11,11 +11,8 @@ import numpy as np
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.allocator import GrowthWatch, release_freed_memory
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.progress import log
 from mtf_lib.core.step import Step, StepGraph, Variable
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.base import Advance, Arrays, Runner
@@ -26,6 +23,9 @@ from mtf_lib.runners.xla.held import HeldVariables
 from mtf_lib.runners.xla.lowering import array_spec
 from mtf_lib.runners.xla.program import ArraySpec
 from mtf_lib.runners.xla.program_cache import lowered
+from mtf_lib.system.allocator import GrowthWatch, release_freed_memory
+from mtf_lib.system.errors import JobError, UserError
+from mtf_lib.system.progress import log
 
 
 def connect(cluster: Cluster) -> Hosts:

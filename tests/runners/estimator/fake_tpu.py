@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from tensorflow.python.tpu import tpu_system_metadata
 from tensorflow_estimator.python.estimator.tpu import error_handling
 
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 
 COORDINATES = [[x, y, 0, core] for y, x, core in itertools.product(range(2), repeat=3)]
 TOPOLOGY = tf.tpu.experimental.Topology(mesh_shape=[2, 2, 1, 2], device_coordinates=[COORDINATES])

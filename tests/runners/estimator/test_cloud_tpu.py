@@ -10,10 +10,10 @@ import pytest
 from mtf_lib.cli import launch
 from mtf_lib.cluster import cloud_tpu
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core import cloud
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import JobError, UserError
+from mtf_lib.compat import cloud
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.runners.estimator.estimators import Tpu
+from mtf_lib.system.errors import JobError, UserError
 from tests.commands import mtf
 from tests.runners.estimator.fake_tpu import tpu_system_metadata
 

@@ -1,13 +1,13 @@
 import pytest
 from tensorflow_estimator.python.estimator.tpu import tpu_estimator
 
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.runners.estimator.estimators import Tpu
 from mtf_lib.runners.estimator.runner import EstimatorRunner
 from mtf_lib.runners.estimator.wiring import Wiring
+from mtf_lib.system.errors import UserError
 from tests.commands import mtf, saved_steps, train_arguments
 from tests.meshes import tiny_model
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import mtf_lib
-from mtf_lib.core.compat import tf, tf1
+from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.data.settings import Data
-from mtf_lib.data.vocabulary import ByteVocabulary
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.runners.estimator.estimators import Tpu, make_estimator
 from tests.commands import MACROS, mtf
 from tests.runners.estimator import fake_tpu

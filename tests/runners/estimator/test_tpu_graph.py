@@ -9,21 +9,22 @@ import pytest
 
 from mtf_lib.api.runtime import fed, named_arrays
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.core.compat import tf
-from mtf_lib.core.errors import UserError
+from mtf_lib.compat.estimator import iterations_variable
+from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.decoding.beam_search import BeamSearch, beam_search_step
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.generation import generation_step
 from mtf_lib.decoding.rules import GenerationShape, TokenRules
 from mtf_lib.jobs.steps import evaluation_step
-from mtf_lib.jobs.training_step import Update, training_step
+from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.runners import choice
 from mtf_lib.runners.estimator import estimators, mesh_impls
 from mtf_lib.runners.estimator.driver import Driver
 from mtf_lib.runners.estimator.wiring import Wiring
+from mtf_lib.system.errors import UserError
 from tests.jobs.test_more_splits import WAYS, layout_of, model_of
 from tests.meshes import assert_same, build, compute, tiny_model, tiny_t5
 from tests.runners import test_collectives
@@ -80,7 +81,7 @@ def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
     assert not [x for x in spec.training_hooks if "Signal" in str(x) or "Shutdown" in str(x)]
     with graph.as_default():
         Driver(estimator, wiring, iter([]), {}, loop_size=100).begin()
-        assert mode == "infer" or estimators.iterations_variable().dtype == tf.int32
+        assert mode == "infer" or iterations_variable().dtype == tf.int32
 
 
 @pytest.mark.slow

@@ -1,0 +1,133 @@
+"""A `model_fn` for people who have their own Estimator code."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mtf_lib.compat.tensorflow import mtf, tf, tf1
+from mtf_lib.config.configuration import Configuration
+from mtf_lib.core.layout import DeviceMesh
+from mtf_lib.core.step import Step
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.rules import GenerationShape
+from mtf_lib.decoding.steps import decoding_step
+from mtf_lib.jobs.sampling.requests import token_rules
+from mtf_lib.jobs.steps import evaluation_step
+from mtf_lib.jobs.training.step import training_step
+from mtf_lib.models.form import Kind
+from mtf_lib.runners.choice import check_installed
+from mtf_lib.runners.estimator.emitting import Emitted, emit, first_value
+from mtf_lib.runners.estimator.estimators import use_loops_of_version_1
+from mtf_lib.runners.estimator.wiring import EVAL, PREDICT, TRAIN
+from mtf_lib.system.errors import UserError
+
+
+class _FillSlices(tf1.train.SessionRunHook):
+    """The Estimator restores only the master copies."""
+
+    def __init__(self, emitted: Emitted) -> None:
+        self._copies = emitted.copy_to_devices.values()
+
+    def after_create_session(self, session: tf1.Session, coord: Any) -> None:
+        for copy in self._copies:
+            session.run(copy)
+
+
+class _FillMasters(tf1.train.CheckpointSaverListener):
+    """And it saves only them."""
+
+    def __init__(self, emitted: Emitted) -> None:
+        self._copies = emitted.copy_to_masters.values()
+
+    def before_save(self, session: tf1.Session, global_step_value: int) -> None:
+        for copy in self._copies:
+            session.run(copy)
+
+
+def _saving_hook(masters: _FillMasters, config: Any) -> list[Any]:
+    if not (config.save_checkpoints_secs or config.save_checkpoints_steps):
+        return []
+    with mtf.utils.outside_all_rewrites():
+        saver = tf1.train.Saver(sharded=True, max_to_keep=config.keep_checkpoint_max)
+    tf1.add_to_collection(tf1.GraphKeys.SAVERS, saver)
+    secs, steps = config.save_checkpoints_secs, config.save_checkpoints_steps
+    return [
+        tf1.train.CheckpointSaverHook(config.model_dir, secs, steps, saver, listeners=[masters])
+    ]
+
+
+def _check_tpu_config(config: Any) -> None:
+    broadcast = tf1.estimator.tpu.InputPipelineConfig.BROADCAST
+    if (config.num_cores_per_replica, config.per_host_input_for_training) != (1, broadcast):
+        raise UserError(
+            "This model_fn needs a TPUConfig with num_cores_per_replica=1 and "
+            "per_host_input_for_training=InputPipelineConfig.BROADCAST."
+        )
+
+
+def _loss_metric(nats: tf.Tensor, tokens: tf.Tensor) -> dict[str, Any]:
+    return {"loss_per_token": tf1.metrics.mean(nats / tf.maximum(tokens, 1.0), tokens)}
+
+
+def estimator_model_fn(
+    gin_files: Sequence[str] = (),
+    gin_params: Sequence[str] = (),
+    *,
+    max_new_tokens: int = 64,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+) -> Callable[..., Any]:
+    """A `model_fn` for `TPUEstimator`. Bind `Run.mesh`, `Data.vocab` and `Training.steps` in gin.
+
+    Features are int32, with static shapes. To train or evaluate: `inputs`, `targets`, `segment`
+    and `position`, each [rows, length], and for an encoder-decoder `source`, `source_segment` and
+    `source_position`. To predict: `prompts`, [rows, length] and padded on the
+    left; and `padding` and `example` (a number that keys the sampling), each [rows].
+    """
+    check_installed("estimator")
+    use_loops_of_version_1()
+    settings = Configuration(gin_files, gin_params)
+    placement = settings.placement(settings.mesh or DeviceMesh())
+    vocabulary, seed = settings.vocabulary(), settings.run.seed
+    model, sampling = settings.model(vocabulary), Sampling(temperature, top_k, top_p)
+
+    def build(mode: str, features: Mapping[str, tf.Tensor]) -> tuple[Step, dict[str, tf.Tensor]]:
+        inputs = {**features, "seed": tf.constant(seed)}
+        if mode == PREDICT:
+            rows, length = features["prompts"].shape
+            inputs["generated"] = tf.zeros([rows], tf.int32)
+            used = length - features["padding"]
+            if model.form.kind is Kind.SEPARATE:
+                used = tf.ones_like(used)
+            inputs["budget"] = tf.minimum(model.max_length + 1 - used, max_new_tokens)
+            shape = GenerationShape(rows, length, max_new_tokens)
+            return decoding_step(model, placement, shape, sampling, token_rules(vocabulary)), inputs
+        rows, target_length = features["targets"].shape
+        sizes = rows, features.get("source", features["targets"]).shape[1], target_length
+        if mode == EVAL:
+            return evaluation_step(model, placement, *sizes), inputs
+        inputs["step"] = tf.cast(tf1.train.get_or_create_global_step(), tf.int32)
+        inputs["total_steps"] = tf.constant(settings.plan.steps)
+        return training_step(model, settings.update, placement, *sizes), inputs
+
+    def model_fn(
+        features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any], config: Any
+    ) -> Any:
+        if params.get("use_tpu"):
+            _check_tpu_config(config.tpu_config)
+        step, inputs = build(mode, features)
+        emitted = emit(step, inputs, params, lambda variable: first_value(variable, seed))
+        fill, spec = _FillSlices(emitted), tf1.estimator.tpu.TPUEstimatorSpec
+        if mode == PREDICT:
+            return spec(mode, predictions=emitted.outputs, prediction_hooks=[fill])
+        nats, tokens = emitted.outputs["nats"], tf.cast(emitted.outputs["tokens"], tf.float32)
+        loss = nats / tf.maximum(tokens, 1.0)
+        if mode != TRAIN:
+            metric = (_loss_metric, [nats[None], tokens[None]])
+            return spec(mode, loss=loss, eval_metrics=metric, evaluation_hooks=[fill])
+        with tf.control_dependencies([emitted.update]):
+            counted = tf1.assign_add(tf1.train.get_global_step(), 1)
+        hooks = [fill, *_saving_hook(_FillMasters(emitted), config)]
+        return spec(mode, loss=loss, train_op=counted, training_hooks=hooks)
+
+    return model_fn

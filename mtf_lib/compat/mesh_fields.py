@@ -1,0 +1,32 @@
+"""The private fields of `mesh_tensorflow`'s objects. Its exact pin keeps them in place."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from mtf_lib.compat.tensorflow import mtf, tf
+
+
+def loop_parts(loop: mtf.WhileLoopOperation) -> tuple[tuple[Any, ...], ...]:
+    """The inputs, outputs and operations of its condition and its body together."""
+    return (
+        (*loop._cond_inputs, *loop._body_inputs),
+        (loop._cond_output, *loop._body_outputs),
+        (*loop._cond_ops, *loop._body_ops),
+    )
+
+
+def is_summed(x: mtf.LazyAllreduceSum) -> bool:
+    return x._reduced is not None
+
+
+def function_of(op: mtf.BinaryOpWithBroadcasting | mtf.ReduceOperation) -> Hashable:
+    return op._reduction_fn_string if isinstance(op, mtf.ReduceOperation) else op._tf_fn
+
+
+def imported(op: mtf.ImportOperation) -> tf.Tensor:
+    return op._tf_tensor
+
+
+def shift_of(op: mtf.ShiftOperation) -> tuple[mtf.Dimension, int, bool]:
+    """Its dimension, its offset, and whether it wraps around."""
+    return op._dim, op._offset, op._wrap

@@ -1,0 +1,134 @@
+"""Imports TensorFlow quietly, and repairs what `mesh_tensorflow` needs to run on it.
+
+Every other module takes `tf`, `tf1` and `mtf` from here.
+"""
+
+import copy
+import functools
+import logging
+import os
+import sys
+import types
+from typing import Any
+
+from mtf_lib.compat.cloud import forbid_cloud
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# oneDNN announces itself at any log level, and XLA does not use it.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+# Otherwise the first read of an opened gs:// file fetches 64 MB, however little is wanted.
+os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "1")
+forbid_cloud()
+# TensorFlow loads Keras through this, if it can: a quarter of its time. `tf.keras` still works.
+_KERAS = "keras.src.optimizers"
+sys.modules.setdefault(_KERAS, None)  # type: ignore[arg-type]
+
+import tensorflow as tf
+import tensorflow.compat.v1 as tf1
+from tensorflow.compiler.tf2xla.python import xla as tf_xla
+from tensorflow.python.framework import ops, tensor_conversion_registry
+
+if sys.modules[_KERAS] is None:
+    del sys.modules[_KERAS]
+
+__all__ = ["mtf", "tf", "tf1", "tf_xla", "under_xla"]
+
+
+def under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+# Upstream logs every variable, and trips a deprecation warning in most operations.
+tf.get_logger().setLevel(logging.ERROR)
+
+if not hasattr(ops, "register_tensor_conversion_function"):
+    ops.register_tensor_conversion_function = (
+        tensor_conversion_registry.register_tensor_conversion_function
+    )
+
+# Upstream subclasses two Estimator hooks as it is imported. Both are still in tf1.train.
+_lacks_estimator = not hasattr(tf1, "estimator")
+if _lacks_estimator:
+    tf1.estimator = types.SimpleNamespace(
+        CheckpointSaverListener=tf1.train.CheckpointSaverListener,
+        SessionRunHook=tf1.train.SessionRunHook,
+    )
+
+import mesh_tensorflow as mtf
+
+if _lacks_estimator:
+    del tf1.estimator
+
+_upstream_lower_reshape = mtf.ReshapeOperation.lower
+
+
+def _lower_reshape(operation: Any, lowering: Any) -> None:
+    """Lets our mesh implementations lower a reshape; upstream's keep their own way.
+
+    Upstream splits before it gathers, which scrambles a dimension that moves from one mesh
+    axis to another.
+    """
+    mesh_impl = lowering.mesh_impl(operation)
+    if not hasattr(mesh_impl, "reshape"):
+        _upstream_lower_reshape(operation, lowering)
+        return
+    (x,), (y,) = operation.inputs, operation.outputs
+    lowering.set_tensor_lowering(y, mesh_impl.reshape(lowering.tensors[x], x.shape, y.shape))
+
+
+mtf.ReshapeOperation.lower = _lower_reshape
+
+
+_upstream_lower_gradient = mtf.GenericGradOperation.lower
+
+
+def _lower_gradient(operation: Any, lowering: Any) -> None:
+    """Upstream's fails on an input that is a sum over devices, as in `sin(reduce_sum(x))`."""
+    for x in operation.inputs:
+        lowering.tensors[x] = lowering.tensors[x].to_laid_out_tensor()
+    _upstream_lower_gradient(operation, lowering)
+
+
+mtf.GenericGradOperation.lower = _lower_gradient
+
+
+def _take_in_scalars(operation_class: Any) -> None:
+    """Lets `x * scalar` take a TensorFlow scalar that was made while a step was built."""
+    upstream_lower = operation_class.lower
+
+    def lower(operation: Any, lowering: Any) -> None:
+        mesh_impl = lowering.mesh_impl(operation)
+        if tf.is_tensor(operation._scalar) and hasattr(mesh_impl, "taken_in"):
+            operation = copy.copy(operation)
+            operation._scalar = mesh_impl.taken_in(operation._scalar, operation.graph)
+        upstream_lower(operation, lowering)
+
+    operation_class.lower = lower
+
+
+_take_in_scalars(mtf.ScalarAddOperation)
+_take_in_scalars(mtf.ScalarMultiplyOperation)
+
+
+def _find_graph(value: Any) -> Any:
+    found = (x.graph for x in tf.nest.flatten(value) if isinstance(x, mtf.Tensor | mtf.Mesh))
+    return next(found, None)
+
+
+def _let_graph_replace(name: str) -> None:
+    """A graph with a method of this name gets the call, and upstream's function as `upstream`."""
+    upstream = getattr(mtf, name)
+
+    @functools.wraps(upstream)
+    def function(*arguments: Any, **named: Any) -> Any:
+        graph = _find_graph([x for x in (*arguments, *named.values()) if not isinstance(x, dict)])
+        if not hasattr(graph, name):
+            return upstream(*arguments, **named)
+        return getattr(graph, name)(upstream, *arguments, **named)
+
+    for module in mtf, mtf.ops, mtf.ops_with_redefined_builtins:
+        setattr(module, name, function)
+
+
+for _name in "get_variable", "random_uniform", "random_normal", "while_loop", "depend":
+    _let_graph_replace(_name)

@@ -1,0 +1,149 @@
+"""Operations that each device does on its own slices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mtf_lib.compat.tensorflow import mtf, tf
+
+# Maps the gradient of the output to those of the inputs.
+Gradient = Callable[[mtf.Tensor], Sequence[mtf.Tensor | None]]
+
+# The name of each of a convolution's three products, by which a planner knows them.
+CONVOLUTION = "convolution_product"
+
+
+class LocalOperation(mtf.Operation):
+    def __init__(
+        self,
+        fn: Callable[..., tf.Tensor],
+        inputs: Sequence[mtf.Tensor],
+        shape: mtf.Shape,
+        dtype: tf.DType,
+        whole: Sequence[mtf.Dimension],
+        gradient: Gradient | None,
+        name: str,
+    ) -> None:
+        super().__init__(list(inputs), name=name)
+        self._fn, self._gradient, self.kind = fn, gradient, name
+        self.is_product = name.endswith("product")
+        self._outputs = [mtf.Tensor(self, shape, dtype)]
+        self._unsplittable_dims = frozenset(dim.name for dim in whole)
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._gradient is not None
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> Sequence[mtf.Tensor | None]:
+        assert self._gradient is not None
+        return self._gradient(grad_ys[0])
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        mesh_impl, (output,) = lowering.mesh_impl(self), self.outputs
+        result = mesh_impl.slicewise(self._fn, *(lowering.tensors[x] for x in self.inputs))
+        lower_as_sum(lowering, output, result, _union(self.inputs))
+
+
+def lower_as_sum(lowering: mtf.Lowering, output: mtf.Tensor, slices: Any, met: mtf.Shape) -> None:
+    """`output` is the sum of `slices` over the devices that split what it lacks of `met`."""
+    mesh_impl = lowering.mesh_impl(output)
+    axes = [axis for axis in mesh_impl.tensor_layout(met - output.shape) if axis is not None]
+    total = mtf.LazyAllreduceSum(mesh_impl, slices, axes) if axes else slices
+    lowering.set_tensor_lowering(output, total)
+
+
+def _union(tensors: Sequence[mtf.Tensor]) -> mtf.Shape:
+    widest_first = sorted(tensors, key=lambda x: -x.shape.ndims)
+    return mtf.Shape(list(dict.fromkeys(dim for x in widest_first for dim in x.shape)))
+
+
+def on_slices(
+    fn: Callable[..., tf.Tensor],
+    inputs: Sequence[mtf.Tensor],
+    shape: mtf.Shape,
+    dtype: tf.DType,
+    *,
+    name: str,
+    whole: Sequence[mtf.Dimension] = (),
+    gradient: Gradient | None = None,
+) -> mtf.Tensor:
+    """Applies a TensorFlow function to each device's slices.
+
+    Where a split dimension of an input is missing from `shape`, the devices' results are added.
+    A layout may not split the dimensions in `whole`. With no `gradient`, none flows back.
+    """
+    return LocalOperation(fn, inputs, shape, dtype, whole, gradient, name).outputs[0]
+
+
+def align(part: tf.Tensor, shape: mtf.Shape, target: mtf.Shape) -> tf.Tensor:
+    """Arranges a slice of `shape` so that it broadcasts against a slice of `target`."""
+    if shape == target or not shape.dims:
+        return part
+    order = [shape.dims.index(dim) for dim in target if dim in shape.dims]
+    sizes = dict(zip(shape, part.shape, strict=True))
+    if order != sorted(order):
+        part = tf.transpose(part, order)
+    return tf.reshape(part, [sizes.get(dim, 1) for dim in target])
+
+
+def elementwise(
+    fn: Callable[..., tf.Tensor],
+    *inputs: mtf.Tensor,
+    dtype: tf.DType | None = None,
+    gradient: Gradient | None = None,
+    name: str = "elementwise",
+) -> mtf.Tensor:
+    """Applies a TensorFlow function to tensors that are broadcast by dimension name."""
+    shape = _union(inputs)
+
+    def aligned(*parts: tf.Tensor) -> tf.Tensor:
+        return fn(*(align(part, x.shape, shape) for part, x in zip(parts, inputs, strict=True)))
+
+    return on_slices(aligned, inputs, shape, dtype or inputs[0].dtype, name=name, gradient=gradient)
+
+
+def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) -> mtf.Tensor:
+    """Like `tf.where`. Upstream's multiplies, so an infinity on the other side gives NaN."""
+    is_number = not isinstance(otherwise, mtf.Tensor)
+    other: Any = mtf.constant(x.mesh, otherwise, dtype=x.dtype) if is_number else otherwise
+
+    def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
+        dx = mtf.reduce_sum(select(condition, dy, 0), output_shape=x.shape)
+        if is_number:
+            return [dx, None, None]
+        rest = select(mtf.logical_not(condition), dy, 0)
+        return [dx, mtf.reduce_sum(rest, output_shape=other.shape), None]
+
+    return elementwise(
+        lambda a, b, chosen: tf.where(chosen, a, b),
+        x,
+        other,
+        condition,
+        gradient=gradient if x.dtype.is_floating else None,
+        name="select",
+    )
+
+
+def product(x: mtf.Tensor, y: mtf.Tensor, shape: mtf.Shape) -> mtf.Tensor:
+    """`mtf.einsum` alone multiplies and sums, which is slow, if `y` has all the dimensions."""
+    if (x.shape - y.shape).dims:
+        return mtf.einsum([x, y], shape)
+    one = mtf.Dimension("_one", 1)
+    return mtf.reshape(mtf.einsum([mtf.reshape(x, x.shape + one), y], shape + one), shape)
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
+
+
+def loop(
+    body: Callable[[list[mtf.Tensor]], tuple[mtf.Tensor, list[mtf.Tensor]]],
+    go_on: mtf.Tensor,
+    state: Sequence[mtf.Tensor],
+) -> list[mtf.Tensor]:
+    """Repeats `go_on, state = body(state)` on the devices while the scalar `go_on` is true."""
+
+    def step(_: mtf.Tensor, *carried: mtf.Tensor) -> list[mtf.Tensor]:
+        again, carried_on = body(list(carried))
+        return [again, *carried_on]
+
+    return mtf.while_loop(lambda again, *_: again, step, [go_on, *state])[1:]

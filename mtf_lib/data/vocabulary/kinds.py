@@ -1,0 +1,202 @@
+"""Turning text into token ids and back."""
+
+import hashlib
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sentencepiece
+
+from mtf_lib.system import files
+from mtf_lib.system.errors import UserError
+
+
+class Vocabulary(ABC):
+    """Every example is read after `start_id`, and ends with `eos_id`."""
+
+    kind: str
+    size: int
+    start_id = 0
+    eos_id = 1
+    unknown_id: int | None = None
+    # Never a target, so never sampled.
+    control_ids: tuple[int, ...] = (0,)
+    model = b""
+    # Whether a language model reads `start_id` before a prompt that is not empty.
+    adds_start = True
+    # The ids of <extra_id_0>, <extra_id_1>, ...
+    sentinels: tuple[int, ...] = ()
+
+    @property
+    def plain(self) -> "Vocabulary":
+        """Without what `extended` has added."""
+        return self
+
+    @property
+    def usable(self) -> int:
+        """Ids from here up stand for no text."""
+        return self.size
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return (self.eos_id,)
+
+    @abstractmethod
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0].tolist()
+
+    def continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to `prompt`. Decoded alone, they could lose a leading space."""
+        before, after = self.decode(prompt), self.decode([*prompt, *ids])
+        return after.removeprefix(before) if after.startswith(before) else self.decode(ids)
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the vocabulary in messages, and differs if any token does."""
+        digest = f", {hashlib.sha256(self.model).hexdigest()[:16]}" if self.model else ""
+        return f"{self.kind} ({self.size} ids{digest})"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What is saved beside `model`."""
+        return {"kind": self.kind}
+
+
+class ByteVocabulary(Vocabulary):
+    """UTF-8 bytes, after the start and the end of sequence."""
+
+    kind = "bytes"
+    _OFFSET = 2
+    size = 256 + _OFFSET
+
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        return [np.frombuffer(t.encode(), np.uint8).astype(np.int32) + self._OFFSET for t in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(i - self._OFFSET for i in ids if i >= self._OFFSET).decode(errors="replace")
+
+
+class IdVocabulary(Vocabulary):
+    """For data that is tokens already. Its text is their ids, parted by spaces."""
+
+    kind = "ids"
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return super().record | {"size": self.size}
+
+    def _ids(self, text: str) -> np.ndarray:
+        words = text.split()
+        for word in words:
+            if not (word.isdecimal() and self.eos_id < int(word) < self.size):
+                raise UserError(
+                    f"'{word[:20]}' is not a token id from 2 to {self.size - 1}. 0 is padding and "
+                    "1 is the end of sequence, so they may only end a row."
+                )
+        return np.array(words, np.int32)
+
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        return list(map(self._ids, texts))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(f"{token} " for token in ids)
+
+
+class SentencePieceVocabulary(Vocabulary):
+    kind = "sentencepiece"
+
+    def __init__(self, model: bytes, name: str = "The vocabulary") -> None:
+        self.model = model
+        self._pieces = pieces = sentencepiece.SentencePieceProcessor()
+        try:
+            pieces.load_from_serialized_proto(model)
+        except (RuntimeError, ValueError, OSError):
+            raise UserError(f"{name} is not a SentencePiece model.") from None
+        if pieces.eos_id() < 0:
+            raise UserError(f"{name} has no end-of-sequence piece. Train it with an eos_id.")
+        self.size, self.eos_id = pieces.get_piece_size(), pieces.eos_id()
+        self.unknown_id = pieces.unk_id()
+        self.control_ids = tuple(i for i in (pieces.bos_id(), pieces.pad_id()) if i >= 0)
+        self.start_id = (*self.control_ids, self.eos_id)[0]
+
+    @classmethod
+    def read(cls, path: str) -> "SentencePieceVocabulary":
+        try:
+            return cls(files.read_bytes(path), path)
+        except files.STORAGE_ERRORS as error:
+            raise UserError(
+                f"Cannot read the vocabulary {path}: {files.reason(error)}. A vocabulary is "
+                "'bytes', a SentencePiece model, or the size of one to train."
+            ) from error
+
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        encoded = self._pieces.encode(list(texts), num_threads=threads)
+        return [np.array(ids, np.int32) for ids in encoded]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._pieces.decode(list(ids)) if len(ids) else ""
+
+
+def sentinel_name(number: int) -> str:
+    return f"<extra_id_{number}>"
+
+
+class _Extended(Vocabulary):
+    def __init__(self, plain: Vocabulary, extra_ids: int, size: int) -> None:
+        self._plain, self.size = plain, size
+        self.kind, self.model, self.unknown_id = plain.kind, plain.model, plain.unknown_id
+        self.start_id, self.eos_id, self.control_ids = (
+            plain.start_id,
+            plain.eos_id,
+            plain.control_ids,
+        )
+        self.sentinels = tuple(reversed(range(plain.size, plain.size + extra_ids)))
+        self._by_name = {sentinel_name(n): token for n, token in enumerate(self.sentinels)}
+
+    @property
+    def plain(self) -> Vocabulary:
+        return self._plain
+
+    @property
+    def usable(self) -> int:
+        return self._plain.size + len(self.sentinels)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return super().record | {"extra_ids": len(self.sentinels), "size": self.size}
+
+    def _with_sentinels(self, text: str) -> np.ndarray:
+        parts = re.split(r"(<extra_id_\d+>)", text)
+        ids = ([self._by_name[x]] if x in self._by_name else self._plain.encode(x) for x in parts)
+        return np.fromiter(itertools.chain.from_iterable(ids), np.int32)
+
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        encoded = zip(texts, self._plain.encode_all(texts, threads), strict=True)
+        return [
+            self._with_sentinels(text) if "<extra_id_" in text else ids for text, ids in encoded
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(
+            self._plain.decode(list(run))
+            if is_plain
+            else "".join(sentinel_name(self.usable - 1 - i) for i in run)
+            for is_plain, run in itertools.groupby(ids, lambda token: token < self._plain.size)
+        )
+
+
+def extended(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:
+    """With sentinels after its own ids, the first one highest, and then unused ids up to `size`."""
+    size = max(size, plain.size + extra_ids)
+    return plain if size == plain.size else _Extended(plain, extra_ids, size)

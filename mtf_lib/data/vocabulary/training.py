@@ -1,0 +1,71 @@
+"""Training a SentencePiece vocabulary on a sample of a corpus."""
+
+import io
+import random
+import re
+from collections.abc import Iterator
+
+import sentencepiece
+
+from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.vocabulary.kinds import SentencePieceVocabulary
+from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
+
+MAX_SIZE = 2**20
+SAMPLE_LINES = 1_000_000
+_LINE_CHARACTERS = 1000
+# Below this, the 256 byte pieces would leave too little room for any others.
+_LEAST_SIZE_WITH_BYTES = 512
+
+
+def _lines(source: Source) -> Iterator[str]:
+    for document in source.documents():
+        for block in document:
+            yield from re.findall(f"[^\n]{{1,{_LINE_CHARACTERS}}}", block)
+
+
+def _sample(source: Source) -> list[str]:
+    """A uniform sample that is the same on every host. SentencePiece's own is not seeded."""
+    kept: list[str] = []
+    draws = random.Random(0)
+    for seen, line in enumerate(_lines(source)):
+        if seen < SAMPLE_LINES:
+            kept.append(line)
+        elif (slot := draws.randrange(seen + 1)) < SAMPLE_LINES:
+            kept[slot] = line
+    return kept
+
+
+def train_vocabulary(source: Source, size: int) -> SentencePieceVocabulary:
+    """Byte-pair pieces that keep white space. From 512 ids up, any text comes back unchanged."""
+    check_count("The vocabulary's size", size, least=8, most=MAX_SIZE)
+    log.info("Training a vocabulary of %d pieces on %s", size, source.name)
+    with_bytes = size >= _LEAST_SIZE_WITH_BYTES
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(_sample(source)),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            pad_id=0,
+            eos_id=1,
+            unk_id=2,
+            bos_id=-1,
+            byte_fallback=with_bytes,
+            character_coverage=0.9995 if with_bytes else 1.0,
+            user_defined_symbols=["\n", "\t"],
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).rsplit("] ", 1)[-1].split(" Increase vocab_size")[0]
+        raise UserError(
+            f"Cannot train a vocabulary of {size} pieces on {source.name}. {cause}"
+        ) from error
+    return SentencePieceVocabulary(model.getvalue())

@@ -1,0 +1,1 @@
+"""Hugging Face models and tokenizers, with a file for each family."""

@@ -1,0 +1,107 @@
+"""GPT-2, as Hugging Face has it."""
+
+from collections.abc import Collection
+from typing import Any
+
+from mtf_lib.exchange.hugging_face.family import ACTIVATIONS, Family, first_of, their_activation
+from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.settings import Gin, Recipe, Settings
+from mtf_lib.layers.attention.full import SelfAttention
+from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformer import Transformer
+
+
+def _norm(ours: str, theirs: str) -> Links:
+    return {f"{ours}/scale": Link(f"{theirs}.weight", 0), f"{ours}/bias": Link(f"{theirs}.bias", 0)}
+
+
+def _affine(ours: str, theirs: str, inputs: int = 1, part: tuple[int, int] = (0, 1)) -> Links:
+    return {
+        ours: Link(f"{theirs}.weight", inputs, part=part),
+        f"{ours}_bias": Link(f"{theirs}.bias", 0, part=part),
+    }
+
+
+class GPT2(Family):
+    model_types = ("gpt2",)
+    prefix = "transformer."
+    embedding = "transformer.wte.weight"
+    idle_tensors = ("*.attn.bias", "*.attn.masked_bias")
+    idle_settings = (
+        "n_ctx",
+        "reorder_and_upcast_attn",
+        "summary_first_dropout",
+        "summary_proj_to_labels",
+        "summary_type",
+        "summary_use_proj",
+    )
+
+    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        config.expect("add_cross_attention", False)
+        config.expect("scale_attn_by_inverse_layer_idx", False)
+        d_model, heads = config.count("n_embd"), config.count("n_head")
+        dropout_rate, in_attention = config.get("resid_pdrop", 0.1), config.get("attn_pdrop", 0.1)
+        if config.values.get("embd_pdrop") == dropout_rate:
+            config.ignore(["embd_pdrop"])
+        return Recipe(
+            "models/gpt2.gin",
+            {
+                "d_model": d_model,
+                "d_ff": config.count("n_inner", 4 * d_model),
+                "num_heads": heads,
+                "d_kv": d_model // heads,
+                "num_layers": config.count("n_layer"),
+                "dropout_rate": dropout_rate,
+                "activation": config.choice("activation_function", ACTIVATIONS, "gelu_new"),
+                "SelfAttention.dropout_rate": Gin("%dropout_rate")
+                if in_attention == dropout_rate
+                else in_attention,
+                "SelfAttention.scale_logits": config.get("scale_attn_weights", True),
+                "LayerNorm.epsilon": config.get("layer_norm_epsilon", 1e-5),
+                "LanguageModel.max_length": config.count("n_positions", 1024),
+                "LanguageModel.tie_output": config.get("tie_word_embeddings", True),
+                "sequence_length": min(config.count("n_positions", 1024), 512),
+            },
+        )
+
+    def links(self, model: LanguageModel) -> Links:
+        links = {
+            "embedding": Link(self.embedding, by_token=True),
+            "output": Link("lm_head.weight", by_token=True),
+            "decoder/positions": Link("transformer.wpe.weight"),
+            **_norm("decoder/final_norm", "transformer.ln_f"),
+        }
+        for number in range(model.decoder.num_layers):
+            ours, theirs = f"decoder/block_{number}", f"transformer.h.{number}"
+            links |= _norm(f"{ours}/attention/norm", f"{theirs}.ln_1")
+            for place, name in enumerate(("query", "key", "value")):
+                links |= _affine(f"{ours}/attention/{name}", f"{theirs}.attn.c_attn", 1, (place, 3))
+            links |= _affine(f"{ours}/attention/output", f"{theirs}.attn.c_proj", -1)
+            links |= _norm(f"{ours}/feed_forward/norm", f"{theirs}.ln_2")
+            links |= _affine(f"{ours}/feed_forward/input", f"{theirs}.mlp.c_fc")
+            links |= _affine(f"{ours}/feed_forward/output", f"{theirs}.mlp.c_proj")
+        return links
+
+    def config(self, model: LanguageModel) -> dict[str, Any]:
+        attention, layer = (first_of(model.decoder, kind) for kind in (SelfAttention, FeedForward))
+        block = model.decoder.layers[0]
+        return {
+            "architectures": ["GPT2LMHeadModel"],
+            "model_type": "gpt2",
+            "n_embd": model.d_model,
+            "n_inner": layer.d_ff,
+            "n_head": attention.num_heads,
+            "n_layer": model.decoder.num_layers,
+            "n_positions": model.max_length,
+            "activation_function": their_activation(layer.activation),
+            "resid_pdrop": block.dropout_rate,
+            "embd_pdrop": block.dropout_rate,
+            "attn_pdrop": attention.dropout_rate,
+            "scale_attn_weights": attention.scale_logits,
+            "layer_norm_epsilon": getattr(block.norm, "epsilon", None),
+            "tie_word_embeddings": model.tie_output,
+        }
+
+    def resembles(self, model: Transformer) -> bool:
+        return isinstance(model, LanguageModel) and model.learned_positions

@@ -1,0 +1,146 @@
+"""The Llama family, as Hugging Face has it. Mistral adds a sliding window."""
+
+from collections.abc import Collection
+from typing import Any
+
+from mtf_lib.exchange.hugging_face.family import ACTIVATIONS, Family, first_of, their_activation
+from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.settings import Gin, Recipe, Settings
+from mtf_lib.layers.attention.full import SelfAttention
+from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.rotary import Rotary
+from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformer import Transformer
+
+_MATRICES = {
+    "attention/query": "self_attn.q_proj",
+    "attention/key": "self_attn.k_proj",
+    "attention/value": "self_attn.v_proj",
+    "attention/output": "self_attn.o_proj",
+    "feed_forward/gate": "mlp.gate_proj",
+    "feed_forward/input": "mlp.up_proj",
+    "feed_forward/output": "mlp.down_proj",
+}
+
+
+def _rotary_bindings(config: Settings) -> dict[str, Any]:
+    name = "rope_parameters" if config.get("rope_parameters", None) else "rope_scaling"
+    rope = Settings(f"{name} of {config.path}", dict(config.get(name, {})))
+    bindings = {"Rotary.base": rope.get("rope_theta", config.get("rope_theta", 10_000.0))}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind in ("linear", "llama3"):
+        bindings["Rotary.stretch"] = rope.get("factor")
+    if kind == "llama3":
+        trained = rope.count("original_max_position_embeddings")
+        bindings["Rotary.stretch_between"] = tuple(
+            trained / rope.get(f"{end}_freq_factor") for end in ("high", "low")
+        )
+    if kind not in ("default", "linear", "llama3") or rope.unread:
+        config.refuse(name)
+    return bindings
+
+
+def _rope_scaling(rotary: Rotary) -> dict[str, Any] | None:
+    if not rotary.stretch_between:
+        return {"rope_type": "linear", "factor": rotary.stretch} if rotary.stretch != 1 else None
+    short, long = rotary.stretch_between
+    return {
+        "rope_type": "llama3",
+        "factor": float(rotary.stretch),
+        "original_max_position_embeddings": round(long),
+        "high_freq_factor": round(long) / short,
+        "low_freq_factor": round(long) / long,
+    }
+
+
+class Llama(Family):
+    model_types = ("llama", "mistral")
+    prefix = "model."
+    embedding = "model.embed_tokens.weight"
+    idle_tensors = ("*.rotary_emb.inv_freq",)
+    idle_settings = ("pretraining_tp", "is_llama_config")
+
+    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        config.expect("rope_interleaved", False)
+        config.expect("partial_rotary_factor", 1)
+        d_model, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        longest = config.count("max_position_embeddings", 2048)
+        bindings = {
+            "d_model": d_model,
+            "d_ff": config.count("intermediate_size"),
+            "num_heads": heads,
+            "d_kv": config.count("head_dim", d_model // heads),
+            "num_layers": config.count("num_hidden_layers"),
+            "activation": config.choice("hidden_act", ACTIVATIONS, "silu"),
+            "sequence_length": min(longest, 512),
+            "RMSNorm.epsilon": config.get("rms_norm_eps", 1e-6),
+            "FeedForward.use_bias": config.get("mlp_bias", False),
+            "LanguageModel.max_length": longest,
+            "LanguageModel.tie_output": config.get("tie_word_embeddings", False),
+            **_rotary_bindings(config),
+        }
+        attention = {
+            "num_kv_heads": config.count("num_key_value_heads", heads),
+            "use_bias": config.get("attention_bias", False),
+            "dropout_rate": config.get("attention_dropout", 0) or Gin("%dropout_rate"),
+        }
+        name = "SelfAttention"
+        if config.get("model_type") == "mistral" and (window := config.get("sliding_window", None)):
+            name = "LocalAttention"
+            attention |= {"radius": window, "rotary": Gin("@Rotary()"), "scale_logits": True}
+            attention |= {"num_heads": Gin("%num_heads"), "d_kv": Gin("%d_kv")}
+            bindings["Block.sublayers"] = Gin(
+                "[('attention', @LocalAttention()), ('feed_forward', @FeedForward())]"
+            )
+        return Recipe(
+            "models/llama.gin", bindings | {f"{name}.{k}": x for k, x in attention.items()}
+        )
+
+    def links(self, model: LanguageModel) -> Links:
+        links = {
+            "embedding": Link(self.embedding, by_token=True),
+            "output": Link("lm_head.weight", by_token=True),
+            "decoder/final_norm/scale": Link("model.norm.weight", 0),
+        }
+        for number in range(model.decoder.num_layers):
+            ours, theirs = f"decoder/block_{number}", f"model.layers.{number}"
+            links[f"{ours}/attention/norm/scale"] = Link(f"{theirs}.input_layernorm.weight", 0)
+            links[f"{ours}/feed_forward/norm/scale"] = Link(
+                f"{theirs}.post_attention_layernorm.weight", 0
+            )
+            for name, other in _MATRICES.items():
+                inputs = -1 if name.endswith("output") else 1
+                links[f"{ours}/{name}"] = Link(f"{theirs}.{other}.weight", inputs, transposed=True)
+                links[f"{ours}/{name}_bias"] = Link(f"{theirs}.{other}.bias", 0)
+        return links
+
+    def config(self, model: LanguageModel) -> dict[str, Any]:
+        attention, layer = (first_of(model.decoder, kind) for kind in (SelfAttention, FeedForward))
+        rotary = attention.rotary or Rotary()
+        kind: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+        kind |= {"attention_bias": attention.use_bias, "mlp_bias": layer.use_bias}
+        if isinstance(attention, LocalAttention):
+            kind = {
+                "architectures": ["MistralForCausalLM"],
+                "model_type": "mistral",
+                "sliding_window": attention.radius,
+            }
+        return kind | {
+            "hidden_size": model.d_model,
+            "intermediate_size": layer.d_ff,
+            "num_attention_heads": attention.num_heads,
+            "num_key_value_heads": attention.num_kv_heads or attention.num_heads,
+            "head_dim": attention.d_kv,
+            "num_hidden_layers": model.decoder.num_layers,
+            "hidden_act": their_activation(layer.activation),
+            "max_position_embeddings": model.max_length,
+            "attention_dropout": attention.dropout_rate,
+            "rms_norm_eps": getattr(model.decoder.layers[0].norm, "epsilon", None),
+            "rope_theta": rotary.base,
+            "rope_scaling": _rope_scaling(rotary),
+            "tie_word_embeddings": model.tie_output,
+        }
+
+    def resembles(self, model: Transformer) -> bool:
+        return isinstance(model, LanguageModel) and not model.learned_positions

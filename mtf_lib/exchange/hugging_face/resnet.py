@@ -1,0 +1,93 @@
+"""ResNet, as Hugging Face has it."""
+
+import fnmatch
+from pathlib import Path
+
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.exchange.hugging_face.folder import Tensors, read_json
+from mtf_lib.exchange.importing import Foreign
+from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.settings import Recipe, Settings
+from mtf_lib.models.resnet import EXPANSION, ResNet
+from mtf_lib.system.errors import UserError
+
+MODEL_TYPE = "resnet"
+_PREPROCESSOR = "preprocessor_config.json"
+_BICUBIC = 3
+# From this size on, their processor stretches an image and does not crop it.
+_LEAST_STRETCHED = 384
+_OF_A_NORM = {
+    "scale": "weight",
+    "bias": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+
+
+def _layer(ours: str, theirs: str) -> Links:
+    norm = {f"{ours}/{k}": Link(f"{theirs}.normalization.{x}", 0) for k, x in _OF_A_NORM.items()}
+    return norm | {f"{ours}/kernel": Link(f"{theirs}.convolution.weight", axes=(3, 2, 0, 1))}
+
+
+def _links(model: ResNet) -> Links:
+    links = _layer("stem", "resnet.embedder.embedder")
+    for stage, blocks in enumerate(model.stage_blocks):
+        for block in range(blocks):
+            ours = f"stage_{stage}/block_{block}"
+            theirs = f"resnet.encoder.stages.{stage}.layers.{block}"
+            links |= _layer(f"{ours}/shortcut", f"{theirs}.shortcut")
+            for number in range(3):
+                links |= _layer(f"{ours}/layer_{number}", f"{theirs}.layer.{number}")
+    links["labels"] = Link("classifier.1.weight", transposed=True)
+    return links | {"labels_bias": Link("classifier.1.bias", 0)}
+
+
+def _preprocessing(folder: Path) -> dict[str, object]:
+    """Without their file, what is usual for ImageNet."""
+    config = Settings(str(folder / _PREPROCESSOR), read_json(folder / _PREPROCESSOR))
+    for name in "do_normalize", "do_resize", "do_rescale":
+        config.expect(name, True)
+    config.expect("resample", _BICUBIC)
+    config.expect("rescale_factor", 1 / 255)
+    size = config.get("size", 224)
+    size = size.get("shortest_edge") if isinstance(size, dict) else size
+    if not isinstance(size, int) or size >= _LEAST_STRETCHED:
+        config.refuse("size")
+    config.check()
+    return {
+        "image_size": size,
+        "ResNet.crop_share": config.get("crop_pct", 0.875),
+        "ResNet.pixel_mean": config.get("image_mean", [0.485, 0.456, 0.406]),
+        "ResNet.pixel_stddev": config.get("image_std", [0.229, 0.224, 0.225]),
+    }
+
+
+def open_resnet(folder: Path, name: str, config: Settings, tensors: Tensors) -> Foreign:
+    config.expect("hidden_act", "relu")
+    config.expect("downsample_in_first_stage", False)
+    config.expect("downsample_in_bottleneck", False)
+    config.ignore(["out_features", "out_indices", "stage_names", "problem_type"])
+    bottleneck = config.choice("layer_type", {"bottleneck": True, "basic": False}, "bottleneck")
+    labels = config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
+    try:
+        classes = [labels[str(number)] for number in range(len(labels))]
+        filters = [x // (EXPANSION if bottleneck else 1) for x in config.get("hidden_sizes")]
+    except (KeyError, TypeError):
+        raise UserError(f"{config.path} has a faulty 'id2label' or 'hidden_sizes'.") from None
+    bindings = {
+        "classes": classes,
+        "colors": config.count("num_channels", 3),
+        "ResNet.bottleneck": bottleneck,
+        "ResNet.stem_filters": config.count("embedding_size", 64),
+        "ResNet.stage_blocks": config.get("depths"),
+        "ResNet.stage_filters": filters,
+    }
+    return Foreign(
+        name,
+        Recipe("models/resnet50.gin", bindings | _preprocessing(folder)),
+        ByteVocabulary(),
+        _links,
+        tensors.shapes,
+        tensors.read,
+        fnmatch.filter(tensors.shapes, "*.num_batches_tracked"),
+    )

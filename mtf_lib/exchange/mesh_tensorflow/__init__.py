@@ -1,0 +1,1 @@
+"""The checkpoints and settings that Mesh TensorFlow's Transformer wrote."""

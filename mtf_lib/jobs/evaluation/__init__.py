@@ -1,0 +1,1 @@
+"""Metrics of a data set, and scores of its examples."""

@@ -1,0 +1,120 @@
+"""Metrics over a whole data set."""
+
+import collections
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mtf_lib.data.pair_rows import PairRows
+from mtf_lib.data.rows import Rows
+from mtf_lib.data.settings import Data
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.reader import Generative
+from mtf_lib.jobs.evaluation.arrays import ArrayEvaluator
+from mtf_lib.jobs.passes import outputs_for
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.jobs.steps import evaluation_step
+from mtf_lib.models.any_model import AnyModel
+from mtf_lib.models.array_model import Model
+from mtf_lib.models.transformer import Transformer
+from mtf_lib.runners.base import Runner
+
+
+class _GivenUp(Exception):
+    pass
+
+
+def _means(sums: dict[str, float]) -> dict[str, Any]:
+    tokens = max(sums["tokens"], 1)
+    loss = sums["nats"] / tokens
+    return {
+        "loss": loss,
+        "tokens": int(sums["tokens"]),
+        "perplexity": math.inf if loss > 700 else math.exp(loss),
+        "accuracy": sums["right_tokens"] / tokens,
+        "top_5_accuracy": sums["top_5_tokens"] / tokens,
+        "sequence_accuracy": sums["right_sequences"] / max(sums["sequences"], 1),
+    }
+
+
+class Evaluator:
+    """Evaluates whatever weights the runner holds. With a `generation`, it also decodes pairs."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        model: Transformer,
+        vocabulary: Vocabulary,
+        data: Data,
+        rows: Rows,
+        generation: Generation | None = None,
+    ) -> None:
+        self._runner, self._vocabulary, self.rows = runner, vocabulary, rows
+        placement, self._sampler = runner.placement, None
+        batch_size = placement.round_up("batch", data.batch_size)
+        self.step = evaluation_step(
+            model, placement, batch_size, data.sequence_length, data.target_length
+        )
+        placement.check_names(self.step.graph.dimension_names)
+        runner.hosts.check_alike({"evaluation data": rows.fingerprint})
+        if generation and isinstance(model, Generative):
+            greedy = replace(
+                generation, strategy=generation.strategy or Sampling(0), truncate=data.truncate
+            )
+            self._sampler = Sampler(runner, model, vocabulary, greedy, batch_size)
+
+    def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
+        """The figures, or none at all if `give_up` ends it early.
+
+        Each task of a mixture has its own too, as `name/figure`.
+        """
+
+        def go_on() -> None:
+            if give_up():
+                raise _GivenUp
+
+        totals: dict[str, float] = collections.defaultdict(float)
+        by_task: dict[str, Any] = {}
+        try:
+            for name, rows in self.rows.parts.items():
+                sums = self._sums(rows, go_on)
+                totals |= {key: totals[key] + value for key, value in sums.items()}
+                figures = _means(sums) | self._decoded(rows, go_on)
+                by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
+        except _GivenUp:
+            return {}
+        return _means(totals) | by_task
+
+    def _sums(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
+        sums = dict.fromkeys(self.step.outputs, 0.0)
+        for outputs in outputs_for(self._runner, self.step, rows):
+            for name in sums:
+                sums[name] = sum((float(output[name]) for output in outputs), sums[name])
+            go_on()
+        return sums
+
+    def _decoded(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
+        if self._sampler is None or not isinstance(rows, PairRows):
+            return {}
+        from mtf_lib.jobs.evaluation.text_metrics import compare_texts
+
+        pairs = list(rows.pairs())
+        done = self._sampler.decode([pair.inputs for pair in pairs], 0, after_a_batch=go_on)
+        outputs = [request.candidates()[0].text for request in done]
+        return compare_texts(outputs, [pair.targets for pair in pairs], self._vocabulary)
+
+
+def evaluator_for(
+    runner: Runner,
+    model: AnyModel,
+    vocabulary: Vocabulary,
+    data: Data,
+    rows: Rows,
+    generation: Generation | None = None,
+) -> Evaluator | ArrayEvaluator:
+    if isinstance(model, Model):
+        return ArrayEvaluator(runner, model, data.batch_size, rows)
+    return Evaluator(runner, model, vocabulary, data, rows, generation)

@@ -1,0 +1,1 @@
+"""What a model gives for its inputs: text, images or arrays."""

@@ -1,0 +1,1 @@
+"""Training: `setup` makes a run, and `loop` repeats its `step`."""

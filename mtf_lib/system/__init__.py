@@ -1,0 +1,1 @@
+"""What any part needs of the machine: errors, files, the cache and progress reports."""

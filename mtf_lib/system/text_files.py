@@ -1,0 +1,79 @@
+"""Users' text files, which may be gzipped. A fault is named with its line."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.files import STORAGE_ERRORS, gfile, is_remote, reason
+
+MAX_LINE_CHARACTERS = 2**26
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, path: str) -> None:
+        self._file = gfile.GFile(path, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+@contextmanager
+def _open_text(path: str) -> Iterator[IO[str]]:
+    try:
+        with ExitStack() as stack:
+            raw = _RemoteFile(path) if is_remote(path) else io.FileIO(path)
+            binary: Any = stack.enter_context(io.BufferedReader(raw))
+            if path.lower().endswith(".gz"):
+                binary = stack.enter_context(gzip.open(binary))
+            # Bad bytes are let through here so that check_text can name their line.
+            yield stack.enter_context(io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape"))
+    except (*STORAGE_ERRORS, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {reason(error)}.") from error
+
+
+def check_text(path: str, text: str, first_line: int) -> None:
+    if first_line == 1 and "\0" in text[:4]:
+        raise UserError(f"{path} is binary or UTF-16, not UTF-8 text. Save the file as UTF-8.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise UserError(
+            f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8."
+        ) from None
+
+
+def read_lines(path: str) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a user's text file, without their line ends."""
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{path}, line {number}: longer than the limit of "
+                    f"{MAX_LINE_CHARACTERS:,} characters."
+                )
+            check_text(path, line, number)
+            yield number, line.removesuffix("\n")
+
+
+def read_blocks(path: str, size: int = 2**16) -> Iterator[str]:
+    """A user's text file in blocks of about `size` characters that end with a line if they can."""
+    with _open_text(path) as file:
+        line = 1
+        while block := file.read(size) + file.readline(size):
+            check_text(path, block, line)
+            line += block.count("\n")
+            yield block
+
+
+def read_text(path: str) -> str:
+    return "".join(read_blocks(path))
