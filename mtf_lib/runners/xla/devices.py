@@ -117,6 +117,8 @@ def arrange(
     """Lays `mesh` over the physical topology. `by_traffic` has its axes, the busiest last."""
     devices = devices or jax.devices()
     _check_count(mesh, devices)
+    if not mesh.axes:  # From 0.12.2, JAX maps nothing over a mesh without axes.
+        return Mesh(devices[:1], ["alone"])
     order = by_traffic or mesh.names
     sizes = [mesh.ways([axis]) for axis in order]
     if mesh.size < len(devices) or mesh.size == 1:  # A part of one host.
