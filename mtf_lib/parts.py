@@ -1,4 +1,4 @@
-"""The shipped models, layers and optimizers, under the names that gin files use for them."""
+"""The models, layers, optimizers and other settings that Python and gin share, by one name."""
 
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.data.images.pictures import Augmentation
@@ -10,7 +10,7 @@ from mtf_lib.layers.attention.image import BlockAttention, TileAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.layers.evolved import BranchedConvolutions, Convolution, GatedLinearUnit
+from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
 from mtf_lib.layers.stack import Block, Stack
@@ -26,7 +26,7 @@ from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
 from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
 from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriority
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
 from mtf_lib.optim.adafactor import Adafactor
@@ -45,7 +45,7 @@ __all__ = [
     "BlockAttention",
     "BranchedConvolutions",
     "CompressedAttention",
-    "Convolution",
+    "ConvolutionBranch",
     "CrossAttention",
     "Denoiser",
     "Encoder",
@@ -77,7 +77,7 @@ __all__ = [
     "Switch",
     "SwitchByPriority",
     "TileAttention",
-    "TopN",
+    "TopK",
     "TwoLevel",
     "UniversalStack",
     "Update",

@@ -9,6 +9,7 @@ from typing import overload
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
+from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.restoring import restore_first
 from mtf_lib.jobs.sampling.requests import Generation
@@ -45,7 +46,7 @@ class Predictor:
         top_k: int = 0,
         top_p: float = 1.0,
         beam_size: int = 1,
-        length_penalty: float = 0.6,
+        length_penalty: float = LENGTH_PENALTY,
         truncate: str | None = None,
     ) -> None:
         check_count("batch_size", batch_size)

@@ -20,6 +20,7 @@ from mtf_lib.data.settings import Data, named_vocabulary
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary, extended
 from mtf_lib.data.vocabulary.saved import has_saved_vocabulary, saved_vocabulary
+from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.restoring import restore_first, view_for
@@ -170,14 +171,16 @@ class Trainer(OnDevices):
         *,
         seed: int | None = None,
         truncate: str | None = None,
-        **search: Any,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        beam_size: int = 1,
+        length_penalty: float = LENGTH_PENALTY,
     ) -> Any:
-        """The output for a prompt, or for each of several. Rows of ids give rows of ids.
-
-        `search` are `temperature`, `top_k`, `top_p`, `beam_size` and `length_penalty`.
-        """
+        """The output for a prompt, or for each of several. Rows of ids give rows of ids."""
         model, vocabulary = text_model(self._model, "sample; call `predict`"), self._vocabulary
-        generation = Generation(max_new_tokens, choose_strategy(**search), truncate)
+        strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
+        generation = Generation(max_new_tokens, strategy, truncate)
         if generation not in self._jobs:
             self._jobs[generation] = Sampler(
                 self._runner, model, vocabulary, generation, self._data.batch_size
@@ -202,16 +205,16 @@ class Trainer(OnDevices):
         labels: Sequence[str | int] = (),
         *,
         seed: int | None = None,
-        **sampling: Any,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
     ) -> np.ndarray:
-        """[count, rows, columns, colors] from an `ImageTransformer`, of the `labels` in turn.
-
-        `sampling` are `temperature`, `top_k` and `top_p`.
-        """
+        """[count, rows, columns, colors] from an `ImageTransformer`, of the `labels` in turn."""
         if not isinstance(self._model, ImageTransformer):
             raise UserError("`sample_images` is for an ImageTransformer.")
         check_count("count", count, most=MAX_IMAGES)
-        classes, strategy = class_numbers(self._model, labels, count), choose_strategy(**sampling)
+        classes = class_numbers(self._model, labels, count)
+        strategy = choose_strategy(temperature, top_k, top_p)
         key = strategy, min(self._data.batch_size, count)
         if key not in self._jobs:
             self._jobs[key] = ImageSampler(self._runner, self._model, *key)

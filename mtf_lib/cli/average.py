@@ -15,10 +15,10 @@ _USUAL_COUNT = 8
 
 def run(options: Namespace) -> None:
     model_dir, output = files.absolute(options.model_dir), files.absolute(options.output)
-    if options.steps and options.last is not None:
-        raise UserError("Give --last or --steps, not both.")
-    if options.steps:
-        chosen = [candidates(model_dir, str(step))[0] for step in sorted(set(options.steps))]
+    if options.checkpoints and options.last is not None:
+        raise UserError("Give --last or --checkpoints, not both.")
+    if options.checkpoints:
+        chosen = [candidates(model_dir, str(step))[0] for step in sorted(set(options.checkpoints))]
     else:
         count = _USUAL_COUNT if options.last is None else options.last
         check_count("--last", count)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core.layout import Placement
+from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.exchange.hugging_face.writing import export_hugging_face
 from mtf_lib.exchange.saved_model import export_saved_model
@@ -21,7 +22,7 @@ _SAVED_MODEL_FLAGS = {
     "batch_size": 1,
     "max_new_tokens": None,
     "beam_size": 1,
-    "length_penalty": 0.6,
+    "length_penalty": LENGTH_PENALTY,
 }
 
 

@@ -41,7 +41,7 @@ STANDARD_MACROS = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """The model, and where it runs.
 

@@ -30,7 +30,7 @@ class Labels:
     def _class(self, name: str, where: str) -> int:
         if name not in self._classes:
             raise UserError(
-                f"{where}: '{name[:80]}' is not among Encoder.labels.{suggest(name, self._classes)}"
+                f"{where}: '{name[:80]}' is not among Encoder.classes.{suggest(name, self._classes)}"
             )
         return self._classes[name]
 

@@ -14,6 +14,7 @@ from mtf_lib.system.checks import check_count, check_number
 from mtf_lib.system.errors import UserError
 
 MAX_BEAM_SIZE = 1024
+LENGTH_PENALTY = 0.6
 # The score of a place that holds no text. It is finite, so that sums and ratios stay numbers.
 EMPTY = -1e30
 
@@ -27,7 +28,7 @@ class BeamSearch:
     """
 
     beam_size: int = 4
-    alpha: float = 0.6
+    alpha: float = LENGTH_PENALTY
     n_best: int = 1
 
     def __post_init__(self) -> None:
@@ -124,7 +125,7 @@ def beam_search_step(
         def advance(
             logits: mtf.Tensor, turn: mtf.Tensor, live: _Texts, finished: _Texts
         ) -> tuple[mtf.Tensor, mtf.Tensor, list[mtf.Tensor]]:
-            texts, parent, token = _extended(live, logits, turn, model.classes, rules)
+            texts, parent, token = _extended(live, logits, turn, model.class_count, rules)
             in_budget, ends = mtf.less(turn, budget), rules.ends(token)
             ended = texts.only(mtf.logical_and(ends, in_budget))
             ended = ended._replace(score=ended.score / search.penalty(turn + 1)).only(

@@ -15,4 +15,4 @@ def labelling_step(model: Encoder, placement: Placement, shape: GenerationShape)
         tokens = padded_tokens(ops.indices(graph.mesh, prompts.shape[-1]), padding)
         batch = {"inputs": prompts, "segment": tokens.segment, "position": tokens.position}
         logits = model.logits(model.read(batch, None).value)
-        return graph.finish("labelling", {"tokens": ops.argmax(logits, model.classes)})
+        return graph.finish("labelling", {"tokens": ops.argmax(logits, model.class_count)})

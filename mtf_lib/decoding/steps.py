@@ -2,7 +2,7 @@
 
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
-from mtf_lib.decoding.beam_search import BeamSearch, beam_search_step
+from mtf_lib.decoding.beam_search import LENGTH_PENALTY, BeamSearch, beam_search_step
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.generation import generation_step
 from mtf_lib.decoding.labelling import labelling_step
@@ -20,7 +20,7 @@ def choose_strategy(
     top_k: int = 0,
     top_p: float = 1.0,
     beam_size: int = 1,
-    length_penalty: float = 0.6,
+    length_penalty: float = LENGTH_PENALTY,
     n_best: int = 1,
 ) -> Strategy | None:
     """None if nothing is asked for, so that the model's usual one applies."""

@@ -33,7 +33,9 @@ def evaluation_step(
     with building(placement) as graph:
         batch = batch_inputs(graph, model.form, rows, length, target_length)
         loss = model.loss(batch)
-        rank = ops.select(loss.scored, losses.rank(loss.logits, batch["targets"], model.classes), 0)
+        rank = ops.select(
+            loss.scored, losses.rank(loss.logits, batch["targets"], model.class_count), 0
+        )
         scored, wrong = (
             mtf.greater(_by_example(mtf.cast(x, tf.int32), batch["segment"]), 0)
             for x in (loss.scored, mtf.greater(rank, 0))

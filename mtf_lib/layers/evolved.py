@@ -1,6 +1,6 @@
 """The sublayers that the Evolved Transformer (So et al., 2019) adds."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
@@ -28,7 +28,7 @@ class GatedLinearUnit:
 
 
 @dataclass(frozen=True)
-class Convolution:
+class ConvolutionBranch:
     """Along a token's own example: over its last `window` tokens, or in an encoder around it.
 
     Attributes:
@@ -38,14 +38,15 @@ class Convolution:
 
     window: int = 1
     width: float = 1.0
+    _: KW_ONLY
     separable: bool = False
     activation: str | None = None
 
     def __post_init__(self) -> None:
-        check_count("Convolution.window", self.window, most=MAX_WINDOW)
-        check_number("Convolution.width", self.width, positive=True)
-        check_switch("Convolution.separable", self.separable)
-        check_choice("Convolution.activation", self.activation or "relu", ACTIVATIONS)
+        check_count("ConvolutionBranch.window", self.window, most=MAX_WINDOW)
+        check_number("ConvolutionBranch.width", self.width, positive=True)
+        check_switch("ConvolutionBranch.separable", self.separable)
+        check_choice("ConvolutionBranch.activation", self.activation or "relu", ACTIVATIONS)
 
     def outputs(self, d_model: mtf.Dimension) -> int:
         return max(round(self.width * d_model.size), 1)
@@ -104,9 +105,10 @@ class BranchedConvolutions:
     The outputs of `wide` are the dimension `d_ff`.
     """
 
-    wide: Convolution
-    narrow: Convolution
-    merge: Convolution
+    wide: ConvolutionBranch
+    narrow: ConvolutionBranch
+    merge: ConvolutionBranch
+    _: KW_ONLY
     norm: Norm = LayerNorm()
     dropout_rate: float = 0.0
 
@@ -125,7 +127,7 @@ class BranchedConvolutions:
         d_model, new_state = x.shape[-1], list[mtf.Tensor]()
 
         def convolved(name: str, y: mtf.Tensor, dimension: str) -> mtf.Tensor:
-            layer: Convolution = getattr(self, name)
+            layer: ConvolutionBranch = getattr(self, name)
             own = state[len(new_state) :][: layer.window - 1]
             with scope(name):
                 found = layer(y, mtf.Dimension(dimension, layer.outputs(d_model)), context, own)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -34,46 +33,47 @@ def _relu(x: mtf.Tensor) -> mtf.Tensor:
 ACTIVATIONS = {"relu": _relu, "gelu": mtf.gelu, "gelu_exact": _exact_gelu, "swish": mtf.swish}
 
 
-class _Form(Protocol):
-    @property
-    def activation(self) -> str: ...
-    @property
-    def gated(self) -> bool: ...
-    @property
-    def dropout_rate(self) -> float: ...
-
-
-def feed_forward(
-    form: _Form,
-    x: mtf.Tensor,
-    hidden: mtf.Dimension,
-    linear: Callable[[mtf.Tensor, str, mtf.Dimension], mtf.Tensor],
-    context: Context,
-) -> mtf.Tensor:
-    """`linear(x, name, outputs)` maps the last dimension of `x` with the weight of that name."""
-    activation = ACTIVATIONS[form.activation]
-    y = linear(x, "input", hidden)
-    y = y * activation(linear(x, "gate", hidden)) if form.gated else activation(y)
-    return linear(context.dropout(y, form.dropout_rate), "output", x.shape[-1])
-
-
-@dataclass(frozen=True)
-class FeedForward:
+@dataclass(frozen=True, kw_only=True)
+class TwoLayers:
     """`activation(x W_in) W_out`, or if gated, `(activation(x W_gate) * x W_in) W_out`."""
 
-    d_ff: int
     activation: str = "relu"
     gated: bool = False
     dropout_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        check_choice(f"{name}.activation", self.activation, ACTIVATIONS)
+        check_number(f"{name}.dropout_rate", self.dropout_rate, below=1)
+
+    def _through(
+        self,
+        x: mtf.Tensor,
+        hidden: mtf.Dimension,
+        linear: Callable[[mtf.Tensor, str, mtf.Dimension], mtf.Tensor],
+        context: Context,
+    ) -> mtf.Tensor:
+        """`linear(x, name, outputs)` maps the last dimension of `x` by the weight of that name."""
+        activation = ACTIVATIONS[self.activation]
+        y = linear(x, "input", hidden)
+        y = y * activation(linear(x, "gate", hidden)) if self.gated else activation(y)
+        return linear(context.dropout(y, self.dropout_rate), "output", x.shape[-1])
+
+
+@dataclass(frozen=True)
+class FeedForward(TwoLayers):
+    """Two linear maps of each token, with `d_ff` hidden units between them."""
+
+    d_ff: int
+    _: KW_ONLY
     use_bias: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_count("FeedForward.d_ff", self.d_ff)
-        check_choice("FeedForward.activation", self.activation, ACTIVATIONS)
-        check_number("FeedForward.dropout_rate", self.dropout_rate, below=1)
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         def linear(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
             return dense(y, name, [y.shape[-1]], [outputs], use_bias=self.use_bias)
 
-        return Output(feed_forward(self, x, mtf.Dimension("d_ff", self.d_ff), linear, context))
+        return Output(self._through(x, mtf.Dimension("d_ff", self.d_ff), linear, context))

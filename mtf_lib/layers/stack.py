@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import scope
@@ -56,6 +56,7 @@ class Block:
 
     sublayers: Sequence[tuple[str, Sublayer | Sequence[Sublayer]]]
     norm: Norm = RMSNorm()
+    _: KW_ONLY
     dropout_rate: float = 0.0
 
     def __post_init__(self) -> None:
@@ -103,6 +104,7 @@ class Stack:
 
     block: Block | Sequence[Block]
     num_layers: int
+    _: KW_ONLY
     recompute: bool = False
     loop: bool = False
 

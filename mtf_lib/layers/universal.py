@@ -1,6 +1,6 @@
 """The Universal Transformer (Dehghani et al., 2018), with Graves's adaptive halting (2016)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -26,7 +26,7 @@ def _coordinates(position: mtf.Tensor, step: int, features: mtf.Dimension) -> mt
     return ops.elementwise(waves, position, ops.indices(position.mesh, features), dtype=tf.float32)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class UniversalStack(Stack):
     """Applies one block `num_layers` times, with the same weights.
 
@@ -38,6 +38,7 @@ class UniversalStack(Stack):
         ponder_loss: The weight of the mean number of steps that the tokens take.
     """
 
+    loop: bool = field(default=False, init=False)
     halting: bool = True
     threshold: float = 0.99
     ponder_loss: float = 0.01
@@ -47,8 +48,8 @@ class UniversalStack(Stack):
         check_switch("UniversalStack.halting", self.halting)
         check_number("UniversalStack.threshold", self.threshold, below=1, positive=True)
         check_number("UniversalStack.ponder_loss", self.ponder_loss)
-        if self.loop or len(self._blocks) > 1:
-            raise UserError("A UniversalStack takes one block, and cannot loop.")
+        if len(self._blocks) > 1:
+            raise UserError("A UniversalStack takes one block.")
 
     def _step(self, x: mtf.Tensor, step: int, context: Context, cache: Cache) -> Features:
         x += mtf.cast(_coordinates(context.tokens.position, step, x.shape[-1]), x.dtype)

@@ -87,7 +87,7 @@ class ModelNoise:
         if isinstance(model.noise, ModelNoise):
             raise UserError("The model of a ModelNoise needs another noise, such as MaskNoise.")
         with scope(TRAINING_ONLY):
-            loss = replace(model, loss_chunks=1).loss(batch, random)
+            loss = model.loss(batch, random, chunked=False)
             scores = mtf.cast(loss.logits, tf.float32) + random.gumbel(
                 "token", loss.logits.shape.dims
             )

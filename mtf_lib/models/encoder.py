@@ -13,7 +13,7 @@ from mtf_lib.models.transformer import Batch, Transformer
 from mtf_lib.system.checks import check_choice, check_count, check_part
 from mtf_lib.system.errors import UserError
 
-MAX_LABELS = 2**16 - 1
+MAX_CLASSES = 2**16 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,42 +21,42 @@ class Encoder(Transformer):
     """Every token sees its whole example.
 
     Attributes:
-        label_each: With 'sequence' a pair's target is one of `labels`, predicted from the mean of
+        label_each: With 'sequence' a pair's target is one of `classes`, predicted from the mean of
             the features. With 'word' it has one for each word of the input, parted by spaces and
             predicted at the word's first token. With 'token' it is a text of as many tokens as
-            the input, and there are no `labels`.
+            the input, and there are no `classes`.
     """
 
     encoder: Stack
     label_each: str = "sequence"
-    labels: Sequence[str | int] = ()
+    classes: Sequence[str | int] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_part("Encoder.encoder", self.encoder)
         check_choice("Encoder.label_each", self.label_each, ["sequence", "word", "token"])
         if self.label_each == "token":
-            if self.labels:
+            if self.classes:
                 raise UserError(
-                    "With Encoder.label_each = 'token', the labels are the vocabulary. Set "
-                    "Encoder.labels = []."
+                    "With Encoder.label_each = 'token', the classes are the vocabulary. Set "
+                    "Encoder.classes = []."
                 )
-        elif not isinstance(self.labels, list | tuple) or not (
-            1 < len(set(self.form.labels)) == len(self.labels)
+        elif not isinstance(self.classes, list | tuple) or not (
+            1 < len(set(self.form.labels)) == len(self.classes)
         ):
             raise UserError(
-                "Encoder.labels takes two or more different names, such as ['no', 'yes'], "
-                f"not {self.labels!r}."
+                "Encoder.classes takes two or more different names, such as ['no', 'yes'], "
+                f"not {self.classes!r}."
             )
-        check_count("The number of Encoder.labels", len(self.labels), 0, MAX_LABELS)
+        check_count("The number of Encoder.classes", len(self.classes), 0, MAX_CLASSES)
 
     @property
     def form(self) -> Form:
-        return Form(Kind.LABELLED, tuple(map(str, self.labels)), self.label_each)
+        return Form(Kind.LABELLED, tuple(map(str, self.classes)), self.label_each)
 
     @property
-    def classes(self) -> int:
-        return len(self.labels) or self.vocab_size
+    def class_count(self) -> int:
+        return len(self.classes) or self.vocab_size
 
     @property
     def depends_on_padding(self) -> bool:
@@ -74,7 +74,7 @@ class Encoder(Transformer):
         return replace(found, value=mean)
 
     def logits(self, features: mtf.Tensor) -> mtf.Tensor:
-        if not self.labels:
+        if not self.classes:
             return super().logits(features)
-        labels = mtf.Dimension("labels", len(self.labels))
+        labels = mtf.Dimension("labels", len(self.classes))
         return dense(features, "labels", [features.shape[-1]], [labels], use_bias=True)

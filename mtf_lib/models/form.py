@@ -41,9 +41,9 @@ class Feature:
 
 @dataclass(frozen=True)
 class Form:
-    """`labels` and `label_each` are those of an `Encoder`, and `features` those of a `Model`.
+    """`labels` are the classes of an `Encoder` or of a model of images.
 
-    A model of images has a `crop_share`, and its classes as `labels`.
+    `label_each` is an encoder's, `features` are a `Model`'s, and `crop_share` is for images.
     """
 
     kind: Kind

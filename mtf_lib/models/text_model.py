@@ -1,7 +1,7 @@
 """A user's language model, which need know nothing of decoding."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -20,7 +20,14 @@ class TextModel(Transformer):
     """Write `predict`. To decode, it is given a row of `max_length` again for each new token."""
 
     max_length: int = 256
-    d_model: int = 1
+    # `predict` makes its own embeddings and logits, so these are no settings here.
+    d_model: int = field(default=1, init=False, repr=False)
+    learned_positions: bool = field(default=True, init=False, repr=False)
+    tie_output: bool = field(default=True, init=False, repr=False)
+    scale_tied_output: bool = field(default=True, init=False, repr=False)
+    embedding_stddev: float = field(default=1.0, init=False, repr=False)
+    activation_dtype: str = field(default="float32", init=False, repr=False)
+    loss_chunks: int | None = field(default=None, init=False, repr=False)
 
     @abstractmethod
     def predict(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:

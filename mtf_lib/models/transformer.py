@@ -88,7 +88,7 @@ class Transformer(ABC):
         """The features from which each of the batch's targets is predicted."""
 
     @property
-    def classes(self) -> int:
+    def class_count(self) -> int:
         """How many of the logits are real. The rest are filler."""
         return self.vocab_size
 
@@ -129,24 +129,32 @@ class Transformer(ABC):
         return logits_of(*self._factors(features))
 
     def _scores(
-        self, features: mtf.Tensor, targets: mtf.Tensor, scored: mtf.Tensor, training: bool
+        self,
+        features: mtf.Tensor,
+        targets: mtf.Tensor,
+        scored: mtf.Tensor,
+        training: bool,
+        chunked: bool,
     ) -> tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor]:
         """The logits, which cost nothing unless they are read, the objective's sum, and nats."""
 
         def score(logits: mtf.Tensor, targets: mtf.Tensor) -> TokenLosses:
             extras = (self.label_smoothing, self.z_loss) if training else ()
-            return cross_entropy(logits, targets, self.classes, *extras)
+            return cross_entropy(logits, targets, self.class_count, *extras)
 
         logits = self.logits(features)
-        if training and type(self).logits is Transformer.logits:
+        if training and chunked and type(self).logits is Transformer.logits:
             factors = self._factors(features)
             if (count := chunk_count(*factors, self.loss_chunks)) > 1:
                 return logits, *summed_in_chunks(count, score, *factors, targets, scored)
         losses = score(logits, targets)
         return logits, mtf.reduce_sum(ops.select(scored, losses.objective, 0)), losses.nats
 
-    def loss(self, batch: Batch, random: RandomStream | None = None) -> Loss:
-        """The loss on packed rows. With `random` it is the training loss."""
+    def loss(self, batch: Batch, random: RandomStream | None = None, chunked: bool = True) -> Loss:
+        """The loss on packed rows. With `random` it is the training loss.
+
+        A caller that reads the whole logits anyway gains nothing by having it `chunked`.
+        """
         length = max(x.shape[-1].size for x in batch.values())
         if self.learned_positions and length > self.max_length:
             raise UserError(
@@ -158,6 +166,8 @@ class Transformer(ABC):
             mtf.not_equal(batch["segment"], 0), mtf.not_equal(targets, UNSCORED)
         )
         tokens = mtf.reduce_sum(mtf.cast(scored, tf.int32))
-        logits, total, nats = self._scores(features.value, targets, scored, random is not None)
+        logits, total, nats = self._scores(
+            features.value, targets, scored, random is not None, chunked
+        )
         objective = mtf.add_n([total / divisor(tokens), *features.report.losses.values()])
         return Loss(objective, logits, scored, ops.select(scored, nats, 0), tokens, features.report)

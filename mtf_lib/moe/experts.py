@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import Normal, scope, weight
 from mtf_lib.layers.context import Context
-from mtf_lib.layers.feed_forward import ACTIVATIONS, feed_forward
-from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.layers.feed_forward import TwoLayers
+from mtf_lib.system.checks import check_count
 
 SCOPE = "experts"
 
@@ -16,18 +16,14 @@ Multiply = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(TwoLayers):
     """Each is a `FeedForward` with `hidden_size` for its `d_ff`."""
 
     hidden_size: int
-    activation: str = "relu"
-    gated: bool = False
-    dropout_rate: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_count("Experts.hidden_size", self.hidden_size)
-        check_choice("Experts.activation", self.activation, ACTIVATIONS)
-        check_number("Experts.dropout_rate", self.dropout_rate, below=1)
 
     def __call__(
         self, rows: mtf.Tensor, grid: Sequence[mtf.Dimension], multiply: Multiply, context: Context
@@ -41,4 +37,4 @@ class Experts:
 
         hidden = mtf.Dimension("expert_hidden", self.hidden_size)
         with scope(SCOPE):
-            return feed_forward(self, rows, hidden, linear, context)
+            return self._through(rows, hidden, linear, context)

@@ -1,6 +1,6 @@
 """The sublayer that stands in for a feed-forward one."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -9,7 +9,7 @@ from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.context import Context, Output, Report, State, Sublayer
 from mtf_lib.moe import balance, dispatch
 from mtf_lib.moe.experts import Experts
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routing import Request, Router, Routing
 from mtf_lib.system.checks import check_count, check_number, check_part
 from mtf_lib.system.errors import UserError
@@ -32,7 +32,8 @@ class MixtureOfExperts:
 
     num_experts: int
     experts: Experts
-    router: Router = TopN()
+    router: Router = TopK()
+    _: KW_ONLY
     capacity_factor: float | None = 1.25
     eval_capacity_factor: float | None = None
     min_capacity: int = 4

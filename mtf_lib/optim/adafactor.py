@@ -12,7 +12,7 @@ def _rms(x: mtf.Tensor) -> mtf.Tensor:
     return mtf.sqrt(mtf.reduce_mean(mtf.square(x), output_shape=x.shape - own_dims(x)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adafactor:
     """Keeps a matrix's second moments as a row and a column.
 

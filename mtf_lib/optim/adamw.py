@@ -1,6 +1,6 @@
 """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -14,6 +14,7 @@ class AdamW:
 
     beta1: float = 0.9
     beta2: float = 0.999
+    _: KW_ONLY
     epsilon: float = 1e-8
     weight_decay: float = 0.0
 

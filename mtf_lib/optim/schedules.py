@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.system.checks import check_count, check_number
@@ -17,18 +17,19 @@ class Schedule:
         decay_fraction: If set, `decay_steps` is this share of the steps after the warm-up.
         final_fraction: Where `linear_decay` and the cosines end, instead of at 0.
         decay_rate: What `exp_decay` multiplies by every `decay_steps`; in jumps if `staircase`.
-        hidden_size: For `rsqrt_hidden_size`.
+        d_model: For `rsqrt_hidden_size`.
     """
 
     factors: str = "rsqrt_decay"
     scale: float = 1.0
+    _: KW_ONLY
     warmup_steps: int = 10_000
     decay_steps: int = 5_000
     decay_fraction: float | None = None
     final_fraction: float = 0.0
     decay_rate: float = 0.5
     staircase: bool = False
-    hidden_size: int | None = None
+    d_model: int | None = None
 
     def __post_init__(self) -> None:
         for name in self._names:
@@ -43,7 +44,7 @@ class Schedule:
         check_count("Schedule.warmup_steps", self.warmup_steps, least=0)
         check_count("Schedule.decay_steps", self.decay_steps)
         if "rsqrt_hidden_size" in self._names:
-            check_count("Schedule.hidden_size", self.hidden_size)
+            check_count("Schedule.d_model", self.d_model)
 
     @property
     def _names(self) -> list[str]:
@@ -117,5 +118,5 @@ _FACTORS: dict[str, Callable[[Schedule, tf.Tensor, tf.Tensor], tf.Tensor | float
     "cosdecay": _multi_cycle,
     "single_cycle_cos_decay": _single_cycle,
     "multi_cycle_cos_decay": _multi_cycle,
-    "rsqrt_hidden_size": lambda s, step, total: (s.hidden_size or 1) ** -0.5,
+    "rsqrt_hidden_size": lambda s, step, total: (s.d_model or 1) ** -0.5,
 }

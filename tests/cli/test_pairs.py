@@ -127,7 +127,7 @@ def test_documents_are_refused_where_pairs_are_needed(tmp_path, text_file):
 def test_the_encoder_of_a_t5_becomes_a_classifier(tmp_path, pairs_run):
     (tmp_path / "a.tsv").write_text("no\t0\nyes\t1\n")
     start = [f"--model_dir={tmp_path}/run", f"--init_from={pairs_run}", f"--data={tmp_path}/a.tsv"]
-    settings = ["--gin_param=Encoder.labels=[0, 1]", "--gin_param=Encoder.learned_positions=False"]
+    settings = ["--gin_param=Encoder.classes=[0, 1]", "--gin_param=Encoder.learned_positions=False"]
     result = mtf("train", *start, ONE, "--steps=0", "--gin_file=parts/encoder.gin", *settings)
     assert "2 variable(s) start afresh: labels" in result.err
     before, after = saved_bytes(pairs_run), saved_bytes(tmp_path / "run")

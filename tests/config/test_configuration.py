@@ -157,8 +157,8 @@ def test_what_gin_files_change_of_a_saved_run_is_reported(tmp_path, monkeypatch)
     base = saved_run(tmp_path, *command)
     Configuration(*command, base=base)
     assert not warnings
-    Configuration(["models/encoder.gin"], ["Encoder.labels = ['1', '0']"], base=base, new_job=True)
-    assert warnings[0].startswith("Encoder.labels was ['0', '1']")
+    Configuration(["models/encoder.gin"], ["Encoder.classes = ['1', '0']"], base=base, new_job=True)
+    assert warnings[0].startswith("Encoder.classes was ['0', '1']")
     assert warnings[1].endswith(": activation ('gelu' to 'relu').")
 
 

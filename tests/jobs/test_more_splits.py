@@ -17,7 +17,7 @@ from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.moe.routers.switch import Switch
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system.errors import UserError
@@ -55,7 +55,7 @@ def model_of(family, loss_chunks=1, **ways):
     blocks, layers = {
         "dense": (block(a=FULL, f=DENSE), 2),
         "experts": (block(a=FULL, f=experts(router=Switch(z_loss=0.01))), 2),
-        "mixed": ([block(a=LOCAL), block(f=experts(router=TopN(), capacity_factor=None))], 5),
+        "mixed": ([block(a=LOCAL), block(f=experts(router=TopK(), capacity_factor=None))], 5),
     }[family]
     return tiny_model(decoder=Stack(blocks, layers, **ways), loss_chunks=loss_chunks)
 

@@ -19,13 +19,13 @@ from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.layers.evolved import BranchedConvolutions, Convolution
+from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
 from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.optim.sgd import SGD
 from mtf_lib.system.errors import UserError
 from tests.commands import slow_except
@@ -51,23 +51,26 @@ def any_model(draw):
     """As a function of the ways to save memory, which may not change its results either."""
     pick, flip = draw.choice, lambda: draw.random() < 0.5
     heads = {"num_heads": 4, "d_kv": 4, "num_kv_heads": pick([None, 1, 2]), "use_bias": flip()}
-    heads |= {"dropout_rate": pick([0, 0.1]), "extra_logit": pick([False, False, True])}
+    heads |= {"dropout_rate": pick([0, 0.1])}
+    extra = {"extra_logit": pick([False, False, True])}
     places = pick([{}, {"rotary": Rotary(100)}, {"relative": RelativePositions(4, 6)}])
     mixing = pick(
         [
-            SelfAttention(**heads, **places),
-            SelfAttention(**heads, **places),
-            LocalAttention(**heads, **places, radius=pick([1, 3])),
-            CompressedAttention(**heads | {"extra_logit": True}, factor=2),
-            BranchedConvolutions(Convolution(3, 2), Convolution(2), Convolution(3, separable=True)),
+            SelfAttention(**heads, **extra, **places),
+            SelfAttention(**heads, **extra, **places),
+            LocalAttention(**heads, **extra, **places, radius=pick([1, 3])),
+            CompressedAttention(**heads, factor=2),
+            BranchedConvolutions(
+                ConvolutionBranch(3, 2), ConvolutionBranch(2), ConvolutionBranch(3, separable=True)
+            ),
         ]
     )
-    router = pick([Switch(), TopN(), NoisyTopK(), NoTokenLeftBehind()])
+    router = pick([Switch(), TopK(), NoisyTopK(), NoTokenLeftBehind()])
     last = pick(
         [
             FeedForward(16, dropout_rate=0.1, gated=flip()),
             experts(router=router, capacity_factor=pick([0.5, 1.25])),
-            experts(router=TopN(), capacity_factor=None),
+            experts(router=TopK(), capacity_factor=None),
         ]
     )
     norm, two_stacks = pick([RMSNorm(), LayerNorm()]), draw.random() < 0.25

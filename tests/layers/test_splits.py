@@ -38,7 +38,7 @@ LAYERS = {
     "compressed": CompressedAttention(4, 4, factor=3, dropout_rate=0.2),
     "cross": cross_attention,
     "relu": FeedForward(32, dropout_rate=0.2),
-    "gated gelu": FeedForward(32, "gelu_exact", gated=True, use_bias=True),
+    "gated gelu": FeedForward(32, activation="gelu_exact", gated=True, use_bias=True),
     "rms norm": lambda x, context: Output(RMSNorm()(x)),
     "layer norm": lambda x, context: Output(LayerNorm()(x)),
     "stack": lambda x, context: Output(STACK(x, context).value),

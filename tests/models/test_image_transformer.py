@@ -48,7 +48,11 @@ KINDS = {
 
 def model_with(attention, layers=1, dropout_rate=0.0):
     attention = replace(attention, dropout_rate=dropout_rate)
-    block = Block([("attention", attention), ("dense", FeedForward(8))], LayerNorm(), dropout_rate)
+    block = Block(
+        [("attention", attention), ("dense", FeedForward(8))],
+        LayerNorm(),
+        dropout_rate=dropout_rate,
+    )
     return ImageTransformer(
         image_size=(ROWS, COLUMNS), d_model=8, decoder=Stack(block, layers), conditional=True
     )

@@ -19,16 +19,23 @@ MODELS = {
     "base": tiny_model(),
     "modern": tiny_model(
         SelfAttention(4, 4, num_kv_heads=2, rotary=Rotary(), scale_logits=True),
-        FeedForward(32, "swish", gated=True),
+        FeedForward(32, activation="swish", gated=True),
         learned_positions=False,
         scale_tied_output=False,
     ),
-    "experts": tiny_model(feed_forward=MixtureOfExperts(4, Experts(8, "swish", gated=True))),
+    "experts": tiny_model(
+        feed_forward=MixtureOfExperts(4, Experts(8, activation="swish", gated=True))
+    ),
     "every attention": tiny_model(
-        decoder=every_attention(("dense", FeedForward(8, "gelu_exact", use_bias=True)), layers=2)
+        decoder=every_attention(
+            ("dense", FeedForward(8, activation="gelu_exact", use_bias=True)), layers=2
+        )
     ),
     "untied": tiny_model(
-        SelfAttention(4, 4, num_kv_heads=1), FeedForward(32, "gelu"), LayerNorm(), tie_output=False
+        SelfAttention(4, 4, num_kv_heads=1),
+        FeedForward(32, activation="gelu"),
+        LayerNorm(),
+        tie_output=False,
     ),
 }
 

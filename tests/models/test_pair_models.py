@@ -95,7 +95,7 @@ TARGETS = {
 @pytest.mark.parametrize("each", slow_except(TARGETS, "sequence", "word"))
 def test_an_encoder_is_scored_at_its_labels_and_gives_the_likeliest(each):
     labels = [] if each == "token" else list("xyz")
-    model = Encoder(encoder=tiny_t5().encoder, label_each=each, labels=labels, **SIZES)
+    model = Encoder(encoder=tiny_t5().encoder, label_each=each, classes=labels, **SIZES)
     names, separator = (labels, " ") if labels else (" .abcdef", "")
     pairs = list(zip(TEXTS, TARGETS[each], strict=True))
 
@@ -122,6 +122,6 @@ def test_an_encoder_is_scored_at_its_labels_and_gives_the_likeliest(each):
     ("target", "message"), [("x yy", "'yy' is not among"), ("x", "2 word.s., but the target has 1")]
 )
 def test_a_wrong_label_is_named(target, message):
-    model = Encoder(encoder=every_attention(), label_each="word", labels=["x", "y"], **SIZES)
+    model = Encoder(encoder=every_attention(), label_each="word", classes=["x", "y"], **SIZES)
     with pytest.raises(UserError, match=f"line 7: .*{message}"):
         pair_rows([("a b", target, "line 7")], model.form, 16)

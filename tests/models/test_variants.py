@@ -12,7 +12,7 @@ from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.context import Context
-from mtf_lib.layers.evolved import BranchedConvolutions, Convolution, GatedLinearUnit
+from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.layers.universal import UniversalStack
@@ -34,7 +34,9 @@ from tests.models.test_pair_models import PAIRS, SIZES, check_loss_and_gradients
 
 ATTENTION, CROSS = ("attention", SelfAttention(2, 4)), ("cross", CrossAttention(2, 4))
 CONVOLUTIONS = BranchedConvolutions(
-    Convolution(3, 2, activation="relu"), Convolution(2, 0.5, True), Convolution(4, 0.5, True)
+    ConvolutionBranch(3, 2, activation="relu"),
+    ConvolutionBranch(2, 0.5, separable=True),
+    ConvolutionBranch(4, 0.5, separable=True),
 )
 UNIVERSAL = UniversalStack(Block([ATTENTION, ("dense", FeedForward(8))]), 4)
 EVOLVED = Block([("gate", GatedLinearUnit()), ("convolutions", CONVOLUTIONS)])

@@ -11,7 +11,7 @@ import numpy as np
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
 from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
 from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriority
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
 from tests.formulas import softmax, under
@@ -45,16 +45,16 @@ def is_made(router, gate, draw):
     return rules[router.policy] if router.policy in rules else draw < gate / router.threshold
 
 
-def top_n(router, x, w, draws, capacity):
+def top_k(router, x, w, draws, capacity):
     s, p = scores_of(router, x @ w["scores"])
-    choices, requests = np.array([ranked(row)[: router.n] for row in s]), []
+    choices, requests = np.array([ranked(row)[: router.k] for row in s]), []
     for token, experts in enumerate(choices):
-        gates = s[token, experts] / (s[token, experts].sum() + 1e-9 if router.n > 1 else 1)
+        gates = s[token, experts] / (s[token, experts].sum() + 1e-9 if router.k > 1 else 1)
         for rank, (expert, gate) in enumerate(zip(experts, gates, strict=True)):
             if rank == 0 or is_made(router, gate, draws[0][token, rank] if draws else None):
                 requests.append((0 if router.in_token_order else rank, token, expert, gate))
     losses = {"balance_loss": 0.01 * balance(p, choices[:, 0])}
-    if router.second_place_loss:
+    if router.balance_second_choices:
         rest = p * (1 - np.eye(p.shape[1])[choices[:, 0]])
         losses["second_place_loss"] = 0.005 * balance(rest / rest.sum(1)[:, None], choices[:, 1])
     requests.sort(key=lambda request: request[0])
@@ -118,7 +118,7 @@ def vq(router, x, w, draws, capacity):
 
 def two_level(router, x, w, draws, capacity):
     """Level by level: each cluster routes the buffer that the outer router has filled."""
-    places, losses = top_n(router.outer, x, under(w, "outer/"), draws, capacity)
+    places, losses = top_k(router.outer, x, under(w, "outer/"), draws, capacity)
     _, clusters, members = w["inner"].shape
     served, inner_losses = [[] for _ in x], []
     for cluster in range(clusters):
@@ -145,7 +145,7 @@ def two_level(router, x, w, draws, capacity):
 
 
 def route(router, *arguments):
-    references = {TopN: top_n, Switch: switch, ExpertChoice: expert_choice, NoisyTopK: noisy_top_k}
+    references = {TopK: top_k, Switch: switch, ExpertChoice: expert_choice, NoisyTopK: noisy_top_k}
     references |= {VQ: vq, TwoLevel: two_level}
     return next(f for kind, f in references.items() if isinstance(router, kind))(router, *arguments)
 

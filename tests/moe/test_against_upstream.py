@@ -7,7 +7,7 @@ import pytest
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.moe.routers.switch import Switch
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from tests.meshes import SEGMENT, compute
 from tests.moe.layers import INPUTS, X, moe, observed
 
@@ -47,7 +47,7 @@ def run_upstream(upstream, settings, weights, real):
     ("router", "settings"),
     [
         (
-            TopN(policy="threshold", second_place_loss=True),
+            TopK(policy="threshold", balance_second_choices=True),
             {"second_policy_train": "threshold", "use_second_place_loss": True},
         ),
         (

@@ -80,7 +80,7 @@ def test_upcycling_starts_where_the_dense_model_stopped(tmp_path, text_file, tra
 
 @pytest.mark.slow
 def test_a_bias_alone_balances_the_load(tmp_path, text_file):
-    settings = ["--gin_file=models/lm_dropless.gin", *FOUR, "--gin_param=TopN.bias_rate=0.01"]
+    settings = ["--gin_file=models/lm_dropless.gin", *FOUR, "--gin_param=TopK.bias_rate=0.01"]
     train(tmp_path, text_file, ONE, *settings, "--gin_param=learning_rate=0", "--steps=150")
     load = np.array([line[f"{LAYER}/load"] for line in metrics(tmp_path)])
     assert np.ptp(load[-50:].mean(0)) < np.ptp(load[:3].mean(0)) / 4
@@ -90,13 +90,13 @@ def test_a_bias_alone_balances_the_load(tmp_path, text_file):
     ("argument", "parts"),
     [
         ("num_experts=6", ["'experts' has size 6", "'batch' of size 4"]),
-        ("TopN.n=5", ["TopN.n is 5", "only 4 experts"]),
+        ("TopK.k=5", ["TopK.k is 5", "only 4 experts"]),
         ("MixtureOfExperts.capacity_factor=0", ["capacity_factor", "above 0"]),
         ("MixtureOfExperts.min_capacity=0", ["min_capacity"]),
         ("MixtureOfExperts.router=@ExpertChoice()", ["later tokens", "allow_lookahead"]),
         ("MixtureOfExperts.router=@Switch", ["router", "parentheses"]),
         ("MixtureOfExperts.router=@TwoLevel()", ["4 experts", "num_clusters = 4"]),
-        ("TopN.policy='some'", ["policy", "'threshold'"]),
+        ("TopK.policy='some'", ["policy", "'threshold'"]),
     ],
 )
 def test_a_bad_setting_gives_one_message(tmp_path, text_file, argument, parts):

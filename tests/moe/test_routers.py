@@ -8,7 +8,7 @@ from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
 from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
 from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriority
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
 from mtf_lib.system.errors import UserError
@@ -19,12 +19,12 @@ from tests.moe.layers import INPUTS, X, gate_matrix, moe, observed, served_lists
 
 REAL, TOKENS = SEGMENT.ravel() > 0, np.float64(X.reshape(32, 8))
 ROUTERS = {
-    "top-2 random": TopN(second_place_loss=True),
-    "top-2 all": TopN(policy="all"),
-    "top-2 none": TopN(policy="none"),
-    "top-2 threshold": TopN(policy="threshold", threshold=0.3),
-    "top-2 in token order": TopN(policy="all", in_token_order=True),
-    "top-3 sigmoid": TopN(n=3, scores="sigmoid", threshold=0.5),
+    "top-2 random": TopK(balance_second_choices=True),
+    "top-2 all": TopK(policy="all"),
+    "top-2 none": TopK(policy="none"),
+    "top-2 threshold": TopK(policy="threshold", threshold=0.3),
+    "top-2 in token order": TopK(policy="all", in_token_order=True),
+    "top-3 sigmoid": TopK(k=3, scores="sigmoid", threshold=0.5),
     "switch jitter": Switch(),
     "switch dropout": Switch(noise="dropout"),
     "switch sample": Switch(noise="sample"),
@@ -34,7 +34,7 @@ ROUTERS = {
     "noisy top-k": NoisyTopK(),
     "vq": VQ(),
     "vq of two": VQ(k=2, average_decay=0.9),
-    "two-level": TwoLevel(num_clusters=2, outer=TopN(policy="threshold")),
+    "two-level": TwoLevel(num_clusters=2, outer=TopK(policy="threshold")),
 }
 
 
@@ -88,7 +88,7 @@ def test_groups_are_whole_rows_or_equal_parts_of_one(group_size, size, monkeypat
     segment = np.where(np.arange(8) == 7, 0, 1) * np.ones((4, 1), int)
     monkeypatch.setitem(INPUTS, "segment", ("batch length", segment))
     monkeypatch.setitem(globals(), "REAL", segment.ravel() > 0)
-    check_against_reference(moe(TopN(), group_size=group_size), size, max(size * 3 // 16, 2))
+    check_against_reference(moe(TopK(), group_size=group_size), size, max(size * 3 // 16, 2))
 
 
 @pytest.mark.parametrize("name", ["top-3 sigmoid", "vq of two", "two-level"])
@@ -112,7 +112,7 @@ def test_dropless_when_all_tokens_choose_one_expert(mesh):
 
 
 def test_z_loss_entropy_bias_and_shared_experts():
-    router = TopN(policy="all", balance_loss=0, z_loss=0.1, bias_rate=0.5)
+    router = TopK(policy="all", balance_loss=0, z_loss=0.1, bias_rate=0.5)
     found = compute(observed(moe(router, capacity_factor=None, shared=FeedForward(4))), INPUTS)
     logits = TOKENS[REAL] @ found["router/scores"]
     p = formulas.softmax(logits)

@@ -4,13 +4,13 @@ import pytest
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.moe.experts import Experts
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from tests.commands import slow, slow_except
 from tests.meshes import check_splits, compute, normal
 from tests.moe.layers import INPUTS, X, moe, observed
 from tests.moe.test_routers import ROUTERS
 
-NOISY = Experts(6, "gelu", gated=True, dropout_rate=0.2)
+NOISY = Experts(6, activation="gelu", gated=True, dropout_rate=0.2)
 TWO_BY_TWO = ("batch:2,model:2", DEFAULT_LAYOUT)
 TWO_LEVELS = ("x:2,y:2", "batch:x+y,expert_clusters:y,experts:x")
 ONE_LEVEL = [name for name in ROUTERS if name != "two-level"]
@@ -29,7 +29,7 @@ PLACEMENTS = {
 @pytest.mark.parametrize("name", slow_except(PLACEMENTS, "2x2"))
 def test_outputs_gradients_and_dropped_tokens_do_not_depend_on_the_layout(name, capacity_factor):
     # Two groups, which is fewer than some of these meshes have devices.
-    router = TopN(z_loss=0.1, bias_rate=0.1)
+    router = TopK(z_loss=0.1, bias_rate=0.1)
     layer = moe(router, experts=NOISY, group_size=16, capacity_factor=capacity_factor)
     whole = check_splits(observed(layer), INPUTS, PLACEMENTS[name])
     assert (whole["dropped"] > 0) == bool(capacity_factor)
@@ -54,7 +54,9 @@ def test_two_levels_split(capacity_factor):
     [("top-2 all", 0.75), slow("noisy top-k", None), slow("two-level", 1.0)],
 )
 def test_the_gradient_is_the_slope(name, capacity_factor):
-    layer = moe(ROUTERS[name], experts=Experts(6, "swish"), capacity_factor=capacity_factor)
+    layer = moe(
+        ROUTERS[name], experts=Experts(6, activation="swish"), capacity_factor=capacity_factor
+    )
     inputs = INPUTS | {"x": ("batch length d_model", normal(*X.shape, seed=3))}
 
     def fn(x, nudge, **rows):

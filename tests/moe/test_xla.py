@@ -9,7 +9,7 @@ import pytest
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core import grouped
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.runners.xla import grouped_kernels as kernels
 from mtf_lib.runners.xla.lowering import lower
 from tests.meshes import build, normal, on_rows
@@ -27,7 +27,7 @@ def exchanges(layer, mesh, layout):
 
 def test_there_is_one_all_to_all_each_way_and_each_crosses_one_axis():
     assert (
-        exchanges(moe(TopN(), group_size=8), "batch:4,model:2", DEFAULT_LAYOUT) == [["batch"]] * 2
+        exchanges(moe(TopK(), group_size=8), "batch:4,model:2", DEFAULT_LAYOUT) == [["batch"]] * 2
     )
     found = exchanges(moe(ROUTERS["two-level"], group_size=8), *TWO_LEVELS)
     assert sorted(found) == [["x"], ["x"], ["y"], ["y"]]
@@ -40,7 +40,7 @@ def test_no_tensor_grows_faster_than_the_tokens(capacity_factor):
             name: ("batch length", np.ones((1, length), int)) for name in ("segment", "position")
         }
         inputs = rows | {"x": ("batch length d_model", np.ones((1, length, 8)))}
-        layer = moe(TopN(), group_size=length, capacity_factor=capacity_factor)
+        layer = moe(TopK(), group_size=length, capacity_factor=capacity_factor)
         graph = build(on_rows(layer), inputs, Placement(), gradients=True).graph
         return max(x.shape.size for op in graph.operations for x in op.outputs)
 

@@ -23,7 +23,7 @@ FORMULAS = {
 
 
 def rates(factors, steps=t, **settings):
-    schedule = Schedule(factors, warmup_steps=W, decay_steps=D, hidden_size=16, **settings)
+    schedule = Schedule(factors, warmup_steps=W, decay_steps=D, d_model=16, **settings)
     return [float(schedule(tf.constant(step, tf.float32), tf.constant(float(T)))) for step in steps]
 
 

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import mtf_lib
@@ -11,19 +12,47 @@ from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.config.registry import CONFIGURABLES, STANDARD_MACROS
 from mtf_lib.core.layout import STANDARD_AXES, STANDARD_DIMENSIONS, Placement
+from mtf_lib.core.variables import Initializer
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.jobs.training.loop import Training
 from mtf_lib.jobs.training.step import training_step
+from mtf_lib.layers.context import Tokens
 from tests.commands import MACROS
 
 PINNED = Path(__file__).parent / "pinned"
 _REPEATS = re.compile(r"block_[2-9]|stage_[1-9]|^optimizer/.*block_")
 
 
+# Of these classes and signatures, the rest is for our own layers and models, and may change.
+_MEMBERS = {
+    "Context": ["cache_size", "causal", "dropout", "tokens", "training"],
+    "Output": ["state", "value"],
+    "Model": ["inputs", "loss", "predict"],
+    "TextModel": ["max_length", "predict", "vocab", "vocab_size"],
+}
+_ARGUMENTS = {
+    "Context.dropout": ["x", "rate"],
+    "Output": ["value", "state"],
+    "TextModel": ["vocab_size", "max_length"],
+    "Context": [],
+}
+
+
 def _arguments(owner, function):
     """One that can be given by position keeps its place."""
     parameters = (x for x in inspect.signature(function).parameters.values() if x.name != "self")
     for place, x in enumerate(parameters):
-        yield owner, f"{place}:{x.name}" if x.kind == x.POSITIONAL_OR_KEYWORD else x.name
+        if x.kind != x.VAR_KEYWORD and x.name in _ARGUMENTS.get(owner, [x.name]):
+            yield owner, f"{place}:{x.name}" if x.kind == x.POSITIONAL_OR_KEYWORD else x.name
+
+
+def _members(name, cls):
+    found = {x for base in cls.__mro__ for x in (*vars(base), *inspect.get_annotations(base))}
+    public = {x for x in found if not x.startswith("_") or x in ("__call__", "__enter__")}
+    for member in sorted(public.intersection(_MEMBERS.get(name, public))):
+        yield name, f".{member}"
+        if inspect.isfunction(method := getattr(cls, member, None)):
+            yield from _arguments(f"{name}.{member}", method)
 
 
 def python():
@@ -34,10 +63,10 @@ def python():
             continue
         if callable(value):
             yield from _arguments(name, value)
-        for member, x in inspect.getmembers(value) if inspect.isclass(value) else []:
-            if not member.startswith("_"):
-                yield name, f".{member}"
-                yield from _arguments(f"{name}.{member}", x) if inspect.isfunction(x) else []
+        if inspect.isclass(value) and not issubclass(value, Initializer):
+            yield from _members(name, value)
+    yield from (("Context.tokens", f".{x.name}") for x in fields(Tokens)[:2])
+    yield from (("Trainer.train", x.name) for x in fields(Training) if x.kw_only)
     yield from (("parts", name) for name in mtf_lib.parts.__all__)
 
 
@@ -62,12 +91,14 @@ def gin():
 
 
 def variables(model):
+    """A dimension that begins with an underscore is private: only its place is promised."""
     sizes = MACROS | {"num_layers": 2, "image_size": 32, "classes": 3}
     config = Configuration([f"models/{model}.gin"], [f"{k} = {x}" for k, x in sizes.items()])
     step = training_step(config.any_model(ByteVocabulary()), config.update, Placement(), 4, 16)
     for name, x in sorted(step.variables.items()):
         if not _REPEATS.search(name):
-            yield model, f"{name}[{','.join(x.shape.dimension_names)}]"
+            dims = ("_" if dim.startswith("_") else dim for dim in x.shape.dimension_names)
+            yield model, f"{name}[{','.join(dims)}]"
 
 
 MODELS = sorted(x.stem for x in SHIPPED.glob("models/*.gin"))

@@ -19,7 +19,7 @@ def weights(model_dir, step):
     return {name: reader.get_tensor(name) for name in names}
 
 
-@pytest.mark.parametrize(("more", "steps"), [([], [2, 4, 6]), (["--steps", 4, 2], [2, 4])])
+@pytest.mark.parametrize(("more", "steps"), [([], [2, 4, 6]), (["--checkpoints", 4, 2], [2, 4])])
 def test_the_mean_of_the_weights_alone_is_a_run(run, more, steps, tmp_path, monkeypatch, text_file):
     monkeypatch.setattr(slices, "_PIECE_BYTES", 400)
     assert mtf("average", f"--model_dir={run}", f"--output={tmp_path}", *more).status == 0

@@ -25,7 +25,7 @@ from mtf_lib.system.errors import UserError
 FIGURE = "distillation_loss"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Distillation:
     """Minimizes `a * CE(labels) + (1 - a) * T^2 * CE(teacher / T, student / T)`.
 
@@ -95,8 +95,8 @@ class Teacher:
     def _by_token(self, teacher: Transformer, student: Transformer, batch: Batch) -> Loss:
         with scope(TEACHER):
             taught = teacher.loss(batch).logits
-        loss = replace(student, loss_chunks=1).loss(batch, taught.graph.random)
-        soft = ops.select(loss.scored, self._soft(loss.logits, taught, student.classes), 0)
+        loss = student.loss(batch, taught.graph.random, chunked=False)
+        soft = ops.select(loss.scored, self._soft(loss.logits, taught, student.class_count), 0)
         soft = mtf.reduce_sum(soft) / divisor(loss.tokens)
         # The layers' own losses are in the objective, and keep their whole weight.
         objective = self._mixed(loss.objective, mtf.add_n([soft, *loss.report.losses.values()]))

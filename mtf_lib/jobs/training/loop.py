@@ -4,7 +4,7 @@ import itertools
 import math
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 from tqdm import tqdm
@@ -43,6 +43,7 @@ class Training:
     """
 
     steps: int = 1000
+    _: KW_ONLY
     log_every: int = 10
     eval_every: int = 500
     save_every: int = 500

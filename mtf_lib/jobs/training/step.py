@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops, stacking
@@ -36,6 +36,7 @@ class Update:
 
     optimizer: Optimizer = Adafactor()
     schedule: Schedule = Schedule()
+    _: KW_ONLY
     clip_norm: float | None = None
     skip: SkipSteps | None = None
     frozen: str | Sequence[str] = ()

@@ -1,13 +1,12 @@
 """Attention to means of consecutive tokens."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.attention.heads import Heads
 from mtf_lib.layers.context import Context, Output, State, Tokens, as_memory
 from mtf_lib.system.checks import check_count
-from mtf_lib.system.errors import UserError
 
 MAX_FACTOR = 256
 
@@ -22,13 +21,11 @@ class CompressedAttention(Heads):
 
     _: KW_ONLY
     factor: int = 4
-    extra_logit: bool = True
+    extra_logit: bool = field(default=True, init=False)  # The first tokens see no pool.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("CompressedAttention.factor", self.factor, most=MAX_FACTOR)
-        if not self.extra_logit:
-            raise UserError("CompressedAttention needs extra_logit: its first tokens see no pool.")
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         kv, memory, state = self._step(x, context, state) if state else self._rows(x, context)

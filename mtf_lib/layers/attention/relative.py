@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class RelativePositions:
 
     num_buckets: int = 32
     max_distance: int = 128
+    _: KW_ONLY
     shared: bool = True
 
     def __post_init__(self) -> None:

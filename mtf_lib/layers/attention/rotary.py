@@ -1,7 +1,7 @@
 """Rotary positions (Su et al., 2021), pairing feature i with feature i + d_kv / 2."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Rotary:
     """
 
     base: float = 10_000.0
+    _: KW_ONLY
     stretch: float = 1.0
     stretch_between: tuple[float, float] | None = None
 

@@ -8,7 +8,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routers.top_n import TopN
+from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routing import Request, Router, Routing
 from mtf_lib.system.checks import check_count, check_number, check_part
 from mtf_lib.system.errors import UserError
@@ -28,15 +28,15 @@ class TwoLevel(Router):
     """
 
     num_clusters: int = 4
-    outer: TopN = TopN()
+    outer: TopK = TopK()
     inner_capacity_factor: float = 1.0
 
     def __post_init__(self) -> None:
         check_count("TwoLevel.num_clusters", self.num_clusters, least=2)
         check_part("TwoLevel.outer", self.outer, "wanted")
         check_number("TwoLevel.inner_capacity_factor", self.inner_capacity_factor, positive=True)
-        if self.outer.n != 2:
-            raise UserError(f"TwoLevel.outer must choose 2 clusters, not {self.outer.n}.")
+        if self.outer.k != 2:
+            raise UserError(f"TwoLevel.outer must choose 2 clusters, not {self.outer.k}.")
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
         if count % self.num_clusters or count < 2 * self.num_clusters:

@@ -8,7 +8,7 @@ from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, name_of, untrained, weight
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routers.top_n import MAX_CHOICES
+from mtf_lib.moe.routers.top_k import MAX_CHOICES
 from mtf_lib.moe.routing import Request, Router, Routing, choices_dimension
 from mtf_lib.system.checks import check_count, check_number
 
@@ -19,20 +19,20 @@ class VQ(Router):
 
     Attributes:
         k: Above 1, the token is projected to this many vectors, and each chooses.
-        loss: The weight of codebook error + `commitment` * commitment error + scale loss.
+        quantization_loss: Weighs codebook error + `commitment` * commitment error + scale loss.
         average_decay: If set, centroids are moving averages, and there is no codebook error.
         add_centroid: Add the chosen centroids to the layer's output.
     """
 
     k: int = 1
-    loss: float = 0.01
+    quantization_loss: float = 0.01
     commitment: float = 0.25
     average_decay: float | None = None
     add_centroid: bool = False
 
     def __post_init__(self) -> None:
         check_count("VQ.k", self.k, most=MAX_CHOICES)
-        check_number("VQ.loss", self.loss)
+        check_number("VQ.quantization_loss", self.quantization_loss)
         check_number("VQ.commitment", self.commitment)
         check_number("VQ.average_decay", self.average_decay or 0, below=1)
 
@@ -86,7 +86,7 @@ class VQ(Router):
             slots.rank_by_rank(expert, real, experts.size, request.capacity),
             request.capacity,
             mtf.reduce_mean(mtf.softmax(closeness, experts), reduced_dim=choices),
-            {name: term * self.loss for name, term in terms.items()},
+            {name: term * self.quantization_loss for name, term in terms.items()},
             updates,
             addend if self.add_centroid else None,
         )

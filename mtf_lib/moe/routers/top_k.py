@@ -14,32 +14,32 @@ MAX_CHOICES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopN(ScoredRouter):
-    """Each token goes to its `n` best experts, with gates that add up to 1 if `n` is above 1.
+class TopK(ScoredRouter):
+    """Each token goes to its `k` best experts, with gates that add up to 1 if `k` is above 1.
 
     Attributes:
         policy: Which choices after the first are made: 'all', 'none', those with a gate above
             the 'threshold', or at 'random' with probability gate / threshold. Outside training,
             'random' makes them all.
-        second_place_loss: Add half of the balance loss of the second choices.
+        balance_second_choices: Add half of their balance loss, as `second_place_loss`.
         in_token_order: By default all first choices queue before any second, so a later token
             can take the slot of an earlier one's second choice. This rules that out.
     """
 
-    n: int = 2
+    k: int = 2
     policy: str = "random"
     threshold: float = 0.2
-    second_place_loss: bool = False
+    balance_second_choices: bool = False
     in_token_order: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("TopN.n", self.n, most=MAX_CHOICES)
-        check_choice("TopN.policy", self.policy, ["all", "none", "threshold", "random"])
-        check_number("TopN.threshold", self.threshold)
+        check_count("TopK.k", self.k, most=MAX_CHOICES)
+        check_choice("TopK.policy", self.policy, ["all", "none", "threshold", "random"])
+        check_number("TopK.threshold", self.threshold)
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
-        self.check_choices("n", self.n, count)
+        self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
     def wanted(self, gate: mtf.Tensor, request: Request) -> mtf.Tensor:
@@ -51,10 +51,10 @@ class TopN(ScoredRouter):
         return mtf.greater(gate, least)
 
     def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
-        ranking = self.rank(x, request, self.n)
+        ranking = self.rank(x, request, self.k)
         expert, probabilities, losses = ranking.expert, ranking.probabilities, ranking.losses
-        gate = balance.normalized(ranking.score) if self.n > 1 else ranking.score
-        if self.second_place_loss and self.n > 1:
+        gate = balance.normalized(ranking.score) if self.k > 1 else ranking.score
+        if self.balance_second_choices and self.k > 1:
             rest = probabilities * (1 - slots.indicator(slots.nth(expert, 0), request.experts))
             loss = balance.balance_loss(
                 balance.normalized(rest), slots.nth(expert, 1), request.real, request.group
