@@ -95,7 +95,7 @@ def _attempt(launch: _Launch, is_restart: bool) -> tuple[int, bool]:
 def run(options: Namespace) -> int:
     check_count("--max_restarts", options.max_restarts, least=0)
     job = build_parser().parse_args(options.job)
-    if not hasattr(job, "model_dir"):
+    if not hasattr(job, "coordinator"):
         raise UserError(f"`mtf {job.command}` runs in one process, so it is not launched.")
     launch = {"local": _local, "tpu": _tpu}[options.target](options, job)
     if options.dry_run:
