@@ -188,11 +188,12 @@ class _Extended(Vocabulary):
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
+        used = [token for token in ids if token < self.usable]
         return "".join(
             self._plain.decode(list(run))
             if is_plain
             else "".join(sentinel_name(self.usable - 1 - i) for i in run)
-            for is_plain, run in itertools.groupby(ids, lambda token: token < self._plain.size)
+            for is_plain, run in itertools.groupby(used, lambda token: token < self._plain.size)
         )
 
 
