@@ -108,7 +108,7 @@ def _eval(add: Add) -> None:
 
 def _sample(add: Add) -> None:
     add("--prompt", action="append", metavar="TEXT", help="may be repeated (default: none)")
-    add("--input", metavar="FILE", help="prompts, one a line; for a model of arrays, an .npz")
+    add("--input", metavar="FILE", help="prompts, one a line or record; or for arrays, an .npz")
     add("--output", metavar="FILE", help="(default: standard output); for images, a folder")
     add("--num_images", **_COUNT, help="for an ImageTransformer (default: 16)")
     add("--label", **_NAMES, help="the classes of those images, in turn (default: all)")
@@ -176,7 +176,7 @@ def _average(add: Add) -> None:
     add("--model_dir", required=True, metavar="DIR", help="the run's folder, local or gs://")
     add("--output", required=True, metavar="DIR", help="the new run's folder")
     add("--last", **_COUNT, help="the last N checkpoints (default: 8, or all that there are)")
-    add("--steps", **_COUNT, nargs="+", help="or those of these steps")
+    add("--checkpoints", **_COUNT, nargs="+", help="or those of these steps")
 
 
 def _presets(add: Add) -> None:

@@ -7,6 +7,7 @@ from contextlib import closing
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.cli.common import configure, started_runner, trained_run
+from mtf_lib.data.readers.formats import holds_records
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.metrics_log import MetricsLog, as_json
@@ -70,6 +71,12 @@ def _of_a_run(options: Namespace) -> None:
 
 
 def run(options: Namespace) -> None:
+    for path in filter(None, (options.input, options.translation, options.reference)):
+        if holds_records(path):
+            raise UserError(
+                f"{path} is named as a table or as JSON, but mtf bleu reads plain text, one "
+                "sentence a line. For the BLEU of pairs, see mtf eval."
+            )
     if options.translation and not (options.model_dir or options.input):
         if options.checkpoint or options.beam_size > 1 or options.max_new_tokens is not None:
             raise UserError("--translation is only scored, so it takes no setting of decoding.")

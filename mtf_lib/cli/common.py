@@ -1,9 +1,10 @@
 """What every command that runs a model does first."""
 
 import dataclasses
+import gzip
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates
@@ -63,12 +64,22 @@ def started_runner(
         yield runner
 
 
-def write_file(path: str, content: str) -> None:
+@contextmanager
+def _writing(path: str) -> Iterator[Callable[[str], Any]]:
     try:
-        with files.gfile.GFile(files.absolute(path), "w") as file:
-            file.write(content)
+        with ExitStack() as stack:
+            file = stack.enter_context(files.gfile.GFile(files.absolute(path), "wb"))
+            file.write(b"")  # Opens it, so that a bad path is reported before the work.
+            if path.lower().endswith(".gz"):
+                file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
+            yield lambda text: file.write(text.encode())
     except files.STORAGE_ERRORS as error:
         raise UserError(f"Cannot write {path}: {files.reason(error)}.") from error
+
+
+def write_file(path: str, content: str) -> None:
+    with _writing(path) as write:
+        write(content)
 
 
 @contextmanager
@@ -81,9 +92,5 @@ def results_file(options: Namespace, runner: Runner) -> Iterator[Callable[[str],
     elif files.absolute(options.output) in map(files.absolute, as_list("--input", options.input)):
         raise UserError(f"--output would overwrite {options.output}.")
     else:
-        try:
-            with files.gfile.GFile(files.absolute(options.output), "w") as file:
-                file.write("")  # Opens it, so that a bad path is reported before the work.
-                yield lambda line: file.write(line + "\n")
-        except files.STORAGE_ERRORS as error:
-            raise UserError(f"Cannot write {options.output}: {files.reason(error)}.") from error
+        with _writing(options.output) as write:
+            yield lambda line: write(line + "\n")

@@ -5,11 +5,11 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from mtf_lib.cli.common import configure, results_file, started_runner, trained_run
 from mtf_lib.cli.sample_arrays import predict, sample_images
-from mtf_lib.data.readers.formats import holds_records
+from mtf_lib.data.readers.formats import holds_records, prompts_in
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.restoring import agreed_candidates, restore_first
 from mtf_lib.jobs.sampling.requests import Generation, Request
@@ -24,21 +24,7 @@ from mtf_lib.system.progress import log
 _TYPED_LENGTH = 128
 
 
-def _read_prompts(path: str, report: bool) -> Iterator[str]:
-    blank = lines = 0
-    for _, line in text_files.read_lines(path):
-        lines += 1
-        if line.strip():
-            yield line
-        else:
-            blank += 1
-    if blank == lines:
-        raise UserError(f"{path} is empty: it holds no prompt.")
-    if blank and report:
-        log.warning("Left out %d blank line(s) of %s.", blank, path)
-
-
-def _prompts(options: Namespace) -> tuple[Iterable[str], int | None]:
+def _prompts(options: Namespace, fields: Sequence[str] = ()) -> tuple[Iterable[str], int | None]:
     """And how many there are. A file is checked before any work; a pipe can be read only once."""
     if sum(map(bool, (options.prompt, options.input, options.interactive))) > 1:
         raise UserError("Give only one of --prompt, --input and --interactive.")
@@ -47,11 +33,11 @@ def _prompts(options: Namespace) -> tuple[Iterable[str], int | None]:
             text_files.check_text("--prompt", prompt, number)
         return options.prompt or [""], None
     path = files.absolute(options.input)
-    if holds_records(path):
-        log.warning("Each whole line of %s is a prompt. To decode pairs, see mtf eval.", path)
     if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
-        return _read_prompts(path, True), None
-    return _read_prompts(path, False), sum(1 for _ in _read_prompts(path, True))
+        if holds_records(path):
+            raise UserError(f"{path} is not a regular file. Save it to one first.")
+        return prompts_in(path), None
+    return prompts_in(path, fields, report=False), sum(1 for _ in prompts_in(path, fields))
 
 
 def _typed(sampler: SteadySampler, seed: int) -> Iterator[Request]:
@@ -102,7 +88,7 @@ def run(options: Namespace) -> None:
         raise UserError("--label and --num_images are for an ImageTransformer.")
     if isinstance(model, Model):
         return predict(options, config, model, generation)
-    prompts, total = _prompts(options)
+    prompts, total = _prompts(options, config.data.listed("fields"))
     with started_runner(options, config) as runner:
         generation = generation.for_model(model, config.data.truncate)
         if options.interactive:

@@ -120,6 +120,8 @@ def opened_npz(path: str) -> Iterator[Mapping[str, np.ndarray]]:
             yield archive
     except UserError:
         raise
+    except MemoryError:
+        raise UserError(f"The arrays of {path} do not fit in memory.") from None
     except (*files.STORAGE_ERRORS, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {files.reason(error)}.") from error
 

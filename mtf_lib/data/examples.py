@@ -21,10 +21,12 @@ class Pair:
 Example = Document | Pair
 Preprocessor = Callable[[dict[str, Any]], Any]
 
-INPUT_NAMES = ("inputs", "input", "source", "src", "prompt", "question", "text", "sentence")
+INPUT_NAMES = ("inputs", "input", "prompt", "question", "text", "sentence", "source", "src")
 TARGET_NAMES = ("targets", "target", "tgt", "output", "completion", "answer", "summary", "label")
+# A 'source' often says where a record came from, so it only comes early beside a 'target'.
+_PAIRS = (("inputs", "input", "source", "src"), TARGET_NAMES[:3]), (INPUT_NAMES, TARGET_NAMES)
 # A corpus of documents often has a label or a source beside its text, so 'text' wins over those.
-_USUAL = (INPUT_NAMES[:2], TARGET_NAMES[:2]), (["text"],), (INPUT_NAMES, TARGET_NAMES)
+_USUAL = (INPUT_NAMES[:2], TARGET_NAMES[:2]), (["text"],), *_PAIRS
 _EXPECTED = "one field 'text', or 'inputs' and 'targets'"
 
 
@@ -38,14 +40,28 @@ def _matching(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     return None
 
 
-def chosen_fields(names: Iterable[str], fields: Sequence[str] = ()) -> list[str] | None:
-    """Which of `names` hold a document, or a pair. With no `fields`, the usual names do."""
+def _first_set(names: Iterable[str], sets: Iterable[Sequence[Sequence[str]]]) -> list[str] | None:
     names = list(names)
-    for wanted in [[[name] for name in fields]] if fields else _USUAL:
+    for wanted in sets:
         found = [_matching(names, choices) for choices in wanted]
         if None not in found:
             return list(filter(None, found))
     return None
+
+
+def chosen_fields(names: Iterable[str], fields: Sequence[str] = ()) -> list[str] | None:
+    """Which of `names` hold a document, or a pair. With no `fields`, the usual names do."""
+    return _first_set(names, [[[name] for name in fields]] if fields else _USUAL)
+
+
+def pair_fields(names: Iterable[str]) -> list[str] | None:
+    return _first_set(names, _PAIRS)
+
+
+def prompt_field(names: Iterable[str], fields: Sequence[str] = ()) -> list[str] | None:
+    """The first of `fields`, or else what would be the input of a pair."""
+    found = _first_set(names, [[fields[:1]], *_PAIRS, [INPUT_NAMES]])
+    return found and found[:1]
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,15 @@ class Record:
         if len(names) == 1:
             return [self._text(names[0], False)]
         return Pair(self._text(names[0], False), self._text(names[1], True), self.where)
+
+    def prompt(self, fields: Sequence[str] = ()) -> str:
+        names = prompt_field(self.values, fields)
+        if names is None:
+            raise UserError(
+                f"{self.where}: expected a field 'input', 'prompt' or 'text', but the fields are "
+                f"{list(self.values)[:20]}."
+            )
+        return self._text(names[0], False)
 
     def preprocessed(self, preprocessor: Preprocessor) -> Iterator[Example]:
         try:

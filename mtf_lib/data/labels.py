@@ -29,9 +29,8 @@ class Labels:
 
     def _class(self, name: str, where: str) -> int:
         if name not in self._classes:
-            raise UserError(
-                f"{where}: '{name[:80]}' is not among Encoder.classes.{suggest(name, self._classes)}"
-            )
+            advice = suggest(name, self._classes)
+            raise UserError(f"{where}: '{name[:80]}' is not among Encoder.classes.{advice}")
         return self._classes[name]
 
     def aligned(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:

@@ -27,6 +27,10 @@ def is_remote(path: str) -> bool:
 
 def absolute(path: str) -> str:
     """A path that the user gave, in a form that holds from any folder."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The path {os.fsencode(path)!r} is not UTF-8. Rename it.") from None
     if not is_remote(path):
         return os.path.abspath(os.path.expanduser(path))
     allow_cloud()

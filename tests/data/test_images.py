@@ -30,7 +30,7 @@ def test_folders_as_people_keep_them(tmp_path, caplog):
     (folder / "bee/01.png").rename(folder / "bee/summer/IMG 1.PNG")
     Image.open(folder / "ant/00.png").save(folder / "ant/00.Tiff")
     (folder / "ant/00.png").unlink()
-    for name in "Thumbs.db", ".DS_Store", "._03.png":
+    for name in "notes.txt", "Thumbs.db", ".DS_Store", "._03.png":
         (folder / "ant" / name).write_bytes(b"\0")
     assert contents(rows_of(folder)) == contents(rows_of(f"{folder}/")) == EXPECTED
     assert "Left out 1 file(s)" in caplog.text

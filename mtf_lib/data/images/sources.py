@@ -1,7 +1,10 @@
 """What `--data` names for a model of images: folders of image files, `.npz` files, or TFDS."""
 
+import gzip
 import hashlib
 import os
+import unicodedata
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +18,13 @@ from mtf_lib.data.images.pictures import SUFFIXES, decoded, from_array
 from mtf_lib.data.images.records import RecordIndex
 from mtf_lib.data.readers import generated, tfds
 from mtf_lib.data.readers.sources import absolute_pattern, paths_of
-from mtf_lib.system import files
+from mtf_lib.system import files, text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 # A class's name, its number, or none.
 Label = str | int | None
+MAX_FILE_BYTES = 2**29
 _LISTED = 3
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
@@ -122,6 +126,20 @@ def _doubt_about(pattern: str, inner: Sequence[str]) -> str:
     return ""
 
 
+def _content(path: str) -> bytes:
+    blocks, size = [], 0
+    try:
+        with text_files.open_bytes(path) as file:
+            while block := file.read(2**18):
+                blocks.append(block)
+                if (size := size + len(block)) > MAX_FILE_BYTES:
+                    raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+    # Trying again would not mend these.
+    except (FileNotFoundError, PermissionError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read the image {path}: {files.reason(error)}.") from error
+    return b"".join(blocks)
+
+
 def _of_files(pattern: str, paths: Sequence[str]) -> ImageSet:
     """A file's class is its folder within the one that was named, or else the one that it is in."""
     root = absolute_pattern(pattern) + "/"
@@ -130,10 +148,12 @@ def _of_files(pattern: str, paths: Sequence[str]) -> ImageSet:
         name.split("/")[0] if name != path and "/" in name else path.split("/")[-2]
         for name, path in zip(inner, paths, strict=True)
     ]
+    # macOS stores an accent apart from its letter, and a keyboard does not.
+    labels = [unicodedata.normalize("NFC", label) for label in labels]
 
     def read(number: int) -> tuple[Image.Image, Label]:
         path = paths[number]
-        content = files.retrying(f"read {path}", lambda: files.read_bytes(path))
+        content = files.retrying(f"read {path}", lambda: _content(path))
         return decoded(content, path), labels[number]
 
     identity = hashlib.sha256(os.fsencode(repr([*map(os.path.basename, paths), *labels])))
@@ -164,8 +184,8 @@ def _sets(pattern: str, split: str, report: bool) -> list[ImageSet]:
     if pattern.startswith(generated.PREFIX):
         raise UserError(f"{pattern} is text, and this model reads images.")
     paths, found = paths_of(pattern), []
-    pictures = [path for path in paths if path.lower().endswith(SUFFIXES)]
-    others = [path for path in paths if not path.lower().endswith((*SUFFIXES, ".npz"))]
+    pictures = [path for path in paths if text_files.suffix(path) in SUFFIXES]
+    others = sorted({path for path in paths if not path.lower().endswith(".npz")} - set(pictures))
     for path in (path for path in paths if path.lower().endswith(".npz")):
         with opened_npz(path) as archive:
             found.append(of_arrays(archive, path, split))

@@ -1,8 +1,10 @@
 """What `--data` names: files, globs, folders, TFDS data sets, made-up pairs, or built-in text."""
 
+import functools
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +14,10 @@ from mtf_lib.data.readers.formats import examples_in, records_in
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
+
+MAX_FOLDER_DEPTH = 64
+# What Windows, macOS and Office leave in a folder.
+_CLUTTER = re.compile(r"__MACOSX|(eh)?thumbs\.db|desktop\.ini|Icon\r|~\$.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -66,26 +72,64 @@ def built_in_source() -> Source:
     return Source("the built-in text", hashlib.sha256(text.encode()).hexdigest(), lambda: [[text]])
 
 
-def _files_under(path: str) -> Iterator[str]:
-    if not files.gfile.isdir(path):
-        yield path
-        return
-    for name in sorted(name.rstrip("/") for name in files.gfile.listdir(path)):
-        if not name.startswith("."):
-            yield from _files_under(f"{path}/{name}")
+class _Walk:
+    """Lists the files under a path, by name, and keeps count of the clutter."""
+
+    def __init__(self) -> None:
+        self.clutter: set[str] = set()
+
+    def keeps(self, path: str) -> bool:
+        if is_clutter := _CLUTTER.fullmatch(os.path.basename(path.rstrip("/"))):
+            self.clutter.add(path)
+        return not is_clutter
+
+    def files_under(self, path: str, seen: dict[str, str], depth: int = 0) -> Iterator[str]:
+        """`seen` has the path by which each folder was reached."""
+        if not files.gfile.isdir(path):
+            yield path
+            return
+        if depth > MAX_FOLDER_DEPTH:
+            raise UserError(f"{path} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders.")
+        real = path if files.is_remote(path) else os.path.realpath(path)
+        if seen.setdefault(real, path) != path:
+            raise UserError(
+                f"{path} and {seen[real]} are the same folder, so its files would be read again. "
+                "Remove the link."
+            )
+        try:
+            names = sorted(name.rstrip("/") for name in files.gfile.listdir(path))
+        except UnicodeError as error:
+            raise UserError(f"{path} holds a name that is not UTF-8. Rename it.") from error
+        for name in names:
+            if not name.startswith(".") and self.keeps(f"{path}/{name}"):
+                yield from self.files_under(f"{path}/{name}", seen, depth + 1)
+
+
+def _globbed(pattern: str) -> list[str]:
+    if files.is_remote(pattern):
+        return files.gfile.glob(pattern)
+    if start := re.match(r"(.*?/)\*\*(/|$)", pattern):
+        # Python's glob would follow a circle of links, or any depth, for as long as it could.
+        for folder in glob.glob(start[1]):
+            for _ in _Walk().files_under(os.path.normpath(folder), {}):
+                pass
+    return list(map(files.absolute, glob.glob(pattern, recursive=True)))
+
+
+@functools.cache  # Data is listed several times.
+def _report_clutter(pattern: str, count: int, first: str) -> None:
+    log.info("Left out %d system file(s) of %s, such as %s", count, pattern, first)
 
 
 def _matches(pattern: str) -> list[str]:
-    if files.gfile.exists(pattern):
-        found = [pattern]
-    elif files.is_remote(pattern):
-        found = files.gfile.glob(pattern)
-    else:
-        found = glob.glob(pattern, recursive=True)
-    paths = list(dict.fromkeys(path for match in sorted(found) for path in _files_under(match)))
+    walk = _Walk()
+    found = [pattern] if files.gfile.exists(pattern) else [*filter(walk.keeps, _globbed(pattern))]
+    paths = list(dict.fromkeys(x for match in sorted(found) for x in walk.files_under(match, {})))
     if not paths:
         problem = "holds no file" if found else "does not exist, and matches no file"
         raise UserError(f"The data {pattern} {problem}.")
+    if walk.clutter:
+        _report_clutter(pattern, len(walk.clutter), min(walk.clutter))
     return paths
 
 
