@@ -26,6 +26,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except (UserError, JobError) as error:
         log.error("Error: %s", error)
         return BAD_INPUT if isinstance(error, UserError) else FAILED
+    except MemoryError:
+        log.error("Error: This does not fit in memory. Lower batch_size or sequence_length.")
+        return BAD_INPUT
     except Interrupted as stop:
         log.info("%s", stop)
         return SIGNALLED + stop.signal_number

@@ -82,11 +82,11 @@ def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str])
     """Weights keep their shapes under many settings, such as `activation`, that change results."""
     now = parsing.bound_texts()
     changed = [name for name, x in saved.items() if now.get(name, x) != x]
-    if "Encoder.labels" in changed:
+    if "Encoder.classes" in changed:
         log.warning(
-            "Encoder.labels was %s in %s, and each label's weights are found by its place. To "
+            "Encoder.classes was %s in %s, and each label's weights are found by its place. To "
             "start them afresh, give --init_from and Training.reinitialize=['labels*'].",
-            *(saved["Encoder.labels"], base),
+            *(saved["Encoder.classes"], base),
         )
     if by_files := [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]:
         listed = (
@@ -153,6 +153,7 @@ class Configuration:
         named = {binding.split("=")[0].strip() for binding in bindings}
         for name in parsing.unused_macros(saved.keys() - named) & named:
             log.warning("This model does not use the gin macro '%s'.", name)
+        parsing.check_references()
         parsing.warn_of_scoped(named)
         if base:
             _report_changes(base, saved, {*named, *given})

@@ -1,14 +1,16 @@
 """Reading gin files and bindings, and turning gin's complaints into messages."""
 
 import dataclasses
+import graphlib
 import importlib
+import io
 import os
 import re
 import sys
+import tokenize
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tokenize import TokenError
 
 import gin
 
@@ -19,12 +21,19 @@ from mtf_lib.system.errors import UserError, suggest
 from mtf_lib.system.progress import log
 
 MAX_INCLUDE_DEPTH = 32
+# These two count a file each time that it is included.
+MAX_INCLUDES = 1000
+MAX_CHARACTERS = 2**26
+MAX_VALUE_DEPTH = 32
+MAX_REFERENCES = 2**16
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
 _BINDING = re.compile(r"^([\w/.]+) = (.*(?:\n .*)*)", re.MULTILINE)
-_INCLUDE = re.compile(r"""include\s+(['"])(.+?)\1\s*(#.*)?""")
+_INCLUDE = re.compile(r"""^[ \t]*include[ \t]*(['"])([^\n]+?)\1[ \t]*(#.*)?$""", re.MULTILINE)
+_NOT_CODE = re.compile(r"""'[^'\\\n]*(?:\\.[^'\\\n]*)*'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|#.*""")
+_UNREADABLE = SyntaxError, tokenize.TokenError
 
 
 def search_current_folder() -> None:
@@ -51,10 +60,43 @@ def _advice(message: str) -> str:
     return ""
 
 
-def _parse(text: str, where: str, numbered: bool = True) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Piece:
+    """Gin text without includes. `first_line` is None if it is not from a file."""
+
+    text: str
+    where: str
+    first_line: int | None
+
+    def place(self, line: int | None) -> str:
+        if not (self.first_line and line):
+            return self.where
+        return f"{self.where}, line {self.first_line + line - 1}"
+
+
+def _check_tokens(piece: _Piece) -> None:
+    """Gin would recurse into any depth, and follow an include that `_INCLUDE` has missed."""
+    depth, previous = 0, ""
+    with suppress(*_UNREADABLE):  # Gin names those.
+        for token in tokenize.generate_tokens(io.StringIO(piece.text).readline):
+            if token.type == tokenize.OP:
+                depth += (token.string in "([{") - (token.string in ")]}")
+            if depth > MAX_VALUE_DEPTH:
+                raise UserError(
+                    f"{piece.place(token.start[0])}: this value is nested too deeply. The limit "
+                    f"is {MAX_VALUE_DEPTH}."
+                )
+            if previous == "include" and token.type == tokenize.STRING:
+                place = piece.place(token.start[0])
+                raise UserError(f"{place}: write include 'FILE' on a line of its own.")
+            previous = token.string
+
+
+def _parse(piece: _Piece) -> None:
+    _check_tokens(piece)
     try:
-        gin.parse_config(text)
-    except (SyntaxError, TokenError, ValueError, ImportError, RecursionError, TypeError) as error:
+        gin.parse_config(piece.text)
+    except (*_UNREADABLE, ValueError, ImportError, RecursionError, TypeError) as error:
         if isinstance(error, SyntaxError):
             line = error.lineno
             cause = f"gin cannot read this ({error.msg.splitlines()[0].rstrip('.')})"
@@ -63,12 +105,7 @@ def _parse(text: str, where: str, numbered: bool = True) -> None:
             match = re.search(r"line (\d+)", str(error))
             line = int(match[1]) if match else None
             cause, advice = str(error).splitlines()[0].rstrip("."), _advice(str(error))
-        place = f"{where}, line {line}" if numbered and line else where
-        raise UserError(f"{place}: {cause}.{advice}") from error
-
-
-def parse_binding(binding: str) -> None:
-    _parse(binding.strip(), f"--gin_param {binding!r}", numbered=False)
+        raise UserError(f"{piece.place(line)}: {cause}.{advice}") from error
 
 
 def _find(name: str, beside: str | None) -> str:
@@ -82,26 +119,53 @@ def _find(name: str, beside: str | None) -> str:
     raise UserError(f"The gin file {name}{origin} does not exist.{suggest(name, shipped)}")
 
 
-def parse_file(name: str, including: tuple[str, ...] = ()) -> None:
-    """Looks beside the including file, then in the current folder, then among the shipped files.
+class _Includes:
+    """Follows includes, all of them before any parsing, so that too many are refused at once.
 
-    Gin's own reader would trip over a byte order mark, so includes are followed here.
+    Gin's own reader would trip over a byte order mark, and has no limits.
     """
-    path = _find(name, including[-1] if including else None)
-    if path in including or len(including) >= MAX_INCLUDE_DEPTH:
-        raise UserError(
-            f"Gin files include each other in a circle, or over {MAX_INCLUDE_DEPTH} deep: "
-            f"{' -> '.join([*including, path])}."
-        )
-    lines: list[str] = []
-    for number, line in text_files.read_lines(path):
-        if match := _INCLUDE.fullmatch(line.strip()):
-            _parse("\n".join(lines), path)
-            parse_file(match[2], (*including, path))
-            lines = [""] * number  # Keeps the line numbers of what follows.
-        else:
-            lines.append(line)
-    _parse("\n".join(lines), path)
+
+    def __init__(self) -> None:
+        self._count = self._characters = 0
+
+    def of_file(self, name: str, including: tuple[str, ...] = ()) -> Iterator[_Piece]:
+        path = _find(name, including[-1] if including else None)
+        chain = (*including, path)
+        if path in including or len(including) > MAX_INCLUDE_DEPTH:
+            raise UserError(
+                f"Gin files include each other in a circle, or over {MAX_INCLUDE_DEPTH} deep: "
+                f"{' -> '.join(chain)}."
+            )
+        text = text_files.read_text(path, MAX_CHARACTERS)
+        self._count += bool(including)
+        self._characters += len(text)
+        if self._count > MAX_INCLUDES or self._characters > MAX_CHARACTERS:
+            raise UserError(
+                f"{chain[0]} includes more than the limit of {MAX_INCLUDES:,} files or "
+                f"{MAX_CHARACTERS:,} characters, where a file counts each time."
+            )
+        yield from self.of_text(_Piece(text, path, 1), chain)
+
+    def of_text(self, whole: _Piece, including: tuple[str, ...] = ()) -> Iterator[_Piece]:
+        start, line = 0, whole.first_line
+        for match in _INCLUDE.finditer(whole.text):
+            before = whole.text[start : match.start()]
+            yield _Piece(before, whole.where, line)
+            yield from self.of_file(match[2], including)
+            start, line = match.end(), line and line + before.count("\n")
+        yield _Piece(whole.text[start:], whole.where, line)
+
+
+def parse_binding(binding: str) -> None:
+    shown = binding if len(binding) <= 200 else f"{binding[:200]}..."
+    for piece in list(_Includes().of_text(_Piece(binding.strip(), f"--gin_param {shown!r}", None))):
+        _parse(piece)
+
+
+def parse_file(name: str) -> None:
+    """Looks beside the including file, then in the current folder, then among the shipped files."""
+    for piece in list(_Includes().of_file(name)):
+        _parse(piece)
 
 
 def bound_texts() -> dict[str, str]:
@@ -123,7 +187,7 @@ def unused_macros(inherited: Collection[str] = ()) -> set[str]:
     What is `inherited` from a saved run may have lost its use, and is no mistake.
     """
     text, bound = gin.config_str(), set(bound_texts())
-    code = re.sub(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|#.*""", "", text)
+    code = _NOT_CODE.sub("", text)
     defined, used = (
         {name for name in bound if "." not in name},
         set(re.findall(r"%([\w/.]+)", code)),
@@ -143,6 +207,25 @@ def unused_macros(inherited: Collection[str] = ()) -> set[str]:
                 f"@{scope}/... opens its scope.{suggest(scope, scopes)}"
             )
     return defined - used
+
+
+def check_references() -> None:
+    """Gin works a reference out anew at each use, so a few lines could take for ever."""
+    uses: dict[str, list[str]] = {}
+    for name, text in bound_texts().items():
+        found = re.findall(r"%([\w/.]+)|@([\w/.]+)\(", _NOT_CODE.sub("", text))
+        uses.setdefault(name.rpartition(".")[0] or name, []).extend(map("".join, found))
+    counts: dict[str, int] = {}
+    depths: dict[str, int] = {}
+    with suppress(graphlib.CycleError):  # A scope may break a circle. If not, `configuring` tells.
+        for name in graphlib.TopologicalSorter(uses).static_order():
+            counts[name] = sum(1 + counts[used] for used in uses.get(name, ()))
+            depths[name] = max((1 + depths[used] for used in uses.get(name, ())), default=0)
+            if counts[name] > MAX_REFERENCES or depths[name] > MAX_VALUE_DEPTH:
+                raise UserError(
+                    f"The gin value of '{name}' leads to more than the limit of "
+                    f"{MAX_REFERENCES:,} macros and references, or {MAX_VALUE_DEPTH} in a chain."
+                )
 
 
 def warn_of_scoped(given: Collection[str]) -> None:
@@ -168,6 +251,8 @@ def configuring() -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise UserError("The gin bindings refer to each other in a circle.") from None
+        raise UserError(
+            "The gin bindings refer to each other in a circle, or too deeply."
+        ) from None
     except (ValueError, TypeError, RuntimeError) as error:
         raise UserError(str(error).splitlines()[0]) from error
