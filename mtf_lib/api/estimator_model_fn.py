@@ -10,10 +10,9 @@ from mtf_lib.core.step import Step
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import decoding_step
-from mtf_lib.jobs.sampling.requests import token_rules
+from mtf_lib.jobs.sampling.requests import room_for_output, token_rules
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.jobs.training.step import training_step
-from mtf_lib.models.form import Kind
 from mtf_lib.runners.choice import check_installed
 from mtf_lib.runners.estimator.emitting import Emitted, emit, first_value
 from mtf_lib.runners.estimator.estimators import use_loops_of_version_1
@@ -96,10 +95,8 @@ def estimator_model_fn(
         if mode == PREDICT:
             rows, length = features["prompts"].shape
             inputs["generated"] = tf.zeros([rows], tf.int32)
-            used = length - features["padding"]
-            if model.form.kind is Kind.SEPARATE:
-                used = tf.ones_like(used)
-            inputs["budget"] = tf.minimum(model.max_length + 1 - used, max_new_tokens)
+            room = room_for_output(model, length - features["padding"])
+            inputs["budget"] = tf.minimum(room, tf.fill([rows], max_new_tokens))
             shape = GenerationShape(rows, length, max_new_tokens)
             return decoding_step(model, placement, shape, sampling, token_rules(vocabulary)), inputs
         rows, target_length = features["targets"].shape

@@ -19,6 +19,8 @@ from mtf_lib.system.progress import log
 
 def _open(options: Namespace) -> Foreign:
     name, path = options.origin, files.absolute(options.origin)
+    if options.revision and (files.gfile.exists(path) or checkpoint_prefix(path)):
+        raise UserError(f"{name} is not on the hub, so it takes no --revision.")
     if not files.is_remote(path) and Path(path, CONFIG).exists():
         return open_hugging_face(Path(path), name, options.vocab, options.extra_ids)
     if prefix := checkpoint_prefix(path):

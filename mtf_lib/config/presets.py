@@ -6,7 +6,7 @@ from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.core.layout import Placement
 from mtf_lib.data.vocabulary.kinds import IdVocabulary
-from mtf_lib.jobs.steps import model_variables
+from mtf_lib.jobs.steps import model_variables, parameter_count
 from mtf_lib.layers.repetition import sketching
 
 
@@ -19,11 +19,11 @@ def describe(name: str, vocab_size: int) -> dict[str, Any]:
     config = Configuration([str(SHIPPED / "presets" / f"{name}.gin")])
     model = config.any_model(IdVocabulary(vocab_size))
     with sketching():
-        variables = model_variables(model, Placement()).values()
+        variables = model_variables(model, Placement())
     return {
         "name": name,
         "model": type(model).__name__,
-        "parameters": sum(x.shape.size for x in variables if x.trainable),
+        "parameters": parameter_count(variables),
         "batch_size": config.data.batch_size,
         "mesh": str(config.mesh),
     }

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
-from mtf_lib.checkpoint.reading import check_unused
 from mtf_lib.checkpoint.slices import Slice
-from mtf_lib.checkpoint.writing import write_stream
-from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core.layout import Placement
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.exchange.links import Links, check_links
 from mtf_lib.exchange.settings import Recipe
-from mtf_lib.jobs.steps import model_variables
-from mtf_lib.jobs.training.run_folder import RunFolder
+from mtf_lib.jobs.steps import model_variables, parameter_count
+from mtf_lib.jobs.training.run_folder import write_run
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar, summary
 
@@ -112,12 +109,9 @@ def import_model(foreign: Foreign, config: Configuration, model_dir: str) -> int
     ours = {name: tuple(x.shape.to_integer_list) for name, x in variables.items()}
     links = foreign.links(model)
     _check_tensors(foreign, links, ours)
-    with RunFolder(model_dir, Hosts()) as folder:
-        check_unused(model_dir)
-        folder.begin(None, foreign.vocabulary, config.text())
-        write_stream(
-            model_dir,
-            Progress(foreign.vocabulary.fingerprint, final=True),
-            _slices(foreign, links, ours),
-        )
-    return sum(x.shape.size for x in variables.values() if x.trainable)
+    progress, slices = (
+        Progress(foreign.vocabulary.fingerprint, final=True),
+        _slices(foreign, links, ours),
+    )
+    write_run(model_dir, foreign.vocabulary, config.text(), progress, slices)
+    return parameter_count(variables)

@@ -9,7 +9,7 @@ from mtf_lib.decoding.beam_search import BeamSearch
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import decoding_step
-from mtf_lib.jobs.sampling.requests import Generation, token_rules
+from mtf_lib.jobs.sampling.requests import Generation, room_for_output, token_rules
 from mtf_lib.models.form import Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl
@@ -31,7 +31,7 @@ class _Served:
         rows: int,
         length: int,
     ) -> None:
-        self._kind, self._room, self._generation = model.form.kind, model.max_length, generation
+        self._model, self._kind, self._generation = model, model.form.kind, generation
         self._pads_with_0 = (
             self._kind is not Kind.CONTINUED and vocabulary.start_id == 0 != vocabulary.eos_id
         )
@@ -47,10 +47,8 @@ class _Served:
         limits = [
             self._generation.new_tokens(self._kind, n) for n in range(self.shape.prompt_length + 1)
         ]
-        used = 1 if self._kind is Kind.SEPARATE else lengths
-        return tf.where(
-            lengths > 0, tf.minimum(tf.gather(limits, lengths), self._room + 1 - used), 0
-        )
+        room = room_for_output(self._model, lengths)
+        return tf.where(lengths > 0, tf.minimum(tf.gather(limits, lengths), room), 0)
 
     def _batch(self, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         rows, length = self.shape.rows, self.shape.prompt_length

@@ -1,7 +1,7 @@
 """One pass over a data set."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mtf_lib.core.step import Step
 from mtf_lib.data.rows import Rows
@@ -26,3 +26,15 @@ def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]
             left -= len(outputs)
             bar.update(len(outputs))
             yield outputs
+
+
+def sums_for(
+    runner: Runner, step: Step, rows: Rows, give_up: Callable[[], bool]
+) -> dict[str, float] | None:
+    """Each output, added up over every row. None if `give_up` ends it early."""
+    sums = dict.fromkeys(step.outputs, 0.0)
+    for outputs in outputs_for(runner, step, rows):
+        sums = {name: sum((float(x[name]) for x in outputs), y) for name, y in sums.items()}
+        if give_up():
+            return None
+    return sums

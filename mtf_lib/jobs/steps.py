@@ -89,3 +89,12 @@ def model_variables(model: AnyModel, placement: Placement) -> Mapping[str, Varia
         step = scoring_step(model, placement.without("length"), rows, _some_length(model))
     placement.check_names(step.graph.dimension_names)
     return step.variables
+
+
+def parameter_count(variables: Mapping[str, Variable]) -> int:
+    return sum(x.shape.size for x in variables.values() if x.trainable)
+
+
+def power_of_two(size: int) -> int:
+    """The least that holds `size`. Shapes are rounded up so that few steps are compiled."""
+    return 1 << (size - 1).bit_length()

@@ -31,6 +31,3 @@ class Embedding:
     def look_up(self, ids: mtf.Tensor) -> mtf.Tensor:
         """In float32, so that the gradients of a frequent id are added without loss."""
         return ops.take(self.table(ids.mesh), ids)
-
-    def logits(self, x: mtf.Tensor) -> mtf.Tensor:
-        return logits_of(x, self.table(x.mesh, x.dtype))

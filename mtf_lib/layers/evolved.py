@@ -9,7 +9,14 @@ from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.dense import dense
 from mtf_lib.layers.feed_forward import ACTIVATIONS
 from mtf_lib.layers.norms import LayerNorm, Norm
-from mtf_lib.system.checks import check_choice, check_count, check_number, check_part, check_switch
+from mtf_lib.system.checks import (
+    check_callable,
+    check_choice,
+    check_count,
+    check_number,
+    check_part,
+    check_switches,
+)
 from mtf_lib.system.errors import UserError
 
 MAX_WINDOW = 256
@@ -43,9 +50,9 @@ class ConvolutionBranch:
     activation: str | None = None
 
     def __post_init__(self) -> None:
+        check_switches(self)
         check_count("ConvolutionBranch.window", self.window, most=MAX_WINDOW)
         check_number("ConvolutionBranch.width", self.width, positive=True)
-        check_switch("ConvolutionBranch.separable", self.separable)
         check_choice("ConvolutionBranch.activation", self.activation or "relu", ACTIVATIONS)
 
     def outputs(self, d_model: mtf.Dimension) -> int:
@@ -114,8 +121,8 @@ class BranchedConvolutions:
 
     def __post_init__(self) -> None:
         for setting in "wide", "narrow", "merge":
-            check_part(f"BranchedConvolutions.{setting}", getattr(self, setting), "outputs")
-        check_part("BranchedConvolutions.norm", self.norm)
+            check_part(f"BranchedConvolutions.{setting}", getattr(self, setting), ConvolutionBranch)
+        check_callable("BranchedConvolutions.norm", self.norm, "x")
         check_number("BranchedConvolutions.dropout_rate", self.dropout_rate, below=1)
         if self.narrow.width > self.wide.width or self.merge.width > 1:
             raise UserError(

@@ -8,7 +8,7 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.dense import dense
-from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.system.checks import check_choice, check_count, check_number, check_switches
 
 
 def _exact_gelu(x: mtf.Tensor) -> mtf.Tensor:
@@ -42,6 +42,7 @@ class TwoLayers:
     dropout_rate: float = 0.0
 
     def __post_init__(self) -> None:
+        check_switches(self)
         name = type(self).__name__
         check_choice(f"{name}.activation", self.activation, ACTIVATIONS)
         check_number(f"{name}.dropout_rate", self.dropout_rate, below=1)

@@ -81,7 +81,7 @@ def rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
 def soft_cross_entropy(
     logits: mtf.Tensor, target_logits: mtf.Tensor, classes: int, temperature: float
 ) -> mtf.Tensor:
-    """Against the distribution of `target_logits`, which gets no gradient. Both are cooled."""
+    """Against `target_logits`, which get no gradient. Both are divided by `temperature`."""
     vocab = logits.shape[-1]
     real = mtf.less(ops.indices(logits.mesh, vocab), classes)
 

@@ -1,6 +1,5 @@
 """Residual blocks, and stacks of them."""
 
-import inspect
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,7 +10,13 @@ from mtf_lib.core.variables import scope
 from mtf_lib.layers import repetition
 from mtf_lib.layers.context import Context, Output, Report, Shared, State, Sublayer
 from mtf_lib.layers.norms import Norm, RMSNorm
-from mtf_lib.system.checks import check_count, check_number, check_part, check_switch
+from mtf_lib.system.checks import (
+    check_callable,
+    check_count,
+    check_number,
+    check_part,
+    check_switches,
+)
 from mtf_lib.system.errors import UserError
 
 MAX_LAYERS = 4096
@@ -27,7 +32,7 @@ class Features:
     report: Report
 
 
-def _check_output(name: str, output: object, x: mtf.Tensor) -> None:
+def check_output(name: str, output: object, x: mtf.Tensor) -> None:
     if not isinstance(output, Output) or not set(output.value.shape) <= set(x.shape):
         found = output.value.shape if isinstance(output, Output) else type(output).__name__
         raise UserError(f"Sublayer '{name}' must return mtf_lib.Output of {x.shape}, not {found}.")
@@ -37,12 +42,8 @@ def _branches(entry: Sublayer | Sequence[Sublayer]) -> Sequence[Sublayer]:
     return entry if isinstance(entry, list | tuple) and entry else [entry]  # type: ignore[list-item]
 
 
-def _check_sublayer(name: str, sublayer: Sublayer) -> None:
-    check_part("Block.sublayers", sublayer)
-    try:
-        inspect.signature(sublayer).bind("x", "context", "state")
-    except TypeError:
-        raise UserError(f"The sublayer '{name}' must take (x, context, state=()).") from None
+def check_sublayer(setting: str, sublayer: Sublayer) -> None:
+    check_callable(setting, sublayer, "x", "context", "state")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Block:
 
     def __post_init__(self) -> None:
         check_number("Block.dropout_rate", self.dropout_rate, below=1)
-        check_part("Block.norm", self.norm)
+        check_callable("Block.norm", self.norm, "x")
         for pair in self.sublayers:
             is_pair = isinstance(pair, tuple | list) and len(pair) == 2
             if not (is_pair and str(pair[0]).isidentifier()):
@@ -70,7 +71,7 @@ class Block:
                     f"not {pair!r}."
                 )
             for sublayer in _branches(pair[1]):
-                _check_sublayer(pair[0], sublayer)
+                check_sublayer(f"In Block.sublayers, '{pair[0]}'", sublayer)
         names = [name for name, _ in self.sublayers]
         if len(set(names)) < len(names):
             raise UserError(f"Block.sublayers needs a different name for each, not {names}.")
@@ -84,7 +85,7 @@ class Block:
                 for number, sublayer in enumerate(_branches(entry)):
                     with nullcontext() if sublayer is entry else scope(f"branch_{number}"):
                         output = sublayer(normalized, context, cache[len(states)] if cache else ())
-                        _check_output(name, output, x)
+                        check_output(name, output, x)
                         x += context.dropout(output.value, self.dropout_rate)
                     states.append(output.state)
                     report |= output.report
@@ -109,12 +110,11 @@ class Stack:
     loop: bool = False
 
     def __post_init__(self) -> None:
+        check_switches(self)
         check_count("The length of Stack.block", len(self._blocks))
         for block in self._blocks:
-            check_part("Stack.block", block, "sublayers")
+            check_part("Stack.block", block, Block)
         check_count("Stack.num_layers", self.num_layers, most=MAX_LAYERS)
-        for setting in "recompute", "loop":
-            check_switch(f"Stack.{setting}", getattr(self, setting))
 
     @property
     def _blocks(self) -> Sequence[Block]:

@@ -8,7 +8,7 @@ from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, scope, scoped_name, weight
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.stack import Cache, Features, Stack
-from mtf_lib.system.checks import check_number, check_switch
+from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
 
 _LONGEST_WAVE = 10_000.0
@@ -45,7 +45,6 @@ class UniversalStack(Stack):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_switch("UniversalStack.halting", self.halting)
         check_number("UniversalStack.threshold", self.threshold, below=1, positive=True)
         check_number("UniversalStack.ponder_loss", self.ponder_loss)
         if len(self._blocks) > 1:

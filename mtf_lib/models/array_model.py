@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf, tf
@@ -10,11 +9,16 @@ from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch, divisor
 from mtf_lib.layers.context import Report
 from mtf_lib.models.form import REAL, Feature, Form, Kind
+from mtf_lib.models.loss import Loss
 from mtf_lib.system.checks import check_choice
 from mtf_lib.system.errors import UserError
 
 _DTYPES = ("float32", "int32", "bool")
-_TAKEN = {"step", "epoch", "nats", "tokens", "examples", "learning_rate", "skipped"}
+# The logs give these names to figures of their own.
+_TAKEN = {
+    *("step", "epoch", "nats", "tokens", "examples", "learning_rate", "gradient_norm"),
+    *("skipped", "skipped_steps", "tokens_per_second", "input_wait", "flop_utilization"),
+}
 
 
 class Model(ABC):
@@ -99,23 +103,13 @@ def sums(model: Model, result: Any, real: mtf.Tensor) -> tuple[dict[str, mtf.Ten
     return {name: total(x) for name, x in figures.items()}, mtf.reduce_sum(mtf.to_int32(real))
 
 
-@dataclass(frozen=True)
-class TrainingLoss:
-    """The parts of a Transformer's `Loss` that training reads. An example counts as a token."""
-
-    objective: mtf.Tensor
-    nats: mtf.Tensor
-    tokens: mtf.Tensor
-    report: Report
-
-
-def averaged(model: Model, result: Any, real: mtf.Tensor, report: Report) -> TrainingLoss:
+def averaged(model: Model, result: Any, real: mtf.Tensor, report: Report) -> Loss:
     totals, count = sums(model, result, real)
     means = {name: x / divisor(count) for name, x in totals.items()}
     objective = mtf.add_n([means.pop("objective", means.pop("loss")), *report.losses.values()])
-    return TrainingLoss(objective, totals["loss"], count, report | Report(metrics=means))
+    return Loss(objective, totals["loss"], count, report | Report(metrics=means))
 
 
-def training_loss(model: Model, batch: Batch) -> TrainingLoss:
+def training_loss(model: Model, batch: Batch) -> Loss:
     result, report = model.loss_and_report(without_mask(batch), True)
     return averaged(model, result, batch[REAL], report)

@@ -1,19 +1,20 @@
 """A Transformer that restores every token of a corrupted text at once, and its kinds of noise."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
+from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import TRAINING_ONLY, Normal, scope, scoped_name, weight
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.stack import Features, Stack
 from mtf_lib.models.form import Form, Kind
-from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.checks import check_number, check_part
 from mtf_lib.system.errors import UserError
 
@@ -21,7 +22,8 @@ from mtf_lib.system.errors import UserError
 MASK = -1
 
 
-class Noise(Protocol):
+class Noise(ABC):
+    @abstractmethod
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
@@ -29,7 +31,7 @@ class Noise(Protocol):
 
 
 @dataclass(frozen=True)
-class MaskNoise:
+class MaskNoise(Noise):
     """Hides each token with the probability `rate`."""
 
     rate: float = 0.15
@@ -47,7 +49,7 @@ class MaskNoise:
 
 
 @dataclass(frozen=True)
-class ZipfNoise:
+class ZipfNoise(Noise):
     """Redraws each token with the probability `rate`, by the weights `1 / (id + 10)`."""
 
     rate: float = 0.15
@@ -71,7 +73,7 @@ class ZipfNoise:
 
 
 @dataclass(frozen=True)
-class ModelNoise:
+class ModelNoise(Noise):
     """Samples every token from a smaller denoiser, which trains alongside.
 
     Attributes:
@@ -80,10 +82,15 @@ class ModelNoise:
 
     model: Callable[..., "Denoiser"]
 
+    def __post_init__(self) -> None:
+        if not callable(self.model):
+            raise UserError(f"ModelNoise.model must be like @small/Denoiser, not {self.model!r}.")
+
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
         model = self.model(vocab_size=vocab_size)
+        check_part("ModelNoise.model", model, Denoiser)
         if isinstance(model.noise, ModelNoise):
             raise UserError("The model of a ModelNoise needs another noise, such as MaskNoise.")
         with scope(TRAINING_ONLY):
@@ -112,8 +119,9 @@ class Denoiser(Transformer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for setting in "encoder", "noise", "eval_noise":
-            check_part(f"Denoiser.{setting}", getattr(self, setting))
+        check_part("Denoiser.encoder", self.encoder, Stack)
+        for setting in "noise", "eval_noise":
+            check_part(f"Denoiser.{setting}", getattr(self, setting), Noise)
         check_number("Denoiser.eval_share", self.eval_share, below=1)
         if isinstance(self.eval_noise, ModelNoise):
             raise UserError("ModelNoise is for training, so it cannot be Denoiser.eval_noise.")

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context, as_memory
 from mtf_lib.layers.dense import dense
 from mtf_lib.layers.stack import Features, Stack
 from mtf_lib.models.form import Form, Kind
-from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.checks import check_choice, check_count, check_part
 from mtf_lib.system.errors import UserError
 
@@ -33,7 +34,7 @@ class Encoder(Transformer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_part("Encoder.encoder", self.encoder)
+        check_part("Encoder.encoder", self.encoder, Stack)
         check_choice("Encoder.label_each", self.label_each, ["sequence", "word", "token"])
         if self.label_each == "token":
             if self.classes:
@@ -49,6 +50,8 @@ class Encoder(Transformer):
                 f"not {self.classes!r}."
             )
         check_count("The number of Encoder.classes", len(self.classes), 0, MAX_CLASSES)
+        if self.classes and self.loss_chunks not in (None, 1):
+            raise UserError("Encoder.loss_chunks is only for label_each = 'token'.")
 
     @property
     def form(self) -> Form:
@@ -72,6 +75,10 @@ class Encoder(Transformer):
         shares = related / mtf.reduce_sum(related, output_shape=batch["segment"].shape)
         mean = mtf.einsum([mtf.cast(shares, found.value.dtype), as_memory(found.value)], x.shape)
         return replace(found, value=mean)
+
+    @property
+    def _has_table_logits(self) -> bool:
+        return not self.classes
 
     def logits(self, features: mtf.Tensor) -> mtf.Tensor:
         if not self.classes:

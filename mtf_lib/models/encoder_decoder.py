@@ -3,16 +3,17 @@
 from dataclasses import dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context, Encoded, Report
-from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.layers.stack import Features, Stack
 from mtf_lib.models.form import SOURCE_FEATURES, Form, Kind
-from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.models.transformer import WithDecoder
 from mtf_lib.system.checks import check_part
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderDecoder(Transformer):
+class EncoderDecoder(WithDecoder):
     """Predicts each token of a target from those before it, and from the whole input.
 
     Attributes:
@@ -20,13 +21,11 @@ class EncoderDecoder(Transformer):
     """
 
     encoder: Stack
-    decoder: Stack
     share_embedding: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_part("EncoderDecoder.encoder", self.encoder)
-        check_part("EncoderDecoder.decoder", self.decoder)
+        check_part("EncoderDecoder.encoder", self.encoder, Stack)
 
     @property
     def form(self) -> Form:
@@ -47,11 +46,6 @@ class EncoderDecoder(Transformer):
         table = self._embedding("embedding" if self.share_embedding else "encoder/embedding")
         found = self._through("encoder", self.encoder, table.look_up(ids), context)
         return Encoded(found.value, context.memory.segment), found.report
-
-    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
-        return self._through(
-            "decoder", self.decoder, self._embedding().look_up(ids), context, cache
-        )
 
     def read(self, batch: Batch, random: RandomStream | None) -> Features:
         ids, segment, position = (batch[name] for name in SOURCE_FEATURES)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.form import IMAGE, LABEL, Feature, Form, Kind
-from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.system.checks import check_choice, check_count, check_number, check_switches
 from mtf_lib.system.errors import UserError
 
 MAX_IMAGE_SIZE = 2**14
@@ -30,6 +30,7 @@ class ImageModel(Model):
     activation_dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        check_switches(self)
         name = type(self).__name__
         if len(self.size) != 2:
             raise UserError(f"image_size is one number or two, not {self.image_size!r}.")

@@ -16,7 +16,7 @@ from mtf_lib.layers.losses import cross_entropy
 from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.form import IMAGE, LABEL
 from mtf_lib.models.image_model import ImageModel
-from mtf_lib.system.checks import check_count, check_part, check_switch
+from mtf_lib.system.checks import check_count, check_part
 
 LEVELS = mtf.Dimension("vocab", 256)
 # Stands before the first value. Its embedding is zeros.
@@ -38,8 +38,7 @@ class ImageTransformer(ImageModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("ImageTransformer.d_model", self.d_model)
-        check_part("ImageTransformer.decoder", self.decoder, "sublayers")
-        check_switch("ImageTransformer.conditional", self.conditional)
+        check_part("ImageTransformer.decoder", self.decoder, Stack)
 
     @property
     def reads_labels(self) -> bool:

@@ -3,32 +3,21 @@
 from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context
-from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.layers.stack import Features
 from mtf_lib.models.form import UNSCORED, Form, Kind
-from mtf_lib.models.transformer import Batch, Transformer
-from mtf_lib.system.checks import check_part
+from mtf_lib.models.transformer import WithDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguageModel(Transformer):
+class LanguageModel(WithDecoder):
     """Predicts each token from those before it. A pair's target continues its input."""
-
-    decoder: Stack
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_part(f"{type(self).__name__}.decoder", self.decoder)
 
     @property
     def form(self) -> Form:
         return Form(Kind.CONTINUED)
-
-    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
-        return self._through(
-            "decoder", self.decoder, self._embedding().look_up(ids), context, cache
-        )
 
     def _prefix(self, batch: Batch) -> mtf.Tensor | None:
         return None

@@ -14,7 +14,7 @@ from mtf_lib.layers.losses import cross_entropy, rank
 from mtf_lib.layers.stack import MAX_LAYERS
 from mtf_lib.models.form import IMAGE, LABEL
 from mtf_lib.models.image_model import ImageModel
-from mtf_lib.system.checks import check_choice, check_count, check_number, check_switch
+from mtf_lib.system.checks import check_choice, check_count, check_number
 from mtf_lib.system.errors import UserError
 
 EXPANSION = 4
@@ -54,7 +54,6 @@ class ResNet(ImageModel):
             check_count("Each of ResNet.stage_blocks", blocks)
             check_count("Each of ResNet.stage_filters", filters)
         check_count("The sum of ResNet.stage_blocks", sum(self.stage_blocks), most=MAX_LAYERS)
-        check_switch("ResNet.bottleneck", self.bottleneck)
         check_choice("ResNet.stem", self.stem, ["imagenet", "cifar"])
         check_count("ResNet.stem_filters", self.stem_filters)
         check_count("ResNet.head_hidden", self.head_hidden, least=0)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
+from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.embedding import vocab_dimension
 from mtf_lib.layers.stack import Cache, Features
 from mtf_lib.models.form import Form, Kind
-from mtf_lib.models.transformer import Batch, Transformer
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.errors import UserError
 
 

@@ -1,46 +1,28 @@
 """What the Transformers over text share: embeddings, logits and the loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.microbatches import divisor
+from mtf_lib.core.microbatches import Batch, divisor
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.chunked_loss import chunk_count, summed_in_chunks
-from mtf_lib.layers.context import Context, Report
+from mtf_lib.layers.context import Context
 from mtf_lib.layers.embedding import Embedding, logits_of, vocab_dimension
 from mtf_lib.layers.losses import TokenLosses, cross_entropy
 from mtf_lib.layers.stack import Cache, Features, Stack
 from mtf_lib.models.form import UNSCORED, Form
-from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.models.loss import TextLoss
+from mtf_lib.system.checks import (
+    check_choice,
+    check_count,
+    check_number,
+    check_part,
+    check_switches,
+)
 from mtf_lib.system.errors import UserError
-
-Batch = Mapping[str, mtf.Tensor]
-
-
-@dataclass(frozen=True)
-class Loss:
-    """What a model reports about a batch.
-
-    Attributes:
-        objective: What training minimizes: a mean over the scored targets, with auxiliary terms.
-        scored: False for padding, and where nothing is to be predicted.
-        token_nats: The negative log-probability of each scored target, and 0 elsewhere.
-    """
-
-    objective: mtf.Tensor
-    logits: mtf.Tensor
-    scored: mtf.Tensor
-    token_nats: mtf.Tensor
-    tokens: mtf.Tensor
-    report: Report
-
-    @property
-    def nats(self) -> mtf.Tensor:
-        return mtf.reduce_sum(self.token_nats)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +51,7 @@ class Transformer(ABC):
     loss_chunks: int | None = None
 
     def __post_init__(self) -> None:
+        check_switches(self)
         name = type(self).__name__
         for setting in "vocab_size", "max_length", "d_model":
             check_count(f"{name}.{setting}", getattr(self, setting))
@@ -128,6 +111,11 @@ class Transformer(ABC):
     def logits(self, features: mtf.Tensor) -> mtf.Tensor:
         return logits_of(*self._factors(features))
 
+    @property
+    def _has_table_logits(self) -> bool:
+        """Whether they are the product of `_factors`, which can be taken in chunks."""
+        return type(self).logits is Transformer.logits
+
     def _scores(
         self,
         features: mtf.Tensor,
@@ -143,14 +131,16 @@ class Transformer(ABC):
             return cross_entropy(logits, targets, self.class_count, *extras)
 
         logits = self.logits(features)
-        if training and chunked and type(self).logits is Transformer.logits:
+        if training and chunked and self._has_table_logits:
             factors = self._factors(features)
             if (count := chunk_count(*factors, self.loss_chunks)) > 1:
                 return logits, *summed_in_chunks(count, score, *factors, targets, scored)
         losses = score(logits, targets)
         return logits, mtf.reduce_sum(ops.select(scored, losses.objective, 0)), losses.nats
 
-    def loss(self, batch: Batch, random: RandomStream | None = None, chunked: bool = True) -> Loss:
+    def loss(
+        self, batch: Batch, random: RandomStream | None = None, chunked: bool = True
+    ) -> TextLoss:
         """The loss on packed rows. With `random` it is the training loss.
 
         A caller that reads the whole logits anyway gains nothing by having it `chunked`.
@@ -170,4 +160,22 @@ class Transformer(ABC):
             features.value, targets, scored, random is not None, chunked
         )
         objective = mtf.add_n([total / divisor(tokens), *features.report.losses.values()])
-        return Loss(objective, logits, scored, ops.select(scored, nats, 0), tokens, features.report)
+        nats = ops.select(scored, nats, 0)
+        return TextLoss(
+            objective, mtf.reduce_sum(nats), tokens, features.report, logits, scored, nats
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithDecoder(Transformer):
+    """Predicts each token from those before it."""
+
+    decoder: Stack
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_part(f"{type(self).__name__}.decoder", self.decoder, Stack)
+
+    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+        x = self._embedding().look_up(ids)
+        return self._through("decoder", self.decoder, x, context, cache)

@@ -1,11 +1,11 @@
 """Taking tokens to their experts and back: into buffers of fixed capacity, or dropless.
 
+Either gives each token the gated sum of the outputs of the experts that serve it.
 Only this module and the layer's grouping look at the mesh, and only to decide what to send.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -17,13 +17,6 @@ from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routing import Routing
 
 Dimensions = Sequence[mtf.Dimension]
-
-
-class Dispatch(Protocol):
-    def __call__(
-        self, x: mtf.Tensor, routing: Routing, experts: Experts, grid: Dimensions, context: Context
-    ) -> mtf.Tensor:
-        """For each token of `x`, the gated sum of the outputs of the experts that serve it."""
 
 
 def _shards(x: mtf.Tensor, dim: mtf.Dimension) -> list[mtf.Dimension]:

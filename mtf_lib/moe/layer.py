@@ -7,6 +7,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.layout import GROUPS, ON_AXIS
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.context import Context, Output, Report, State, Sublayer
+from mtf_lib.layers.stack import check_output, check_sublayer
 from mtf_lib.moe import balance, dispatch
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_k import TopK
@@ -25,7 +26,7 @@ class MixtureOfExperts:
         capacity_factor: In training, each expert has `factor * group / num_experts` slots for
             each group, and at least `min_capacity`. None is dropless.
         eval_capacity_factor: The same in evaluation, where a group is never more than a row.
-            Decoding is always dropless.
+            Decoding is dropless, and refuses a router that needs a capacity.
         group_size: The most tokens in a group. It is whole rows, or an equal part of a row.
         shared: A sublayer that every token passes through as well.
     """
@@ -42,9 +43,10 @@ class MixtureOfExperts:
 
     def __post_init__(self) -> None:
         check_count("num_experts", self.num_experts, most=MAX_EXPERTS)
-        check_part("MixtureOfExperts.experts", self.experts)
-        check_part("MixtureOfExperts.router", self.router, "expert_dimensions")
-        check_part("MixtureOfExperts.shared", self.shared or self.experts)
+        check_part("MixtureOfExperts.experts", self.experts, Experts)
+        check_part("MixtureOfExperts.router", self.router, Router)
+        if self.shared is not None:
+            check_sublayer("MixtureOfExperts.shared", self.shared)
         for setting in "min_capacity", "group_size":
             check_count(f"MixtureOfExperts.{setting}", getattr(self, setting))
         for setting in "capacity_factor", "eval_capacity_factor":
@@ -55,7 +57,8 @@ class MixtureOfExperts:
     @property
     def depends_on_padding(self) -> bool:
         """Whether, outside training, a row's result depends on how far it is padded."""
-        return self.router.needs_capacity or self.eval_capacity_factor is not None
+        own = self.router.needs_capacity or self.eval_capacity_factor is not None
+        return own or getattr(self.shared, "depends_on_padding", False)
 
     def _capacity_factor(self, context: Context) -> float | None:
         decoding = context.cache_size is not None
@@ -103,15 +106,18 @@ class MixtureOfExperts:
         grid = self.router.expert_dimensions(self.num_experts)
         x.graph.placement.check_shapes([grid])
         grouped, request, routing = self.route(x, context)
-        send: dispatch.Dispatch = dispatch.with_capacity if routing.capacity else dispatch.dropless
+        send = dispatch.with_capacity if routing.capacity else dispatch.dropless
         y = send(grouped, routing, self.experts, grid, context)
         if routing.addend is not None:
             y += mtf.cast(routing.addend, y.dtype)
         y = mtf.reshape(y, x.shape)
-        if self.shared:
-            with scope("shared"):
-                y += self.shared(x, context).value
-        return Output(y, report=_report(request, routing) if context.training else Report())
+        report = _report(request, routing) if context.training else Report()
+        if self.shared is None:
+            return Output(y, report=report)
+        with scope("shared"):
+            shared = self.shared(x, context, state)
+        check_output("shared", shared, x)
+        return Output(y + shared.value, shared.state, report | shared.report)
 
 
 def _report(request: Request, routing: Routing) -> Report:

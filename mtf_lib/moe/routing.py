@@ -13,6 +13,7 @@ from mtf_lib.layers.context import Context
 from mtf_lib.system.errors import UserError
 
 NO_SLOT = -1
+MAX_CHOICES = 64
 
 
 def choices_dimension(count: int) -> mtf.Dimension:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.optim.base import Clock, Slots, own_dims
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.system.checks import check_count, check_number, check_switches
 
 
 def _rms(x: mtf.Tensor) -> mtf.Tensor:
@@ -34,10 +34,12 @@ class Adafactor:
     weight_epsilon: float = 1e-3
 
     def __post_init__(self) -> None:
-        for setting in "beta2", "momentum":
-            check_number(f"Adafactor.{setting}", getattr(self, setting) or 0, below=1)
-        for setting in "decay_exponent", "clipping_threshold", "gradient_epsilon", "weight_epsilon":
-            check_number(f"Adafactor.{setting}", getattr(self, setting) or 0)
+        check_switches(self)
+        check_number("Adafactor.beta2", self.beta2 or 0, below=1)
+        check_number("Adafactor.momentum", self.momentum or 0, below=1)
+        check_number("Adafactor.clipping_threshold", self.clipping_threshold or 0)
+        for setting in "decay_exponent", "gradient_epsilon", "weight_epsilon":
+            check_number(f"Adafactor.{setting}", getattr(self, setting))
         check_count("Adafactor.min_factored_size", self.min_factored_size)
 
     def _decay(self, step: tf.Tensor) -> tf.Tensor:

@@ -4,13 +4,14 @@ from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.optim.base import Clock, Slots, own_dims
+from mtf_lib.core.variables import name_of
+from mtf_lib.optim.base import Clock, Slots, is_matrix, own_dims
 from mtf_lib.system.checks import check_number
 
 
 @dataclass(frozen=True)
 class AdamW:
-    """Weight decay spares weights of one dimension: the norms' scales and biases."""
+    """Weight decay applies to matrices, kernels and tables, and spares scales and biases."""
 
     beta1: float = 0.9
     beta2: float = 0.999
@@ -35,6 +36,6 @@ class AdamW:
         first = slots.average("first_moment", gradient, self.beta1)
         second = slots.average("second_moment", mtf.square(gradient), self.beta2)
         update = ops.elementwise(self._direction, first, second, clock.step)
-        if self.weight_decay and len(own_dims(weight)) > 1:
+        if self.weight_decay and is_matrix(name_of(weight), own_dims(weight)):
             update += weight * self.weight_decay
         return update * clock.learning_rate

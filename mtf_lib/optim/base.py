@@ -1,6 +1,6 @@
 """What all optimizers share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,11 @@ def is_optimizer_state(name: str) -> bool:
 def own_dims(weight: mtf.Tensor) -> list[mtf.Dimension]:
     """Without the one along which a loop stacks its layers' weights. Each is updated by itself."""
     return [dim for dim in weight.shape if dim.name != LAYERS]
+
+
+def is_matrix(name: str, dims: Sequence[mtf.Dimension]) -> bool:
+    """Not a scale or a bias. The bias of a projection into heads has several dimensions too."""
+    return len(dims) > 1 and not name.endswith("_bias")
 
 
 @dataclass(frozen=True)

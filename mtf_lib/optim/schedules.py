@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import tf
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.system.checks import check_count, check_number, check_switches
 from mtf_lib.system.errors import UserError, suggest
+
+_WITH_DECAY_STEPS = {"linear_decay", "exp_decay", "cosdecay", "multi_cycle_cos_decay"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Schedule:
     d_model: int | None = None
 
     def __post_init__(self) -> None:
+        check_switches(self)
         for name in self._names:
             if name not in _FACTORS:
                 raise UserError(
@@ -51,9 +54,19 @@ class Schedule:
         return [name.strip() for name in str(self.factors).split("*")]
 
     @property
+    def _has_decay_steps(self) -> bool:
+        return not _WITH_DECAY_STEPS.isdisjoint(self._names)
+
+    @property
+    def passes_over_decay_fraction(self) -> bool:
+        """Its cosine always spans the whole run."""
+        is_single = "single_cycle_cos_decay" in self._names
+        return bool(self.decay_fraction) and is_single and not self._has_decay_steps
+
+    @property
     def depends_on_total(self) -> bool:
         ends_with_run = {"linear_decay", "single_cycle_cos_decay"}.intersection(self._names)
-        return bool(ends_with_run or self.decay_fraction)
+        return bool(ends_with_run or (self.decay_fraction and self._has_decay_steps))
 
     def __call__(self, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         """The rate after `step` updates of `total`. Both are float32."""
@@ -114,7 +127,6 @@ _FACTORS: dict[str, Callable[[Schedule, tf.Tensor, tf.Tensor], tf.Tensor | float
         s, tf.clip_by_value((total - step) / _decay(s, total), 0.0, 1.0)
     ),
     "exp_decay": _exp_decay,
-    # Tensor2Tensor starts this cosine at step 0, so that it jumps when the warm-up ends.
     "cosdecay": _multi_cycle,
     "single_cycle_cos_decay": _single_cycle,
     "multi_cycle_cos_decay": _multi_cycle,

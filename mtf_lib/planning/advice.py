@@ -10,6 +10,8 @@ from typing import Any
 from mtf_lib.cluster.hardware import Hardware, in_words
 from mtf_lib.core.layout import STORED, Layout, Placement
 from mtf_lib.layers.stack import Stack
+from mtf_lib.models.resnet import ResNet
+from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
 from mtf_lib.system.errors import UserError
@@ -20,11 +22,24 @@ _LEAST_SAVING = 0.05
 Change = tuple[str, Job, Placement]
 
 
-def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
-    model: Any = job.model
+def _stacks(model: Any) -> dict[str, Stack]:
     fields = dataclasses.fields(model) if dataclasses.is_dataclass(model) else ()
     values = {field.name: getattr(model, field.name) for field in fields}
-    if stacks := {k: replace(x, recompute=True) for k, x in values.items() if isinstance(x, Stack)}:
+    return {name: x for name, x in values.items() if isinstance(x, Stack)}
+
+
+def _caveat(before: Job, after: Job) -> str:
+    sublayers = (x for stack in _stacks(after.model).values() for x in stack.sublayers)
+    routes = any(isinstance(x, MixtureOfExperts) for x in sublayers)
+    if after.update == before.update or not (routes or isinstance(after.model, ResNet)):
+        return ""
+    what = "routing" if routes else "batch norm"
+    return f"Microbatches can change the results, since each has its own statistics for {what}. "
+
+
+def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
+    model: Any = job.model
+    if stacks := {k: replace(x, recompute=True) for k, x in _stacks(model).items()}:
         yield (
             "--gin_param Stack.recompute=True",
             replace(job, model=replace(model, **stacks)),
@@ -48,9 +63,9 @@ def _in_microbatches(job: Job, placement: Placement) -> Iterator[Change]:
 
 
 def suggestion(job: Job, found: Estimate, needed: int, hardware: Hardware) -> str:
-    """Tries the remedies that keep the results as they are. `needed` may be a compiler's figure."""
+    """Tries the ways to save memory, one on top of another. `needed` may be a compiler's figure."""
     placement, limit, flags = found.placement, hardware.chip.memory, []
-    scale = needed / found.bytes
+    given, scale = job, needed / found.bytes
     for remedy in _stored_split, _recomputed, _in_microbatches:
         best = None
         for change in remedy(job, placement):
@@ -64,7 +79,8 @@ def suggestion(job: Job, found: Estimate, needed: int, hardware: Hardware) -> st
             flag, job, placement = best
             flags.append(flag)
         if needed <= limit:
-            return f"It should fit, in about {in_words(needed)}, with: {' '.join(flags)}"
+            fit = f"It should fit, in about {in_words(needed)}, with: {' '.join(flags)}"
+            return _caveat(given, job) + fit
     times = 2 ** math.ceil(math.log2(needed / limit))
     tried = f"Even with {' '.join(flags)} it needs about {in_words(needed)}. " if flags else ""
     return f"{tried}Try about {times} times the devices, with --layout auto."

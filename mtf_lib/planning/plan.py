@@ -11,6 +11,7 @@ from mtf_lib.core import stacking
 from mtf_lib.core.layout import STORED, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.subgraph import is_product
+from mtf_lib.jobs.steps import parameter_count
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.estimate import Estimate, estimate
@@ -87,7 +88,7 @@ def make_plan(
         "topology": hardware.name,
         "devices": hardware.devices,
         **_brief(found, hardware),
-        "parameters": sum(x.shape.size for x in step.variables.values() if x.trainable),
+        "parameters": parameter_count(step.variables),
         "bytes_per_device": needed,
         "memory_limit": limit,
         "fits": fits,

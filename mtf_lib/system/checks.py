@@ -1,7 +1,9 @@
 """Checks of a setting's value, with messages that name the setting."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterable
+from typing import Any
 
 from mtf_lib.system.errors import UserError
 
@@ -26,12 +28,35 @@ def check_switch(setting: str, value: object) -> None:
         raise UserError(f"{setting} must be True or False, not {value!r}.")
 
 
-def check_part(setting: str, value: object, method: str = "__call__") -> None:
-    """Checks a setting that takes an object, such as a layer or an optimizer."""
+def check_switches(settings: Any) -> None:
+    """Every bool field of a dataclass, since a value such as the string 'False' counts as true."""
+    for field in dataclasses.fields(settings):
+        if field.type in (bool, "bool"):
+            check_switch(f"{type(settings).__name__}.{field.name}", getattr(settings, field.name))
+
+
+def check_part(setting: str, value: object, kind: type | str = "__call__") -> None:
+    """Checks a setting that takes an object: one of the class `kind`, or with that attribute."""
     if inspect.isclass(value):
         raise UserError(f"{setting} needs parentheses after {value.__name__}, to make an object.")
-    if not hasattr(value, method):
-        raise UserError(f"{setting} takes an object, written @Name() in gin, not {value!r}.")
+    if hasattr(value, kind) if isinstance(kind, str) else isinstance(value, kind):
+        return
+    wanted = "" if isinstance(kind, str) else f" of the kind {kind.__name__}"
+    if dataclasses.is_dataclass(value):
+        raise UserError(
+            f"{setting} takes an object{wanted}, and cannot use {type(value).__name__}."
+        )
+    raise UserError(f"{setting} takes an object{wanted}, written @Name() in gin, not {value!r}.")
+
+
+def check_callable(setting: str, value: Any, *arguments: str) -> None:
+    """For a part that may be any function of those `arguments`."""
+    check_part(setting, value)
+    try:
+        inspect.signature(value).bind(*arguments)
+    except TypeError:
+        name = getattr(value, "__name__", type(value).__name__)
+        raise UserError(f"{setting} must take ({', '.join(arguments)}), unlike {name}.") from None
 
 
 def as_list(setting: str, value: object) -> list[str]:

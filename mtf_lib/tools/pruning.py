@@ -11,15 +11,12 @@ from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.core.step import Variable
 from mtf_lib.core.variables import matching
 from mtf_lib.jobs.restoring import Source, weights_only
+from mtf_lib.optim.base import is_matrix
 from mtf_lib.system.errors import UserError
 
 # Embeddings, tables of positions, and classifiers.
 _SPARED_DIMENSIONS = {"vocab", "max_length", "buckets", "labels"}
 _OF_EXPERTS = {"experts", "expert_clusters"}
-
-
-def _is_matrix(variable: Variable) -> bool:
-    return variable.trainable and variable.shape.ndims > 1 and not variable.name.endswith("_bias")
 
 
 def chosen_weights(
@@ -35,7 +32,11 @@ def chosen_weights(
             if _SPARED_DIMENSIONS.isdisjoint(x.shape.dimension_names) and "/router/" not in name
         }
     names -= matching("--keep", keep, list(variables))
-    chosen = [x for name, x in variables.items() if name in names and _is_matrix(x)]
+    chosen = [
+        x
+        for name, x in variables.items()
+        if name in names and x.trainable and is_matrix(name, x.shape.dims)
+    ]
     if not chosen:
         raise UserError("--variables and --keep leave no matrix to prune.")
     return chosen

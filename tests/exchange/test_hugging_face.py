@@ -67,6 +67,18 @@ def test_a_flag_for_a_saved_model_is_refused(tmp_path, pairs_run, flag):
     assert f"--{flag} is for --format saved_model" in result.err
 
 
+def test_chunks_of_the_loss_do_not_hinder_an_export(tmp_path, pairs_run):
+    chunks = "--gin_param=EncoderDecoder.loss_chunks=2"
+    succeed("export", f"--model_dir={pairs_run}", f"--output={tmp_path}", chunks)
+
+
+def test_a_flag_that_does_not_apply_to_an_import_is_refused(tmp_path, exported):
+    (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
+    for origin, flag in (exported, "--revision"), (exported, "--extra_ids"), (tmp_path, "--vocab"):
+        result = mtf("import", f"--from={origin}", f"--model_dir={tmp_path}/run", f"{flag}=3")
+        assert (result.status, flag in result.err) == (2, True), result.err
+
+
 def with_settings(**changes):
     def change(folder):
         config = json.loads((folder / "config.json").read_text())

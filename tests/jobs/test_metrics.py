@@ -55,3 +55,10 @@ def test_texts_against_figures_worked_out_from_the_definitions():
             "rougeL": 50 * (2 * 4 / 11 + 1),
         }
     )
+
+
+@pytest.mark.parametrize(
+    ("output", "reference"), [("Да, нет", "да так"), ("猫犬", "猫鳥"), ("हिन्दी है", "हिन्दी था")]
+)
+def test_rouge_reads_any_script(output, reference):
+    assert compare_texts([output], [reference], ByteVocabulary())["rouge1"] == pytest.approx(50)

@@ -137,7 +137,10 @@ def two_level(router, x, w, draws, capacity):
             else:
                 seconds.append((token, a, outer_gate))
         room = max(capacity // members, 2) if capacity < math.inf else capacity
-        for token, found in enumerate(seat(firsts + seconds, len(x), room)):
+        queue = firsts + seconds
+        if router.outer.in_token_order:
+            queue.sort(key=lambda request: request[0])
+        for token, found in enumerate(seat(queue, len(x), room)):
             served[token] += [(cluster * members + member, gate) for member, gate in found]
         if strong:
             inner_losses.append(balance(np.array(strong), np.argmax(strong, 1)))

@@ -76,6 +76,8 @@ def test_upcycling_starts_where_the_dense_model_stopped(tmp_path, text_file, tra
     assert after == pytest.approx(before, rel=1e-5)
     refused = mtf(*start, f"--model_dir={tmp_path}/b", "--gin_param=expert_hidden_size=8")
     assert (refused.status, "[16, 32]" in refused.err, "[16, 8]" in refused.err) == (2, True, True)
+    renewed = ["--gin_param=expert_hidden_size=8", "--gin_param=Training.reinitialize='*/experts'"]
+    assert mtf(*start, f"--model_dir={tmp_path}/b", *renewed).status == 0
 
 
 @pytest.mark.slow

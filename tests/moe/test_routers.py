@@ -34,6 +34,9 @@ ROUTERS = {
     "noisy top-k": NoisyTopK(),
     "vq": VQ(),
     "vq of two": VQ(k=2, average_decay=0.9),
+    "two-level in token order": TwoLevel(
+        num_clusters=2, outer=TopK(policy="all", in_token_order=True)
+    ),
     "two-level": TwoLevel(num_clusters=2, outer=TopK(policy="threshold")),
 }
 

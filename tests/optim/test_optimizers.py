@@ -13,6 +13,7 @@ from tests.meshes import assert_same, held_variables, make_runner, normal
 SHAPES = {
     "matrix": mtf.convert_to_shape("d_model:128,heads:2,d_ff:256"),
     "narrow": mtf.convert_to_shape("d_ff:256,d_kv:4"),
+    "query_bias": mtf.convert_to_shape("heads:2,d_kv:4"),
     "vector": mtf.convert_to_shape("d_model:128"),
 }
 RATE = 0.05
@@ -88,7 +89,7 @@ def test_adamw_follows_the_formula():
         for t, gradients in enumerate(GRADIENTS, 1):
             g = np.float64(gradients[name])
             m, v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g**2
-            decay = 0.1 * w if w.ndim > 1 else 0
+            decay = 0.1 * w if name in ("matrix", "narrow") else 0
             w = w - RATE * (m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.99**t)) + 1e-8) + decay)
         np.testing.assert_allclose(after[name], w, atol=1e-5)
 

@@ -70,6 +70,13 @@ def test_following_the_suggestion_makes_it_fit():
     assert "times the devices" in plan(*job, "--memory=0.001")["suggestion"]
 
 
+def test_the_suggestion_says_where_microbatches_change_results():
+    job = ["--gin_file=models/resnet_small.gin", "--mesh=batch:1", "--no_compile"]
+    job += ["--gin_param=ResNet.stage_blocks=[1]", "--gin_param=ResNet.stage_filters=[8]"]
+    memory = plan(*job)["bytes_per_device"] * 0.7 / 2**30
+    assert "statistics for batch norm" in plan(*job, f"--memory={memory}")["suggestion"]
+
+
 def test_a_saved_run_is_planned_and_drawn(trained_run, tmp_path):
     where = [f"--model_dir={trained_run}", "--mesh=batch:2,model:2"]
     found = plan(*where, f"--html={tmp_path}/plan.html")

@@ -10,6 +10,8 @@ from mtf_lib.layers.stack import Stack
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.errors import UserError
 
+# The output matrix, in every family.
+OUTPUT = "lm_head.weight"
 # Theirs, and ours. Of several for one of ours, an export takes the first.
 ACTIVATIONS = {
     "relu": "relu",
@@ -43,7 +45,7 @@ class Family(ABC):
     idle_tensors: tuple[str, ...] = ()
     # The token embedding, and the tensors that may be tied to it.
     embedding: str
-    tied_tensors: tuple[str, ...] = ("lm_head.weight",)
+    tied_tensors: tuple[str, ...] = (OUTPUT,)
     # Settings that have no effect on what the model computes, in training or after.
     idle_settings: tuple[str, ...] = ()
     # Some checkpoints' names lack this.

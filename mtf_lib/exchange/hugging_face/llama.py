@@ -3,7 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-from mtf_lib.exchange.hugging_face.family import ACTIVATIONS, Family, first_of, their_activation
+from mtf_lib.exchange.hugging_face.family import (
+    ACTIVATIONS,
+    OUTPUT,
+    Family,
+    first_of,
+    their_activation,
+)
 from mtf_lib.exchange.links import Link, Links
 from mtf_lib.exchange.settings import Gin, Recipe, Settings
 from mtf_lib.layers.attention.full import SelfAttention
@@ -100,7 +106,7 @@ class Llama(Family):
     def links(self, model: LanguageModel) -> Links:
         links = {
             "embedding": Link(self.embedding, by_token=True),
-            "output": Link("lm_head.weight", by_token=True),
+            "output": Link(OUTPUT, by_token=True),
             "decoder/final_norm/scale": Link("model.norm.weight", 0),
         }
         for number in range(model.decoder.num_layers):

@@ -4,7 +4,7 @@ import fnmatch
 from pathlib import Path
 
 from mtf_lib.exchange.hugging_face import resnet
-from mtf_lib.exchange.hugging_face.family import Family
+from mtf_lib.exchange.hugging_face.family import OUTPUT, Family
 from mtf_lib.exchange.hugging_face.folder import CONFIG, Tensors, read_json
 from mtf_lib.exchange.hugging_face.gpt2 import GPT2
 from mtf_lib.exchange.hugging_face.llama import Llama
@@ -17,7 +17,6 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 FAMILIES: tuple[Family, ...] = (Switch(), T5(), GPT2(), Llama())
-_OUTPUT = "lm_head.weight"
 # They tell how the file was made, or are read with the tokenizer.
 _BOOKKEEPING = (
     *("architectures", "_name_or_path", "transformers_version", "transformers.js_config"),
@@ -51,18 +50,24 @@ def _check_read(config: Settings) -> None:
 def open_hugging_face(folder: Path, name: str, vocab: str | None, extra_ids: int | None) -> Foreign:
     config = Settings(str(folder / CONFIG), read_json(folder / CONFIG))
     if config.get("model_type") == resnet.MODEL_TYPE:
+        if vocab or extra_ids is not None:
+            raise UserError(f"{name} reads images, so it takes no --vocab or --extra_ids.")
         foreign = resnet.open_resnet(folder, name, config, Tensors(folder))
         _check_read(config)
         return foreign
     family, tensors = _family(config), Tensors(folder)
     has_prefix = any(x.startswith(family.prefix) for x in tensors.shapes)
-    stored = {x if has_prefix or x == _OUTPUT else family.prefix + x: x for x in tensors.shapes}
+    stored = {x if has_prefix or x == OUTPUT else family.prefix + x: x for x in tensors.shapes}
 
     config.ignore(family.idle_settings)
     recipe = family.recipe(config, stored)
     _check_read(config)
 
     vocabulary = None if vocab else read_tokenizer(folder, config)
+    if vocabulary is not None and extra_ids is not None:
+        raise UserError(
+            f"{name} has a tokenizer of its own, so --extra_ids goes only with --vocab."
+        )
     if vocabulary is None:
         pieces = (
             str(x) for x in (folder / "spiece.model", folder / "tokenizer.model") if x.exists()

@@ -3,7 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-from mtf_lib.exchange.hugging_face.family import ACTIVATIONS, Family, first_of, their_activation
+from mtf_lib.exchange.hugging_face.family import (
+    ACTIVATIONS,
+    OUTPUT,
+    Family,
+    first_of,
+    their_activation,
+)
 from mtf_lib.exchange.links import EXPERT, Link, Links
 from mtf_lib.exchange.settings import Gin, Recipe, Settings
 from mtf_lib.layers.attention.full import SelfAttention
@@ -15,7 +21,6 @@ from mtf_lib.models.transformer import Transformer
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.progress import log
 
-_OUTPUT = "lm_head.weight"
 _ENCODER_TABLE, _DECODER_TABLE = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 _LONGEST_ROW = 4096
 _ATTENTION = {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}
@@ -41,7 +46,7 @@ def _scales_output(config: Settings) -> bool:
 class T5(Family):
     model_types: tuple[str, ...] = ("t5", "mt5")
     embedding = "shared.weight"
-    tied_tensors = (_OUTPUT, _ENCODER_TABLE, _DECODER_TABLE)
+    tied_tensors = (OUTPUT, _ENCODER_TABLE, _DECODER_TABLE)
     idle_tensors = (embedding, "*.EncDecAttention.relative_attention_bias.weight")
     idle_settings: tuple[str, ...] = (
         "n_positions",
@@ -76,8 +81,8 @@ class T5(Family):
                 "RelativePositions.max_distance": config.get(
                     "relative_attention_max_distance", 128
                 ),
-                "EncoderDecoder.tie_output": scaled or _OUTPUT not in tensors,
-                "EncoderDecoder.scale_tied_output": scaled or _OUTPUT in tensors,
+                "EncoderDecoder.tie_output": scaled or OUTPUT not in tensors,
+                "EncoderDecoder.scale_tied_output": scaled or OUTPUT in tensors,
             },
         )
 
@@ -99,7 +104,7 @@ class T5(Family):
                 self.embedding if model.share_embedding else _DECODER_TABLE, by_token=True
             ),
             "encoder/embedding": Link(_ENCODER_TABLE, by_token=True),
-            "output": Link(_OUTPUT, by_token=True),
+            "output": Link(OUTPUT, by_token=True),
         }
         for side, stack in ("encoder", model.encoder), ("decoder", model.decoder):
             links[f"{side}/final_norm/scale"] = Link(f"{side}.final_layer_norm.weight", 0)
@@ -233,7 +238,7 @@ class Switch(T5):
         if model.tie_output and model.scale_tied_output:
             return []
         tables = [_ENCODER_TABLE, _DECODER_TABLE] if model.share_embedding else [self.embedding]
-        return tables + [_OUTPUT] * model.tie_output
+        return tables + [OUTPUT] * model.tie_output
 
     def resembles(self, model: Transformer) -> bool:
         return isinstance(model, EncoderDecoder) and any(

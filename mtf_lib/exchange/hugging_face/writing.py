@@ -28,14 +28,8 @@ SHARD_BYTES = 2**30
 _ADVICE = "Export it with --format saved_model."
 # They matter only to training, or to our own limits.
 _NO_MATTER = {
-    *(
-        "dropout_rate",
-        "label_smoothing",
-        "z_loss",
-        "embedding_stddev",
-        "activation_dtype",
-        "max_length",
-    ),
+    *("dropout_rate", "label_smoothing", "z_loss", "loss_chunks", "embedding_stddev"),
+    *("activation_dtype", "max_length"),
     *("capacity_factor", "min_capacity", "group_size", "balance_loss", "noise", "jitter"),
 }
 

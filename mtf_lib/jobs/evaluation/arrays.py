@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mtf_lib.data.rows import Rows
-from mtf_lib.jobs.passes import outputs_for
+from mtf_lib.jobs.passes import sums_for
 from mtf_lib.jobs.steps import array_evaluation_step
 from mtf_lib.models.array_model import Model
 from mtf_lib.runners.base import Runner
@@ -21,10 +21,8 @@ class ArrayEvaluator:
         runner.hosts.check_alike({"evaluation data": rows.fingerprint})
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
-        totals = dict.fromkeys(self.step.outputs, 0.0)
-        for outputs in outputs_for(self._runner, self.step, self.rows):
-            totals = {name: sum((float(x[name]) for x in outputs), y) for name, y in totals.items()}
-            if give_up():
-                return {}
+        totals = sums_for(self._runner, self.step, self.rows, give_up)
+        if totals is None:
+            return {}
         count = int(totals.pop("examples"))
         return {name: x / max(count, 1) for name, x in totals.items()} | {"examples": count}

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.reader import Generative
 from mtf_lib.jobs.evaluation.arrays import ArrayEvaluator
-from mtf_lib.jobs.passes import outputs_for
+from mtf_lib.jobs.passes import sums_for
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import evaluation_step
@@ -27,7 +27,7 @@ class _GivenUp(Exception):
     pass
 
 
-def _means(sums: dict[str, float]) -> dict[str, Any]:
+def _means(sums: Mapping[str, float]) -> dict[str, Any]:
     tokens = max(sums["tokens"], 1)
     loss = sums["nats"] / tokens
     return {
@@ -76,25 +76,19 @@ class Evaluator:
             if give_up():
                 raise _GivenUp
 
-        totals: dict[str, float] = collections.defaultdict(float)
+        totals = collections.Counter[str]()
         by_task: dict[str, Any] = {}
         try:
             for name, rows in self.rows.parts.items():
-                sums = self._sums(rows, go_on)
-                totals |= {key: totals[key] + value for key, value in sums.items()}
+                sums = sums_for(self._runner, self.step, rows, give_up)
+                if sums is None:
+                    return {}
+                totals.update(sums)
                 figures = _means(sums) | self._decoded(rows, go_on)
                 by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
         except _GivenUp:
             return {}
         return _means(totals) | by_task
-
-    def _sums(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
-        sums = dict.fromkeys(self.step.outputs, 0.0)
-        for outputs in outputs_for(self._runner, self.step, rows):
-            for name in sums:
-                sums[name] = sum((float(output[name]) for output in outputs), sums[name])
-            go_on()
-        return sums
 
     def _decoded(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
         if self._sampler is None or not isinstance(rows, PairRows):

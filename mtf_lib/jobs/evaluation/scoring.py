@@ -9,8 +9,7 @@ from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.tokenizing import cached_corpus
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.jobs.passes import outputs_for
-from mtf_lib.jobs.sampling.text import power_of_two
-from mtf_lib.jobs.steps import scoring_step
+from mtf_lib.jobs.steps import power_of_two, scoring_step
 from mtf_lib.models.form import Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.base import Runner

@@ -1,6 +1,7 @@
 """One prompt on its way through decoding: what the model reads of it, and what comes back."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,18 @@ from mtf_lib.system.errors import UserError
 
 MAX_NEW_TOKENS = 2**20
 USUAL_NEW_TOKENS = 128
+# The prompt and the output stand in one row.
+_IN_ONE_ROW = (Kind.CONTINUED, Kind.PREFIXED)
 
 
 def token_rules(vocabulary: Vocabulary) -> TokenRules:
     banned = tuple(token for token in vocabulary.control_ids if token not in vocabulary.end_ids)
     return TokenRules(vocabulary.usable, vocabulary.start_id, vocabulary.end_ids, banned)
+
+
+def room_for_output(model: Transformer, prompt_length: Any) -> Any:
+    """How many new tokens fit the model's row. `prompt_length` is a number, or a tensor of them."""
+    return model.max_length + 1 - (prompt_length if model.form.kind in _IN_ONE_ROW else 1)
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class Request:
     ) -> None:
         self.number, self.text, self.generated, self.unfinished = number, text, 0, False
         self.cramped = False
-        self._kind, self._room = model.form.kind, model.max_length
+        self._model, self._kind, self._room = model, model.form.kind, model.max_length
         self._vocabulary, self._generation = vocabulary, generation
         self._outputs: list[tuple[list[int], float | None]] = [([], None)]
         self._ids = self._encode(model)
@@ -106,14 +114,9 @@ class Request:
     def _limit(self) -> int:
         return self._generation.new_tokens(self._kind, min(len(self._ids) + 1, self._room))
 
-    @property
-    def _shares_room(self) -> bool:
-        """Whether the prompt and the output stand in one row."""
-        return self._kind in (Kind.CONTINUED, Kind.PREFIXED)
-
     def _kept(self) -> int:
         """How many tokens of a text that is too long to read, leaving room for new ones."""
-        if self._shares_room:
+        if self._kind in _IN_ONE_ROW:
             return max(self._room // 2, self._room - max(self.wanted, 1))
         return self._room - 1
 
@@ -136,7 +139,7 @@ class Request:
 
     def budget(self) -> int:
         """How many tokens it may generate after that."""
-        return min(self.wanted, self._room + 1 - (len(self.window()) if self._shares_room else 1))
+        return min(self.wanted, room_for_output(self._model, len(self.window())))
 
     def _without_end(self, tokens: np.ndarray, count: int) -> tuple[list[int], bool]:
         ended = int(tokens[count - 1]) in self._vocabulary.end_ids

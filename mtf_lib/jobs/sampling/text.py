@@ -1,5 +1,6 @@
 """Decoding a stream of prompts, in batches of like length."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -11,7 +12,7 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import check_decodes, decoding_step
 from mtf_lib.jobs.sampling.requests import Generation, Request, request_class, token_rules
-from mtf_lib.jobs.steps import model_variables
+from mtf_lib.jobs.steps import model_variables, power_of_two
 from mtf_lib.models.form import Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.base import Arrays, Runner
@@ -19,10 +20,6 @@ from mtf_lib.system.progress import log, progress_bar
 
 _SHORTEST_SHAPE = 32
 _BATCHES_SORTED_TOGETHER = 64
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 class Sampler:
@@ -47,7 +44,7 @@ class Sampler:
         self._steps: dict[GenerationShape, Step] = {}
         self._lengths: set[int] = set()
 
-    @property
+    @functools.cached_property
     def variables(self) -> Mapping[str, Variable]:
         return model_variables(self._model, self._runner.placement)
 

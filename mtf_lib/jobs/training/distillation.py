@@ -14,10 +14,11 @@ from mtf_lib.jobs.restoring import Source, restore_first, weights_only
 from mtf_lib.layers.context import Report
 from mtf_lib.layers.losses import soft_cross_entropy
 from mtf_lib.models.any_model import AnyModel
-from mtf_lib.models.array_model import TrainingLoss, averaged
+from mtf_lib.models.array_model import averaged
 from mtf_lib.models.form import IMAGE, LABEL, REAL, Kind
+from mtf_lib.models.loss import Loss
 from mtf_lib.models.resnet import ResNet
-from mtf_lib.models.transformer import Loss, Transformer
+from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
@@ -83,7 +84,7 @@ class Teacher:
     def _mixed(self, hard: mtf.Tensor, soft: mtf.Tensor) -> mtf.Tensor:
         return hard * self.settings.label_weight + soft * (1 - self.settings.label_weight)
 
-    def _by_class(self, teacher: ResNet, student: ResNet, batch: Batch) -> TrainingLoss:
+    def _by_class(self, teacher: ResNet, student: ResNet, batch: Batch) -> Loss:
         with scope(TEACHER):
             taught = teacher.logits(batch[IMAGE], training=False)
         logits = student.logits(batch[IMAGE], training=True)
@@ -102,7 +103,7 @@ class Teacher:
         objective = self._mixed(loss.objective, mtf.add_n([soft, *loss.report.losses.values()]))
         return replace(loss, objective=objective, report=loss.report | Report({}, {FIGURE: soft}))
 
-    def loss(self, student: AnyModel, batch: Batch) -> Loss | TrainingLoss:
+    def loss(self, student: AnyModel, batch: Batch) -> Loss:
         self._check(student)
         if isinstance(self.model, ResNet) and isinstance(student, ResNet):
             return self._by_class(self.model, student, batch)

@@ -22,7 +22,7 @@ from mtf_lib.jobs.training.run_folder import RunFolder
 from mtf_lib.jobs.training.saving import BackgroundSaver
 from mtf_lib.jobs.training.throughput import Speed, Speedometer
 from mtf_lib.runners.base import Arrays, Runner
-from mtf_lib.system.checks import check_count
+from mtf_lib.system.checks import check_count, check_switches
 from mtf_lib.system.errors import Interrupted
 from mtf_lib.system.progress import log, progress_bar
 
@@ -54,6 +54,7 @@ class Training:
     profile: str | None = None
 
     def __post_init__(self) -> None:
+        check_switches(self)
         for setting in "steps", "log_every", "eval_every", "save_every", "patience":
             check_count(setting, getattr(self, setting), least=0)
         step_range(self.profile)

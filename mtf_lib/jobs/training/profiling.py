@@ -31,7 +31,7 @@ class Profiler:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        with tempfile.TemporaryDirectory() as scratch:  # JAX cannot write to all that we can.
+        with tempfile.TemporaryDirectory() as scratch:  # JAX cannot write to remote folders.
             with self._runner.tracing(scratch):
                 yield
             for path in Path(scratch).glob("plugins/profile/*/*"):
@@ -42,7 +42,10 @@ class Profiler:
         log.info("The profile is in %s/plugins/profile", self._model_dir)
 
     def reach(self, done: int, goal: int) -> int:
-        """Starts or ends the trace once `done` steps are. Gives how far to go on toward `goal`."""
+        """Starts or ends the trace, as is due after `done` steps.
+
+        Gives the step to stop at next: `goal`, or before it where the trace starts or ends.
+        """
         if done + 1 not in self._steps:
             self.close()
         elif not self._open:

@@ -1,10 +1,13 @@
 """The files of a model directory that only the leading host writes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from mtf_lib.checkpoint.writing import check_model_dir
+from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.reading import check_unused
+from mtf_lib.checkpoint.slices import Slice
+from mtf_lib.checkpoint.writing import check_model_dir, write_stream
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.lease import Lease
 from mtf_lib.data.vocabulary.kinds import Vocabulary
@@ -73,3 +76,17 @@ class RunFolder:
             if self._metrics:
                 self._lease.check()
                 self._metrics.close()
+
+
+def write_run(
+    model_dir: str,
+    vocabulary: Vocabulary,
+    config: str | None,
+    progress: Progress,
+    slices: Iterable[Slice],
+) -> None:
+    """A new run of one checkpoint, whose weights were not trained here."""
+    with RunFolder(model_dir, Hosts()) as folder:
+        check_unused(model_dir)
+        folder.begin(None, vocabulary, config)
+        write_stream(model_dir, progress, slices)

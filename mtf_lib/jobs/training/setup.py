@@ -16,6 +16,7 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.restoring import agreed_candidates, everything, restore_first
 from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.steps import parameter_count
 from mtf_lib.jobs.training.distillation import Teacher
 from mtf_lib.jobs.training.loop import Training, TrainingLoop
 from mtf_lib.jobs.training.run_folder import RunFolder
@@ -55,6 +56,10 @@ class TrainingJob:
         `given` are the rows to train and to evaluate on, in the place of what `data` names.
         """
         data = self.data
+        if self.plan.reinitialize and not self.plan.init_from:
+            raise UserError("Training.reinitialize needs --init_from: all else starts afresh.")
+        if self.update.schedule.passes_over_decay_fraction:
+            log.warning("Schedule.decay_fraction has no effect on single_cycle_cos_decay.")
         if self.teacher and self.teacher.vocabulary.fingerprint != self.vocabulary.fingerprint:
             raise UserError(
                 f"The teacher's vocabulary is {self.teacher.vocabulary.fingerprint}, and the "
@@ -68,6 +73,8 @@ class TrainingJob:
         rows, held_out = given or data.training_rows(self.vocabulary, self.model.form)
         if self.plan.patience and not held_out:
             raise UserError("Early stopping (--patience) needs --eval_data or --holdout.")
+        if self.plan.eval_decode and not held_out:
+            raise UserError("--eval_decode needs --eval_data or --holdout.")
         evaluator, generation = None, Generation() if self.plan.eval_decode else None
         if held_out:
             evaluator = evaluator_for(
@@ -76,13 +83,11 @@ class TrainingJob:
         schedule = replace(self.plan, init_from=None), self.retention, self.seed, data.batch_size
         runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": schedule})
         own = {name: x for name, x in step.variables.items() if not is_teachers(name)}
-        sizes = {name: x.shape.size for name, x in own.items() if x.trainable}
-        log.info("Model: %s parameters", f"{sum(sizes.values()):,}")
-        if frozen := [name for name in sizes if name not in step.updated]:
+        log.info("Model: %s parameters", f"{parameter_count(own):,}")
+        updated = step.updated
+        if frozen := {name: x for name, x in own.items() if x.trainable and name not in updated}:
             log.info(
-                "Frozen: %s parameters, in %s",
-                f"{sum(map(sizes.__getitem__, frozen)):,}",
-                summary(frozen),
+                "Frozen: %s parameters, in %s", f"{parameter_count(frozen):,}", summary(frozen)
             )
 
         with RunFolder(model_dir, runner.hosts) as folder, StopRequest() as stop:

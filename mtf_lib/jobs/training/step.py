@@ -7,14 +7,13 @@ from dataclasses import KW_ONLY, dataclass
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops, stacking
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.microbatches import summed_over_microbatches
+from mtf_lib.core.microbatches import Batch, summed_over_microbatches
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.variables import is_teachers, matching
 from mtf_lib.jobs.training.distillation import Teacher
 from mtf_lib.models.any_model import AnyModel, batch_inputs
-from mtf_lib.models.array_model import Model, TrainingLoss, training_loss
-from mtf_lib.models.transformer import Batch, Loss
+from mtf_lib.models.array_model import Model, training_loss
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.base import Clock, Optimizer, apply_gradients, clip, global_norm
 from mtf_lib.optim.guard import SkipSteps
@@ -44,8 +43,8 @@ class Update:
 
     def __post_init__(self) -> None:
         check_part("Update.optimizer", self.optimizer, "change")
-        check_part("Update.schedule", self.schedule, "depends_on_total")
-        check_part("Update.skip", self.skip or SkipSteps())
+        check_part("Update.schedule", self.schedule, Schedule)
+        check_part("Update.skip", self.skip or SkipSteps(), SkipSteps)
         check_number("Update.clip_norm", self.clip_norm or 0)
         check_count("Update.microbatches", self.microbatches)
 
@@ -77,7 +76,7 @@ def _differentiated(
 ) -> dict[tuple[str, str], mtf.Tensor]:
     """A microbatch's share of the gradients, the outputs, and the new values of variables."""
     if teacher:
-        loss: Loss | TrainingLoss = teacher.loss(model, batch)
+        loss = teacher.loss(model, batch)
     elif isinstance(model, Model):
         loss = training_loss(model, batch)
     else:

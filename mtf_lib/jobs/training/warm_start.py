@@ -71,8 +71,9 @@ def warm_start(
     checkpoint: Checkpoint, variables: Mapping[str, Variable], reinitialized: Collection[str] = ()
 ) -> Source:
     """Says what is loaded, what starts afresh, and what of the checkpoint is not used."""
-    offered = _with_fewer_positions(_upcycled(checkpoint, variables), variables)
-    shapes = {k: x for k, x in offered.shapes.items() if k in variables and k not in reinitialized}
+    wanted = {name: x for name, x in variables.items() if name not in reinitialized}
+    offered = _with_fewer_positions(_upcycled(checkpoint, wanted), wanted)
+    shapes = {k: x for k, x in offered.shapes.items() if k in wanted}
     fresh = [name for name in variables if name not in shapes]
     if not shapes:
         raise UserError(f"{checkpoint.folder} has none of this model's variables.")

@@ -26,8 +26,8 @@ class SelfAttention(Heads):
     def __post_init__(self) -> None:
         super().__post_init__()
         name = type(self).__name__
-        check_part(f"{name}.rotary", self.rotary or Rotary())
-        check_part(f"{name}.relative", self.relative or RelativePositions())
+        check_part(f"{name}.rotary", self.rotary or Rotary(), Rotary)
+        check_part(f"{name}.relative", self.relative or RelativePositions(), RelativePositions)
         if self.rotary and self.shared_kv:
             raise UserError(f"{name}.shared_kv cannot go with rotary, which turns only the keys.")
 
@@ -75,7 +75,7 @@ class SelfAttention(Heads):
             or self.relative
             or self.extra_logit
             or context.tokens.prefix is not None
-            or type(self)._visible is not SelfAttention._visible
+            or type(self)._visible is not SelfAttention._visible  # noqa: SLF001
             or query.shape.dimension_names[:2] != ["batch", "length"]
             or query.graph.placement.ways("d_kv") > 1
         )

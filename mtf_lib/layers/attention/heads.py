@@ -7,7 +7,7 @@ from mtf_lib.core import ops
 from mtf_lib.layers.attention.recording import record
 from mtf_lib.layers.context import Context, State, as_memory
 from mtf_lib.layers.dense import dense
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.system.checks import check_count, check_number, check_switches
 from mtf_lib.system.errors import UserError
 
 
@@ -36,6 +36,7 @@ class Heads:
     dropout_rate: float = 0.0
 
     def __post_init__(self) -> None:
+        check_switches(self)
         name = type(self).__name__
         check_count(f"{name}.num_heads", self.num_heads)
         check_count(f"{name}.d_kv", self.d_kv)

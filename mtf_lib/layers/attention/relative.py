@@ -8,11 +8,22 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.variables import Normal, weight
+from mtf_lib.core.variables import Normal, scoped_name, weight
 from mtf_lib.layers.context import Context
-from mtf_lib.system.checks import check_count
+from mtf_lib.system.checks import check_count, check_switches
+from mtf_lib.system.errors import UserError
 
 MAX_DISTANCE = 2**20
+_TABLE = "relative_positions"
+
+
+def _check_fits(graph: mtf.Graph, dims: Sequence[mtf.Dimension]) -> None:
+    table, sizes = graph.name_to_variable.get(scoped_name(_TABLE)), [dim.size for dim in dims]
+    if table is not None and table.shape.to_integer_list != sizes:
+        raise UserError(
+            f"The layers that share '{table.name}' differ in their buckets or heads: "
+            f"{table.shape.to_integer_list}, and {sizes}. Set RelativePositions.shared = False."
+        )
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class RelativePositions:
     shared: bool = True
 
     def __post_init__(self) -> None:
+        check_switches(self)
         check_count("RelativePositions.num_buckets", self.num_buckets, 4, MAX_DISTANCE)
         least = self.num_buckets // 2 + 1
         check_count("RelativePositions.max_distance", self.max_distance, least, MAX_DISTANCE)
@@ -58,7 +70,9 @@ class RelativePositions:
 
         def bias() -> mtf.Tensor:
             dims = [mtf.Dimension("buckets", self.num_buckets), *heads]
-            table = weight(query.mesh, "relative_positions", dims, Normal(0.1))
+            if self.shared:
+                _check_fits(query.graph, dims)
+            table = weight(query.mesh, _TABLE, dims, Normal(0.1))
             found = ops.take(table, ops.elementwise(bucket_of, query, key))
             return mtf.transpose(found, list(dict.fromkeys([*heads, *query.shape, *key.shape])))
 

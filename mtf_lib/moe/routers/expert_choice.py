@@ -7,7 +7,7 @@ from mtf_lib.core import ops
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routing import NO_SLOT, Request, Router, Routing, choices_dimension
-from mtf_lib.system.checks import check_number
+from mtf_lib.system.checks import check_number, check_switches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class ExpertChoice(Router):
     needs_capacity = True
 
     def __post_init__(self) -> None:
+        check_switches(self)
         check_number("ExpertChoice.balance_loss", self.balance_loss)
         check_number("ExpertChoice.z_loss", self.z_loss)
 

@@ -8,8 +8,7 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routers.top_k import MAX_CHOICES
-from mtf_lib.moe.routing import Request, Router, Routing
+from mtf_lib.moe.routing import MAX_CHOICES, Request, Router, Routing
 from mtf_lib.system.checks import check_count, check_number
 
 _LEAST_NOISE = 0.01

@@ -8,7 +8,7 @@ from mtf_lib.core.variables import Constant, name_of, untrained
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routing import Request, Router
-from mtf_lib.system.checks import check_choice, check_number
+from mtf_lib.system.checks import check_choice, check_number, check_switches
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class ScoredRouter(Router):
     bias_rate: float = 0.0
 
     def __post_init__(self) -> None:
+        check_switches(self)
         name = type(self).__name__
         check_choice(f"{name}.scores", self.scores, ["softmax", "sigmoid"])
         for setting in "balance_loss", "z_loss", "bias_rate":

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.moe import slots
 from mtf_lib.moe.routers.scored import Ranking, ScoredRouter
-from mtf_lib.moe.routers.top_k import MAX_CHOICES
-from mtf_lib.moe.routing import Request, Routing
+from mtf_lib.moe.routing import MAX_CHOICES, Request, Routing
 from mtf_lib.system.checks import check_choice, check_count, check_number
 
 

@@ -7,10 +7,8 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routers.scored import ScoredRouter
-from mtf_lib.moe.routing import Request, Routing
+from mtf_lib.moe.routing import MAX_CHOICES, Request, Routing
 from mtf_lib.system.checks import check_choice, check_count, check_number
-
-MAX_CHOICES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +48,13 @@ class TopK(ScoredRouter):
         least = {"threshold": self.threshold, "none": float("inf")}.get(self.policy, -1.0)
         return mtf.greater(gate, least)
 
+    def seat(
+        self, expert: mtf.Tensor, wanted: mtf.Tensor, experts: int, capacity: int | None
+    ) -> mtf.Tensor:
+        """The slot of each choice."""
+        assign = slots.token_by_token if self.in_token_order else slots.rank_by_rank
+        return assign(expert, wanted, experts, capacity)
+
     def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
         ranking = self.rank(x, request, self.k)
         expert, probabilities, losses = ranking.expert, ranking.probabilities, ranking.losses
@@ -63,6 +68,5 @@ class TopK(ScoredRouter):
 
         first = mtf.equal(ops.indices(x.mesh, expert.shape[-1]), 0)
         wanted = mtf.logical_and(mtf.logical_or(self.wanted(gate, request), first), request.real)
-        assign = slots.token_by_token if self.in_token_order else slots.rank_by_rank
-        slot = assign(expert, wanted, request.experts.size, request.capacity)
+        slot = self.seat(expert, wanted, request.experts.size, request.capacity)
         return Routing(expert, gate, slot, request.capacity, probabilities, losses, ranking.updates)

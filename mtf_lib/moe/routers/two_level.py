@@ -23,7 +23,7 @@ class TwoLevel(Router):
     decided where the token is, so it travels once, along one mesh axis after the other.
 
     Attributes:
-        outer: Chooses the clusters. Its policy and its balance loss apply to both levels.
+        outer: Chooses the clusters. Its policy, queueing and balance loss apply to both levels.
         inner_capacity_factor: Relative to the slots that a cluster has for a group.
     """
 
@@ -33,7 +33,7 @@ class TwoLevel(Router):
 
     def __post_init__(self) -> None:
         check_count("TwoLevel.num_clusters", self.num_clusters, least=2)
-        check_part("TwoLevel.outer", self.outer, "wanted")
+        check_part("TwoLevel.outer", self.outer, TopK)
         check_number("TwoLevel.inner_capacity_factor", self.inner_capacity_factor, positive=True)
         if self.outer.k != 2:
             raise UserError(f"TwoLevel.outer must choose 2 clusters, not {self.outer.k}.")
@@ -85,7 +85,7 @@ class TwoLevel(Router):
             outer.capacity, members.size, self.inner_capacity_factor
         )
         chosen = slots.stacked(expert)
-        slot = slots.rank_by_rank(chosen, slots.stacked(wanted), request.experts.size, capacity)
+        slot = self.outer.seat(chosen, slots.stacked(wanted), request.experts.size, capacity)
         counted = mtf.logical_and(mtf.cast(slots.indicator(first, clusters), tf.bool), strong)
         inner_loss = balance.balance_loss(probabilities, best, counted, request.group)
         losses = {**outer.losses, "inner_balance_loss": inner_loss * self.outer.balance_loss}

@@ -8,9 +8,8 @@ from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, name_of, untrained, weight
 from mtf_lib.layers.dense import dense
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routers.top_k import MAX_CHOICES
-from mtf_lib.moe.routing import Request, Router, Routing, choices_dimension
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.moe.routing import MAX_CHOICES, Request, Router, Routing, choices_dimension
+from mtf_lib.system.checks import check_count, check_number, check_switches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +30,7 @@ class VQ(Router):
     add_centroid: bool = False
 
     def __post_init__(self) -> None:
+        check_switches(self)
         check_count("VQ.k", self.k, most=MAX_CHOICES)
         check_number("VQ.quantization_loss", self.quantization_loss)
         check_number("VQ.commitment", self.commitment)
