@@ -1,0 +1,41 @@
+"""The losses show that weights, optimizer, settings, vocabulary and data position all hold."""
+
+import json
+import shutil
+
+import pytest
+
+from mtf_lib.checkpoint import reading
+from mtf_lib.config import configuration
+from mtf_lib.data import corpus
+from mtf_lib.data.vocabulary import saved
+from tests.exchange.runs import succeed
+from tests.promises.store import DATA, STORED, trained
+
+VERSIONS = sorted(x.name for x in STORED.iterdir())
+
+
+@pytest.mark.parametrize("name", DATA)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_run_goes_on_as_it_did(version, name, tmp_path):
+    folder = shutil.copytree(STORED / version, tmp_path / version)
+    expected = json.loads((folder / "losses.json").read_text())[name]
+    assert trained(folder, name, 4) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_export_is_imported(version, tmp_path):
+    succeed("import", f"--from={STORED / version}/export", f"--model_dir={tmp_path}")
+    ours, kept = (reading.checkpoints(str(x))[0] for x in (tmp_path, STORED / version / "imported"))
+    assert all((ours.read(name) == kept.read(name)).all() for name in kept.shapes)
+
+
+def test_each_format_has_a_stored_run_in_its_latest_version():
+    def found(pattern):
+        return {json.loads(x.read_text())["format_version"] for x in STORED.glob(f"*/{pattern}")}
+
+    assert reading.FORMAT_VERSION in found("*/checkpoints/*/progress.json")
+    assert saved.FORMAT_VERSION in found("*/vocab.json")
+    assert corpus.FORMAT_VERSION in found("shards/corpus.json")
+    headers = (x.read_text().partition("\n")[0] for x in STORED.glob("*/*/config.gin"))
+    assert str(configuration.FORMAT_VERSION) in {x.split()[-1] for x in headers}
