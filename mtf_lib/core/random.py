@@ -55,7 +55,7 @@ class RandomStream:
     def keyed(self, key: mtf.Tensor) -> "RandomStream":
         """A stream in which an element's draws depend on its `key`, and not on its place."""
         stream = copy.copy(self)
-        stream._key = [_absorb(word, key) for word in self._key]
+        stream._key = [_absorb(word, key) for word in self._key]  # noqa: SLF001
         return stream
 
     def _salts(self, name: str) -> mtf.Tensor:

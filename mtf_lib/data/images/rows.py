@@ -122,6 +122,6 @@ class ImageRows(Rows):
             raise UserError(f"{self._name} has {len(self)} images, too few to hold out {share}.")
         kept, held = copy.copy(self), copy.copy(self)
         for rows, part, name in (kept, order[:cut], "kept"), (held, order[cut:], "held"):
-            rows._kept = np.sort(part)  # noqa: SLF001
+            rows._kept = np.sort(part)  # noqa: SLF001  # noqa: SLF001
             rows.fingerprint = f"{self.fingerprint}-{name}-{cut}"
         return kept, held
