@@ -20,7 +20,7 @@ BLOCK = parts.Block([("dense", DENSE)])
 STACK = parts.Stack(BLOCK, 1)
 NEEDED = {"block": BLOCK, "encoder": STACK, "decoder": STACK, "experts": parts.Experts(8)}
 NEEDED |= {"sublayers": BLOCK.sublayers}
-CLASSES = [Training, *(getattr(parts, name) for name in parts.__all__ if name != "Retention")]
+CLASSES = [Training, *(getattr(parts, name) for name in parts.__all__)]
 
 
 def make(cls, **settings):

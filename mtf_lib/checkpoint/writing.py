@@ -15,7 +15,7 @@ from mtf_lib.checkpoint.slices import Slice, merge_parts, write_slices
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.compat.tensorflow import tf1
 from mtf_lib.system import files, stored
-from mtf_lib.system.checks import check_count
+from mtf_lib.system.checks import check_count, check_switches
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
@@ -36,6 +36,7 @@ class Retention:
     keep_every: int = 0
 
     def __post_init__(self) -> None:
+        check_switches(self)
         check_count("Retention.keep_last", self.keep_last)
         check_count("Retention.keep_every", self.keep_every, least=0)
 
