@@ -40,5 +40,5 @@ fi
 # Beside its own tests, those that use whichever runner is installed.
 XLA_PYTHON=$PWD/.venv/bin/python .venv-estimator/bin/python -m pytest -n 2 "$@" \
   tests/runners/estimator tests/runners/test_collectives.py tests/layers tests/core/test_random.py \
-  tests/moe/test_splits.py \
+  tests/moe/test_splits.py tests/compat tests/test_combinations.py \
   || [[ $? == 5 && $# -gt 0 ]]  # The arguments may select none of them.

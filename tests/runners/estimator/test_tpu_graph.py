@@ -66,7 +66,8 @@ def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
         "OutfeedEnqueueTuple",
         "AllToAll",
     } <= kinds
-    assert not [kind for kind in kinds if "PyFunc" in kind]
+    # A TPU's runtime has TensorFlow's own operations, and no Python.
+    assert not [kind for kind in kinds if "PyFunc" in kind or not hasattr(tf.raw_ops, kind)]
     assert ("QueueEnqueueV2" in kinds) == (mode != "infer")
     sums = [op for op in operations if op.type == "CrossReplicaSum"]
     over_model, over_batch = (2, 4), (4, 2)
@@ -119,6 +120,13 @@ def test_the_busiest_axis_runs_between_neighbours(mesh):
     for group in mesh_impl._create_group_assignment([mesh_impl.mesh_axis(("model",))]):
         hops = np.abs(np.diff(ASSIGNMENT.core_assignment[group, 0], axis=0)).sum(-1)
         assert hops.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 2), (4, 4, 1, 2), (2, 2, 4, 1), (4, 4, 4, 1)])
+def test_cores_are_walked_by_neighbours_in_three_or_four_dimensions(shape):
+    coordinates = np.random.default_rng(0).permutation(list(np.ndindex(shape)))
+    walk = coordinates[mesh_impls._snake(coordinates)]
+    assert np.abs(np.diff(walk, axis=0)).sum(-1).tolist() == [1] * (len(walk) - 1)
 
 
 class Cores:

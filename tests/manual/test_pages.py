@@ -1,5 +1,4 @@
 import re
-import shlex
 import sys
 
 import gin
@@ -8,19 +7,7 @@ import pytest
 import mtf_lib
 from mtf_lib.cli.arguments import build_parser
 from tests.commands import ROOT, TINY, losses, mtf, slow
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def snippets(language, pages=PAGES):
-    return [
-        x for page in pages for x in re.findall(f"(?s)```{language}\n(.*?)```", page.read_text())
-    ]
-
-
-def commands(pages=PAGES):
-    lines = "".join(snippets("sh", pages)).replace("\\\n", " ").splitlines()
-    return [shlex.split(line)[1:] for line in lines if line.startswith("mtf ")]
+from tests.manual.pages import PAGES, commands, snippets
 
 
 def test_every_command_parses():
@@ -28,6 +15,10 @@ def test_every_command_parses():
         options = build_parser().parse_args(arguments)
         if options.command == "launch":
             assert build_parser().parse_args(options.job).model_dir
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"](docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
 
 
 def test_every_link_leads_somewhere():
@@ -64,7 +55,7 @@ def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
     assert mtf("sample", "--model_dir=runs/own", "--mesh=model:2", "--max_new_tokens=2").status == 0
 
 
-@pytest.mark.parametrize("name", ["named_dimensions", slow("python")])
+@pytest.mark.parametrize("name", ["concepts", slow("python")])
 def test_a_pages_python_runs(name, monkeypatch):
     """The snippets hold their own assertions."""
     monkeypatch.setattr(gin, "configurable", lambda cls: cls)  # Its names are for the process.

@@ -1,0 +1,87 @@
+"""Each page's commands are run in its order, on small files and with small sizes."""
+
+import gzip
+import io
+import json
+import shutil
+
+import pytest
+
+from tests.commands import TINY
+from tests.exchange.runs import succeed
+from tests.images import TINY_RESNET, tiled_transformer, write_folders
+from tests.manual.pages import PAGES, commands, snippets
+
+pytestmark = pytest.mark.slow
+# What only the network or another program could give, and a module that a test of its own writes.
+ABSENT = "microsoft/resnet-50", "old_run/model.ckpt-1000000", "my_layers"
+TEXTS = "my_text", "held_out", "first_90_percent", "last_10_percent"
+LINES = "inputs.txt", "english.txt", "ours.de", "newstest.de", "newstest.en"
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch, text_file, pairs_file, trained_run, pairs_run, resnet_run):
+    """Fills the current folder, and gives the runs that a page may take for granted."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("after 8\n"))
+    for name in TEXTS:
+        shutil.copy(text_file, f"{name}.txt")
+    for name in LINES:
+        (tmp_path / name).write_text("after 8\n1\n")
+    shutil.copy(pairs_file, "pairs.tsv")
+    rows = "".join(f"{n} stars,{'good' if n % 2 else 'bad'}\n" for n in range(20))
+    (tmp_path / "reviews.csv").write_text("text,label\n" + rows)
+    (tmp_path / "corpus").mkdir()
+    with gzip.open("corpus/a.jsonl.gz", "wt") as file:
+        json.dump({"text": text_file.read_text()}, file)
+    write_folders(tmp_path / "pets")
+    (tmp_path / "pets/ant").rename("pets/cat")
+    (tmp_path / "pets/bee").rename("pets/ship")
+    shutil.copytree("pets/cat", "new_photos")
+    shutil.copy("pets/cat/00.png", "photo.jpg")
+    succeed("export", f"--model_dir={pairs_run}", "--output=google-t5/t5-small")
+    usual = dict.fromkeys(["runs/a", "runs/dense", "runs/large"], trained_run)
+    return usual | {"runs/t5": pairs_run, "runs/tuned": pairs_run, "runs/resnet": resnet_run}
+
+
+def scaled_down(words, folder):
+    bucket = f"file://{folder}/bucket"
+    words = [{"32000": "300"}.get(x, x.replace("gs://BUCKET", bucket)) for x in words]
+    text = " ".join(words)
+    if words[0] == "launch":
+        return [*words[:2], "--dry_run", *words[2:]]
+    if words[0] == "plan":
+        return words if "--compile" in words else [*words, "--no_compile"]
+    if words[0] == "train":
+        words += ["--steps=2", "--gin_param=batch_size=8"]
+        if "cifar10" in text:
+            words += [x for x in tiled_transformer() if "param" in x and "Tile" not in x]
+            words += ["--data=pets"]
+        elif "resnet" in text:
+            words += TINY_RESNET[1:2]
+        elif "--init_from" not in words:
+            words += [x for x in TINY[1:] if "batch_size" not in x]
+    takes_mesh = words[0] in ("train", "eval", "sample", "score", "classify", "bleu", "prune")
+    return words + ["--mesh=batch:2"] * (takes_mesh and "--mesh" not in words)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if commands([x])], ids=lambda x: x.stem)
+def test_a_pages_commands_work(page, runs, tmp_path):
+    for words in commands([page]):
+        if set(ABSENT) & set(words):
+            continue
+        own = words[words.index("--model_dir") + 1] if "--model_dir" in words else None
+        made = own if words[0] in ("train", "import") else None
+        if made and made.startswith("runs/"):
+            shutil.rmtree(made, ignore_errors=True)
+        for name in runs.keys() & set(words) - {made}:
+            if not (tmp_path / name).exists():
+                shutil.copytree(runs[name], name)
+        succeed(*scaled_down(words, tmp_path))
+
+
+def test_the_predictor_decodes(runs, capsys):
+    shutil.copytree(runs["runs/t5"], "runs/t5")
+    (snippet,) = snippets("python", [x for x in PAGES if x.stem == "decoding"])
+    exec(snippet, {})
+    assert capsys.readouterr().out.endswith("]\n")
