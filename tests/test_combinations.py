@@ -61,7 +61,7 @@ class Case(NamedTuple):
 
     @property
     def refusals(self):
-        return [pair for pair in REFUSED if set(pair) <= set(self)]
+        return [together for together in REFUSED if set(together) <= set(self)]
 
 
 COMMANDS = [
@@ -80,12 +80,14 @@ VALUES = FAMILIES, ["xla", "estimator"], SPLITS, ["float32", "bfloat16"], ["1", 
 REFUSED = {
     ("estimator", "2"): "estimator runner is one process",
     **{("2", x): f"`mtf {x}` runs in one process" for x in ("plan", "export")},
-    **{(x, "classify"): "ResNet" for x in FAMILIES if x != "resnet"},
+    **{("2", "inspect", x): "runs in one process" for x in OF_IMAGES},
+    **{(x, "classify"): "does not classify" for x in FAMILIES if x != "resnet"},
     **{
         (x, y): "images|ResNet|ImageTransformer"
         for x in OF_IMAGES
         for y in ("score", "bleu", "export")
     },
+    **{("denoiser", x): "Denoiser" for x in ("sample", "score", "bleu", "export")},
     ("resnet", "sample"): "mtf classify",
 }
 
@@ -99,7 +101,7 @@ def covering_cases():
     while left:
         chosen.append(max(working, key=lambda x: len(working[x] & left)))
         left -= chosen[-1].pairs
-    chosen += [next(x for x in everything if x.refusals == [pair]) for pair in REFUSED]
+    chosen += [next(x for x in everything if x.refusals == [y]) for y in REFUSED]
     assert set().union(*(x.pairs for x in chosen)) == set().union(*(x.pairs for x in everything))
     return chosen
 
@@ -132,8 +134,8 @@ def arguments(case, run, data):
     rest = {
         "train": ["--steps=4"],
         "eval": [f"--data={own}", "--no_decode"],
-        "sample": [f"--input={lines}", "--json", *[short] * (case.family != "denoiser")]
-        if has_text
+        "sample": [f"--input={lines}", "--json", short]
+        if case.family != "pixels"
         else ["--num_images=2", f"--output={run}/images"],
         "score": [f"--input={data['labels']}"],
         "classify": [f"--input={data['resnet']}", "--json", "--logits"],
@@ -199,9 +201,11 @@ def test_it_gives_what_one_device_does_or_is_refused(case, trained, data, tmp_pa
         return
     found, alone = outcome(case, split, result), case._replace(hosts="1")
     expected = outcome(alone, whole, attempt(alone, whole, data, "batch:1", "batch:batch"))
-    assert len(found) == len(expected) > 0
-    if case.dtype == "float32":
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
-    else:  # Rounding may change a choice between near ties, and so a text.
-        found, expected = ([x for x in y if isinstance(x, float)] for y in (found, expected))
-        assert found == pytest.approx(expected, rel=3e-2, abs=5e-2)
+    assert expected
+    exact = case.dtype == "float32"
+    tolerance = {"rel": 1e-4, "abs": 1e-5} if exact else {"rel": 3e-2, "abs": 5e-2}
+    for ours, theirs in zip(found, expected, strict=True):
+        if isinstance(theirs, float):
+            assert ours == pytest.approx(theirs, **tolerance)
+        elif exact:  # In bfloat16, rounding may change a choice between near ties, and so a text.
+            assert ours == theirs

@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import closing
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.cli.common import configure, started_runner, trained_run
+from mtf_lib.cli.common import check_alone, configure, started_runner, trained_run
 from mtf_lib.data.readers.formats import holds_records
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import choose_strategy
@@ -80,6 +80,7 @@ def run(options: Namespace) -> None:
     if options.translation and not (options.model_dir or options.input):
         if options.checkpoint or options.beam_size > 1 or options.max_new_tokens is not None:
             raise UserError("--translation is only scored, so it takes no setting of decoding.")
+        check_alone(options, "`mtf bleu --translation`")
         translations, references = aligned_lines(options.translation, options.reference)
         print(as_json(bleu(translations, references, options.tokenize)))
     elif options.model_dir and options.input and not options.translation:

@@ -35,7 +35,7 @@ def run(options: Namespace) -> None:
     vocabulary = config.vocabulary()
     model = config.any_model(vocabulary)
     if not isinstance(model, ResNet):
-        raise UserError(f"A {type(model).__name__} does not classify images. See mtf sample.")
+        raise UserError(f"This {type(model).__name__} does not classify images. See mtf sample.")
     form, names = model.form, model.class_names
     unlabelled = replace(form, features=form.features[:1])
     rows = ImageRows(open_images(options.input, "validation"), unlabelled, "--input")

@@ -64,6 +64,12 @@ def started_runner(
         yield runner
 
 
+def check_alone(options: Namespace, job: str) -> None:
+    """For work that uses no device, which every host would repeat."""
+    if options.coordinator:
+        raise UserError(f"{job} runs in one process, so it is not launched on several hosts.")
+
+
 @contextmanager
 def _writing(path: str) -> Iterator[Callable[[str], Any]]:
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates, checkpoints
-from mtf_lib.cli.common import configure, started_runner, trained_run, write_file
+from mtf_lib.cli.common import check_alone, configure, started_runner, trained_run, write_file
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.variables import matching
 from mtf_lib.decoding.choice import Sampling
@@ -102,5 +102,6 @@ def run(options: Namespace) -> None:
     if options.prompt is not None:
         _attention(options, model_dir)
     else:
+        check_alone(options, "`mtf inspect` without --prompt")
         found = _description(options, candidates(model_dir, options.checkpoint)[0])
         print(as_json(found) if options.json else _as_text(found))

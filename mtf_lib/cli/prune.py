@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mtf_lib.checkpoint.reading import candidates, check_unused
-from mtf_lib.cli.common import configure, pair_flags, started_runner, trained_run
+from mtf_lib.cli.common import check_alone, configure, pair_flags, started_runner, trained_run
 from mtf_lib.core.layout import Placement
 from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.metrics_log import as_json
@@ -39,6 +39,7 @@ def run(options: Namespace) -> None:
     log.info("Pruning %s", summary(x.name for x in weights))
 
     if output and not options.data:
+        check_alone(options, "`mtf prune --output` without --data")
         checkpoint = candidates(model_dir, options.checkpoint)[0]
         fitting_source(checkpoint, variables, vocabulary)
         pruned = Pruned(checkpoint, weights, sparsities[0], options.by)

@@ -42,7 +42,7 @@ def check_decodes(model: Transformer, strategy: Strategy) -> None:
             )
     elif not isinstance(model, Generative):
         raise UserError(
-            f"A {type(model).__name__} can be trained and evaluated, but cannot decode."
+            f"This {type(model).__name__} can be trained and evaluated, but cannot decode."
         )
 
 

@@ -60,7 +60,7 @@ class Teacher:
     def _check(self, student: AnyModel) -> None:
         for model in student, self.model:
             if not isinstance(model, Transformer | ResNet) or model.form.kind is Kind.DENOISED:
-                raise UserError(f"A {type(model).__name__} can neither teach nor be taught.")
+                raise UserError(f"This {type(model).__name__} can neither teach nor be taught.")
         theirs, ours = self.model.form, student.form
         for what, their, our in (
             ("way to read an example", theirs.kind.value, ours.kind.value),
