@@ -7,7 +7,7 @@ from mtf_lib.cli.common import configure, write_file
 from mtf_lib.cluster.hardware import GIB, Hardware
 from mtf_lib.core.layout import DeviceMesh
 from mtf_lib.jobs.training.run_folder import CONFIG_FILE
-from mtf_lib.planning import machines
+from mtf_lib.planning import advice, machines
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.page import as_page
 from mtf_lib.planning.plan import make_plan
@@ -26,8 +26,11 @@ def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:
     else:
         hardware = Hardware.named(options.topology)
     if mesh and mesh.size != hardware.devices:
+        whose = "Mesh" if options.mesh else "The gin files' mesh"
+        cores = ", since its name counts two cores to a chip" * (hardware.chip.cores > 1)
         raise UserError(
-            f"Mesh '{mesh}' has {mesh.size} devices, but {hardware.name} has {hardware.devices}."
+            f"{whose} '{mesh}' has {mesh.size} devices, but {hardware.name} has "
+            f"{hardware.devices}{cores}. Give a --mesh of that size, or only --layout auto."
         )
     if options.memory is None:
         return hardware
@@ -69,5 +72,7 @@ def run(options: Namespace) -> None:
         compiled = machines.compiled(step, hardware, here=options.topology is None)
     plan = make_plan(job, step, hardware, compiled, runners_up)
     print(json.dumps(plan) if options.json else as_text(plan))
+    if not compiled and advice.is_narrow(plan["bytes_per_device"], plan["memory_limit"]):
+        log.warning("It only just fits. %s", advice.NARROW)
     if options.html:
         write_file(options.html, as_page(plan))

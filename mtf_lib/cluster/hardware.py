@@ -126,6 +126,13 @@ class Hardware:
         chip = _listed_chip(kind) or CHIPS["a100"]
         return cls(f"{devices} x {kind}", replace(chip, memory=memory or chip.memory), devices)
 
+    def holding(self, size: int) -> str | None:
+        """The smallest usual slice with that many bytes in all, of this chip if it has one."""
+        for chip in (self.chip, CHIPS["v5p"]) if self.grid else ():
+            if counts := [n for n in _usual_counts(chip) if n * chip.memory >= size]:
+                return f"{chip.name}-{counts[0] * chip.cores}"
+        return None
+
     def with_memory(self, memory: int) -> "Hardware":
         return replace(self, chip=replace(self.chip, memory=memory))
 
@@ -166,9 +173,12 @@ def _usual_grid(chip: Chip, count: int) -> tuple[int, ...]:
     return min((x for x in whole if chip.torus == 3 or x[-1] in sides), key=sum, default=())
 
 
+def _usual_counts(chip: Chip) -> list[int]:
+    return [2**n for n in range(2, 12) if 2**n <= _LARGEST_FLAT_SLICE.get(chip.name, 2048)]
+
+
 def _usual_sizes(chip: Chip) -> str:
     if chip.platform != "tpu":
         return f"Give a number of devices, as in {chip.name}-8."
-    most = _LARGEST_FLAT_SLICE.get(chip.name, 2048)
-    counts = [2**n for n in range(2, 12) if 2**n <= most]
-    return f"Usual ones are {', '.join(f'{chip.name}-{n * chip.cores}' for n in counts)}."
+    names = (f"{chip.name}-{n * chip.cores}" for n in _usual_counts(chip))
+    return f"Usual ones are {', '.join(names)}."

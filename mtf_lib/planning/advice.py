@@ -19,7 +19,15 @@ from mtf_lib.system.errors import UserError
 # A change that saves less is not worth its price.
 _LEAST_SAVING = 0.05
 
+# The most by which an estimate has been seen to miss a compiler's figure.
+_SHORTFALL = 0.29
+NARROW = f"Estimates can fall {_SHORTFALL:.0%} short, so check with --compile before you pay."
+
 Change = tuple[str, Job, Placement]
+
+
+def is_narrow(estimated: int, limit: int) -> bool:
+    return (1 - _SHORTFALL) * limit < estimated <= limit
 
 
 def _stacks(model: Any) -> dict[str, Stack]:
@@ -80,7 +88,9 @@ def suggestion(job: Job, found: Estimate, needed: int, hardware: Hardware) -> st
             flags.append(flag)
         if needed <= limit:
             fit = f"It should fit, in about {in_words(needed)}, with: {' '.join(flags)}"
-            return _caveat(given, job) + fit
+            return _caveat(given, job) + f"{NARROW} " * is_narrow(needed, limit) + fit
     times = 2 ** math.ceil(math.log2(needed / limit))
     tried = f"Even with {' '.join(flags)} it needs about {in_words(needed)}. " if flags else ""
-    return f"{tried}Try about {times} times the devices, with --layout auto."
+    larger = hardware.holding(needed * hardware.devices)
+    where = f"--topology {larger}" if larger else f"about {times} times the devices"
+    return f"{tried}Try {where}, with --layout auto."

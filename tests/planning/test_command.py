@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import subprocess
 from html.parser import HTMLParser
@@ -6,6 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.runners.xla import offline
 from tests.commands import TINY, losses, mtf, slow, train_arguments
 
@@ -68,6 +70,14 @@ def test_following_the_suggestion_makes_it_fit():
     flags = shlex.split(found["suggestion"].split("with: ")[1])
     assert len(flags) == 6 and plan(*job, *flags)["fits"]
     assert "times the devices" in plan(*job, "--memory=0.001")["suggestion"]
+
+
+def test_the_advice_names_a_slice_that_exists_and_doubts_a_narrow_fit():
+    job = [*TINY, "--topology=v5e-256", "--no_compile", "--gin_param=batch_size=256"]
+    larger = plan(*job, f"--gin_param=d_ff={2**28}")["suggestion"]
+    assert Hardware.named(re.search(r"Try --topology (\S+),", larger)[1]).chip.name == "v5p"
+    memory = plan(*job)["bytes_per_device"] * 1.1 / 2**30
+    assert "only just fits" in mtf("plan", *job, f"--memory={memory}").err
 
 
 def test_the_suggestion_says_where_microbatches_change_results():
