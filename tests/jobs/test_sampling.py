@@ -10,6 +10,7 @@ from mtf_lib.models.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 from tests import formulas
 from tests.commands import slow_except
 from tests.meshes import Letters, every_attention, make_runner, make_sampler, tiny_model, tiny_t5
@@ -100,3 +101,14 @@ def test_the_end_of_a_long_prompt_can_be_cut_or_the_prompt_refused():
                 ["a", "ab" * 12], 0
             )
         )
+
+
+def test_unknown_tokens_of_a_prompt_are_counted(monkeypatch):
+    class WithoutF(Letters):
+        unknown_id = 7
+
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
+    sampler, _ = make_sampler(MODELS["learned"], Generation(30, Sampling(0)), vocabulary=WithoutF())
+    list(sampler(PROMPTS, seed=0))
+    assert "3 token(s) of the prompts are unknown to the vocabulary." in warnings

@@ -87,6 +87,7 @@ class Request:
     Attributes:
         wanted: How many more tokens to generate.
         cut: The prompt has lost tokens.
+        unknown: How many of its tokens the vocabulary has no id for.
         unfinished: The output has reached its limit, and not its end.
         cramped: It has filled the model's row before either.
     """
@@ -105,6 +106,7 @@ class Request:
         self._vocabulary, self._generation = vocabulary, generation
         self._outputs: list[tuple[list[int], float | None]] = [([], None)]
         self._ids = self._encode(model)
+        self.unknown = sum(token == vocabulary.unknown_id for token in self._ids)
         self.wanted = self._limit()
         self.cut = self._cut()
 

@@ -63,7 +63,7 @@ class Sampler:
         """Each prompt's request, once it is done, in order. `total` is how many there are."""
         total = len(prompts) if isinstance(prompts, Sized) else total
         requests = itertools.starmap(self._request, enumerate(prompts, first_number))
-        cut = unfinished = cramped = height = 0
+        cut = unfinished = cramped = unknown = height = 0
         with progress_bar("Decoding", total=total, unit=" prompts", leave=False) as bar:
             while chunk := self._next_chunk(requests, seed):
                 height = height or self._height(len(chunk))
@@ -74,7 +74,10 @@ class Sampler:
                 cut += sum(request.cut for request in chunk)
                 unfinished += sum(request.unfinished for request in chunk)
                 cramped += sum(request.cramped for request in chunk)
+                unknown += sum(request.unknown for request in chunk)
                 yield from chunk
+        if unknown:
+            log.warning("%d token(s) of the prompts are unknown to the vocabulary.", unknown)
         if cut:
             log.warning(
                 "Cut the %s of %d prompt(s) to fit the model's %d tokens. See --truncate.",
