@@ -219,6 +219,12 @@ class Configuration:
     def any_model(self, vocabulary: Vocabulary) -> AnyModel:
         make: Any = self.run.model
         of_arrays = inspect.isclass(make) and issubclass(make, Model)
+        name = f"{getattr(make, '__name__', '')}.vocab_size"
+        if not of_arrays and (size := _bound(name)) not in (None, vocabulary.size):
+            raise UserError(
+                f"{name} is {size}, but the vocabulary has {vocabulary.size} ids. Leave it "
+                "unbound: --vocab and Data.extra_ids decide it."
+            )
         with parsing.configuring():
             model = make() if of_arrays else make(vocab_size=vocabulary.size)
         if not isinstance(model, AnyModel):
