@@ -23,7 +23,7 @@ def private_cache(tmp_path_factory):
     os.environ["MTF_CACHE_DIR"] = str(shared / "cache")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def bounded_memory():
     """JAX keeps every program that it has compiled, which over the slow tier is gigabytes."""
     yield

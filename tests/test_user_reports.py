@@ -85,20 +85,20 @@ def test_no_report_has_lost_its_tests():
 
 
 def test_placement_speed_and_phases_are_reported(tmp_path, text_file, monkeypatch):
-    bar = progress.tqdm
-    monkeypatch.setattr(progress, "tqdm", lambda **x: bar(**x | {"delay": 0, "mininterval": 0}))
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     log = succeed(*train_arguments(tmp_path, text_file, "--mesh=batch:2,model:2")).err
     assert re.search(r"(?s)Mesh batch:2,model:2 \(4 x cpu\).*Compiling.*\d tokens/s", log)
     log = succeed("sample", f"--model_dir={tmp_path}", "--mesh=batch:1", "--prompt=1").err
-    assert re.search(r"(?s)Restoring.*Compiling.*Decoding: 100%", log)
+    assert re.search(r"(?s)Restoring.*Compiling.*\nDecoding: 100%", log)
+    assert "\r" not in log
 
 
 def test_a_wrong_vocabulary_is_named_before_compiling(trained_run, text_file):
     wider = "--gin_param=LanguageModel.vocab_size=500"
-    for argument, cause in ("--vocab=300", "vocabulary"), (wider, "vocab"):
+    for argument in "--vocab=300", wider:
         result = mtf("eval", f"--model_dir={trained_run}", f"--data={text_file}", argument)
         assert (result.status, "Compiling" in result.err) == (2, False)
-        assert cause in result.err.splitlines()[-1]
+        assert "vocabulary" in result.err.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -17,8 +17,13 @@ _SECONDS = {"type": int, "metavar": "SECONDS"}
 
 def _gin_arguments(add: Add) -> None:
     repeated = {"action": "append", "default": []}
-    add("--gin_file", **repeated, metavar="FILE", help="your own, or such as models/lm_base.gin")
-    add("--gin_param", **repeated, metavar="BINDING", help="such as d_model=256")
+    add(
+        "--gin_file",
+        **repeated,
+        metavar="FILE",
+        help="your own, or such as models/lm_base.gin; may be repeated",
+    )
+    add("--gin_param", **repeated, metavar="BINDING", help="such as d_model=256; may be repeated")
     add("--module_import", **repeated, metavar="MODULE", help="a module with gin configurables")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from mtf_lib.compat.tensorflow import tf1
 from mtf_lib.jobs.events import event_writer
 from mtf_lib.system import files
+from mtf_lib.system.progress import log
 
 # An object store rewrites the whole file for each append.
 _REMOTE_FLUSH_SECONDS = 60
@@ -46,6 +47,9 @@ class MetricsLog:
         lines = files.retrying(f"read {self._path}", self._read_lines)
         kept = [line for line in lines if _step_of(line) < since + 1]
         if len(kept) < len(lines):
+            log.info(
+                "Dropped %d line(s) of %s from after the checkpoint", len(lines) - len(kept), name
+            )
             files.write_atomically(self._path, b"".join(kept))
         self._size = sum(map(len, kept))
         self.last_step = max(map(_step_of, kept), default=-1)

@@ -1,5 +1,6 @@
 """Telling the user what is happening. All of it goes to standard error."""
 
+import io
 import logging
 import re
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 log = logging.getLogger("mtf_lib")
+QUIET_SECONDS = 10
 
 
 def summary(names: Iterable[str]) -> str:
@@ -24,9 +26,19 @@ def summary(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(shown))
 
 
+class _InLines(tqdm):
+    """For a log file, which cannot be drawn over."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:
+            log.info("%s", self)
+        return False
+
+
 def progress_bar(description: str, **options: Any) -> tqdm:
-    """A bar on a terminal. In a log file it is redrawn seldom, and only for slow work."""
-    if not sys.stderr.isatty():
-        options |= {"mininterval": 10, "maxinterval": 60, "delay": 10}
-    hidden = not log.isEnabledFor(logging.INFO)
-    return tqdm(desc=description, disable=hidden, dynamic_ncols=True, **options)
+    """A bar on a terminal. In a log file it is a line now and then, and only for slow work."""
+    options |= {"desc": description, "disable": not log.isEnabledFor(logging.INFO)}
+    if sys.stderr.isatty():
+        return tqdm(dynamic_ncols=True, **options)
+    seldom = {"mininterval": QUIET_SECONDS, "delay": QUIET_SECONDS, "maxinterval": 60}
+    return _InLines(file=io.StringIO(), ncols=0, **options | seldom)
