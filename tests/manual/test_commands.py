@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from mtf_lib.data.readers import tfds
 from tests.commands import TINY
 from tests.exchange.runs import succeed
 from tests.images import TINY_RESNET, tiled_transformer, write_folders
@@ -23,6 +24,7 @@ LINES = "inputs.txt", "english.txt", "ours.de", "newstest.de", "newstest.en"
 def runs(tmp_path, monkeypatch, text_file, pairs_file, trained_run, pairs_run, resnet_run):
     """Fills the current folder, and gives the runs that a page may take for granted."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tfds, "Dataset", lambda name, *_: pytest.fail(f"{name} needs a network."))
     monkeypatch.setattr("sys.stdin", io.StringIO("after 8\n"))
     for name in TEXTS:
         shutil.copy(text_file, f"{name}.txt")
@@ -50,13 +52,15 @@ def scaled_down(words, folder):
     text = " ".join(words)
     if words[0] == "launch":
         return [*words[:2], "--dry_run", *words[2:]]
+    if words[0] == "average":
+        return [*words, "--last=1"]
     if words[0] == "plan":
         return words if "--compile" in words else [*words, "--no_compile"]
     if words[0] == "train":
         words += ["--steps=2", "--gin_param=batch_size=8"]
         if "cifar10" in text:
             words += [x for x in tiled_transformer() if "param" in x and "Tile" not in x]
-            words += ["--data=pets"]
+            words += ["--data=pets", "--eval_data=pets"]
         elif "resnet" in text:
             words += TINY_RESNET[1:2]
         elif "--init_from" not in words:
