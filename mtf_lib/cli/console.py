@@ -4,9 +4,7 @@ import logging
 import sys
 from contextlib import suppress
 
-from tqdm import tqdm
-
-from mtf_lib.system.progress import log
+from mtf_lib.system.progress import Bar, log
 
 
 class _AboveTheBar(logging.Handler):
@@ -15,7 +13,7 @@ class _AboveTheBar(logging.Handler):
         line = prefix + record.getMessage()
         with suppress(OSError):  # A job outlives the terminal that it was started from.
             if sys.stderr.isatty():
-                tqdm.write(line, sys.stderr)
+                Bar.write(line, sys.stderr)
             else:
                 print(line, file=sys.stderr, flush=True)
 

@@ -4,6 +4,7 @@ import io
 import logging
 import re
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -26,7 +27,14 @@ def summary(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(shown))
 
 
-class _InLines(tqdm):
+class Bar(tqdm):
+    """With tqdm's own lock, a host that exits abruptly is warned of a leaked semaphore."""
+
+
+Bar.set_lock(threading.RLock())
+
+
+class _InLines(Bar):
     """For a log file, which cannot be drawn over."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
@@ -35,10 +43,10 @@ class _InLines(tqdm):
         return False
 
 
-def progress_bar(description: str, **options: Any) -> tqdm:
+def progress_bar(description: str, **options: Any) -> Bar:
     """A bar on a terminal. In a log file it is a line now and then, and only for slow work."""
     options |= {"desc": description, "disable": not log.isEnabledFor(logging.INFO)}
     if sys.stderr.isatty():
-        return tqdm(dynamic_ncols=True, **options)
+        return Bar(dynamic_ncols=True, **options)
     seldom = {"mininterval": QUIET_SECONDS, "delay": QUIET_SECONDS, "maxinterval": 60}
     return _InLines(file=io.StringIO(), ncols=0, **options | seldom)

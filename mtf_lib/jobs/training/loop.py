@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
-from tqdm import tqdm
 
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.writing import Retention
@@ -24,7 +23,7 @@ from mtf_lib.jobs.training.throughput import Speed, Speedometer
 from mtf_lib.runners.base import Arrays, Runner
 from mtf_lib.system.checks import check_count, check_switches
 from mtf_lib.system.errors import Interrupted
-from mtf_lib.system.progress import log, progress_bar
+from mtf_lib.system.progress import Bar, log, progress_bar
 
 MAX_SKIPS_IN_A_ROW = 100
 
@@ -136,7 +135,7 @@ class TrainingLoop:
         intervals = self.plan.save_every, self.retention.keep_every
         return min(self.plan.next_due(every, after) for every in intervals)
 
-    def _train_until(self, end: int, stop: StopRequest, bar: tqdm) -> None:
+    def _train_until(self, end: int, stop: StopRequest, bar: Bar) -> None:
         batches = itertools.islice(self._batches(), end - self.progress.step)
         with self.runner.running(self.step, batches) as advance:
             while self.progress.step < end and not self._stop_signal:

@@ -42,6 +42,11 @@ def _bytes(shapes: str) -> list[int]:
 
 
 def _group_size(line: str) -> int:
+    """Groups are written out, counted, or named as axes of a mesh: 'a', or a part, 'a':(1)2."""
+    if named := re.search(r"replica_groups=mesh\[(.*?)\][^{]*\{(.*?)\}", line):
+        sizes = dict(re.findall(r"'(.*?)'=(\d+)", named[1]))
+        axes = re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", named[2])
+        return math.prod(int(part or sizes[name]) for name, part in axes)
     listed = re.search(r"replica_groups=\{\{([\d,]+)", line)
     counted = re.search(r"replica_groups=\[\d+,(\d+)\]", line)
     return listed[1].count(",") + 1 if listed else int(counted[1]) if counted else 1
