@@ -37,8 +37,14 @@ if [[ -z $old_python ]]; then
   [[ -z ${CI:-} ]]
   exit
 fi
+under_estimator() {
+  XLA_PYTHON=$PWD/.venv/bin/python .venv-estimator/bin/python -m pytest -n 2 "$@" \
+    || [[ $? == 5 && $selecting ]] # The arguments may select none of them.
+}
 # Beside its own tests, those that use whichever runner is installed.
-XLA_PYTHON=$PWD/.venv/bin/python .venv-estimator/bin/python -m pytest -n 2 "$@" \
-  tests/runners/estimator tests/runners/test_collectives.py tests/layers tests/core/test_random.py \
-  tests/moe/test_splits.py tests/compat tests/test_combinations.py \
-  || [[ $? == 5 && $# -gt 0 ]]  # The arguments may select none of them.
+selecting=$*
+under_estimator "$@" tests/runners/estimator tests/runners/test_collectives.py \
+  tests/core/test_random.py tests/compat tests/test_combinations.py
+if [[ " $* " == *" -m slow "* ]]; then
+  under_estimator "$@" -m "" tests/layers tests/moe/test_splits.py
+fi

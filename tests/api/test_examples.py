@@ -21,6 +21,7 @@ def test_the_net_learns_the_same_under_four_layouts(example):
     assert [x["loss"] for x in others] == pytest.approx([first["loss"]] * 3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_custom_layer_learns_its_text(example):
     assert example("custom_layer").main() == [" fish", " whale", " turtle"]
 

@@ -49,7 +49,7 @@ def upstreams(fn, variables):
             return session.run({k: lowering.export_to_tf_tensor(y) for k, y in results.items()})
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, "sources", "noise", "dense_layers"))
+@pytest.mark.parametrize("name", slow_except(CASES, "sources", "noise"))
 def test_it_runs_split_and_agrees(name):
     case, layout, random = CASES[name]
     fn = with_gradients(case)

@@ -30,7 +30,7 @@ def test_a_shipped_model_builds_with_the_layers_that_it_names(name):
     assert sparse == (stacks if "experts/" in (SHIPPED / name).read_text() else set())
 
 
-@pytest.mark.parametrize("name", slow_except(TEXT_MODELS, "models/lm_moe.gin"))
+@pytest.mark.parametrize("name", slow_except(TEXT_MODELS, "models/lm_base.gin"))
 def test_a_shipped_model_trains_in_bfloat16_with_dropout(name, tmp_path, text_file):
     (tmp_path / "labels.tsv").write_text("no\t0\nyes\t1\n" * 20)
     train(

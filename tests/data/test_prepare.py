@@ -16,6 +16,7 @@ def documents(tmp_path, monkeypatch):
     return path
 
 
+@pytest.mark.slow
 def test_prepared_shards_train_as_the_files_do(tmp_path, documents):
     result = mtf("prepare", f"--data={documents}", f"--output={tmp_path}/shards", "--vocab=40")
     assert result.records[0]["vocab_size"] == 40

@@ -84,6 +84,7 @@ def narrow_search(model, weights, inputs, size, limit):
     return [([x for x in ids if x != 1], score) for score, ids in itertools.chain(*scored)][:size]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocabulary", "mesh", "batch_size"),
     [

@@ -26,6 +26,7 @@ def export(run, folder, *more):
     succeed("export", f"--model_dir={run}", f"--output={folder}", "--format=saved_model", *more)
 
 
+@pytest.mark.slow
 def test_beam_search_is_served_without_this_package(tmp_path, pairs_run):
     export(pairs_run, tmp_path, "--beam_size=2", "--batch_size=2")
     found = served(tmp_path, [[*BYTES.encode(x), 1] for x in PROMPTS])

@@ -27,7 +27,8 @@ from tests.commands import (
 ONE = "--mesh=batch:1"
 
 
-@pytest.mark.parametrize("kills", [1, slow(20)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kills", [20])
 def test_kills_at_random_moments_change_nothing(tmp_path, text_file, background, kills):
     calm, killed, draws = tmp_path / "calm", tmp_path / "killed", random.Random(0)
     steps = 40 * kills

@@ -21,7 +21,6 @@ from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system.errors import UserError
-from tests.commands import slow_except
 from tests.meshes import (
     POSITION,
     SEGMENT,
@@ -126,7 +125,8 @@ CASES += [f"{x}: {way}" for x in ("mixed", "t5") for way in ("length", "microbat
 CASES += [f"{family}: all" for family in ("experts", "mixed", "t5")] + ["t5: chunks with heads"]
 
 
-@pytest.mark.parametrize("case", slow_except(CASES, "experts: all"))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_it_trains_as_one_device_does(case):
     family, way = case.split(": ")
     assert_same(trained(family, **WAYS[way]), trained(family), 1e-4)

@@ -63,7 +63,8 @@ PAIR_MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(PAIR_MODELS, "two stacks"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PAIR_MODELS)
 def test_cached_decoding_of_pairs_equals_full_passes(name):
     model = PAIR_MODELS[name]
     sampler, weights = make_sampler(model, Generation(9))

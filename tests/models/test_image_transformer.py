@@ -93,7 +93,8 @@ def test_a_split_image_gives_the_formula(kind):
         np.testing.assert_allclose(found[label], expected, atol=5e-5)
 
 
-@pytest.mark.parametrize("kind", slow_except(KINDS, "tiles"))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_layout_changes_no_value_or_gradient_with_dropout(kind):
     attention, _, placement = KINDS[kind]
     model = model_with(attention, dropout_rate=0.2)

@@ -65,7 +65,8 @@ def check_loss_and_gradients(model, pairs, formula):
         assert slope == pytest.approx((up - down) / 2, rel=2e-3, abs=1e-9), key
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "t5 with experts"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_only_the_target_is_scored(name):
     model, encode = MODELS[name], Letters().encode
 

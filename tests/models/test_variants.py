@@ -66,7 +66,8 @@ def test_the_loss_and_its_gradients(name):
     check_loss_and_gradients(model, PAIRS, nats)
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "evolved alone"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_decoding_with_a_cache_takes_the_likeliest_tokens(name):
     model, prompts = replace(MODELS[name], tie_output=False), ["abcde", "f", "dead", "cabbed"]
     sampler, weights = make_sampler(model, Generation(7, Sampling(0)))
@@ -111,6 +112,7 @@ def test_tokens_halt_at_different_steps_and_pay_for_them():
     assert found["ponder_loss"] == pytest.approx(0.01 * halts.sum(1).mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stack",
     [

@@ -28,6 +28,7 @@ def test_spikes_and_non_finite_steps_change_nothing_and_a_lasting_rise_is_accept
     assert held_variables(runner)["count"] == found.count(False)
 
 
+@pytest.mark.slow
 def test_a_run_counts_its_skipped_steps_and_gives_up_on_endless_ones(tmp_path, text_file):
     skipping = [
         "--mesh=batch:1",

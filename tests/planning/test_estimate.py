@@ -59,7 +59,7 @@ def test_flops_and_state_follow_the_formulas(ways):
             "mixed: length with heads",
             "experts: two axes with heads",
         ],
-        "experts: all",
+        "dense: chunks with heads",
     ),
 )
 def test_collective_bytes_are_those_of_the_compiled_program(case):

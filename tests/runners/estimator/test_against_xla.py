@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from tests.exchange.runs import succeed
 from tests.exchange.test_saved_model import BYTES, export, served, text_of
 from tests.images import TILES, TINY_RESNET, tiled_transformer, train_on_images
 from tests.moe.test_commands import TOP_2, assert_same_routing
+from tests.promises.store import STORED, trained
 
 MESH = "--mesh=batch:2,model:2"
 
@@ -22,6 +25,14 @@ def under_xla(*arguments):
     return result
 
 
+def test_it_goes_on_from_runs_that_xla_stored(tmp_path):
+    folder = shutil.copytree(STORED / "v1", tmp_path / "v1")
+    expected = json.loads((folder / "losses.json").read_text())
+    for name, mesh in ("experts", MESH), ("imported", "--mesh=batch:1"):
+        assert trained(folder, name, 4, mesh) == pytest.approx(expected[name], rel=1e-4)
+
+
+@pytest.mark.slow
 def test_the_runners_agree_and_resume_each_other(tmp_path, text_file):
     ours, theirs, mixed = (tmp_path / name for name in ("estimator", "xla", "mixed"))
     under_xla(*train_arguments(theirs, text_file, "--mesh=batch:1", "--save_every=3"))

@@ -30,6 +30,7 @@ def rows(text_file):
     return Data(str(text_file), sequence_length=16).training_rows(ByteVocabulary())[0]
 
 
+@pytest.mark.slow
 def test_a_users_estimator_gets_the_results_of_the_commands(tmp_path, text_file, trained_run, rows):
     config = tf1.estimator.tpu.RunConfig(model_dir=str(tmp_path / "own"))
     estimator = tf1.estimator.tpu.TPUEstimator(

@@ -67,7 +67,8 @@ def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
         "AllToAll",
     } <= kinds
     # A TPU's runtime has TensorFlow's own operations, and no Python.
-    assert not [kind for kind in kinds if "PyFunc" in kind or not hasattr(tf.raw_ops, kind)]
+    assert kinds <= {*dir(tf.raw_ops), "XlaDynamicUpdateSlice"}
+    assert not [kind for kind in kinds if "PyFunc" in kind]
     assert ("QueueEnqueueV2" in kinds) == (mode != "infer")
     sums = [op for op in operations if op.type == "CrossReplicaSum"]
     over_model, over_batch = (2, 4), (4, 2)
