@@ -12,7 +12,7 @@ fi
 name=$1 python=3.10 tests=()
 shift
 case $name in
-  lowest) wanted=(--resolution=lowest-direct -e '.[test]' tensorflow==2.18.1 jax==0.6.2) ;;
+  lowest) wanted=(--resolution=lowest-direct -e '.[test]' tensorflow==2.20.0 jax==0.6.2) ;;
   lowest-estimator)
     wanted=(--resolution=lowest-direct -e '.[estimator,test]')
     (($#)) || tests=(tests/runners/estimator tests/compat tests/data tests/layers)
