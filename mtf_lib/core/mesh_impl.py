@@ -12,6 +12,7 @@ from mtf_lib.core import reshaping, stacking
 from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step, StepGraph
+from mtf_lib.core.tf_copies import copied, definition_of
 from mtf_lib.system.errors import UserError
 
 # Upstream's name for a tensor's slices, or for a sum over devices that is still to be taken.
@@ -125,7 +126,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         value = tf.get_static_value(x)
         if value is not None:
             return tf.constant(value, x.dtype)
-        definition = tf1.graph_util.extract_sub_graph(x.graph.as_graph_def(), [x.op.name])
+        definition = definition_of(x)
         if any(x.graph.get_operation_by_name(n.name).op_def.is_stateful for n in definition.node):
             raise UserError(
                 f"The TensorFlow tensor '{x.name}' is random or has state, so it would be fixed "
@@ -136,9 +137,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
                 value = session.run(x)
             return tf.constant(value, x.dtype)
         step = self.inputs["step"].tensor_list[0] if "step" in self.inputs else 0
-        given = {graph.global_step.name: tf.cast(step, tf.int64)}
-        (copy,) = tf.import_graph_def(definition, given, [x.name])
-        return copy
+        return copied(x, {graph.global_step.op.name: tf.cast(step, tf.int64)})
 
     def import_tf_tensor(self, x: mtf.Tensor, tf_x: tf.Tensor) -> LaidOut:
         return self.own_slices(self.taken_in(tf_x, x.graph), x.shape)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mtf_lib.compat.tensorflow import mtf, tf, tf1
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Variable
+from mtf_lib.core.tf_copies import copied, definition_of
 from mtf_lib.system.errors import UserError
 
 # What remains of a normal's deviation, and of its mass, when it is cut at twice its deviation.
@@ -65,17 +66,14 @@ def _computed_whole(mesh: mtf.Mesh, variable: Variable, random: RandomStream) ->
     with tf.Graph().as_default() as graph:
         value = variable.initializer(variable.shape.to_integer_list, dtype=variable.dtype)
         value = tf.cast(value, variable.dtype)
-    definition, draws = tf1.graph_util.extract_sub_graph(graph.as_graph_def(), [value.op.name]), {}
-    for node in definition.node:
+    draws = {}
+    for node in definition_of(value).node:
         op = graph.get_operation_by_name(node.name)
         if op.type in _DRAWS:
             (x,) = op.outputs
             dims = [mtf.Dimension(f"_{n}", size) for n, size in enumerate(x.shape)]
             drawn = _drawn(_DRAWS[op.type], random.uniform(variable.name, dims))
-            draws[x.name] = mtf.cast(drawn, x.dtype)
-            node.CopyFrom(
-                tf1.NodeDef(name=op.name, op="Placeholder", attr={"dtype": node.attr["dtype"]})
-            )
+            draws[op.name] = mtf.cast(drawn, x.dtype)
         elif op.op_def.is_stateful or "Random" in op.type or "Normal" in op.type:
             raise UserError(
                 f"The initializer of '{variable.name}' uses {op.type}, which cannot follow the "
@@ -83,9 +81,7 @@ def _computed_whole(mesh: mtf.Mesh, variable: Variable, random: RandomStream) ->
             )
 
     def compute(_: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
-        return tf.import_graph_def(definition, dict(zip(draws, parts, strict=True)), [value.name])[
-            0
-        ]
+        return copied(value, dict(zip(draws, parts, strict=True)))
 
     inputs, whole = [mtf.constant(mesh, 0), *draws.values()], mtf.anonymous_shape(variable.shape)
     found = ops.on_slices(compute, inputs, whole, variable.dtype, name="initializer")
