@@ -1,4 +1,5 @@
 import io
+import logging
 
 import numpy as np
 import pytest
@@ -24,7 +25,8 @@ def contents(rows):
     return sorted(zip(batch["label"].tolist(), map(bytes, np.uint8(batch["image"])), strict=True))
 
 
-def test_folders_as_people_keep_them(tmp_path, caplog):
+def test_folders_as_people_keep_them(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("mtf_lib"), "propagate", True)  # Commands turn it off.
     folder = write_folders(tmp_path / "my photos")
     (folder / "bee/summer").mkdir()
     (folder / "bee/01.png").rename(folder / "bee/summer/IMG 1.PNG")

@@ -13,7 +13,7 @@ from tests.moe.test_routers import ROUTERS
 NOISY = Experts(6, activation="gelu", gated=True, dropout_rate=0.2)
 TWO_BY_TWO = ("batch:2,model:2", DEFAULT_LAYOUT)
 TWO_LEVELS = ("x:2,y:2", "batch:x+y,expert_clusters:y,experts:x")
-ONE_LEVEL = [name for name in ROUTERS if name != "two-level"]
+ONE_LEVEL = [name for name in ROUTERS if "two-level" not in name]
 PLACEMENTS = {
     "2 ways": ("batch:2", DEFAULT_LAYOUT),
     "4 ways": ("batch:4", DEFAULT_LAYOUT),
@@ -44,8 +44,9 @@ def test_each_router_split(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capacity_factor", [0.75, None], ids=["capacity", "dropless"])
-def test_two_levels_split(capacity_factor):
-    layer = moe(ROUTERS["two-level"], experts=NOISY, group_size=8, capacity_factor=capacity_factor)
+@pytest.mark.parametrize("name", [name for name in ROUTERS if name not in ONE_LEVEL])
+def test_two_levels_split(name, capacity_factor):
+    layer = moe(ROUTERS[name], experts=NOISY, group_size=8, capacity_factor=capacity_factor)
     check_splits(observed(layer), INPUTS, TWO_LEVELS)
 
 
