@@ -1,6 +1,7 @@
 """The estimate, against formulas and against what the compiler made."""
 
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 
@@ -61,6 +62,12 @@ def test_flops_and_state_follow_the_formulas(ways):
         ],
         "dense: chunks with heads",
     ),
+)
+@pytest.mark.xfail(
+    version("jaxlib") == "0.6.2",
+    reason="Its compiler gathers stored embeddings again for the loss. Later ones reuse them.",
+    raises=AssertionError,
+    strict=False,
 )
 def test_collective_bytes_are_those_of_the_compiled_program(case):
     family, way = case.split(": ")
