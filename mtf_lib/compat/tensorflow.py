@@ -27,6 +27,7 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tf1
 from tensorflow.compiler.tf2xla.python import xla as tf_xla
 from tensorflow.python.framework import ops, tensor_conversion_registry
+from tensorflow.python.profiler import trace
 
 if sys.modules[_KERAS] is None:
     del sys.modules[_KERAS]
@@ -37,6 +38,20 @@ __all__ = ["mtf", "tf", "tf1", "tf_xla", "under_xla"]
 def under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
+
+class _TraceModule(types.ModuleType):
+    """The profiler of JAX 0.6 sets `enabled` to a bool, and TensorFlow 2.22 calls it.
+
+    Putting it back afterwards would be too late for a checkpoint saved on another thread.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "enabled" or callable(value):
+            super().__setattr__(name, value)
+
+
+if callable(trace.enabled):
+    trace.__class__ = _TraceModule
 
 # Upstream logs every variable, and trips a deprecation warning in most operations.
 tf.get_logger().setLevel(logging.ERROR)

@@ -59,6 +59,11 @@ def test_xla_is_noticed():
     assert not tf.function(answer, autograph=False)()
 
 
+def test_tensorflow_still_runs_after_an_older_jax_has_profiled():
+    pkgutil.resolve_name("tensorflow.python.profiler.trace").enabled = False  # As JAX 0.6 does.
+    assert tf.function(lambda: tf.strings.length("abc"), autograph=False)() == 3
+
+
 def test_no_other_module_imports_a_private_one():
     """Ruff looks after private attributes."""
     private = (
