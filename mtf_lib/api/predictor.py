@@ -17,6 +17,7 @@ from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import SteadySampler
 from mtf_lib.runners.choice import started
 from mtf_lib.system import files
+from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import as_list, check_count
 from mtf_lib.system.errors import UserError
 
@@ -98,6 +99,7 @@ class Predictor:
         with self._turn:
             self._sampler = None
             self._cleanup.close()
+        release_garbage()
 
     def __enter__(self) -> "Predictor":
         return self

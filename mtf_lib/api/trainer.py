@@ -38,6 +38,7 @@ from mtf_lib.models.form import Form
 from mtf_lib.models.image_transformer import ImageTransformer
 from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.system import files
+from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import check_count, check_part
 from mtf_lib.system.errors import UserError
 
@@ -111,6 +112,7 @@ class Trainer(OnDevices):
         self._jobs.clear()
         self._restored.clear()
         super().close()
+        release_garbage()
 
     def _choose_vocabulary(self, vocab: Path | None) -> Vocabulary:
         size = getattr(self._model, "vocab_size", 0)

@@ -1,6 +1,7 @@
 """Tells glibc when to keep freed memory. Faulting a step's buffers in again is slow."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 import platform
@@ -28,6 +29,12 @@ def release_freed_memory() -> None:
     """glibc seldom reuses a freed buffer for an aligned one, so a run of them piles up."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_garbage() -> None:
+    """Collects garbage first. Graphs are full of cycles, so nothing else frees them."""
+    gc.collect()
+    release_freed_memory()
 
 
 class GrowthWatch:
