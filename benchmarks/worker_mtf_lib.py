@@ -11,7 +11,8 @@ import mtf_lib
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.step import Step, Variable
+from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.vocabulary.kinds import IdVocabulary
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.sampling.requests import Generation

@@ -31,6 +31,7 @@ from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
+from mtf_lib.optim.by_pattern import ByPattern
 from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.optim.sgd import SGD
@@ -44,6 +45,7 @@ __all__ = [
     "Block",
     "BlockAttention",
     "BranchedConvolutions",
+    "ByPattern",
     "CompressedAttention",
     "ConvolutionBranch",
     "CrossAttention",

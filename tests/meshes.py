@@ -9,9 +9,9 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.data.arrangement import Arrangement
-from mtf_lib.data.examples import Pair
 from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.records import Pair
 from mtf_lib.data.tokenizing import cached_corpus
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.sampling.text import Sampler

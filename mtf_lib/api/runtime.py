@@ -11,7 +11,8 @@ from mtf_lib.cluster.settings import Cluster
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, DeviceMesh, Layout, Placement
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.step import Step, Variable, building
+from mtf_lib.core.step import Step, building
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.arrays import as_dtype
 from mtf_lib.runners.base import Runner
 from mtf_lib.runners.choice import started

@@ -11,7 +11,7 @@ from mtf_lib.api.runtime import OnDevices
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.core.layout import DEFAULT_LAYOUT
-from mtf_lib.core.step import Variable
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.in_memory import as_text, rows_in_memory
 from mtf_lib.data.reading import RULES
@@ -36,7 +36,6 @@ from mtf_lib.models.any_model import AnyModel, text_model
 from mtf_lib.models.array_model import Model
 from mtf_lib.models.form import Form
 from mtf_lib.models.image_transformer import ImageTransformer
-from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import check_count, check_part
@@ -256,4 +255,5 @@ class Trainer(OnDevices):
     def variables(self) -> dict[str, np.ndarray]:
         """A whole copy of each in the last checkpoint, without the optimizer's."""
         checkpoint = candidates(self._folder)[0]
-        return {x: checkpoint.read(x) for x in checkpoint.shapes if not is_optimizer_state(x)}
+        state = set(checkpoint.roles.optimizer)
+        return {x: checkpoint.read(x) for x in checkpoint.shapes if x not in state}

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.slices import Index, read_slice
 from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.system import files, stored
@@ -33,8 +34,18 @@ _BAD_CONTENT = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
 T = TypeVar("T")
 
 
+class _Record(NamedTuple):
+    """What `progress.json` holds. `roles` is None in a checkpoint that did not record them."""
+
+    progress: Progress
+    index_digest: str
+    roles: Roles | None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
+    """The variables and the progress that a run saved at one step."""
+
     model_dir: str
     step: int
 
@@ -61,22 +72,23 @@ class Checkpoint:
         return _INDEX in names and MARKER not in names and UNFINISHED not in names
 
     @cached_property
-    def _record(self) -> tuple[Progress, str]:
+    def _record(self) -> _Record:
         found = stored.read_versioned(self.marker, FORMAT_VERSION)
         if found is None:
             raise stored.DamagedError(f"{self.folder} is damaged: its {MARKER} is gone.")
         version, fields = found
         digest = fields.pop("index_sha256", "")
+        roles = fields.pop("roles", None)
         if version == 1:
             fields["reading_rules"] = 1
         progress = stored.as_dataclass(Progress, fields, self.marker)
         if progress.step != self.step:
             raise stored.DamagedError(f"{self.marker} is damaged: it has step {progress.step}.")
-        return progress, digest
+        return _Record(progress, digest, roles and stored.as_dataclass(Roles, roles, self.marker))
 
     @property
     def progress(self) -> Progress:
-        return self._record[0]
+        return self._record.progress
 
     def index_digest(self) -> str:
         """The index has a checksum for each slice, so this vouches for the whole."""
@@ -125,13 +137,18 @@ class Checkpoint:
             shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
             return {name: (tuple(shapes[name]), dtypes[name].name) for name in sorted(shapes)}
 
-        if self.index_digest() != self._record[1]:
+        if self.index_digest() != self._record.index_digest:
             raise stored.DamagedError(f"{self.folder} is damaged: its index has changed.")
         return self._reading(read)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: x[0] for name, x in self._variables.items() if name != STEP_VARIABLE}
+
+    @cached_property
+    def roles(self) -> Roles:
+        """Which of its variables only training needs."""
+        return self._record.roles or Roles.by_prefix(self.shapes)
 
     def read(self, name: str, index: Index | None = None) -> np.ndarray:
         shape, dtype = self._variables[name]

@@ -12,6 +12,7 @@ import numpy as np
 from mtf_lib.checkpoint import reading
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.slices import Slice, merge_parts, write_slices
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.compat.tensorflow import tf1
@@ -135,8 +136,13 @@ def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) ->
 class CheckpointWriter:
     """Every host calls `write` with its own slices."""
 
-    def __init__(self, model_dir: str, retention: Retention, hosts: Hosts) -> None:
-        self._model_dir, self._retention, self._hosts = model_dir, retention, hosts
+    def __init__(
+        self, model_dir: str, retention: Retention, hosts: Hosts, roles: Roles = Roles()
+    ) -> None:
+        self._model_dir = model_dir
+        self._retention = retention
+        self._hosts = hosts
+        self._roles = roles
 
     def _together(self, action: Callable[[], None], acts: bool = True) -> None:
         """If `action` fails on one host it fails on all, so that they try again in step."""
@@ -180,7 +186,9 @@ class CheckpointWriter:
         """Completes the checkpoint of `progress.step`, or changes what it records."""
         hosts, checkpoint = self._hosts, Checkpoint(self._model_dir, progress.step)
         if hosts.leads:
-            record = asdict(progress) | {"index_sha256": checkpoint.index_digest()}
+            record = asdict(progress)
+            record["index_sha256"] = checkpoint.index_digest()
+            record["roles"] = asdict(self._roles)
             stored.write_record(checkpoint.marker, reading.FORMAT_VERSION, record)
             files.remove(f"{checkpoint.folder}/{reading.UNFINISHED}")
             files.retrying(f"tidy {self._model_dir}", lambda: self._prune(progress))

@@ -21,7 +21,6 @@ from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import model_variables
 from mtf_lib.jobs.training.config_file import read_config
 from mtf_lib.models.form import Kind
-from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
@@ -61,7 +60,8 @@ def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
     if text:
         config = configure(options, {}, checkpoint.model_dir)
         known = dict(model_variables(config.any_model(config.vocabulary()), Placement()))
-    weights = [name for name in known or shapes if name in shapes and not is_optimizer_state(name)]
+    state = set(checkpoint.roles.optimizer)
+    weights = [name for name in known or shapes if name in shapes and name not in state]
     names = sorted(matching("--variables", options.variables, list(shapes))) or weights
     trained = [name for name in weights if not known or known[name].trainable]
     return {

@@ -3,7 +3,7 @@
 `compat` hands each method here the calls of upstream's function of the same name.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +13,9 @@ from mtf_lib.core import ops, stacking
 from mtf_lib.core.layout import STORED, Placement
 from mtf_lib.core.microbatches import Microbatch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.repeat import Turn
+from mtf_lib.core.repeat import Iteration
 from mtf_lib.core.subgraph import inputs_of, needed
+from mtf_lib.core.variable import Role, Use, Variable
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import summary
 
@@ -34,6 +35,11 @@ def _arranged_as(x: mtf.Tensor, variable: mtf.Tensor, name: str) -> mtf.Tensor:
     if set(x.shape) != set(used):
         raise UserError(f"Cannot assign {x.shape} to '{name}', which is {mtf.Shape(used)}.")
     return mtf.reshape(mtf.transpose(x, used), variable.shape)
+
+
+def _undeclared_use(name: str) -> Use:
+    """Upstream's `get_variable` cannot say what a variable is for, but its biases end alike."""
+    return "vector" if name.endswith("_bias") else "matrix"
 
 
 def _passes_gradients(operation: mtf.Operation) -> bool:
@@ -88,23 +94,47 @@ class ExactGraph(mtf.Graph):
         self.placement, self.constants = placement, constants
         self.mesh = mtf.Mesh(self, "mesh")
         self.nested: list[mtf.Operation] = []
-        self.declared: dict[str, Any] = {}
-        self.layer: Turn | None = None
+        self._initializers: dict[str, Any] = {}
+        self._traits: dict[str, Mapping[str, Any]] = {}
+        self._current_traits: Mapping[str, Any] = {}
+        self.layer: Iteration | None = None
         self.microbatch: Microbatch | None = None
         self.random = RandomStream(mtf.constant(self.mesh, 0, dtype=tf.int32))
         self.global_step = tf1.placeholder(tf.int64, [], "global_step")
         constants.add_to_collection(tf1.GraphKeys.GLOBAL_STEP, self.global_step)
 
     @contextmanager
-    def looping(self, turn: Turn) -> Iterator[None]:
+    def looping(self, turn: Iteration) -> Iterator[None]:
         self.layer = turn
         yield
         self.layer = None
 
     def declare(self, name: str, initializer: Any, **_: Any) -> SimpleNamespace:
         """Stands in for `tf.get_variable`, so that no whole copy of a variable is allocated."""
-        self.declared[name] = initializer() if isinstance(initializer, type) else initializer
+        self._initializers[name] = initializer() if isinstance(initializer, type) else initializer
+        self._traits[name] = self._current_traits
         return SimpleNamespace(name=f"{name}:0")
+
+    @contextmanager
+    def declaring(self, **traits: Any) -> Iterator[None]:
+        """Gives these fields of `Variable` to every variable that is made inside."""
+        outer = self._current_traits
+        self._current_traits = {**outer, **traits}
+        try:
+            yield
+        finally:
+            self._current_traits = outer
+
+    def described(self, variable: mtf.Variable) -> Variable:
+        """The description of one of this graph's variables."""
+        name = variable.name
+        defaults = {
+            "role": Role.TRAINED if variable.trainable else Role.STATE,
+            "use": _undeclared_use(name),
+        }
+        traits: dict[str, Any] = {**defaults, **self._traits[name]}
+        initializer = self._initializers[name]
+        return Variable(name, variable.shape, variable.slice_dtype, initializer, **traits)
 
     def get_variable(
         self,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core.repeat import Results, repeat
+from mtf_lib.core.repeat import LoopValues, repeat
 from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, Tensors, needed, parameter
 from mtf_lib.system.errors import UserError
 
@@ -66,7 +66,7 @@ def summed_over_microbatches(
         return repeat(
             mesh,
             dim,
-            lambda turn, _: Results(
+            lambda turn, _: LoopValues(
                 summed=Call(body, [turn.index, *map(turn.of, parts), *more]).outputs
             ),
         ).summed

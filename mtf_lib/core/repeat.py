@@ -9,7 +9,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.subgraph import Call, Nesting, Subgraph, Tensors, capturing, parameter
 
 
-class Turn:
+class Iteration:
     """What the body of a loop knows of the turn that it is in."""
 
     def __init__(self, mesh: mtf.Mesh, dim: mtf.Dimension) -> None:
@@ -24,7 +24,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Results:
+class LoopValues:
     """Of one turn, or of the whole loop.
 
     Attributes:
@@ -41,13 +41,13 @@ class Results:
 def repeat(
     mesh: mtf.Mesh,
     dim: mtf.Dimension,
-    body: Callable[[Turn, Tensors], Results],
+    body: Callable[[Iteration, Tensors], LoopValues],
     carried: Tensors = (),
     keep_products: bool = False,
     backwards: bool = False,
-) -> Results:
+) -> LoopValues:
     """Runs `body` once for each index of `dim`. The gradient computes each turn again."""
-    turn, given = Turn(mesh, dim), [parameter(x) for x in carried]
+    turn, given = Iteration(mesh, dim), [parameter(x) for x in carried]
 
     def parameters() -> Tensors:
         return [turn.index, *given, *turn.slices.values()]
@@ -72,7 +72,7 @@ def zeros_like(x: mtf.Tensor) -> mtf.Tensor:
 
 
 class Loop(Nesting):
-    """Its inputs are (*carried, *sliced, *captured), and its outputs those of `Results`."""
+    """Its inputs are (*carried, *sliced, *captured), and its outputs those of `LoopValues`."""
 
     is_product = True
 
@@ -96,9 +96,9 @@ class Loop(Nesting):
             for n, x in enumerate(body.outputs)
         ]
 
-    def divided(self, outputs: Sequence[Any]) -> Results:
+    def divided(self, outputs: Sequence[Any]) -> LoopValues:
         end = self.carried + self.summed
-        return Results(outputs[: self.carried], outputs[self.carried : end], outputs[end:])
+        return LoopValues(outputs[: self.carried], outputs[self.carried : end], outputs[end:])
 
     def gradient(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[mtf.Tensor | None]:
         index, *inner = self.body.inputs
@@ -113,7 +113,7 @@ class Loop(Nesting):
         each_turn = [x for x in backward.sources if x in sliced]
         shared = [x for x in backward.sources if x not in carried + sliced]
 
-        def body(turn: Turn, dys: Tensors) -> Results:
+        def body(turn: Iteration, dys: Tensors) -> LoopValues:
             known = outer | {index: turn.index}
             arguments = [
                 turn.of(stacks[x]) if x in stacks else known[x]
@@ -125,7 +125,7 @@ class Loop(Nesting):
             ]
             found = Call(backward.body, [*arguments, *dys, *more]).outputs
             dx = dict(zip(backward.sources, found, strict=True))
-            return Results(
+            return LoopValues(
                 [dx.get(carried[place]) or zeros_like(carried[place]) for place in floats],
                 [dx[x] for x in shared],
                 [dx[x] for x in each_turn],

@@ -1,9 +1,9 @@
 """A step is a pure function of inputs and variables, held as a `mesh_tensorflow` graph."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import stacking
@@ -11,30 +11,11 @@ from mtf_lib.core.exact_graph import ExactGraph
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.ops import GivenGradient
 from mtf_lib.core.subgraph import Nesting
+from mtf_lib.core.variable import Variable
 from mtf_lib.system.errors import UserError
 
 # Operations whose inputs and outputs need not meet on a device.
 _APART = (mtf.ReshapeOperation, mtf.WhileLoopOperation, Nesting, GivenGradient)
-
-
-@dataclass(frozen=True)
-class Variable:
-    """What a runner needs to create, save or restore one variable."""
-
-    name: str
-    shape: mtf.Shape
-    dtype: tf.DType
-    initializer: Callable[..., mtf.Tensor]
-    trainable: bool
-    # The variable that a loop holds it in, beside those of the other layers.
-    stack: "Variable | None" = None
-
-    @property
-    def members(self) -> list["Variable"]:
-        if not stacking.is_stack(self.name):
-            return [self]
-        shape = mtf.Shape(self.shape.dims[1:])
-        return [replace(self, name=x, shape=shape, stack=self) for x in stacking.members(self.name)]
 
 
 @dataclass(frozen=True)
@@ -110,10 +91,7 @@ class StepGraph(ExactGraph):
         """Checks the layout against the whole graph, and returns the step."""
         whole = {key: mtf.anonymize(x) if x.shape.dims else x for key, x in outputs.items()}
         self.take_assignments()  # As in TensorFlow, one that nothing asks for does not run.
-        held = {
-            v.name: Variable(v.name, v.shape, v.slice_dtype, self.declared[v.name], v.trainable)
-            for v in self.all_variables
-        }
+        held = {x.name: self.described(x) for x in self.all_variables}
         self._check_layout()
         step = Step(name, self, whole, updates or {}, held)
         for key in held.keys() & {x for k in held for x in stacking.members(k) if x != k}:

@@ -173,7 +173,7 @@ class Backward:
 
     Attributes:
         reads: Inputs of the forward pass.
-        kept: Results within it.
+        kept: LoopValues within it.
     """
 
     body: Subgraph

@@ -8,8 +8,8 @@ import numpy as np
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.step import Variable
 from mtf_lib.core.tf_copies import copied, definition_of
+from mtf_lib.core.variable import Variable
 from mtf_lib.system.errors import UserError
 
 # What remains of a normal's deviation, and of its mass, when it is cut at twice its deviation.

@@ -1,28 +1,24 @@
 """Declaring variables, and the step that gives them their first values."""
 
 import fnmatch
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import stacking, tf_initializers
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.repeat import Results, Turn, repeat
-from mtf_lib.core.step import Step, StepGraph, Variable, building
+from mtf_lib.core.repeat import Iteration, LoopValues, repeat
+from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.subgraph import Tensors
-from mtf_lib.system.checks import as_list
+from mtf_lib.core.variable import Use, Variable
+from mtf_lib.system.checks import as_list, check_choice
 from mtf_lib.system.errors import UserError, suggest
 
-# The scope of weights that a model needs only to be trained.
+# The prefix, in checkpoints, of the variables that evaluation and decoding do without.
 TRAINING_ONLY = "training_only"
-# That of a frozen model which it learns from. No checkpoint holds these.
-TEACHER = f"{TRAINING_ONLY}/teacher"
-
-
-def is_teachers(name: str) -> bool:
-    return name.startswith(f"{TEACHER}/")
 
 
 @dataclass(frozen=True)
@@ -50,15 +46,34 @@ def scope(name: str) -> AbstractContextManager[object]:
     return tf1.variable_scope(name)
 
 
+@contextmanager
+def training_only(graph: StepGraph) -> Iterator[None]:
+    """The scope of the weights that a model needs only while it is trained."""
+    with scope(TRAINING_ONLY), graph.declaring(training_only=True):
+        yield
+
+
 def weight(
     mesh: mtf.Mesh,
     name: str,
     dims: Sequence[mtf.Dimension],
     initializer: Initializer,
     dtype: tf.DType = tf.float32,
+    *,
+    use: Use | None = None,
 ) -> mtf.Tensor:
-    """A trainable float32 variable, read as `dtype`. Asking for a name again shares it."""
-    return mtf.get_variable(mesh, name, dims, activation_dtype=dtype, initializer=initializer)
+    """A trainable float32 variable, read as `dtype`. Asking for a name again shares it.
+
+    Args:
+        use: 'matrix', 'table', 'position_table', or 'vector' for a scale or a bias. Weight decay
+            and pruning leave a vector alone, as they do anything with a single dimension.
+    """
+    traits = {}
+    if use is not None:
+        check_choice(f"The use of the weight '{name}'", use, get_args(Use))
+        traits["use"] = use
+    with mesh.graph.declaring(**traits):
+        return mtf.get_variable(mesh, name, dims, activation_dtype=dtype, initializer=initializer)
 
 
 def untrained(
@@ -106,10 +121,10 @@ def _first_value(graph: StepGraph, variable: Variable, random: RandomStream) -> 
 
 
 def _first_stacks(graph: StepGraph, stacks: Sequence[Variable], random: RandomStream) -> Tensors:
-    def of_one_layer(turn: Turn, _: Tensors) -> Results:
+    def of_one_layer(turn: Iteration, _: Tensors) -> LoopValues:
         with graph.looping(turn):
             layers = [replace(x, shape=x.shape - turn.dim) for x in stacks]
-            return Results(stacked=[_first_value(graph, x, random) for x in layers])
+            return LoopValues(stacked=[_first_value(graph, x, random) for x in layers])
 
     return repeat(graph.mesh, stacks[0].shape[0], of_one_layer).stacked
 

@@ -9,7 +9,7 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.models.form import UNSCORED, Form, Kind
 
 # One example's `inputs` and `targets`, and in a separate form its `source`.
-Laid = dict[str, np.ndarray]
+Example = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Arrangement:
             return {"source": inputs + 1, "targets": targets}
         return {"targets": inputs + self._added(inputs) + targets - 1}
 
-    def lay_out(self, inputs: np.ndarray, targets: np.ndarray) -> Laid:
+    def lay_out(self, inputs: np.ndarray, targets: np.ndarray) -> Example:
         kind, vocabulary = self.form.kind, self.vocabulary
         count, target_count = self.kept(np.asarray(len(inputs)), np.asarray(len(targets)))
         part = slice(len(inputs) - count, len(inputs)) if self.truncate == "start" else slice(count)

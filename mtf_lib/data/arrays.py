@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
-from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.arrangement import Example
 from mtf_lib.data.readers.listing import paths_of
 from mtf_lib.data.reading import Notes
-from mtf_lib.data.rows import Batch, Rows
+from mtf_lib.data.rows import HostBatch, Rows
 from mtf_lib.models.form import REAL, Feature
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError, suggest
@@ -49,7 +49,7 @@ def _check_names(given: Any, features: Features, name: str) -> None:
             )
 
 
-def _checked(given: Mapping[str, Any], features: Features, name: str) -> Batch:
+def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBatch:
     """Arrays of one or more examples."""
     _check_names(given, features, name)
     arrays = {x.name: as_dtype(given[x.name], x.dtype, f"'{x.name}' of {name}") for x in features}
@@ -66,7 +66,7 @@ def _checked(given: Mapping[str, Any], features: Features, name: str) -> Batch:
     return arrays
 
 
-def _padded(arrays: Batch, batch_size: int) -> Batch:
+def _padded(arrays: HostBatch, batch_size: int) -> HostBatch:
     count = len(next(iter(arrays.values())))
     return {
         name: np.pad(x, [(0, batch_size - count)] + [(0, 0)] * (x.ndim - 1))
@@ -89,10 +89,10 @@ class ArrayRows(Rows):
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> list[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
         return [{name: x[row] for name, x in self._arrays.items()}]
 
-    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Laid]]) -> Batch:
+    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         batch = _padded({name: x[:0] for name, x in self._arrays.items()}, batch_size)
         for place, (example,) in rows.items():
             for name, value in {**example, REAL: True}.items():
@@ -150,7 +150,7 @@ class DatasetRows(Rows):
             dataset = dataset.unbatch()
         self._dataset = dataset.map(lambda x: {f.name: x[f.name] for f in features})
         self._features, self._name, self._count = features, name, int(dataset.cardinality())
-        self._stream: tuple[int, int, Iterator[Batch]] | None = None
+        self._stream: tuple[int, int, Iterator[HostBatch]] | None = None
         self.fingerprint = hashlib.sha256(repr((features, self._count)).encode()).hexdigest()[:32]
 
     def __len__(self) -> int:
@@ -166,10 +166,10 @@ class DatasetRows(Rows):
     def epochs(self, rows: int) -> float | None:
         return rows / self._count if self._count > 0 else None
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> list[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
         raise TypeError("A tf.data.Dataset can only be read in order.")
 
-    def _batches(self, dataset: tf.data.Dataset, batch_size: int) -> Iterator[Batch]:
+    def _batches(self, dataset: tf.data.Dataset, batch_size: int) -> Iterator[HostBatch]:
         empty = True
         for found in dataset.batch(batch_size).as_numpy_iterator():
             empty = False
@@ -179,7 +179,7 @@ class DatasetRows(Rows):
 
     def shuffled(
         self, batch_size: int, places: Sequence[int], seed: int, position: int
-    ) -> Iterator[Batch]:
+    ) -> Iterator[HostBatch]:
         """To reach a position it must read all before, so it goes on where it left off."""
         if self._stream is None or self._stream[:2] != (position, batch_size):
             rest = self._dataset.repeat().skip(position)
@@ -189,5 +189,5 @@ class DatasetRows(Rows):
             self._stream = after, batch_size, batches
             yield batch
 
-    def once(self, batch_size: int, places: Sequence[int]) -> Iterator[Batch]:
+    def once(self, batch_size: int, places: Sequence[int]) -> Iterator[HostBatch]:
         return self._batches(self._dataset, batch_size)

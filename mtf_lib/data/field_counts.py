@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mtf_lib.data.examples import Example, Record, as_example
 from mtf_lib.data.fields import Fields, is_telling, pair_fields
 from mtf_lib.data.reading import RULES, Notes, Reading
+from mtf_lib.data.records import RawExample, Record, as_example
 
 _MOST_LISTED, _MOST_KEPT = 12, 1000
 
@@ -83,7 +83,7 @@ class FieldCounts:
             is_half_a_pair = fields.target is not None and counts.empty.keys() - {fields.detail}
             (notes.warning if doubt or is_half_a_pair else notes.info)(message)
 
-    def example(self, record: Record, reading: Reading) -> Example:
+    def example(self, record: Record, reading: Reading) -> RawExample:
         """Counts a record, and gives its document or pair."""
         fields = record.fields(reading)
         texts = record.texts(fields)
@@ -93,7 +93,7 @@ class FieldCounts:
 
 def counted_examples(
     name: str, records: Iterable[Record], reading: Reading, notes: Notes
-) -> Iterator[Example]:
+) -> Iterator[RawExample]:
     """The example of each record. After the last, it notes how they were read."""
     counts = FieldCounts(name, "document", bool(reading.fields))
     for record in records:

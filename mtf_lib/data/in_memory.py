@@ -11,13 +11,13 @@ import numpy as np
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.arrays import ArrayRows, DatasetRows
-from mtf_lib.data.examples import Example, Record
 from mtf_lib.data.field_counts import counted_examples
 from mtf_lib.data.fields import named_among, usual_fields
 from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import of_arrays
 from mtf_lib.data.readers.sources import Source, example_bytes
 from mtf_lib.data.reading import Notes, Reading
+from mtf_lib.data.records import RawExample, Record
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
@@ -96,7 +96,7 @@ def _records(data: Any, arrangement: Arrangement, reading: Reading, name: str) -
 def _source(data: Any, arrangement: Arrangement, reading: Reading, name: str) -> Source:
     """It is read just once, since a data set may give another order each time."""
     records = _records(data, arrangement, reading, name)
-    examples: list[Example] = list(counted_examples(name, records, reading, Notes()))
+    examples: list[RawExample] = list(counted_examples(name, records, reading, Notes()))
     digest = hashlib.sha256()
     for example in examples:
         digest.update(example_bytes(example))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtf_lib.data.examples import Pair
+from mtf_lib.data.records import Pair
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.models.form import UNSCORED, Form
 from mtf_lib.system.errors import UserError, suggest

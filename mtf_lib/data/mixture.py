@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 
-from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.arrangement import Example
 from mtf_lib.data.rows import Rows
 
 
@@ -28,14 +28,14 @@ class Mixture(Rows):
     def __len__(self) -> int:
         return sum(map(len, self._parts.values()))
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Example]:
         for rows in self._parts.values():
             if row < len(rows):
                 break
             row -= len(rows)
         return rows.examples(row, draw)
 
-    def in_stream(self, position: int, seed: int) -> Iterable[Laid]:
+    def in_stream(self, position: int, seed: int) -> Iterable[Example]:
         for rows, share in zip(self._parts.values(), self._shares, strict=True):
             taken = math.floor(position * share)
             if math.floor((position + 1) * share) > taken:

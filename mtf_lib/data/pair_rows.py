@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Arrangement, Laid
+from mtf_lib.data.arrangement import Arrangement, Example
 from mtf_lib.data.corpus import Corpus
-from mtf_lib.data.examples import Pair
 from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.records import Pair
 from mtf_lib.data.rows import Rows
 from mtf_lib.models.form import UNSCORED, Kind
 from mtf_lib.system.cache import cached
@@ -115,7 +115,7 @@ class PairRows(Rows):
         tokens = self._corpus.tokens(start, start + inputs + 1 + targets).astype(np.int32)
         return tokens[:inputs], tokens[inputs + 1 :]
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         for place in self._places[self._bounds[row] : self._bounds[row + 1]].tolist():
             inputs, targets = self._read(*place)
             if self._arrangement.form.kind is Kind.LABELLED:

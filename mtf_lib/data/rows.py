@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.arrangement import Example
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.packing import Packing
 from mtf_lib.models.form import FEATURES
 
-Batch = dict[str, np.ndarray]
+HostBatch = dict[str, np.ndarray]
 
 _REMOTE_READERS = 64
 
@@ -36,10 +36,10 @@ class Rows(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Example]:
         """Those in a row. `draw` seeds whatever is random about them."""
 
-    def in_stream(self, position: int, seed: int) -> Iterable[Laid]:
+    def in_stream(self, position: int, seed: int) -> Iterable[Example]:
         """The row at a position of the endless training stream."""
         return self.examples(shuffled(position, len(self), seed), (seed, position // len(self)))
 
@@ -57,7 +57,7 @@ class Rows(ABC):
         """A short form of the fingerprint, for the name of a folder."""
         return hashlib.sha256(self.fingerprint.encode()).hexdigest()[:8]
 
-    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Laid]]) -> Batch:
+    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         """A batch that holds `rows[i]` in place i. The other places are padding."""
         if self.is_remote:
             with ThreadPoolExecutor(_REMOTE_READERS) as pool:
@@ -80,24 +80,24 @@ class Rows(ABC):
 
     def shuffled(
         self, batch_size: int, places: Sequence[int], seed: int, position: int
-    ) -> Iterator[Batch]:
+    ) -> Iterator[HostBatch]:
         """Endless batches, from the `position`-th row on. Only `places` of each are read."""
         for first in itertools.count(position, batch_size):
             yield self._batch(batch_size, {n: self.in_stream(first + n, seed) for n in places})
 
-    def once(self, batch_size: int, places: Sequence[int]) -> Iterator[Batch]:
+    def once(self, batch_size: int, places: Sequence[int]) -> Iterator[HostBatch]:
         """Every row in order. The last batch is filled up with padding."""
         for first in range(0, len(self), batch_size):
             rows = {n: self.examples(first + n) for n in places if first + n < len(self)}
             yield self._batch(batch_size, rows)
 
 
-def _piece(corpus: Corpus, start: int, stop: int) -> Laid:
+def _piece(corpus: Corpus, start: int, stop: int) -> Example:
     targets = corpus.tokens(start, stop)
     return {"inputs": np.append(corpus.vocabulary.start_id, targets[:-1]), "targets": targets}
 
 
-def document_pieces(corpus: Corpus, length: int) -> Iterator[Laid]:
+def document_pieces(corpus: Corpus, length: int) -> Iterator[Example]:
     """The examples that `DocumentRows` packs, in the order of the corpus."""
     first = 0
     for end in corpus.each_document_end():
@@ -117,6 +117,6 @@ class DocumentRows(Rows):
     def __len__(self) -> int:
         return len(self._packing)
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         for start, stop in self._packing.pieces(row):
             yield _piece(self._corpus, start, stop)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from mtf_lib.data.arrangement import Arrangement, Laid
+from mtf_lib.data.arrangement import Arrangement, Example
 from mtf_lib.data.mixture import Mixture
 from mtf_lib.data.readers.sources import joined
 from mtf_lib.data.reading import RULES
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.tasks import Inputs, Task, prepared_folder
+from mtf_lib.data.tasks import DataFiles, Task, prepared_folder
 from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
     SentencePieceVocabulary,
@@ -38,7 +38,7 @@ def named_vocabulary(name: str) -> Vocabulary:
 
 
 @dataclass(frozen=True)
-class Data(Inputs):
+class Data(DataFiles):
     """With no `train` and no `tasks`, the built-in text.
 
     Attributes:
@@ -120,7 +120,7 @@ class Data(Inputs):
         return extended(plain, self.extra_ids)
 
     def _plain_vocabulary(self, existing: Vocabulary | None) -> Vocabulary:
-        parts: Sequence[Inputs] = self._tasks or [self]
+        parts: Sequence[DataFiles] = self._tasks or [self]
         name = str(self.vocab)
         if self.vocab is not None and not name.isdecimal():
             return named_vocabulary(name)
@@ -161,10 +161,10 @@ class Data(Inputs):
 
     def first_examples(
         self, vocabulary: Vocabulary, form: Form, count: int
-    ) -> Iterator[tuple[str, Laid]]:
+    ) -> Iterator[tuple[str, Example]]:
         """The first few to train on, of each task, with that task's name if it has one."""
         arrangement = self.arrangement(vocabulary, form)
-        parts: Sequence[Inputs] = self._tasks or [self]
+        parts: Sequence[DataFiles] = self._tasks or [self]
         for inputs in parts:
             for example in inputs.first_of(arrangement, count):
                 yield getattr(inputs, "name", ""), example

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mtf_lib.data import token_ids
-from mtf_lib.data.examples import Document, Pair
 from mtf_lib.data.labels import Labels
 from mtf_lib.data.reading import RULES
+from mtf_lib.data.records import Document, Pair
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.models.form import UNSCORED, Form, Kind
@@ -19,7 +19,7 @@ from mtf_lib.models.form import UNSCORED, Form, Kind
 _TEXT_OVERHEAD = 64
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     """A part of a document. `before` is the end of the part before it, where that matters."""
 
     text: str
@@ -36,17 +36,17 @@ class ShardText:
     weight: int = 0
     empty_documents: int = 0
 
-    def add(self, part: Pair | Block) -> None:
+    def add(self, part: Pair | TextBlock) -> None:
         self.parts.append(part)
         self.weight += sum(len(text) + _TEXT_OVERHEAD for text in _texts(part))
 
 
-def _texts(part: Pair | Block) -> tuple[str, ...]:
+def _texts(part: Pair | TextBlock) -> tuple[str, ...]:
     return (part.inputs, part.targets) if isinstance(part, Pair) else (part.text,)
 
 
 @dataclass
-class Encoded:
+class ShardTokens:
     """A shard's tokens, the offsets at which its documents end, and counts for the user."""
 
     tokens: np.ndarray
@@ -78,7 +78,7 @@ class Tokenization:
         special = vocabulary.start_id, vocabulary.eos_id, vocabulary.adds_start
         return self.rules, *special, form.kind.name, form.labels, form.label_each
 
-    def blocks(self, document: Document) -> Iterator[Block]:
+    def blocks(self, document: Document) -> Iterator[TextBlock]:
         texts = filter(None, document)
         if self.rules > 1 and isinstance(self.vocabulary, TokenizerVocabulary):
             cut = token_ids.cut_between_words(texts)
@@ -88,10 +88,10 @@ class Tokenization:
         while current:
             following = next(cut, None)
             before, text = current
-            yield Block(text, before, is_first, is_last=following is None)
+            yield TextBlock(text, before, is_first, is_last=following is None)
             current, is_first = following, False
 
-    def _block_ids(self, block: Block, ids: np.ndarray) -> np.ndarray:
+    def _block_ids(self, block: TextBlock, ids: np.ndarray) -> np.ndarray:
         """From the `ids` of a block with the text before it, to its own."""
         vocabulary = self.vocabulary
         if block.before:
@@ -104,7 +104,7 @@ class Tokenization:
             ids = token_ids.without_end(ids, vocabulary)
         return ids
 
-    def _of_blocks(self, blocks: Sequence[Block], threads: int) -> list[_Run]:
+    def _of_blocks(self, blocks: Sequence[TextBlock], threads: int) -> list[_Run]:
         encoded = self.vocabulary.encode_all([x.before + x.text for x in blocks], threads)
         return [
             (self._block_ids(x, ids), x.is_last) for x, ids in zip(blocks, encoded, strict=True)
@@ -135,9 +135,9 @@ class Tokenization:
             documents += [ids, classes - UNSCORED]
         return documents
 
-    def encode(self, text: ShardText, threads: int) -> Encoded:
+    def encode(self, text: ShardText, threads: int) -> ShardTokens:
         vocabulary, merged = self.vocabulary, 0
-        if isinstance(text.parts[0], Block):
+        if isinstance(text.parts[0], TextBlock):
             runs = self._of_blocks(text.parts, threads)
             of_text = [ids for ids, _ in runs]
         elif self.form.kind is Kind.LABELLED:
@@ -152,7 +152,7 @@ class Tokenization:
                 lost.add(piece)
         end = np.array([vocabulary.eos_id], np.int32)
         arrays = [x for ids, closes in runs for x in ((ids, end) if closes else (ids,))]
-        return Encoded(
+        return ShardTokens(
             tokens=np.concatenate(arrays),
             ends=np.cumsum(list(map(len, arrays)))[[x is end for x in arrays]],
             unknown_tokens=sum(int(np.count_nonzero(x == vocabulary.unknown_id)) for x in of_text),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Arrangement, Laid
+from mtf_lib.data.arrangement import Arrangement, Example
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.rows import Rows
 from mtf_lib.system.checks import check_number
@@ -94,7 +94,7 @@ class CorruptedRows(Rows):
     def __len__(self) -> int:
         return -(-len(self._span) // self._size)
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         vocabulary, part = (
             self._arrangement.vocabulary,
             self._span[row * self._size :][: self._size],

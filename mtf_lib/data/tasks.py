@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from mtf_lib.data.arrangement import Arrangement, Laid
+from mtf_lib.data.arrangement import Arrangement, Example
 from mtf_lib.data.arrays import ArrayRows, npz_rows
 from mtf_lib.data.corpus import Corpus
-from mtf_lib.data.examples import Example, Pair, Preprocessor
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import open_images
 from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.readers.sources import PREFIXES, Source, open_source
 from mtf_lib.data.reading import QUOTES, RULES, Reading
+from mtf_lib.data.records import Pair, Preprocessor, RawExample
 from mtf_lib.data.rows import DocumentRows, Rows, document_pieces
 from mtf_lib.data.span_corruption import CorruptedRows, SpanCorruption
 from mtf_lib.data.tokenizing import cached_corpus, is_prepared, prepared_corpus
@@ -41,7 +41,7 @@ def _shortened(source: Source, tokens: int) -> Source:
     """With each long document cut, well after it has given that many tokens."""
     blocks = 1 + tokens // _LEAST_TOKENS_IN_A_BLOCK
 
-    def examples() -> Iterator[Example]:
+    def examples() -> Iterator[RawExample]:
         for example in source.examples():
             yield example if isinstance(example, Pair) else itertools.islice(example, blocks)
 
@@ -55,7 +55,7 @@ def _tokenized(source: Source, arrangement: Arrangement) -> Corpus:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class DataFiles:
     """Paths, globs or data sets such as `tfds:NAME`, and how to read them.
 
     Attributes:
@@ -167,7 +167,7 @@ class Inputs:
         everything = range(corpus.pair_count or corpus.size)
         return self._rows(corpus, source, arrangement, everything, mixed=training)
 
-    def first_of(self, arrangement: Arrangement, count: int) -> Iterator[Laid]:
+    def first_of(self, arrangement: Arrangement, count: int) -> Iterator[Example]:
         """The first examples to train on, in the order of the data. Little more of it is read."""
         source = None
         if prepared_folder(self.listed("train")):
@@ -232,7 +232,7 @@ class Inputs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(Inputs):
+class Task(DataFiles):
     """A part of a mixture. Where it does not say how to read its data, `Data` does.
 
     Attributes:

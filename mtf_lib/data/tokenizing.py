@@ -10,10 +10,10 @@ import numpy as np
 
 from mtf_lib.data import corpus
 from mtf_lib.data.corpus import Corpus
-from mtf_lib.data.examples import Pair
 from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.reading import RULES
-from mtf_lib.data.shard_text import Block, ShardText, Tokenization
+from mtf_lib.data.records import Pair
+from mtf_lib.data.shard_text import ShardText, TextBlock, Tokenization
 from mtf_lib.data.shards import Shard, ShardFiles, shard_path, write_shard_files
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.saved import save_vocabulary
@@ -34,7 +34,7 @@ _SEPARATE, _CONTINUED = Form(Kind.SEPARATE), Form(Kind.CONTINUED)
 def _cut(source: Source, tokenization: Tokenization) -> Iterator[ShardText]:
     shard = ShardText()
     for example in source.alike_examples():
-        parts: Iterator[Pair] | Iterator[Block]
+        parts: Iterator[Pair] | Iterator[TextBlock]
         parts = iter([example]) if isinstance(example, Pair) else tokenization.blocks(example)
         is_empty = True
         for part in parts:

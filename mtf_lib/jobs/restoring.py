@@ -7,12 +7,10 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates
 from mtf_lib.checkpoint.slices import Index
-from mtf_lib.core.step import Variable
-from mtf_lib.core.variables import TRAINING_ONLY
+from mtf_lib.core.variable import Role, Variable
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.models.array_model import Model
-from mtf_lib.optim.base import is_optimizer_state
-from mtf_lib.optim.guard import USUAL_NORM
+from mtf_lib.optim.guard import AVERAGE_NORM_VARIABLE
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -22,7 +20,7 @@ _LISTED = 4
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredVariables:
     """What a checkpoint offers a model. It leaves the `fresh` variables to be initialized."""
 
     shapes: Mapping[str, tuple[int, ...]]
@@ -31,36 +29,37 @@ class Source:
     advice: str = "A new model needs a new --model_dir."
 
 
-View = Callable[[Checkpoint, Mapping[str, Variable]], Source]
+View = Callable[[Checkpoint, Mapping[str, Variable]], StoredVariables]
 
 
-def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
-    """Skipping spikes may be turned on or off in the middle of a run."""
-    if checkpoint.step == 0:  # An imported model has no optimizer, and at this step needs none.
-        shapes = {k: x for k, x in checkpoint.shapes.items() if not is_optimizer_state(k)}
-        return Source(shapes, checkpoint.read, set(filter(is_optimizer_state, variables)))
+def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
+    """The weights and the optimizer's state, for a run that goes on training."""
     shapes = checkpoint.shapes
-    if not any(map(is_optimizer_state, shapes)):
+    stored_state = set(checkpoint.roles.optimizer)
+    if checkpoint.step == 0:  # An imported model has no optimizer, and at this step needs none.
+        weights = {name: x for name, x in shapes.items() if name not in stored_state}
+        state = {name for name, x in variables.items() if x.role is Role.OPTIMIZER}
+        return StoredVariables(weights, checkpoint.read, state)
+    # Skipping spikes may be turned on or off in the middle of a run.
+    fresh = {AVERAGE_NORM_VARIABLE} & variables.keys() - shapes.keys()
+    if AVERAGE_NORM_VARIABLE not in variables:
+        shapes.pop(AVERAGE_NORM_VARIABLE, None)
+    if not stored_state:
         advice = "To train on from weights alone, give them as --init_from of a new --model_dir."
-        return Source(shapes, checkpoint.read, {USUAL_NORM} & variables.keys(), advice)
-    if USUAL_NORM not in variables:
-        shapes.pop(USUAL_NORM, None)
-    return Source(shapes, checkpoint.read, {USUAL_NORM} & variables.keys() - shapes.keys())
+        return StoredVariables(shapes, checkpoint.read, fresh, advice)
+    return StoredVariables(shapes, checkpoint.read, fresh)
 
 
-def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
-    shapes = {
-        name: shape
-        for name, shape in checkpoint.shapes.items()
-        if name in variables
-        or not (is_optimizer_state(name) or name.startswith(f"{TRAINING_ONLY}/"))
-    }
-    return Source(shapes, checkpoint.read)
+def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
+    """The model's own variables, and of what only training needs, those among `variables`."""
+    spare = {*checkpoint.roles.optimizer, *checkpoint.roles.training_only} - variables.keys()
+    shapes = {name: shape for name, shape in checkpoint.shapes.items() if name not in spare}
+    return StoredVariables(shapes, checkpoint.read)
 
 
-def _only_these(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
+def _only_these(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if name in variables}
-    return Source(shapes, checkpoint.read)
+    return StoredVariables(shapes, checkpoint.read)
 
 
 def view_for(model: object) -> View:
@@ -89,7 +88,9 @@ def _check_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         )
 
 
-def _check_shapes(checkpoint: Checkpoint, source: Source, wanted: Mapping[str, Variable]) -> None:
+def _check_shapes(
+    checkpoint: Checkpoint, source: StoredVariables, wanted: Mapping[str, Variable]
+) -> None:
     if found := _differences(source.shapes, wanted):
         more = f"; and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
         raise UserError(
@@ -103,7 +104,7 @@ def fitting_source(
     variables: Mapping[str, Variable],
     vocabulary: Vocabulary,
     view: View = weights_only,
-) -> Source:
+) -> StoredVariables:
     _check_vocabulary(checkpoint, vocabulary)
     source = view(checkpoint, variables)
     _check_shapes(checkpoint, source, {k: x for k, x in variables.items() if k not in source.fresh})
@@ -116,7 +117,7 @@ def restore_first(
     variables: Mapping[str, Variable],
     vocabulary: Vocabulary,
     view: View = weights_only,
-) -> tuple[Checkpoint, Source]:
+) -> tuple[Checkpoint, StoredVariables]:
     """Restores the first of `choices` that is intact on every host."""
     for checkpoint in choices:
         damage = None

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.rows import add_rows
-from mtf_lib.core.step import Step, Variable, building
+from mtf_lib.core.step import Step, building
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.settings import Data
 from mtf_lib.models.any_model import AnyModel, batch_inputs
 from mtf_lib.models.array_model import Model, sums, without_mask

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.repeat import Results, Turn, repeat
+from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.subgraph import Tensors
 from mtf_lib.layers.embedding import logits_of
 from mtf_lib.layers.losses import TokenLosses
@@ -70,9 +70,9 @@ def mapped_in_chunks(
     """`fn(logits, *more)`, whose results and `more` are [batch, length]."""
     parts = [_divided(x, count) for x in (features, *more)]
 
-    def one_chunk(turn: Turn, _: Tensors) -> Results:
+    def one_chunk(turn: Iteration, _: Tensors) -> LoopValues:
         x, *rest = map(turn.of, parts)
-        return Results(stacked=fn(logits_of(x, table), *rest))
+        return LoopValues(stacked=fn(logits_of(x, table), *rest))
 
     return list(map(_joined, repeat(features.mesh, parts[0].shape[0], one_chunk).stacked))
 
@@ -91,7 +91,7 @@ def summed_in_chunks(
     """
     parts = [_divided(x, count) for x in (features, targets, scored)]
 
-    def one_chunk(turn: Turn, _: Tensors) -> Results:
+    def one_chunk(turn: Iteration, _: Tensors) -> LoopValues:
         x, own_targets, own_scored = map(turn.of, parts)
         losses = score(logits := logits_of(x, table), own_targets)
         total = mtf.reduce_sum(ops.select(own_scored, losses.objective, 0))
@@ -99,7 +99,7 @@ def summed_in_chunks(
         # In the table's own order, a CPU would first have to transpose the logits.
         of_table = mtf.einsum([x, of_logits], table.shape.dims[::-1])
         of_table = ops.cast_before_summing(of_table, tf.float32)
-        return Results(summed=[total, of_table], stacked=[losses.nats, of_x])
+        return LoopValues(summed=[total, of_table], stacked=[losses.nats, of_x])
 
     found = repeat(features.mesh, parts[0].shape[0], one_chunk)
     (total, of_table), (nats, of_features) = found.summed, found.stacked

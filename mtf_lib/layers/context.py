@@ -43,7 +43,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncoderOutput:
     """An encoder's result along `length`, and the segments of its tokens along `memory_length`."""
 
     value: mtf.Tensor
@@ -83,7 +83,7 @@ class Context:
     random: RandomStream | None = None
     cache_size: int | None = None
     causal: bool = True
-    encoded: Encoded | None = None
+    encoded: EncoderOutput | None = None
     grid: tuple[mtf.Dimension, mtf.Dimension] | None = None
     shared: Shared = field(default_factory=Shared)
 
@@ -97,7 +97,7 @@ class Context:
         *,
         causal: bool = True,
         prefix: mtf.Tensor | None = None,
-        encoded: Encoded | None = None,
+        encoded: EncoderOutput | None = None,
     ) -> "Context":
         index = ops.indices(segment.mesh, segment.shape.get_dim_by_name("length"))
         tokens = Tokens(segment, position, index, prefix)

@@ -4,8 +4,9 @@ import math
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.variables import Constant, Normal, untrained, weight
+from mtf_lib.core.variables import Constant, untrained, weight
 from mtf_lib.layers.feature_maps import FeatureMap, Windows
+from mtf_lib.layers.linear import matrix
 
 
 def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int = 1) -> FeatureMap:
@@ -14,10 +15,11 @@ def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int =
     inputs = windows.inputs
     if inputs.shape[-1].name == "channels":
         inputs = mtf.rename_dimension(inputs, "channels", "in_channels")
-    dims = [mtf.Dimension(f"_kernel_{axis}", window) for axis in ("rows", "columns")]
-    dims += [inputs.shape[-1], mtf.Dimension("channels", channels)]
-    stddev = math.sqrt(2 / mtf.Shape(dims[:-1]).size)
-    kernel = weight(inputs.mesh, name, dims, Normal(stddev), inputs.dtype)
+    taps = [mtf.Dimension(f"_kernel_{axis}", window) for axis in ("rows", "columns")]
+    outputs = mtf.Dimension("channels", channels)
+    kernel = matrix(
+        inputs.mesh, name, [*taps, inputs.shape[-1]], [outputs], inputs.dtype, gain=math.sqrt(2)
+    )
     images, sliding = windows.as_images, {"strides": [1, stride, stride, 1], "padding": "VALID"}
 
     def forward(part: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -42,7 +44,7 @@ def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int =
             for fn, other, y in ((to_inputs, kernel, inputs), (to_kernel, inputs, kernel))
         ]
 
-    shape = mtf.Shape([inputs.shape[0], *windows.places, dims[-1]])
+    shape = mtf.Shape([inputs.shape[0], *windows.places, outputs])
     return windows.joined(
         ops.on_slices(
             forward, [inputs, kernel], shape, inputs.dtype, name=ops.CONVOLUTION, gradient=gradient

@@ -6,8 +6,8 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.core.variables import Normal, scope, weight
 from mtf_lib.layers.context import Context, Output, State
-from mtf_lib.layers.dense import dense
 from mtf_lib.layers.feed_forward import ACTIVATIONS
+from mtf_lib.layers.linear import linear
 from mtf_lib.layers.norms import LayerNorm, Norm
 from mtf_lib.system.checks import (
     check_callable,
@@ -29,7 +29,7 @@ class GatedLinearUnit:
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         outputs = mtf.Dimension("_units", x.shape[-1].size)
         value, gate = (
-            dense(x, k, [x.shape[-1]], [outputs], use_bias=True) for k in ("value", "gate")
+            linear(x, k, [x.shape[-1]], [outputs], use_bias=True) for k in ("value", "gate")
         )
         return Output(mtf.reshape(value * mtf.sigmoid(gate), x.shape))
 
@@ -88,10 +88,10 @@ class ConvolutionBranch:
         if self.separable:
             taps = weight(x.mesh, "taps", [window, features], Normal(self.window**-0.5), x.dtype)
             y = mtf.add_n([a * b for a, b in zip(near, mtf.unstack(taps, window), strict=True)])
-            y = dense(y, "kernel", [features], [outputs], use_bias=True)
+            y = linear(y, "kernel", [features], [outputs], use_bias=True)
         else:
             y = mtf.stack(near, window.name, x.shape.ndims - 1)
-            y = dense(y, "kernel", [window, features], [outputs], use_bias=True)
+            y = linear(y, "kernel", [window, features], [outputs], use_bias=True)
         kept = near[:-1] if context.cache_size else []
         if not state:
             kept = [ops.last(z, z.shape.get_dim_by_name("length")) for z in kept]

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.context import Context, Output, State
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.system.checks import check_choice, check_count, check_number, check_switches
 
 
@@ -74,7 +74,7 @@ class FeedForward(TwoLayers):
         check_count("FeedForward.d_ff", self.d_ff)
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        def linear(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
-            return dense(y, name, [y.shape[-1]], [outputs], use_bias=self.use_bias)
+        def project(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
+            return linear(y, name, [y.shape[-1]], [outputs], use_bias=self.use_bias)
 
-        return Output(self._through(x, mtf.Dimension("d_ff", self.d_ff), linear, context))
+        return Output(self._through(x, mtf.Dimension("d_ff", self.d_ff), project, context))

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops, stacking
-from mtf_lib.core.repeat import Results, Turn, repeat
+from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.attention.recording import is_recording
@@ -74,7 +74,7 @@ def _looped(
 ) -> tuple[mtf.Tensor, Report]:
     report = Report()
 
-    def one_cycle(turn: Turn, carried: Tensors) -> Results:
+    def one_cycle(turn: Iteration, carried: Tensors) -> LoopValues:
         nonlocal report
         (y,) = carried
         with y.graph.looping(turn):
@@ -82,7 +82,7 @@ def _looped(
                 with scope(f"block_{stacking.span(range(place, turns * len(cycle), len(cycle)))}"):
                     y, more = _with_assignments(layer, y)
                 report |= more
-        return Results([y], stacked=report.tensors)
+        return LoopValues([y], stacked=report.tensors)
 
     found = repeat(x.mesh, mtf.Dimension(stacking.LAYERS, turns), one_cycle, [x], keep_products)
     stacks = report.holding(found.stacked)

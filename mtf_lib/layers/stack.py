@@ -26,7 +26,7 @@ Cache = tuple[State, ...]
 
 
 @dataclass(frozen=True)
-class Features:
+class StackOutput:
     value: mtf.Tensor
     cache: Cache
     report: Report
@@ -103,7 +103,7 @@ class Block:
         if len(set(names)) < len(names):
             raise UserError(f"Block.sublayers needs a different name for each, not {names}.")
 
-    def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+    def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
         states, report = list[State](), Report()
         for name, entry in self.sublayers:
             with scope(name):
@@ -117,7 +117,7 @@ class Block:
                         x += context.dropout(output.value, self.dropout_rate)
                     states.append(output.state)
                     report |= output.report
-        return Features(x, tuple(states), report)
+        return StackOutput(x, tuple(states), report)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class Stack:
     def depends_on_padding(self) -> bool:
         return any(getattr(sublayer, "depends_on_padding", False) for sublayer in self.sublayers)
 
-    def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+    def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
         first, context = self._blocks[0], replace(context, shared=Shared())
         found = self._through_blocks(context.dropout(x, first.dropout_rate), context, cache)
         with scope("final_norm"):
@@ -170,7 +170,7 @@ class Stack:
                 found, value=context.dropout(first.norm(found.value), first.dropout_rate)
             )
 
-    def _through_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> Features:
+    def _through_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
         if context.cache_size is None:
             return self._rows(x, context, self.num_layers)
         states, report = Cache(), Report()
@@ -178,9 +178,9 @@ class Stack:
             with scope(f"block_{layer}"):
                 found = block(x, context, cache[len(states) :])
             x, states, report = found.value, states + found.cache, report | found.report
-        return Features(x, states, report)
+        return StackOutput(x, states, report)
 
-    def _rows(self, x: mtf.Tensor, context: Context, count: int) -> Features:
+    def _rows(self, x: mtf.Tensor, context: Context, count: int) -> StackOutput:
         def as_layer(block: Block) -> repetition.Layer:
             def layer(x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
                 found = block(x, context)
@@ -190,4 +190,4 @@ class Stack:
 
         cycle = list(map(as_layer, self._blocks))
         x, report = repetition.through_layers(x, cycle, count, self.recompute, self.loop)
-        return Features(x, (), report)
+        return StackOutput(x, (), report)

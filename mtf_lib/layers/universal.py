@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import divisor
-from mtf_lib.core.variables import Constant, Normal, scope, scoped_name, weight
+from mtf_lib.core.variables import Constant, scope, scoped_name, weight
 from mtf_lib.layers.context import Context, Report
-from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.layers.linear import linear
+from mtf_lib.layers.stack import Cache, Stack, StackOutput
 from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
 
@@ -50,7 +51,7 @@ class UniversalStack(Stack):
         if len(self._blocks) > 1:
             raise UserError("A UniversalStack takes one block.")
 
-    def _step(self, x: mtf.Tensor, step: int, context: Context, cache: Cache) -> Features:
+    def _step(self, x: mtf.Tensor, step: int, context: Context, cache: Cache) -> StackOutput:
         x += mtf.cast(_coordinates(context.tokens.position, step, x.shape[-1]), x.dtype)
         if context.cache_size is None:
             return self._rows(x, context, 1)
@@ -62,11 +63,10 @@ class UniversalStack(Stack):
         with scope("halting"):
             with scope("norm"):
                 x = mtf.to_float(self._blocks[0].norm(x))
-            vector = weight(x.mesh, "vector", [features], Normal(features.size**-0.5))
-            logit = mtf.einsum([x, vector], x.shape - features)
+            logit = linear(x, "vector", [features], [])
             return mtf.sigmoid(logit + weight(x.mesh, "bias", [], Constant(0)))
 
-    def _through_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> Features:
+    def _through_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
         states, reports, places = Cache(), list[Report](), x.shape - x.shape[-1]
         total, ponder, steps = (mtf.zeros(x.mesh, places) for _ in range(3))
         running, mean = mtf.equal(total, 0), mtf.zeros(x.mesh, x.shape)
@@ -88,10 +88,10 @@ class UniversalStack(Stack):
         losses = {k: mtf.add_n([r.losses[k] for r in reports]) for k in reports[0].losses}
         report = replace(reports[-1], losses=losses)
         if not self.halting:
-            return Features(x, states, report)
+            return StackOutput(x, states, report)
         if context.training:
             report |= self._pondering(ponder, steps, context)
-        return Features(mtf.cast(mean, x.dtype), states, report)
+        return StackOutput(mtf.cast(mean, x.dtype), states, report)
 
     def _pondering(self, ponder: mtf.Tensor, steps: mtf.Tensor, context: Context) -> Report:
         real = mtf.broadcast(mtf.not_equal(context.tokens.segment, 0), ponder.shape)

@@ -10,9 +10,9 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.variables import TRAINING_ONLY, Normal, scope, scoped_name, weight
+from mtf_lib.core.variables import Normal, scoped_name, training_only, weight
 from mtf_lib.layers.context import Context, Report
-from mtf_lib.layers.stack import Features, Stack
+from mtf_lib.layers.stack import Stack, StackOutput
 from mtf_lib.models.form import Form, Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.checks import check_number, check_part
@@ -93,7 +93,7 @@ class ModelNoise(Noise):
         check_part("ModelNoise.model", model, Denoiser)
         if isinstance(model.noise, ModelNoise):
             raise UserError("The model of a ModelNoise needs another noise, such as MaskNoise.")
-        with scope(TRAINING_ONLY):
+        with training_only(batch["targets"].graph):
             loss = model.loss(batch, random, chunked=False)
             scores = mtf.cast(loss.logits, tf.float32) + random.gumbel(
                 "token", loss.logits.shape.dims
@@ -142,7 +142,7 @@ class Denoiser(Transformer):
             random.bernoulli("rows", [rows], self.eval_share), as_in_evaluation, ids
         ), report
 
-    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
         ids, report = self.corrupt(batch, random)
         x = self._embedding().look_up(ids)
         mask = weight(x.mesh, "mask", [x.shape[-1]], Normal(self.embedding_stddev))

@@ -7,8 +7,8 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context, as_memory
-from mtf_lib.layers.dense import dense
-from mtf_lib.layers.stack import Features, Stack
+from mtf_lib.layers.linear import linear
+from mtf_lib.layers.stack import Stack, StackOutput
 from mtf_lib.models.form import Form, Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.checks import check_choice, check_count, check_part
@@ -65,7 +65,7 @@ class Encoder(Transformer):
     def depends_on_padding(self) -> bool:
         return self.encoder.depends_on_padding
 
-    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
         context = Context.of_rows(batch["segment"], batch["position"], random, causal=False)
         x = self._embedding().look_up(batch["inputs"])
         found = self._through("encoder", self.encoder, x, context)
@@ -84,4 +84,4 @@ class Encoder(Transformer):
         if not self.classes:
             return super().logits(features)
         labels = mtf.Dimension("labels", len(self.classes))
-        return dense(features, "labels", [features.shape[-1]], [labels], use_bias=True)
+        return linear(features, "labels", [features.shape[-1]], [labels], use_bias=True)

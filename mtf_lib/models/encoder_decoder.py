@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.layers.context import Context, Encoded, Report
-from mtf_lib.layers.stack import Features, Stack
+from mtf_lib.layers.context import Context, EncoderOutput, Report
+from mtf_lib.layers.stack import Stack, StackOutput
 from mtf_lib.models.form import SOURCE_FEATURES, Form, Kind
 from mtf_lib.models.transformer import WithDecoder
 from mtf_lib.system.checks import check_part
@@ -41,13 +41,13 @@ class EncoderDecoder(WithDecoder):
         segment: mtf.Tensor,
         position: mtf.Tensor,
         random: RandomStream | None = None,
-    ) -> tuple[Encoded, Report]:
+    ) -> tuple[EncoderOutput, Report]:
         context = Context.of_rows(segment, position, random, causal=False)
         table = self._embedding("embedding" if self.share_embedding else "encoder/embedding")
         found = self._through("encoder", self.encoder, table.look_up(ids), context)
-        return Encoded(found.value, context.memory.segment), found.report
+        return EncoderOutput(found.value, context.memory.segment), found.report
 
-    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
         ids, segment, position = (batch[name] for name in SOURCE_FEATURES)
         encoded, report = self.encode(ids, segment, position, random)
         context = Context.of_rows(batch["segment"], batch["position"], random, encoded=encoded)

@@ -9,11 +9,11 @@ from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.attention.image import TileAttention
 from mtf_lib.layers.context import Context, Report, Tokens, as_memory
-from mtf_lib.layers.dense import dense
 from mtf_lib.layers.embedding import Embedding
 from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.linear import linear
 from mtf_lib.layers.losses import cross_entropy
-from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.layers.stack import Cache, Stack, StackOutput
 from mtf_lib.models.form import IMAGE, LABEL
 from mtf_lib.models.image_model import ImageModel
 from mtf_lib.system.checks import check_count, check_part
@@ -54,7 +54,7 @@ class ImageTransformer(ImageModel):
 
     def logits(
         self, before: mtf.Tensor, label: mtf.Tensor | None, context: Context, cache: Cache = ()
-    ) -> Features:
+    ) -> StackOutput:
         """Those of the values at `context.tokens`, from the value that is just `before` each."""
         x, width = self._embedded("embedding", LEVELS, before), self.grid[1].size
         if label is not None:
@@ -64,8 +64,8 @@ class ImageTransformer(ImageModel):
                 table = mtf.Dimension("max_length", dim.size)
                 x += self._embedded(dim.name, table, place(context.tokens.index, width))
             found = self.decoder(mtf.cast(x, tf.as_dtype(self.activation_dtype)), context, cache)
-        logits = dense(found.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
-        return Features(logits, found.cache, found.report)
+        logits = linear(found.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
+        return StackOutput(logits, found.cache, found.report)
 
     def context(self, index: mtf.Tensor, training: bool, cache_size: int | None = None) -> Context:
         tokens = memory = Tokens(mtf.ones_like(index), index, index)
@@ -80,7 +80,7 @@ class ImageTransformer(ImageModel):
             return list(self.grid)
         return [mtf.Dimension("length", mtf.Shape(self.grid).size)]
 
-    def read(self, batch: Batch, training: bool) -> tuple[Features, mtf.Tensor]:
+    def read(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
         """The logits of every value, and the values."""
         image, (rows, columns), places = batch[IMAGE], self.grid, self._places()
         values = mtf.reshape(image, [image.shape[0], rows, columns])

@@ -6,7 +6,7 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.layers.context import Context
-from mtf_lib.layers.stack import Features
+from mtf_lib.layers.stack import StackOutput
 from mtf_lib.models.form import UNSCORED, Form, Kind
 from mtf_lib.models.transformer import WithDecoder
 
@@ -22,7 +22,7 @@ class LanguageModel(WithDecoder):
     def _prefix(self, batch: Batch) -> mtf.Tensor | None:
         return None
 
-    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
         prefix = self._prefix(batch)
         context = Context.of_rows(batch["segment"], batch["position"], random, prefix=prefix)
         return self.features(batch["inputs"], context)

@@ -8,8 +8,8 @@ from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.convolution import batch_norm, convolve, max_pool
-from mtf_lib.layers.dense import dense
 from mtf_lib.layers.feature_maps import FeatureMap
+from mtf_lib.layers.linear import linear
 from mtf_lib.layers.losses import cross_entropy, rank
 from mtf_lib.layers.stack import MAX_LAYERS
 from mtf_lib.models.form import IMAGE, LABEL
@@ -117,9 +117,9 @@ class ResNet(ImageModel):
         y = x.mean([image.shape[0], x.value.shape[-1]])
         if self.head_hidden:
             hidden = mtf.Dimension("_hidden", self.head_hidden)
-            y = mtf.relu(dense(y, "hidden", [y.shape[-1]], [hidden], use_bias=True))
+            y = mtf.relu(linear(y, "hidden", [y.shape[-1]], [hidden], use_bias=True))
         labels = mtf.Dimension("labels", len(self.class_names))
-        return dense(y, "labels", [y.shape[-1]], [labels], use_bias=True)
+        return linear(y, "labels", [y.shape[-1]], [labels], use_bias=True)
 
     def figures(self, logits: mtf.Tensor, label: mtf.Tensor, training: bool) -> Batch:
         classes = logits.shape[-1].size

@@ -10,7 +10,7 @@ from mtf_lib.core.random import RandomStream
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.embedding import vocab_dimension
-from mtf_lib.layers.stack import Cache, Features
+from mtf_lib.layers.stack import Cache, StackOutput
 from mtf_lib.models.form import Form, Kind
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.errors import UserError
@@ -57,11 +57,11 @@ class TextModel(Transformer):
             )
         return mtf.transpose(logits, shape)
 
-    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
         context = Context.of_rows(batch["segment"], batch["position"], random)
-        return Features(self._logits(batch["inputs"], context), (), Report())
+        return StackOutput(self._logits(batch["inputs"], context), (), Report())
 
-    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
         """The logits after a prompt, or after one more token. The cache is the text so far."""
         length = mtf.Dimension("length", self.max_length)
         places, newest = ops.indices(ids.mesh, length), context.tokens.position
@@ -84,4 +84,4 @@ class TextModel(Transformer):
         logits = mtf.reshape(logits, row.shape + self.vocab)
         logits = ops.select(mtf.equal(places, newest), logits, 0)
         logits = mtf.reduce_sum(logits, reduced_dim=length)
-        return Features(mtf.broadcast(logits, ids.shape + self.vocab), ((row,),), Report())
+        return StackOutput(mtf.broadcast(logits, ids.shape + self.vocab), ((row,),), Report())

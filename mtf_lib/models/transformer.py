@@ -19,7 +19,7 @@ from mtf_lib.layers.chunked_loss import (
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.embedding import Embedding, logits_of, vocab_dimension
 from mtf_lib.layers.losses import TokenLosses, cross_entropy, rank
-from mtf_lib.layers.stack import Cache, Features, Stack
+from mtf_lib.layers.stack import Cache, Stack, StackOutput
 from mtf_lib.models.form import UNSCORED, Form
 from mtf_lib.models.loss import TextLoss, TokenScores
 from mtf_lib.system.checks import (
@@ -74,7 +74,7 @@ class Transformer(ABC):
     def form(self) -> Form: ...
 
     @abstractmethod
-    def read(self, batch: Batch, random: RandomStream | None) -> Features:
+    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
         """The features from which each of the batch's targets is predicted."""
 
     @property
@@ -95,7 +95,7 @@ class Transformer(ABC):
 
     def _through(
         self, name: str, stack: Stack, x: mtf.Tensor, context: Context, cache: Cache = ()
-    ) -> Features:
+    ) -> StackOutput:
         """Takes embedded tokens through a stack."""
         with scope(name):
             if self.learned_positions:
@@ -104,7 +104,8 @@ class Transformer(ABC):
 
     def _positions(self) -> Embedding:
         rows = mtf.Dimension("max_length", self.max_length)
-        return self._table("positions", rows, self.embedding_stddev)
+        features = mtf.Dimension("d_model", self.d_model)
+        return Embedding("positions", rows, features, self.embedding_stddev, "position_table")
 
     def _factors(self, features: mtf.Tensor) -> tuple[mtf.Tensor, mtf.Tensor]:
         """The features and the table whose product is the logits."""
@@ -207,6 +208,6 @@ class WithDecoder(Transformer):
         super().__post_init__()
         check_part(f"{type(self).__name__}.decoder", self.decoder, Stack)
 
-    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> Features:
+    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
         x = self._embedding().look_up(ids)
         return self._through("decoder", self.decoder, x, context, cache)

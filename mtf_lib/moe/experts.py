@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core.variables import Normal, scope, weight
+from mtf_lib.core.variables import scope
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import TwoLayers
+from mtf_lib.layers.linear import matrix
 from mtf_lib.system.checks import check_count
 
 SCOPE = "experts"
@@ -29,11 +30,8 @@ class Experts(TwoLayers):
         self, rows: mtf.Tensor, grid: Sequence[mtf.Dimension], multiply: Multiply, context: Context
     ) -> mtf.Tensor:
         def linear(x: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
-            inputs = x.shape[-1]
-            stddev = inputs.size**-0.5
-            return multiply(
-                x, weight(x.mesh, name, [*grid, inputs, outputs], Normal(stddev), x.dtype)
-            )
+            weights = matrix(x.mesh, name, [x.shape[-1]], [outputs], x.dtype, copies=grid)
+            return multiply(x, weights)
 
         hidden = mtf.Dimension("expert_hidden", self.hidden_size)
         with scope(SCOPE):

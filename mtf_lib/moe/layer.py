@@ -11,7 +11,7 @@ from mtf_lib.layers.stack import check_output, check_sublayer
 from mtf_lib.moe import balance, dispatch
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_k import TopK
-from mtf_lib.moe.routing import Request, Router, Routing
+from mtf_lib.moe.routing import Router, Routing, RoutingInput
 from mtf_lib.system.checks import check_count, check_number, check_part
 from mtf_lib.system.errors import UserError
 
@@ -89,17 +89,17 @@ class MixtureOfExperts:
             count //= ways
         return [*dims, mtf.Dimension(GROUPS, count), mtf.Dimension("_group", size)]
 
-    def route(self, x: mtf.Tensor, context: Context) -> tuple[mtf.Tensor, Request, Routing]:
+    def route(self, x: mtf.Tensor, context: Context) -> tuple[mtf.Tensor, RoutingInput, Routing]:
         """`x` in groups, what the router was asked, and what it decided."""
         groups = self._groups(x, context)
         segment = mtf.broadcast(context.tokens.segment, x.shape.dims[:-1])
         real = mtf.not_equal(mtf.reshape(segment, groups), 0)
         everyone = mtf.Dimension("_experts", self.num_experts)
-        request = Request(
+        request = RoutingInput(
             real, everyone, self._capacity_factor(context), self.min_capacity, context
         )
         grouped = mtf.reshape(x, [*groups, x.shape[-1]])
-        with scope("router"):
+        with scope("router"), x.graph.declaring(prunable=False):
             return grouped, request, self.router(mtf.cast(grouped, tf.float32), request)
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
@@ -120,7 +120,7 @@ class MixtureOfExperts:
         return Output(y + shared.value, shared.state, report | shared.report)
 
 
-def _report(request: Request, routing: Routing) -> Report:
+def _report(request: RoutingInput, routing: Routing) -> Report:
     real, p = request.real, routing.probabilities
     served = mtf.reduce_sum(mtf.cast(routing.served, tf.float32), output_shape=real.shape)
     entropy = mtf.reduce_sum(

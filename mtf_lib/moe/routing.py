@@ -21,7 +21,7 @@ def choices_dimension(count: int) -> mtf.Dimension:
 
 
 @dataclass(frozen=True)
-class Request:
+class RoutingInput:
     """What a router is told.
 
     Attributes:
@@ -91,7 +91,7 @@ class Router:
     # Whether it has no meaning without a capacity, so that it can neither be dropless nor decode.
     needs_capacity: ClassVar[bool] = False
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         """`x` is float32, with the dimensions of `request.real` and `d_model`."""
         raise NotImplementedError
 
@@ -106,7 +106,7 @@ class Router:
                 "experts to choose from."
             )
 
-    def check_lookahead(self, allowed: bool, request: Request) -> None:
+    def check_lookahead(self, allowed: bool, request: RoutingInput) -> None:
         if request.context.causal and not allowed:
             name = type(self).__name__
             raise UserError(

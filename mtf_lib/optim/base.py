@@ -1,89 +1,89 @@
-"""What all optimizers share."""
+"""What an optimizer is, and what it is given."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Annotated, Any, Protocol
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.stacking import LAYERS
+from mtf_lib.core.variable import Role, Variable
 from mtf_lib.core.variables import Constant, name_of, scope, untrained
+from mtf_lib.system.checks import check_method
+from mtf_lib.system.settings import Constraint
 
-# Every optimizer's state has this prefix in a checkpoint.
+# The prefix, in checkpoints, of every optimizer's state.
 STATE_SCOPE = "optimizer"
 
 
-def is_optimizer_state(name: str) -> bool:
-    return name.startswith(f"{STATE_SCOPE}/")
-
-
 def own_dims(weight: mtf.Tensor) -> list[mtf.Dimension]:
-    """Without the one along which a loop stacks its layers' weights. Each is updated by itself."""
+    """A weight's dimensions, without the one along which a loop stacks its layers' weights."""
     return [dim for dim in weight.shape if dim.name != LAYERS]
 
 
-def is_matrix(name: str, dims: Sequence[mtf.Dimension]) -> bool:
-    """Not a scale or a bias. The bias of a projection into heads has several dimensions too."""
-    return len(dims) > 1 and not name.endswith("_bias")
+def state_variable(mesh: mtf.Mesh, name: str, dims: list[mtf.Dimension]) -> mtf.Tensor:
+    """A variable of the optimizer's own, which starts at zero."""
+    with scope(STATE_SCOPE), mesh.graph.declaring(role=Role.OPTIMIZER):
+        return untrained(mesh, name, dims, Constant(0))
 
 
 @dataclass(frozen=True)
 class Clock:
-    """Float32 scalars: the number of updates before this one, and this one's learning rate."""
+    """Where training stands, as float32 scalars.
+
+    Attributes:
+        step: The number of updates before this one.
+        learning_rate: That of this update.
+    """
 
     step: mtf.Tensor
     learning_rate: mtf.Tensor
 
 
 class Slots:
-    """One weight's optimizer state. A slot starts at zero, and is split as its dimensions are."""
+    """One weight's optimizer state. A slot starts at zero, and is split as its dimensions are.
 
-    def __init__(self, weight: mtf.Variable) -> None:
-        self._weight = weight
+    Attributes:
+        variable: The description of the weight.
+        updates: The new value of each slot, by the name of its variable.
+    """
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
         self.updates: dict[str, mtf.Tensor] = {}
 
+    def get(self, name: str, like: mtf.Tensor) -> mtf.Tensor:
+        """The value that a slot, of the shape of `like`, has before this step."""
+        return state_variable(like.mesh, f"{self.variable.name}/{name}", like.shape.dims)
+
+    def set(self, name: str, value: mtf.Tensor) -> None:
+        """Gives a slot the value that it will have after this step."""
+        slot = self.get(name, value)
+        self.updates[name_of(slot)] = mtf.transpose(value, slot.shape)
+
     def accumulate(self, name: str, term: mtf.Tensor, decay: mtf.Tensor | float) -> mtf.Tensor:
-        """Sets the slot to `decay * slot + term`, and returns that."""
-        with scope(f"{STATE_SCOPE}/{self._weight.name}"):
-            old = untrained(term.mesh, name, term.shape.dims, Constant(0))
-        self.updates[name_of(old)] = new = old * decay + term
-        return new
+        """Sets a slot to `decay * slot + term`, and returns that."""
+        total = self.get(name, term) * decay + term
+        self.set(name, total)
+        return total
 
     def average(self, name: str, value: mtf.Tensor, decay: mtf.Tensor | float) -> mtf.Tensor:
+        """Sets a slot to `decay * slot + (1 - decay) * value`, and returns that."""
         return self.accumulate(name, value * (-decay + 1), decay)
 
 
 class Optimizer(Protocol):
+    """Turns one weight's gradient into its change. Any object with this method will do."""
+
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
         """What to subtract from `weight`."""
 
 
-def global_norm(gradients: Mapping[mtf.Variable, mtf.Tensor]) -> mtf.Tensor:
-    # Sums that are split alike are added before they are all-reduced, so sort them together.
-    placement = next(iter(gradients)).graph.placement
-    squares: dict[object, list[mtf.Tensor]] = {}
-    for gradient in gradients.values():
-        axes = tuple(filter(None, placement.split(gradient.shape)))
-        squares.setdefault(axes, []).append(mtf.reduce_sum(mtf.square(gradient)))
-    return mtf.sqrt(mtf.add_n([mtf.add_n(alike) for alike in squares.values()]))
+class IsOptimizer(Constraint):
+    """An object with the method of `Optimizer`."""
+
+    def check(self, setting: str, value: Any) -> None:
+        check_method(setting, value, "change", "weight", "gradient", "slots", "clock")
 
 
-def clip(
-    gradients: Mapping[mtf.Variable, mtf.Tensor], norm: mtf.Tensor, limit: float
-) -> dict[mtf.Variable, mtf.Tensor]:
-    """Scales all gradients together, so that their global `norm` is at most `limit`."""
-    factor = mtf.reciprocal(mtf.maximum(norm / limit, 1.0))
-    return {weight: gradient * factor for weight, gradient in gradients.items()}
-
-
-def apply_gradients(
-    optimizer: Optimizer, gradients: Mapping[mtf.Variable, mtf.Tensor], clock: Clock
-) -> dict[str, mtf.Tensor]:
-    """New values for the weights and for the optimizer's state."""
-    updates = {}
-    for weight, gradient in gradients.items():
-        slots = Slots(weight)
-        updates[weight.name] = weight.value - optimizer.change(weight.value, gradient, slots, clock)
-        updates.update(slots.updates)
-    return updates
+CheckedOptimizer = Annotated[Optimizer, IsOptimizer()]

@@ -4,17 +4,14 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.optim.base import Clock, Slots
-from mtf_lib.system.checks import check_number
+from mtf_lib.system.settings import Rate, Settings
 
 
 @dataclass(frozen=True)
-class SGD:
+class SGD(Settings):
     """`velocity = momentum * velocity + gradient`, and a step of `learning_rate * velocity`."""
 
-    momentum: float = 0.9
-
-    def __post_init__(self) -> None:
-        check_number("SGD.momentum", self.momentum, below=1)
+    momentum: Rate = 0.9
 
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock

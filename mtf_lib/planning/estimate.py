@@ -9,8 +9,8 @@ from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Role
 from mtf_lib.core.work import Task, Value, Work, work_of
-from mtf_lib.optim.base import is_optimizer_state
 
 WEIGHTS, STATE = "weights", "optimizer state"
 ACTIVATIONS, GRADIENTS = "activations", "gradients and copies of weights"
@@ -130,9 +130,9 @@ def estimate(step: Step, hardware: Hardware) -> Estimate:
 
     placement, work = step.graph.placement, work_of(step, fuses)
     total = Estimate(placement)
-    for name, x in step.held.items():
+    for x in step.held.values():
         size = math.prod(placement.slice_shape(x.shape)) * x.dtype.size
-        total.memory[STATE if is_optimizer_state(name) else WEIGHTS] += size
+        total.memory[STATE if x.role is Role.OPTIMIZER else WEIGHTS] += size
     working = _account(work, 1, work.outputs[len(step.outputs) :], hardware, total)
     total.memory += working + Counter({SLACK: int(working.total() * _SLACK_SHARE)})
     return total

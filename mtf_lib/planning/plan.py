@@ -11,8 +11,8 @@ from mtf_lib.core import stacking
 from mtf_lib.core.layout import STORED, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.subgraph import is_product
+from mtf_lib.core.variable import Role
 from mtf_lib.jobs.steps import parameter_count
-from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
@@ -38,7 +38,7 @@ def _tensors(step: Step) -> list[Plan]:
     """The variables, the batch, and the result of each product in the forward pass."""
     placement, graph = step.graph.placement, step.graph
     listed = [
-        (name, "optimizer state" if is_optimizer_state(name) else "weight", x.shape, x.dtype)
+        (name, "optimizer state" if x.role is Role.OPTIMIZER else "weight", x.shape, x.dtype)
         for name, x in step.variables.items()
     ]
     listed += [(name, "input", x.shape, x.dtype) for name, x in step.inputs.items() if x.shape.dims]

@@ -56,7 +56,8 @@ class Roles:
 
     def _covering(self, step: Step) -> list[str]:
         """Few dimensions, of which nearly every weight has one."""
-        weights, chosen = [x.shape for x in step.variables.values() if x.trainable], list[str]()
+        weights = [x.shape for x in step.variables.values() if x.trainable or x.frozen_model]
+        chosen = list[str]()
         least = sum(shape.size for shape in weights) / 100
         while True:
             sizes = Counter[str]()

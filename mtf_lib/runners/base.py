@@ -9,7 +9,8 @@ import numpy as np
 from mtf_lib.checkpoint.slices import Index, Slice, whole_arrays
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.step import Step, Variable
+from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Variable
 from mtf_lib.runners.prefetch import InputWait
 
 Arrays = Mapping[str, np.ndarray]

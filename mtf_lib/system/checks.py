@@ -1,4 +1,4 @@
-"""Checks of a setting's value, with messages that name the setting."""
+"""Checks of one value, with messages that name its setting."""
 
 import dataclasses
 import inspect

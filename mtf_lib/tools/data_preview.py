@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.arrangement import Example
 from mtf_lib.data.labels import Labels
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.models.form import UNSCORED, Form, Kind
@@ -16,7 +16,7 @@ LOSS_OPENS, LOSS_CLOSES = (
 _ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\", "\x1b": "\\x1b"})
 
 
-def _sequence(example: Laid, form: Form) -> tuple[list[int], list[bool]]:
+def _sequence(example: Example, form: Form) -> tuple[list[int], list[bool]]:
     """The tokens that the decoder or the only stack goes through, and which of them count."""
     inputs, targets = example["inputs"].tolist(), example["targets"].tolist()
     counted = [target != UNSCORED for target in targets]
@@ -56,12 +56,12 @@ def _shown(ids: Sequence[int], counted: Sequence[bool], vocabulary: Vocabulary) 
     return "".join(parts)
 
 
-def _labels(example: Laid, form: Form, vocabulary: Vocabulary) -> str:
+def _labels(example: Example, form: Form, vocabulary: Vocabulary) -> str:
     classes = [target for target in example["targets"].tolist() if target != UNSCORED]
     return Labels(form, vocabulary).text(classes)
 
 
-def as_record(example: Laid, form: Form, vocabulary: Vocabulary) -> dict[str, Any]:
+def as_record(example: Example, form: Form, vocabulary: Vocabulary) -> dict[str, Any]:
     """`ids`, whether each is `in_loss`, and their `text`; and what an encoder reads or gives."""
     ids, counted = _sequence(example, form)
     record: dict[str, Any] = {}
@@ -77,7 +77,7 @@ def as_record(example: Laid, form: Form, vocabulary: Vocabulary) -> dict[str, An
     return record
 
 
-def as_text(example: Laid, form: Form, vocabulary: Vocabulary) -> str:
+def as_text(example: Example, form: Form, vocabulary: Vocabulary) -> str:
     record = as_record(example, form, vocabulary)
     counts = f"{len(record['ids'])} tokens, {sum(record['in_loss'])} in the loss"
     if "source" in record:

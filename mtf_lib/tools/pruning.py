@@ -8,15 +8,13 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index, Slice
-from mtf_lib.core.step import Variable
+from mtf_lib.core.variable import Variable
 from mtf_lib.core.variables import matching
-from mtf_lib.jobs.restoring import Source, weights_only
-from mtf_lib.optim.base import is_matrix
+from mtf_lib.jobs.restoring import StoredVariables, weights_only
 from mtf_lib.system.errors import UserError
 
 # Embeddings, tables of positions, and classifiers.
 _SPARED_DIMENSIONS = {"vocab", "max_length", "buckets", "labels"}
-_OF_EXPERTS = {"experts", "expert_clusters"}
 
 
 def chosen_weights(
@@ -29,14 +27,10 @@ def chosen_weights(
         names = {
             name
             for name, x in variables.items()
-            if _SPARED_DIMENSIONS.isdisjoint(x.shape.dimension_names) and "/router/" not in name
+            if _SPARED_DIMENSIONS.isdisjoint(x.shape.dimension_names) and x.prunable
         }
     names -= matching("--keep", keep, list(variables))
-    chosen = [
-        x
-        for name, x in variables.items()
-        if name in names and x.trainable and is_matrix(name, x.shape.dims)
-    ]
+    chosen = [x for name, x in variables.items() if name in names and x.trainable and x.is_matrix]
     if not chosen:
         raise UserError("--variables and --keep leave no matrix to prune.")
     return chosen
@@ -47,8 +41,10 @@ def _as_matrices(variable: Variable, value: np.ndarray) -> np.ndarray:
     names = [name.rpartition(".")[2] for name in variable.shape.dimension_names]
     if "vocab" in names[:1]:  # A table's units are its rows.
         return value.T[None]
-    first = sum(name in _OF_EXPERTS for name in names[:-2])
-    units = first + 1 if names[-1] == "d_kv" else len(names) - 1
+    # A matrix that does not name its inputs is taken to have its units last.
+    inputs = variable.inputs or names[:-1]
+    first = names.index(inputs[0])
+    units = names.index(inputs[-1]) + 1
     return value.reshape(math.prod(value.shape[:first]), -1, math.prod(value.shape[units:]))
 
 
@@ -85,8 +81,8 @@ class Pruned:
             return self._checkpoint.read(name, index)
         return np.ascontiguousarray(self._whole(name)[index])
 
-    def view(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
-        return Source(weights_only(checkpoint, variables).shapes, self.read)
+    def view(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
+        return StoredVariables(weights_only(checkpoint, variables).shapes, self.read)
 
     def slices(self) -> Iterator[Slice]:
         for name, shape in weights_only(self._checkpoint, {}).shapes.items():

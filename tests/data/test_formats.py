@@ -13,10 +13,10 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from mtf_lib.data.examples import Pair
 from mtf_lib.data.readers.formats import prompts_in
 from mtf_lib.data.readers.sources import absolute_pattern, open_source
 from mtf_lib.data.reading import Reading
+from mtf_lib.data.records import Pair
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.tools.bleu import aligned_lines, bleu

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_lib.data.arrangement import Arrangement
-from mtf_lib.data.examples import Pair
+from mtf_lib.data.records import Pair
 from mtf_lib.data.shard_text import ShardText, Tokenization
 from mtf_lib.models.form import UNSCORED, Form, Kind
 from tests.commands import TINY, mtf

@@ -12,7 +12,7 @@ from mtf_lib.checkpoint.writing import CheckpointWriter, Retention
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.step import Variable
+from mtf_lib.core.variable import Variable
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
@@ -133,7 +133,7 @@ def test_a_checkpoint_survives_any_pair_of_meshes(seed, tmp_path):
     draw, names = random.Random(seed), ["a", "b", "c"]
     dims = [mtf.Dimension(name, 24) for name in names]
     shapes = {f"rank_{n}": mtf.Shape(draw.sample(dims, n)) for n in range(4)}
-    variables = [Variable(name, x, tf.float32, None, True) for name, x in shapes.items()]
+    variables = [Variable(name, x, tf.float32, None) for name, x in shapes.items()]
     values = {name: normal(*x.to_integer_list, seed=seed) for name, x in shapes.items()}
 
     def restored(read):

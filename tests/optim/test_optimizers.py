@@ -6,7 +6,8 @@ from mtf_lib.core.step import building
 from mtf_lib.core.variables import Normal, weight
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
-from mtf_lib.optim.base import Clock, apply_gradients, clip, global_norm
+from mtf_lib.optim.base import Clock
+from mtf_lib.optim.gradients import apply_gradients, clip, global_norm
 from mtf_lib.optim.sgd import SGD
 from tests.meshes import assert_same, held_variables, make_runner, normal
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Laid
+from mtf_lib.data.arrangement import Example
 from mtf_lib.data.images.pictures import Augmentation, centre
 from mtf_lib.data.images.sources import ImageSet, Label, class_names
-from mtf_lib.data.rows import Batch, Rows
+from mtf_lib.data.rows import HostBatch, Rows
 from mtf_lib.models.form import IMAGE, LABEL, REAL, Form
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -87,7 +87,7 @@ class ImageRows(Rows):
             raise UserError(f"{self.where(row)} has no label, which this model needs.")
         return np.asarray(self._numbers[label])
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Laid]:
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         (images, number), (rows, columns, colors) = self._found(row), self._form.features[0].shape
         image, label = images.read(number)
         image, size = image.convert("RGB" if colors == 3 else "L"), (columns, rows)
@@ -103,7 +103,7 @@ class ImageRows(Rows):
         example = {IMAGE: np.asarray(image).reshape(rows, columns, colors)}
         yield example | ({LABEL: self._class_of(label, row)} if self._labelled else {})
 
-    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Laid]]) -> Batch:
+    def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in self._form.of_a_row(1)}
 
         def fill(place: int) -> None:

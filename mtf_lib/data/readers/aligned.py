@@ -5,10 +5,10 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from mtf_lib.data.examples import Record
 from mtf_lib.data.readers.formats import holds_records
 from mtf_lib.data.readers.listing import absolute_glob, paths_of
 from mtf_lib.data.reading import Notes, Reading
+from mtf_lib.data.records import Record
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 

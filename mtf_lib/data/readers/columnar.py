@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mtf_lib.data.examples import Record
+from mtf_lib.data.records import Record
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 

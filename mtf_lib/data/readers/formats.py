@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from mtf_lib.data.examples import Document, Record, input_text
 from mtf_lib.data.field_counts import FieldCounts
 from mtf_lib.data.fields import KNOWN_NAMES
 from mtf_lib.data.readers.columnar import columnar_records
@@ -11,6 +10,7 @@ from mtf_lib.data.readers.json_records import json_records
 from mtf_lib.data.readers.spreadsheets import workbook_rows
 from mtf_lib.data.readers.tables import Columns, table_records
 from mtf_lib.data.reading import Notes, Reading
+from mtf_lib.data.records import Document, Record, input_text
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 

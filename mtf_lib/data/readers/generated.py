@@ -5,7 +5,7 @@ import itertools
 import string
 from collections.abc import Callable, Iterator
 
-from mtf_lib.data.examples import Record
+from mtf_lib.data.records import Record
 from mtf_lib.system.errors import UserError, suggest
 
 PREFIX = "generated:"

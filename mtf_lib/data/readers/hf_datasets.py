@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_lib.compat.datasets import import_datasets
-from mtf_lib.data.examples import Record
 from mtf_lib.data.readers.columnar import batch_records, needed_columns
 from mtf_lib.data.readers.listing import file_identity
+from mtf_lib.data.records import Record
 from mtf_lib.system import files
 from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log

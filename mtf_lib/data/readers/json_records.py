@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mtf_lib.data.examples import Record
+from mtf_lib.data.records import Record
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.text_files import TextFormat

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from mtf_lib.data.examples import Document, Example, Pair, Preprocessor, Record
 from mtf_lib.data.field_counts import FieldCounts, counted_examples
 from mtf_lib.data.readers import aligned, formats, generated, hf_datasets, tfds
 from mtf_lib.data.readers.listing import absolute_glob, file_identity, paths_of
 from mtf_lib.data.readers.tables import Columns
 from mtf_lib.data.reading import Notes, Reading
+from mtf_lib.data.records import Document, Pair, Preprocessor, RawExample, Record
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
 
@@ -28,7 +28,7 @@ class Source:
 
     name: str
     identity: str
-    examples: Callable[[], Iterable[Example]]
+    examples: Callable[[], Iterable[RawExample]]
     notes: Notes = field(default_factory=Notes)
 
     def documents(self) -> Iterator[Document]:
@@ -36,7 +36,7 @@ class Source:
         for x in self.examples():
             yield from ([x.inputs], [x.targets]) if isinstance(x, Pair) else [x]
 
-    def alike_examples(self) -> Iterator[Example]:
+    def alike_examples(self) -> Iterator[RawExample]:
         """All pairs, or all documents."""
         pair, documents = None, False
         for example in self.examples():
@@ -80,7 +80,7 @@ def built_in_source() -> Source:
     return Source("the built-in text", hashlib.sha256(text.encode()).hexdigest(), lambda: [[text]])
 
 
-def example_bytes(example: Example) -> bytes:
+def example_bytes(example: RawExample) -> bytes:
     """What a digest of an example covers: its text, and not where it stood."""
     if isinstance(example, Pair):
         return repr((example.inputs, example.targets)).encode()
@@ -101,7 +101,7 @@ class _Opener:
         preprocessor = self.preprocessor
         assert preprocessor
 
-        def by_record() -> Iterator[list[Example]]:
+        def by_record() -> Iterator[list[RawExample]]:
             for record in itertools.islice(records(), self.reading.limit):
                 yield list(record.preprocessed(preprocessor))
 
@@ -127,7 +127,7 @@ class _Opener:
             return self._preprocessed(name, records)
         reading = replace(self.reading, fields=fields)
 
-        def examples() -> Iterator[Example]:
+        def examples() -> Iterator[RawExample]:
             first = itertools.islice(records(), reading.limit)
             return counted_examples(name, first, reading, self.notes)
 
@@ -163,12 +163,12 @@ class _Opener:
         identity = "\n".join([aligned.PREFIX, *identities, *self.reading.identity])
         return self._of_records(pattern, identity, records, ())
 
-    def _examples_in_files(self, pattern: str, paths: Sequence[str]) -> Iterator[Example]:
+    def _examples_in_files(self, pattern: str, paths: Sequence[str]) -> Iterator[RawExample]:
         """One for each record of a table or of JSON. Any other file is one document."""
         reading = self.reading
         counts = FieldCounts(pattern, "document", bool(reading.fields))
 
-        def of_records(path: str) -> Iterator[Example]:
+        def of_records(path: str) -> Iterator[RawExample]:
             blank, names = True, formats.wanted_names(reading)
             for record in formats.records_in(path, Columns(reading), self.notes, names):
                 example = counts.example(record, reading)
@@ -232,7 +232,7 @@ def open_source(
     if preprocessor:  # Its data is read at each start, so there are no notes to store.
         return source
 
-    def examples() -> Iterator[Example]:
+    def examples() -> Iterator[RawExample]:
         yield from source.examples()
         paths = [path for x in patterns if not x.startswith(PREFIXES) for path in paths_of(x)]
         aligned.note_if_aligned(paths, reading, opener.notes)

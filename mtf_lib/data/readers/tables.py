@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mtf_lib.data.examples import Record
 from mtf_lib.data.fields import (
     Fields,
     is_telling,
@@ -15,6 +14,7 @@ from mtf_lib.data.fields import (
     prompt_fields,
 )
 from mtf_lib.data.reading import Notes, Reading
+from mtf_lib.data.records import Record
 from mtf_lib.system.errors import UserError
 
 HEADER_ROWS, SAMPLE_CHARACTERS = 20, 2**18

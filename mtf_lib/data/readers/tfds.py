@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.compat.tfds import import_tfds
-from mtf_lib.data.examples import Record
 from mtf_lib.data.fields import usual_fields
+from mtf_lib.data.records import Record
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError, suggest
 from mtf_lib.system.progress import log

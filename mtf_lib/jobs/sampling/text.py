@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from mtf_lib.core.step import Step, Variable
+from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.token_ids import LostCharacters, warn_of_lost_characters
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.rules import GenerationShape

@@ -7,10 +7,10 @@ from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch, divisor
-from mtf_lib.core.step import Variable
-from mtf_lib.core.variables import TEACHER, scope
+from mtf_lib.core.variable import Role, Variable
+from mtf_lib.core.variables import scope
 from mtf_lib.data.vocabulary.kinds import Vocabulary
-from mtf_lib.jobs.restoring import Source, restore_first, weights_only
+from mtf_lib.jobs.restoring import StoredVariables, restore_first, weights_only
 from mtf_lib.layers.context import Report
 from mtf_lib.layers.losses import soft_cross_entropy
 from mtf_lib.models.any_model import AnyModel
@@ -24,6 +24,7 @@ from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
 
 FIGURE = "distillation_loss"
+TEACHER = "training_only/teacher"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ class Teacher:
         return hard * self.settings.label_weight + soft * (1 - self.settings.label_weight)
 
     def _by_class(self, teacher: ResNet, student: ResNet, batch: Batch) -> Loss:
-        with scope(TEACHER):
+        with scope(TEACHER), batch[IMAGE].graph.declaring(role=Role.FROZEN, frozen_model="teacher"):
             taught = teacher.logits(batch[IMAGE], training=False)
         logits = student.logits(batch[IMAGE], training=True)
         figures = dict(student.figures(logits, batch[LABEL], training=True))
@@ -94,7 +95,10 @@ class Teacher:
         return averaged(student, figures, batch[REAL], Report())
 
     def _by_token(self, teacher: Transformer, student: Transformer, batch: Batch) -> Loss:
-        with scope(TEACHER):
+        with (
+            scope(TEACHER),
+            batch["inputs"].graph.declaring(role=Role.FROZEN, frozen_model="teacher"),
+        ):
             taught = teacher.loss(batch).logits
         loss = student.loss(batch, taught.graph.random, chunked=False)
         soft = ops.select(loss.scored, self._soft(loss.logits, taught, student.class_count), 0)
@@ -111,9 +115,9 @@ class Teacher:
         return self._by_token(self.model, student, batch)
 
     def restore(self, runner: Runner, variables: Mapping[str, Variable]) -> None:
-        def view(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> Source:
+        def view(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> StoredVariables:
             shapes = {f"{TEACHER}/{k}": x for k, x in weights_only(checkpoint, {}).shapes.items()}
-            return Source(
+            return StoredVariables(
                 shapes,
                 lambda name, index: checkpoint.read(name.removeprefix(f"{TEACHER}/"), index),
                 advice="The teacher's config.gin does not describe its checkpoint.",

@@ -1,13 +1,13 @@
 """Saving while training goes on."""
 
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future
 
 import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.writing import CheckpointWriter
-from mtf_lib.core.variables import is_teachers
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 
@@ -19,7 +19,14 @@ class DivergedError(UserError):
 class BackgroundSaver:
     """Copies the variables to the host, and writes them from there. One save runs at a time."""
 
-    def __init__(self, runner: Runner, writer: CheckpointWriter, saved_step: int | None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        writer: CheckpointWriter,
+        saved_step: int | None,
+        names: Collection[str],
+    ) -> None:
+        self._names = names
         self._runner, self._writer = runner, writer
         self._writing: Future[None] | None = None
         self.saved_step = saved_step
@@ -33,7 +40,7 @@ class BackgroundSaver:
 
     def save(self, progress: Progress) -> None:
         self.wait()
-        slices = [part for part in self._runner.snapshot() if not is_teachers(part.name)]
+        slices = [part for part in self._runner.snapshot() if part.name in self._names]
         broken = next((part.name for part in slices if not np.isfinite(part.value).all()), None)
         for name in filter(None, self._runner.hosts.exchange("save", broken)):
             raise self.diverged(f"Step {progress.step} made '{name}' non-finite")

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import Checkpoint, begun_checkpoints, checkpoints
+from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.writing import CheckpointWriter, Retention, set_aside
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.core.step import Variable
-from mtf_lib.core.variables import is_teachers, matching
+from mtf_lib.core.variable import Role, Variable
+from mtf_lib.core.variables import matching
 from mtf_lib.data.reading import RULES
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
@@ -28,7 +29,6 @@ from mtf_lib.jobs.training.step import Update, frozen_names, training_step
 from mtf_lib.jobs.training.warm_start import warm_start
 from mtf_lib.models.any_model import AnyModel
 from mtf_lib.models.array_model import Model
-from mtf_lib.optim.base import is_optimizer_state
 from mtf_lib.runners.base import Runner
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
@@ -92,7 +92,7 @@ class TrainingJob:
             )
         schedule = replace(self.plan, init_from=None), self.retention, self.seed, data.batch_size
         runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": schedule})
-        own = {name: x for name, x in step.variables.items() if not is_teachers(name)}
+        own = {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
         log.info("Model: %s parameters", f"{parameter_count(own):,}")
         self._report_untrained(own, step.updated)
 
@@ -106,7 +106,9 @@ class TrainingJob:
                 )
             progress = replace(self._carry_over(resumed, rows), reading_rules=rules)
             folder.begin(resumed.progress if resumed else None, self.vocabulary)
-            writer = CheckpointWriter(model_dir, self.retention, runner.hosts)
+            writer = CheckpointWriter(
+                model_dir, self.retention, runner.hosts, Roles.of(own.values())
+            )
             return TrainingLoop(
                 runner,
                 step,
@@ -117,7 +119,7 @@ class TrainingJob:
                 self.retention,
                 evaluator,
                 folder,
-                BackgroundSaver(runner, writer, resumed.step if resumed else None),
+                BackgroundSaver(runner, writer, resumed.step if resumed else None, own),
                 progress,
                 "examples" if self.model.form.labels_examples else "tokens",
             ).run(stop)
@@ -155,7 +157,11 @@ class TrainingJob:
     def _start(self, runner: Runner, variables: Mapping[str, Variable]) -> None:
         fresh = dict(variables)
         if self.plan.init_from:
-            weights = {name: fresh.pop(name) for name in variables if not is_optimizer_state(name)}
+            weights = {
+                name: fresh.pop(name)
+                for name in variables
+                if variables[name].role is not Role.OPTIMIZER
+            }
             choices = agreed_candidates(runner, files.absolute(self.plan.init_from))
             renewed = matching("Training.reinitialize", self.plan.reinitialize, list(weights))
             view = functools.partial(warm_start, reinitialized=renewed)

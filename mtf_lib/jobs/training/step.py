@@ -10,12 +10,13 @@ from mtf_lib.core.layout import Placement
 from mtf_lib.core.microbatches import Batch, summed_over_microbatches
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, StepGraph, building
-from mtf_lib.core.variables import is_teachers, matching, named_by
+from mtf_lib.core.variables import matching, named_by
 from mtf_lib.jobs.training.distillation import Teacher
 from mtf_lib.models.any_model import AnyModel, batch_inputs
 from mtf_lib.models.array_model import Model, training_loss
 from mtf_lib.optim.adafactor import Adafactor
-from mtf_lib.optim.base import Clock, Optimizer, apply_gradients, clip, global_norm
+from mtf_lib.optim.base import Clock, Optimizer
+from mtf_lib.optim.gradients import Gradients, apply_gradients, clip, global_norm
 from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system.checks import as_list, check_count, check_method, check_number, check_part
@@ -65,7 +66,11 @@ def _frozen(patterns: str | Sequence[str], graph: StepGraph) -> set[str]:
                 f"--freeze names '{min(members & matched)}' but not '{min(members - matched)}', "
                 "and a loop treats its layers alike. Set Stack.loop = False."
             )
-    return {name for name, members in stacks.items() if members <= matched or is_teachers(name)}
+    return {
+        name
+        for name, members in stacks.items()
+        if members <= matched or graph.described(graph.name_to_variable[name]).frozen_model
+    }
 
 
 def _share_of(name: str, value: mtf.Tensor, share: float) -> mtf.Tensor:
@@ -132,7 +137,7 @@ def training_step(
         )
         if not by_name:
             raise UserError("The loss depends on no weight that can be trained.")
-        gradients = {graph.name_to_variable[name]: x for name, x in by_name.items()}
+        gradients: Gradients = {graph.name_to_variable[name]: x for name, x in by_name.items()}
         norm, objective = global_norm(gradients), outputs.pop("objective")
         if update.clip_norm:
             gradients = clip(gradients, norm, update.clip_norm)

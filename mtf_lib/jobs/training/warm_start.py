@@ -6,8 +6,8 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index
-from mtf_lib.core.step import Variable
-from mtf_lib.jobs.restoring import Source, weights_only
+from mtf_lib.core.variable import Variable
+from mtf_lib.jobs.restoring import StoredVariables, weights_only
 from mtf_lib.moe import experts
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, summary
@@ -15,7 +15,7 @@ from mtf_lib.system.progress import log, summary
 _IN_EXPERTS = f"/{experts.SCOPE}/"
 
 
-def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Source:
+def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
     """Where the model has experts and the checkpoint a feed-forward layer, that fills them all."""
     shapes = dict(weights_only(checkpoint, variables).shapes)
     dense = {name: name.replace(_IN_EXPERTS, "/") for name in variables if name not in shapes}
@@ -45,15 +45,17 @@ def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sour
             np.broadcast_to(checkpoint.read(dense[name], index[-2:]), copies)
         )
 
-    return Source(shapes, read)
+    return StoredVariables(shapes, read)
 
 
-def _with_fewer_positions(source: Source, variables: Mapping[str, Variable]) -> Source:
+def _with_fewer_positions(
+    source: StoredVariables, variables: Mapping[str, Variable]
+) -> StoredVariables:
     """A model for shorter rows takes the first of the learned positions."""
     shapes = dict(source.shapes)
     for name in sorted(shapes.keys() & variables.keys()):
         if (
-            name.endswith("/positions")
+            variables[name].use == "position_table"
             and (rows := variables[name].shape[0].size) < shapes[name][0]
         ):
             log.info("Keeping the first %d of the %d rows of %s", rows, shapes[name][0], name)
@@ -64,12 +66,12 @@ def _with_fewer_positions(source: Source, variables: Mapping[str, Variable]) -> 
             index = (slice(*index[0].indices(shapes[name][0])[:2]), *index[1:])
         return source.read(name, index)
 
-    return Source(shapes, read)
+    return StoredVariables(shapes, read)
 
 
 def warm_start(
     checkpoint: Checkpoint, variables: Mapping[str, Variable], reinitialized: Collection[str] = ()
-) -> Source:
+) -> StoredVariables:
     """Says what is loaded, what starts afresh, and what of the checkpoint is not used."""
     wanted = {name: x for name, x in variables.items() if name not in reinitialized}
     offered = _with_fewer_positions(_upcycled(checkpoint, wanted), wanted)
@@ -87,4 +89,4 @@ def warm_start(
     if unused := [name for name in offered.shapes if name not in shapes]:
         log.warning("%d of the checkpoint's are not used: %s.", len(unused), summary(unused))
     advice = "To start those afresh, name them in Training.reinitialize."
-    return Source(shapes, offered.read, fresh, advice)
+    return StoredVariables(shapes, offered.read, fresh, advice)

@@ -9,9 +9,17 @@ from mtf_lib.core.fused_attention import FusedAttention
 from mtf_lib.layers.attention.heads import Heads
 from mtf_lib.layers.attention.recording import is_recording
 from mtf_lib.layers.attention.relative import RelativePositions
-from mtf_lib.layers.attention.ring import Sight, attend_in_a_ring, has_split_length
+from mtf_lib.layers.attention.ring import MaskAndBias, attend_in_a_ring, has_split_length
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.layers.context import Context, Encoded, FixedState, GrowingState, Output, State, Tokens
+from mtf_lib.layers.context import (
+    Context,
+    EncoderOutput,
+    FixedState,
+    GrowingState,
+    Output,
+    State,
+    Tokens,
+)
 from mtf_lib.system.checks import check_part
 from mtf_lib.system.errors import UserError
 
@@ -47,7 +55,7 @@ class SelfAttention(Heads):
     def _visible(self, context: Context, tokens: Tokens, memory: Tokens) -> mtf.Tensor:
         return context.visible(tokens, memory)
 
-    def _sight(self, context: Context, tokens: Tokens, memory: Tokens) -> Sight:
+    def _sight(self, context: Context, tokens: Tokens, memory: Tokens) -> MaskAndBias:
         bias = None
         if self.relative:
             bias = self.relative(tokens.index, memory.index, self.query_heads, context)
@@ -107,7 +115,7 @@ class CrossAttention(Heads):
             raise UserError("CrossAttention belongs in the decoder of an EncoderDecoder.")
         encoded, query = context.encoded, self.query(x)
 
-        def sight(tokens: Tokens, memory: Tokens | Encoded) -> Sight:
+        def sight(tokens: Tokens, memory: Tokens | EncoderOutput) -> MaskAndBias:
             return mtf.equal(tokens.segment, memory.segment), None
 
         if has_split_length(x):

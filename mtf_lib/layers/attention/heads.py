@@ -6,7 +6,7 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.layers.attention.recording import record
 from mtf_lib.layers.context import Context, State, as_memory
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.system.checks import check_count, check_number, check_switches
 from mtf_lib.system.errors import UserError
 
@@ -65,7 +65,7 @@ class Heads:
         self, x: mtf.Tensor, name: str, heads: list[mtf.Dimension], gain: float = 1
     ) -> mtf.Tensor:
         outputs = [*heads, mtf.Dimension("d_kv", self.d_kv)]
-        return dense(x, name, [x.shape[-1]], outputs, gain, self.use_bias)
+        return linear(x, name, [x.shape[-1]], outputs, gain=gain, use_bias=self.use_bias)
 
     def query(self, x: mtf.Tensor) -> mtf.Tensor:
         scale = self.d_kv**-0.5
@@ -105,4 +105,4 @@ class Heads:
 
     def output(self, attended: mtf.Tensor, d_model: mtf.Dimension) -> mtf.Tensor:
         inputs = [*self.query_heads, attended.shape[-1]]
-        return dense(attended, "output", inputs, [d_model], use_bias=self.use_bias)
+        return linear(attended, "output", inputs, [d_model], use_bias=self.use_bias)

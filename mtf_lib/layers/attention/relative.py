@@ -72,7 +72,7 @@ class RelativePositions:
             dims = [mtf.Dimension("buckets", self.num_buckets), *heads]
             if self.shared:
                 _check_fits(query.graph, dims)
-            table = weight(query.mesh, _TABLE, dims, Normal(0.1))
+            table = weight(query.mesh, _TABLE, dims, Normal(0.1), use="table")
             found = ops.take(table, ops.elementwise(bucket_of, query, key))
             return mtf.transpose(found, list(dict.fromkeys([*heads, *query.shape, *key.shape])))
 

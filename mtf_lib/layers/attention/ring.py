@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.repeat import Results, Turn, repeat, zeros_like
+from mtf_lib.core.repeat import Iteration, LoopValues, repeat, zeros_like
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
 from mtf_lib.layers.attention.heads import Heads
 from mtf_lib.layers.context import Context, State, Tokens
 
 # Which of the memory each token may attend to, and a bias for the logits.
-Sight = tuple[mtf.Tensor, mtf.Tensor | None]
+MaskAndBias = tuple[mtf.Tensor, mtf.Tensor | None]
 
 
 def has_split_length(x: mtf.Tensor) -> bool:
@@ -39,7 +39,7 @@ def attend_in_a_ring(
     kv: State,
     context: Context,
     source: Tokens,
-    sight: Callable[[Tokens, Tokens], Sight],
+    sight: Callable[[Tokens, Tokens], MaskAndBias],
 ) -> mtf.Tensor:
     """As `heads.attend`. `kv` and their tokens, `source`, are along `length` too."""
     blocks = mtf.Dimension("length", query.graph.placement.ways("length"))
@@ -115,12 +115,12 @@ class _Ring(ops.GivenGradient):
         self._travelling, self._floats = travelling, floats
         self._turns = mtf.Dimension("_ring", blocks.size)
 
-        def forward(_: Turn, carried: Tensors) -> Results:
+        def forward(_: Iteration, carried: Tensors) -> LoopValues:
             old_peak, old_total, old_sum, *held = carried
             peak, total, summed = Call(block, [old_peak, *held]).outputs
             shrunk = mtf.exp(old_peak - peak)
             sums = [old_total * shrunk + total, old_sum * shrunk + summed]
-            return Results([peak, *sums, *_passed_on(blocks, held)])
+            return LoopValues([peak, *sums, *_passed_on(blocks, held)])
 
         first = [peak, total, zeros_like(block.outputs[-1]), *travelling]
         found = repeat(peak.mesh, self._turns, forward, first).carried
@@ -136,14 +136,14 @@ class _Ring(ops.GivenGradient):
         moving = block.parameters[1:][:floats]
         staying = [x for x in block.captured if x in backward.sources]
 
-        def one_turn(_: Turn, carried: Tensors) -> Results:
+        def one_turn(_: Iteration, carried: Tensors) -> LoopValues:
             totals, held = carried[:floats], carried[floats:]
             given = dict(zip(block.parameters, [self._peak, *held], strict=True))
             arguments = [*(given.get(x, x) for x in backward.reads), d_total, d_sum]
             dx = dict(zip(backward.sources, Call(backward.body, arguments).outputs, strict=True))
             totals = [y + mtf.cast(dx[x], tf.float32) for x, y in zip(moving, totals, strict=True)]
             summed = [mtf.cast(dx[x], tf.float32) for x in staying]
-            return Results(_passed_on(self._blocks, [*totals, *held]), summed)
+            return LoopValues(_passed_on(self._blocks, [*totals, *held]), summed)
 
         first = [zeros_like(mtf.cast(x, tf.float32)) for x in self._travelling[:floats]]
         found = repeat(dy.mesh, self._turns, one_turn, [*first, *self._travelling])

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import NO_SLOT, Request, Router, Routing, choices_dimension
+from mtf_lib.moe.routing import NO_SLOT, Router, Routing, RoutingInput, choices_dimension
 from mtf_lib.system.checks import check_number, check_switches
 
 
@@ -29,10 +29,10 @@ class ExpertChoice(Router):
         check_number("ExpertChoice.balance_loss", self.balance_loss)
         check_number("ExpertChoice.z_loss", self.z_loss)
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         self.check_lookahead(self.allow_lookahead, request)
         real, group, choices = request.real, request.group, choices_dimension(request.experts.size)
-        logits = dense(x, "scores", [x.shape[-1]], [request.experts])
+        logits = linear(x, "scores", [x.shape[-1]], [request.experts])
         by_expert = real.shape - group + choices + group
         scores = mtf.rename_dimension(logits, request.experts.name, choices.name)
         scores = ops.select(real, ops.softmax(mtf.transpose(scores, by_expert), real), 0)

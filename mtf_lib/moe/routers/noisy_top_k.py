@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import MAX_CHOICES, Request, Router, Routing
+from mtf_lib.moe.routing import MAX_CHOICES, Router, Routing, RoutingInput
 from mtf_lib.system.checks import check_count, check_number
 
 _LEAST_NOISE = 0.01
@@ -44,9 +44,11 @@ class NoisyTopK(Router):
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         experts, real, random = request.experts, request.real, request.context.random
-        clean, raw = (dense(x, name, [x.shape[-1]], [experts], 0) for name in ("scores", "noise"))
+        clean, raw = (
+            linear(x, name, [x.shape[-1]], [experts], gain=0) for name in ("scores", "noise")
+        )
         spread = mtf.softplus(raw) + _LEAST_NOISE
         logits = clean + spread * random.normal("noise", clean.shape.dims) if random else clean
         expert = slots.best(logits, self.k)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.variables import Constant, name_of, untrained
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import Request, Router
+from mtf_lib.moe.routing import Router, RoutingInput
 from mtf_lib.system.checks import check_choice, check_number, check_switches
 
 
@@ -46,11 +46,16 @@ class ScoredRouter(Router):
             check_number(f"{name}.{setting}", getattr(self, setting))
 
     def rank(
-        self, x: mtf.Tensor, request: Request, count: int, sample: bool = False, balanced: int = 0
+        self,
+        x: mtf.Tensor,
+        request: RoutingInput,
+        count: int,
+        sample: bool = False,
+        balanced: int = 0,
     ) -> Ranking:
         """The `count` best experts, or a sample. A bias evens out the first `balanced`, or all."""
         experts, real, random = request.experts, request.real, request.context.random
-        logits = dense(x, "scores", [x.shape[-1]], [experts])
+        logits = linear(x, "scores", [x.shape[-1]], [experts])
         if self.scores == "softmax":
             scores = probabilities = mtf.softmax(logits, experts)
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.moe import slots
 from mtf_lib.moe.routers.scored import Ranking, ScoredRouter
-from mtf_lib.moe.routing import MAX_CHOICES, Request, Routing
+from mtf_lib.moe.routing import MAX_CHOICES, Routing, RoutingInput
 from mtf_lib.system.checks import check_choice, check_count, check_number
 
 
@@ -30,15 +30,15 @@ class Switch(ScoredRouter):
         check_number(f"{name}.jitter", self.jitter, below=1)
         check_number(f"{name}.dropout_rate", self.dropout_rate, below=1)
 
-    def _choices(self, request: Request) -> int:
+    def _choices(self, request: RoutingInput) -> int:
         return 1
 
-    def _slots(self, ranking: Ranking, request: Request) -> mtf.Tensor:
+    def _slots(self, ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
         return slots.rank_by_rank(
             ranking.expert, request.real, request.experts.size, request.capacity, one_each=True
         )
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         random = request.context.random
         if self.noise == "jitter" and random:
             x *= random.uniform("jitter", x.shape.dims) * (2 * self.jitter) + (1 - self.jitter)
@@ -64,7 +64,7 @@ class SwitchByPriority(Switch):
 
     allow_lookahead: bool = False
 
-    def _slots(self, ranking: Ranking, request: Request) -> mtf.Tensor:
+    def _slots(self, ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
         if request.capacity is not None:
             self.check_lookahead(self.allow_lookahead, request)
         return slots.by_priority(
@@ -86,5 +86,5 @@ class NoTokenLeftBehind(Switch):
         self.check_choices("tries", self.tries, count)
         return super().expert_dimensions(count)
 
-    def _choices(self, request: Request) -> int:
+    def _choices(self, request: RoutingInput) -> int:
         return 1 if request.capacity is None else self.tries

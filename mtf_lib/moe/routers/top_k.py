@@ -7,7 +7,7 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routers.scored import ScoredRouter
-from mtf_lib.moe.routing import MAX_CHOICES, Request, Routing, count_choices
+from mtf_lib.moe.routing import MAX_CHOICES, Routing, RoutingInput, count_choices
 from mtf_lib.system.checks import check_choice, check_count, check_number
 
 
@@ -40,7 +40,7 @@ class TopK(ScoredRouter):
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
-    def wanted(self, gate: mtf.Tensor, request: Request) -> mtf.Tensor:
+    def wanted(self, gate: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
         """Whether the policy would make a later choice that has this gate."""
         random = request.context.random
         if self.policy == "random" and random:
@@ -55,7 +55,7 @@ class TopK(ScoredRouter):
         assign = slots.token_by_token if self.in_token_order else slots.rank_by_rank
         return assign(expert, wanted, experts, capacity)
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         ranking = self.rank(x, request, self.k)
         expert, probabilities, losses = ranking.expert, ranking.probabilities, ranking.losses
         gate = balance.normalized(ranking.score) if self.k > 1 else ranking.score

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.variables import scope
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
 from mtf_lib.moe.routers.top_k import TopK
-from mtf_lib.moe.routing import Request, Router, Routing, count_choices
+from mtf_lib.moe.routing import Router, Routing, RoutingInput, count_choices
 from mtf_lib.system.checks import check_count, check_number, check_part
 from mtf_lib.system.errors import UserError
 
@@ -47,12 +47,12 @@ class TwoLevel(Router):
         clusters = mtf.Dimension("expert_clusters", self.num_clusters)
         return [clusters, mtf.Dimension("experts", count // self.num_clusters)]
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         clusters = mtf.Dimension("_clusters", self.num_clusters)
         members = mtf.Dimension("_members", request.experts.size // clusters.size)
         with scope("outer"):
             outer = self.outer(x, replace(request, experts=clusters))
-        logits = dense(x, "inner", [x.shape[-1]], [clusters, members])
+        logits = linear(x, "inner", [x.shape[-1]], [clusters, members])
         probabilities = mtf.softmax(logits, members)
 
         def within(rank: int) -> tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor]:

@@ -6,9 +6,9 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, name_of, untrained, weight
-from mtf_lib.layers.dense import dense
+from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import MAX_CHOICES, Request, Router, Routing, choices_dimension
+from mtf_lib.moe.routing import MAX_CHOICES, Router, Routing, RoutingInput, choices_dimension
 from mtf_lib.system.checks import check_count, check_number, check_switches
 
 
@@ -40,7 +40,7 @@ class VQ(Router):
         self.check_choices("k", self.k, count)
         return list(super().expert_dimensions(count))
 
-    def __call__(self, x: mtf.Tensor, request: Request) -> Routing:
+    def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         experts, real, d_model = request.experts, request.real, x.shape[-1]
         vectors = self._vectors(x)
         declare = untrained if self.average_decay else weight
@@ -97,7 +97,7 @@ class VQ(Router):
         shape = x.shape - d_model + choices + d_model
         if self.k == 1:
             return mtf.reshape(x, shape)
-        projected = dense(
+        projected = linear(
             x, "projection", [d_model], [choices, mtf.Dimension("_code", d_model.size)]
         )
         return mtf.reshape(projected, shape)

@@ -7,7 +7,8 @@ from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.step import Step, Variable
+from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Variable
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl, TpuMeshImpl
 from mtf_lib.system.errors import UserError

@@ -12,7 +12,8 @@ from mtf_lib.cluster.hosts import Hosts, WatchedHost
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.step import Step, Variable
+from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Variable
 from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.estimator.driver import Driver
 from mtf_lib.runners.estimator.emitting import check_cores, first_value, host_devices

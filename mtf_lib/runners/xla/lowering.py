@@ -9,7 +9,8 @@ from mtf_lib.compat.tensorflow import mtf, tf, tf_xla
 from mtf_lib.core.kernels import marking_with
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.mesh_impl import LaidOut, PlacedMeshImpl
-from mtf_lib.core.step import Step, Variable
+from mtf_lib.core.step import Step
+from mtf_lib.core.variable import Variable
 from mtf_lib.runners.xla.program import MARKER_PREFIX, ArraySpec, Program
 
 

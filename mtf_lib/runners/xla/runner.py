@@ -13,7 +13,8 @@ from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.core.step import Step, StepGraph, Variable
+from mtf_lib.core.step import Step, StepGraph
+from mtf_lib.core.variable import Variable
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.prefetch import InputWait, prefetched

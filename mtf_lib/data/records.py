@@ -28,7 +28,7 @@ class Pair:
     where: str = ""
 
 
-Example = Document | Pair
+RawExample = Document | Pair
 Preprocessor = Callable[[dict[str, Any]], Any]
 
 _ABSENT: Any = object()
@@ -158,7 +158,7 @@ class Record:
             renamed = {plain.text: "inputs", plain.target: "targets"}
         return {renamed.get(name, name): value for name, value in self.values.items()}
 
-    def preprocessed(self, preprocessor: Preprocessor) -> Iterator[Example]:
+    def preprocessed(self, preprocessor: Preprocessor) -> Iterator[RawExample]:
         try:
             result = preprocessor(self._for_a_preprocessor())
             several = isinstance(result, list | tuple | Iterator)
@@ -186,6 +186,6 @@ def input_text(fields: Fields, texts: Mapping[str, str]) -> str:
     return "\n".join(filter(None, (texts[fields.text], texts[fields.detail])))
 
 
-def as_example(fields: Fields, texts: Mapping[str, str], where: str) -> Example:
+def as_example(fields: Fields, texts: Mapping[str, str], where: str) -> RawExample:
     text = input_text(fields, texts)
     return [text] if fields.target is None else Pair(text, texts[fields.target], where)

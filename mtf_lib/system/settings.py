@@ -1,0 +1,120 @@
+"""Dataclasses of settings, whose annotations say which values each field may take.
+
+    @dataclass(frozen=True)
+    class FeedForward(Settings):
+        d_ff: Count
+        dropout_rate: Rate = 0.0
+        activation: Annotated[str, OneOf("relu", "gelu")] = "relu"
+
+A `bool` must be True or False, and `| None` also allows None. A rule that involves several fields
+goes in `__post_init__`, after the call to `super()`.
+"""
+
+import dataclasses
+import types
+import typing
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from mtf_lib.system import checks
+
+
+class Constraint(ABC):
+    """A rule for a field's value, written in its annotation."""
+
+    @abstractmethod
+    def check(self, setting: str, value: Any) -> None:
+        """Raises a `UserError` that names `setting`, unless `value` keeps the rule."""
+
+
+@dataclass(frozen=True)
+class Whole(Constraint):
+    """A whole number from `least` to `most`."""
+
+    least: int = 1
+    most: int = 2**31 - 1
+
+    def check(self, setting: str, value: Any) -> None:
+        checks.check_count(setting, value, self.least, self.most)
+
+
+@dataclass(frozen=True)
+class Number(Constraint):
+    """A number under `below` that is at least 0, or if `positive` above 0."""
+
+    below: float = float("inf")
+    positive: bool = False
+
+    def check(self, setting: str, value: Any) -> None:
+        checks.check_number(setting, value, self.below, self.positive)
+
+
+class OneOf(Constraint):
+    """One of some strings."""
+
+    def __init__(self, *choices: str) -> None:
+        self._choices = choices
+
+    def check(self, setting: str, value: Any) -> None:
+        checks.check_choice(setting, value, self._choices)
+
+
+@dataclass(frozen=True)
+class InstanceOf(Constraint):
+    """An object of the class `kind`. If that is a string, any object with that attribute."""
+
+    kind: type | str
+
+    def check(self, setting: str, value: Any) -> None:
+        checks.check_part(setting, value, self.kind)
+
+
+class Takes(Constraint):
+    """Anything that can be called with these arguments."""
+
+    def __init__(self, *arguments: str) -> None:
+        self._arguments = arguments
+
+    def check(self, setting: str, value: Any) -> None:
+        checks.check_callable(setting, value, *self._arguments)
+
+
+@dataclass(frozen=True)
+class KnownAs:
+    """The name that messages give a field, where users set it by a flag or a gin macro."""
+
+    name: str
+
+
+Count = Annotated[int, Whole()]
+CountOrZero = Annotated[int, Whole(least=0)]
+NonNegative = Annotated[float, Number()]
+Positive = Annotated[float, Number(positive=True)]
+# From 0 up to, but not including, 1.
+Rate = Annotated[float, Number(below=1)]
+
+
+def _check_field(setting: str, annotation: Any, value: Any) -> None:
+    """Checks a value against whatever constraints its field's annotation holds."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        alternatives = [x for x in typing.get_args(annotation) if x is not type(None)]
+        if len(alternatives) > 1 or value is None:
+            return
+        (annotation,) = alternatives
+    if annotation in (bool, "bool"):
+        checks.check_switch(setting, value)
+    markers = getattr(annotation, "__metadata__", ())
+    setting = next((x.name for x in markers if isinstance(x, KnownAs)), setting)
+    for marker in markers:
+        if isinstance(marker, Constraint):
+            marker.check(setting, value)
+
+
+class Settings:
+    """The base of a dataclass whose fields are checked against their annotations."""
+
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            setting = f"{type(self).__name__}.{field.name}"
+            _check_field(setting, field.type, getattr(self, field.name))
