@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.repeat import LoopValues, repeat
-from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, Tensors, needed, parameter
+from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, Tensors, needed_operations, parameter
 from mtf_lib.system.errors import UserError
 
 Key = TypeVar("Key", bound=Hashable)
@@ -72,7 +72,7 @@ def summed_over_microbatches(
         ).summed
 
     def from_data_alone(x: mtf.Tensor) -> bool:
-        sources = (y.operation for op in needed(body.operations, [x]) for y in op.inputs)
+        sources = (y.operation for op in needed_operations(body.operations, [x]) for y in op.inputs)
         return not any(isinstance(op, mtf.Variable) for op in sources)
 
     like = [parameter(x, x.shape - dim) for x in parts]

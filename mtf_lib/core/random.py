@@ -102,7 +102,10 @@ class RandomStream:
         index_type = tf.int64 if wide else tf.uint32
         drawn = (x for dim in dims for x in (at[dim].shape if dim in at else [dim]))
         shape = mtf.Shape(list(dict.fromkeys([*self._key[0].shape, *drawn])))
-        inputs = [*self._key, *coordinates]
+        key = self._key
+        for index in self._mesh.graph.scan_indices:
+            key = [_absorb(word, index) for word in key]
+        inputs = [*key, *coordinates]
 
         def hashed(salts: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
             first, second, *positions = (

@@ -1,4 +1,4 @@
-"""A loop of a fixed number of turns that is compiled once, and has a gradient."""
+"""A loop of a fixed number of iterations that is compiled once, and has a gradient."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,18 +6,34 @@ from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.subgraph import Call, Nesting, Subgraph, Tensors, capturing, parameter
+from mtf_lib.core.dimensions import in_order
+from mtf_lib.core.subgraph import (
+    Call,
+    Subgraph,
+    SubgraphOperation,
+    Tensors,
+    capturing,
+    parameter,
+    places_with_gradients,
+)
 
 
 class Iteration:
-    """What the body of a loop knows of the turn that it is in."""
+    """What the body of a loop knows of the iteration that it is in.
+
+    Attributes:
+        dim: The dimension that counts the iterations.
+        index: An int32 scalar: this iteration's place along `dim`.
+        slices: For each tensor that was given to `of`, the parameter that stands for its entry.
+    """
 
     def __init__(self, mesh: mtf.Mesh, dim: mtf.Dimension) -> None:
-        self.dim, self.index = dim, parameter(mtf.constant(mesh, 0, dtype=tf.int32))
+        self.dim = dim
+        self.index = parameter(mtf.constant(mesh, 0, dtype=tf.int32))
         self.slices: dict[mtf.Tensor, mtf.Tensor] = {}
 
     def of(self, x: mtf.Tensor) -> mtf.Tensor:
-        """This turn's entry of a tensor whose first dimension counts the turns."""
+        """This iteration's entry of a tensor whose first dimension is the loop's."""
         if x not in self.slices:
             self.slices[x] = parameter(x, x.shape - self.dim)
         return self.slices[x]
@@ -25,12 +41,13 @@ class Iteration:
 
 @dataclass(frozen=True)
 class LoopValues:
-    """Of one turn, or of the whole loop.
+    """The results of one iteration, or of the whole loop.
 
     Attributes:
-        carried: What the next turn starts from.
-        summed: Added up over the turns. A sum over devices that they need is taken once, after.
-        stacked: Kept from each turn, along a new first dimension.
+        carried: What the next iteration starts from.
+        summed: Added up over the iterations. A sum over devices that they need is taken once,
+            after the loop.
+        stacked: Kept from each iteration, along a new first dimension.
     """
 
     carried: Tensors = ()
@@ -45,34 +62,58 @@ def repeat(
     carried: Tensors = (),
     keep_products: bool = False,
     backwards: bool = False,
+    float32_gradients: bool = False,
 ) -> LoopValues:
-    """Runs `body` once for each index of `dim`. The gradient computes each turn again."""
-    turn, given = Iteration(mesh, dim), [parameter(x) for x in carried]
+    """Runs `body(iteration, carried)` once for each index of `dim`, which must not be split.
+
+    The gradient keeps what each iteration was carried, and computes the rest again.
+
+    Args:
+        carried: What the first iteration starts from.
+        keep_products: The gradient also keeps the results of products.
+        backwards: Go from the last index to the first.
+        float32_gradients: Add up the gradients of 16-bit tensors that `body` takes from around it
+            in float32. Over hundreds of iterations, a narrower sum would stop growing.
+    """
+    iteration = Iteration(mesh, dim)
+    carried_in = [parameter(x) for x in carried]
 
     def parameters() -> Tensors:
-        return [turn.index, *given, *turn.slices.values()]
+        return [iteration.index, *carried_in, *iteration.slices.values()]
 
     with capturing(mesh.graph, parameters) as operations:
-        found = body(turn, given)
-        carried_on = [_like(x, y) for x, y in zip(carried, found.carried, strict=True)]
-    subgraph = Subgraph(parameters(), [*carried_on, *found.summed, *found.stacked], operations)
+        values = body(iteration, carried_in)
+        carried_out = [
+            in_order(new, old.shape) for old, new in zip(carried, values.carried, strict=True)
+        ]
     loop = Loop(
-        subgraph, dim, carried, list(turn.slices), len(found.summed), keep_products, backwards
+        Subgraph(parameters(), [*carried_out, *values.summed, *values.stacked], operations),
+        dim,
+        carried,
+        sliced=list(iteration.slices),
+        summed_count=len(values.summed),
+        keep_products=keep_products,
+        backwards=backwards,
+        float32_gradients=float32_gradients,
     )
-    return loop.divided(loop.outputs)
-
-
-def _like(x: mtf.Tensor, y: mtf.Tensor) -> mtf.Tensor:
-    return y if y.shape == x.shape else mtf.transpose(y, x.shape)
+    return loop.by_kind(loop.outputs)
 
 
 def zeros_like(x: mtf.Tensor) -> mtf.Tensor:
-    # A full-size constant would be written into the program.
+    """Zeros as a broadcast scalar, since a full-size constant would be written into the program."""
     return mtf.broadcast(mtf.constant(x.mesh, 0, dtype=x.dtype), x.shape)
 
 
-class Loop(Nesting):
-    """Its inputs are (*carried, *sliced, *captured), and its outputs those of `LoopValues`."""
+def _cast_if_needed(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
+    return x if x.dtype == dtype else ops.cast_before_summing(x, dtype)
+
+
+class Loop(SubgraphOperation):
+    """The operation behind `repeat`, which describes its options.
+
+    Its inputs are (*carried, *sliced, *captured), and its outputs (*carried, *summed, *stacked).
+    Its body takes the iteration's index, and then the same inputs with one entry of each sliced.
+    """
 
     is_product = True
 
@@ -81,103 +122,140 @@ class Loop(Nesting):
         body: Subgraph,
         dim: mtf.Dimension,
         carried: Tensors,
+        *,
         sliced: Tensors,
-        summed: int,
+        summed_count: int,
         keep_products: bool,
         backwards: bool,
+        float32_gradients: bool,
     ) -> None:
         super().__init__([*carried, *sliced, *body.captured], body.parameters[0].mesh, name="loop")
-        self.body, self.dim, self.keep_products = body, dim, keep_products
-        self.carried, self.sliced, self.summed = len(carried), len(sliced), summed
+        self.body = body
+        self.dim = dim
+        self.keep_products = keep_products
+        self.carried_count = len(carried)
+        self.first_captured = len(carried) + len(sliced)
+        self._first_stacked = len(carried) + summed_count
         self._backwards = backwards
-        unstacked = self.carried + summed
-        self._outputs: list[mtf.Tensor] = [
-            mtf.Tensor(self, mtf.Shape([dim] * (n >= unstacked) + x.shape.dims), x.dtype, index=n)
-            for n, x in enumerate(body.outputs)
-        ]
+        self._float32_gradients = float32_gradients
+        self._outputs: list[mtf.Tensor] = []
+        for place, x in enumerate(body.outputs):
+            shape = x.shape if place < self._first_stacked else mtf.Shape([dim, *x.shape])
+            self._outputs.append(mtf.Tensor(self, shape, x.dtype, index=place))
 
-    def divided(self, outputs: Sequence[Any]) -> LoopValues:
-        end = self.carried + self.summed
-        return LoopValues(outputs[: self.carried], outputs[self.carried : end], outputs[end:])
+    def by_kind(self, outputs: Sequence[Any]) -> LoopValues:
+        """Divides a list with an item for each output into the carried, summed and stacked."""
+        return LoopValues(
+            carried=outputs[: self.carried_count],
+            summed=outputs[self.carried_count : self._first_stacked],
+            stacked=outputs[self._first_stacked :],
+        )
 
     def gradient(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[mtf.Tensor | None]:
-        index, *inner = self.body.inputs
-        outer = dict(zip(inner, self.inputs, strict=True))
-        carried, sliced = inner[: self.carried], inner[self.carried :][: self.sliced]
-        floats = [place for place, x in enumerate(carried) if x.dtype.is_floating]
-        others = [place for place in self._weighted(grad_ys) if place >= self.carried]
-        backward = self.body.backward(floats + others, self.keep_products)
-        changing = [x for x in backward.reads if x in carried] + list(backward.kept)
-        stacks = dict(zip(changing, self._give_also(changing, [self.dim]), strict=True))
-        stacks |= {x: outer[x] for x in sliced}
-        each_turn = [x for x in backward.sources if x in sliced]
-        shared = [x for x in backward.sources if x not in carried + sliced]
+        """Runs the body's backward pass in a second loop, in the opposite direction.
 
-        def body(turn: Iteration, dys: Tensors) -> LoopValues:
-            known = outer | {index: turn.index}
-            arguments = [
-                turn.of(stacks[x]) if x in stacks else known[x]
-                for x in (*backward.reads, *backward.kept)
-            ]
-            more = [
-                grad_ys[place] if place < self.carried + self.summed else turn.of(grad_ys[place])
-                for place in others
-            ]
-            found = Call(backward.body, [*arguments, *dys, *more]).outputs
-            dx = dict(zip(backward.sources, found, strict=True))
+        That loop carries the gradients of what this one carries, stacks those of what this one
+        slices, and sums those of what this one captures.
+        """
+        index, *inner_inputs = self.body.inputs
+        outer_of = dict(zip(inner_inputs, self.inputs, strict=True))
+        carried = inner_inputs[: self.carried_count]
+        sliced = inner_inputs[self.carried_count : self.first_captured]
+
+        # Every carried float needs a gradient, even if its last value is unused.
+        carried_places = [place for place, x in enumerate(carried) if x.dtype.is_floating]
+        carried_floats = [carried[place] for place in carried_places]
+        other_places = [place for place in places_with_gradients(grad_ys) if place >= len(carried)]
+        backward = self.body.backward(carried_places + other_places, self.keep_products)
+        if not backward.sources:
+            return [None] * len(inner_inputs)
+        sliced_sources = [x for x in backward.sources if x in sliced]
+        captured_sources = [x for x in backward.sources if x not in carried + sliced]
+
+        # What the backward pass reads and that differs between iterations, for all of them.
+        to_record = [x for x in backward.reads if x in carried] + list(backward.kept)
+        stack_of = dict(zip(to_record, self._add_outputs(to_record, [self.dim]), strict=True))
+        stack_of |= {x: outer_of[x] for x in sliced}
+
+        def backward_body(iteration: Iteration, carried_dys: Tensors) -> LoopValues:
+            def forward_value(x: mtf.Tensor) -> mtf.Tensor:
+                if x is index:
+                    return iteration.index
+                return iteration.of(stack_of[x]) if x in stack_of else outer_of[x]
+
+            def output_gradient(place: int) -> mtf.Tensor:
+                is_stacked = place >= self._first_stacked
+                return iteration.of(grad_ys[place]) if is_stacked else grad_ys[place]
+
+            arguments = [forward_value(x) for x in (*backward.reads, *backward.kept)]
+            other_dys = [output_gradient(place) for place in other_places]
+            dxs = Call(backward.body, [*arguments, *carried_dys, *other_dys]).outputs
+            dx_of = dict(zip(backward.sources, dxs, strict=True))
             return LoopValues(
-                [dx.get(carried[place]) or zeros_like(carried[place]) for place in floats],
-                [dx[x] for x in shared],
-                [dx[x] for x in each_turn],
+                carried=[dx_of.get(x) or zeros_like(x) for x in carried_floats],
+                summed=[self._as_term_of_sum(dx_of[x]) for x in captured_sources],
+                stacked=[dx_of[x] for x in sliced_sources],
             )
 
-        last = [grad_ys[place] or zeros_like(carried[place]) for place in floats]
-        found = repeat(self.mesh, self.dim, body, last, backwards=not self._backwards)
-        sources = [*(carried[place] for place in floats), *shared, *each_turn]
-        gradients = dict(zip(sources, [*found.carried, *found.summed, *found.stacked], strict=True))
-        return list(map(gradients.get, inner))
+        last_dys = [grad_ys[place] or zeros_like(carried[place]) for place in carried_places]
+        totals = repeat(self.mesh, self.dim, backward_body, last_dys, backwards=not self._backwards)
+        gradient_of = dict(zip(carried_floats, totals.carried, strict=True))
+        gradient_of.update(zip(sliced_sources, totals.stacked, strict=True))
+        for x, total in zip(captured_sources, totals.summed, strict=True):
+            gradient_of[x] = _cast_if_needed(total, x.dtype) if self._float32_gradients else total
+        return [gradient_of.get(x) for x in inner_inputs]
+
+    def _as_term_of_sum(self, dx: mtf.Tensor) -> mtf.Tensor:
+        """One iteration's gradient of a captured tensor, in the type in which it is added up."""
+        is_narrow = dx.dtype.size < tf.float32.size
+        return _cast_if_needed(dx, tf.float32) if self._float32_gradients and is_narrow else dx
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        mesh_impl, count = lowering.mesh_impl(self), self.dim.size
+        """Emits a `tf.while_loop` whose variables are the slices of all the outputs."""
+        mesh_impl = lowering.mesh_impl(self)
+        count = self.dim.size
         # A pending sum that was first taken inside the loop could not be used after it.
-        values = [lowering.tensors[x].to_laid_out_tensor() for x in self.inputs]
-        sliced = values[self.carried :][: self.sliced]
-        captured = values[self.carried + self.sliced :]
-        pending: dict[int, Sequence[int]] = {}
+        inputs = [lowering.tensors[x].to_laid_out_tensor() for x in self.inputs]
+        sliced = inputs[self.carried_count : self.first_captured]
+        captured = inputs[self.first_captured :]
+        # For each output whose sum over devices is put off until after the loop, the mesh axes.
+        pending_axes: dict[int, Sequence[int]] = {}
 
-        def one_turn(number: tf.Tensor, state: list[list[tf.Tensor]]) -> tuple[tf.Tensor, Any]:
-            at = count - 1 - number if self._backwards else number
-            old = self.divided([mesh_impl.LaidOutTensor(parts) for parts in state])
+        def iterate(done: tf.Tensor, variables: list[list[tf.Tensor]]) -> tuple[tf.Tensor, Any]:
+            at = count - 1 - done if self._backwards else done
+            old = self.by_kind([mesh_impl.LaidOutTensor(parts) for parts in variables])
             index = mesh_impl.slicewise(lambda: tf.identity(at))
             entries = [mesh_impl.slicewise(lambda x: ops.entry(x, at), x) for x in sliced]
             results = self.body.lower(lowering, [index, *old.carried, *entries, *captured])
             for place, x in enumerate(results):
-                if place >= self.carried and mesh_impl.is_pending(x):
-                    pending[place], results[place] = x.mesh_axes, x.laid_out_input
-            new = self.divided([x.to_laid_out_tensor() for x in results])
+                if place >= self.carried_count and mesh_impl.is_pending(x):
+                    pending_axes[place] = x.mesh_axes
+                    results[place] = x.laid_out_input
+            new = self.by_kind([x.to_laid_out_tensor() for x in results])
             sums = [
-                mesh_impl.slicewise(tf.add, *pair)
-                for pair in zip(old.summed, new.summed, strict=True)
+                mesh_impl.slicewise(tf.add, total, term)
+                for total, term in zip(old.summed, new.summed, strict=True)
             ]
             stacks = [
-                mesh_impl.slicewise(lambda stack, x: ops.with_entry(stack, x, at), *pair)
-                for pair in zip(old.stacked, new.stacked, strict=True)
+                mesh_impl.slicewise(lambda stack, x: ops.with_entry(stack, x, at), stack, entry)
+                for stack, entry in zip(old.stacked, new.stacked, strict=True)
             ]
-            return number + 1, [x.tensor_list for x in (*new.carried, *sums, *stacks)]
+            return done + 1, [x.tensor_list for x in (*new.carried, *sums, *stacks)]
 
         def zeros(x: mtf.Tensor) -> Any:
             shape = mesh_impl.slice_shape(x.shape)
             return mesh_impl.slicewise(lambda: tf.broadcast_to(tf.zeros([], x.dtype), shape))
 
-        first = [*values[: self.carried], *map(zeros, self.outputs[self.carried :])]
-        _, last = tf.while_loop(
-            lambda number, _: number < count,
-            one_turn,
-            (tf.constant(0), [x.tensor_list for x in first]),
+        first_values = inputs[: self.carried_count]
+        first_values += [zeros(x) for x in self.outputs[self.carried_count :]]
+        _, last_values = tf.while_loop(
+            lambda done, _: done < count,
+            iterate,
+            (tf.constant(0), [x.tensor_list for x in first_values]),
             parallel_iterations=1,
         )
-        for place, (output, parts) in enumerate(zip(self.outputs, last, strict=True)):
+        for place, (output, parts) in enumerate(zip(self.outputs, last_values, strict=True)):
             value = mesh_impl.LaidOutTensor(parts)
-            if place in pending:
-                value = mtf.LazyAllreduceSum(mesh_impl, value, pending[place])
+            if place in pending_axes:
+                value = mtf.LazyAllreduceSum(mesh_impl, value, pending_axes[place])
             lowering.set_tensor_lowering(output, value)

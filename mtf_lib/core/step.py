@@ -7,15 +7,22 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import stacking
+from mtf_lib.core.custom_gradient import CustomGradient
 from mtf_lib.core.exact_graph import ExactGraph
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.ops import GivenGradient
-from mtf_lib.core.subgraph import Nesting
+from mtf_lib.core.subgraph import SubgraphOperation
 from mtf_lib.core.variable import Variable
 from mtf_lib.system.errors import UserError
 
 # Operations whose inputs and outputs need not meet on a device.
-_APART = (mtf.ReshapeOperation, mtf.WhileLoopOperation, Nesting, GivenGradient)
+_APART = (
+    mtf.ReshapeOperation,
+    mtf.WhileLoopOperation,
+    SubgraphOperation,
+    GivenGradient,
+    CustomGradient,
+)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ from mtf_lib.compat.tensorflow import mtf, tf
 Tensors = Sequence[mtf.Tensor]
 
 
-class _Parameter(mtf.Operation):
+class Parameter(mtf.Operation):
+    """The placeholder for one argument of a subgraph. It is in no graph, and is never lowered."""
+
     def __init__(self, source: mtf.Tensor, shape: mtf.Shape, dtype: tf.DType) -> None:
         super().__init__([], source.mesh, name="parameter")
         self.graph.operations.pop()
@@ -29,12 +31,15 @@ class _Parameter(mtf.Operation):
 def parameter(
     like: mtf.Tensor, shape: mtf.Shape | None = None, dtype: tf.DType | None = None
 ) -> mtf.Tensor:
-    """A tensor whose value a subgraph is given when it is called."""
-    return _Parameter(like, like.shape if shape is None else shape, dtype or like.dtype).outputs[0]
+    """A tensor whose value a subgraph is given when it is called.
+
+    Its shape and type are those of `like`, unless others are given.
+    """
+    return Parameter(like, like.shape if shape is None else shape, dtype or like.dtype).outputs[0]
 
 
 class Hoisted(mtf.Operation):
-    """Its input, computed outside any subgraph on whose parameters it does not depend."""
+    """Marks its input to be computed outside any subgraph whose parameters it does not need."""
 
     def __init__(self, x: mtf.Tensor) -> None:
         super().__init__([x], name="hoisted")
@@ -48,57 +53,77 @@ class Hoisted(mtf.Operation):
 
 
 def inputs_of(operation: mtf.Operation) -> list[mtf.Tensor]:
-    """With those that the body of one of upstream's loops takes from around it."""
+    """Every tensor that an operation reads. `mtf.while_loop` does not list what its body takes."""
     if not isinstance(operation, mtf.WhileLoopOperation):
         return operation.inputs
     return [*operation.inputs, *Subgraph(*mesh_fields.loop_parts(operation)).captured]
 
 
-def needed(
+def passes_gradients(operation: mtf.Operation) -> bool:
+    """Whether a user would expect gradients to go through it. `mtf.while_loop` only seems to."""
+    return isinstance(operation, mtf.WhileLoopOperation) or bool(operation.has_gradient)
+
+
+def needed_operations(
     operations: Sequence[mtf.Operation],
     outputs: Iterable[mtf.Tensor],
     given: Collection[mtf.Tensor] = (),
 ) -> list[mtf.Operation]:
-    """Those that `outputs` are computed by, if the tensors `given` need no computing."""
+    """The operations that compute `outputs` from the tensors `given`, in their original order."""
     known = set(given)
-    wanted, found = set(outputs) - known, []
+    wanted = set(outputs) - known
+    needed = []
     for operation in reversed(operations):
         if not wanted.isdisjoint(operation.outputs):
-            found.append(operation)
+            needed.append(operation)
             wanted.update(x for x in inputs_of(operation) if x not in known)
-    return found[::-1]
+    return needed[::-1]
 
 
 def is_product(operation: mtf.Operation) -> bool:
-    """Whether it is dear enough for its result to be kept for the backward pass."""
+    """Whether it is a matrix product, or as costly as one, so that its result is worth keeping."""
     if not isinstance(operation, mtf.EinsumOperation):
         return getattr(operation, "is_product", False) or "Conv" in type(operation).__name__
+    # An einsum is only elementwise, or a sum, if one of its tensors has all the dimensions.
     shapes = [x.shape for x in operation.inputs + operation.outputs]
-    return len({dim for shape in shapes for dim in shape}) > max(shape.ndims for shape in shapes)
+    all_dims = {dim for shape in shapes for dim in shape}
+    return len(all_dims) > max(shape.ndims for shape in shapes)
 
 
 @contextmanager
 def capturing(graph: Any, parameters: Callable[[], Tensors]) -> Iterator[list[mtf.Operation]]:
-    """Moves the operations made inside into a list. Variables and what is `Hoisted` stay.
+    """Moves the operations made inside out of the graph, and into the list that it yields.
 
-    `parameters` is asked at the end, since more may be made on the way.
+    Variables stay in the graph, and so does whatever is `Hoisted` and needs no parameter.
+
+    Args:
+        parameters: Gives the subgraph's parameters. It is called at the end, since more may be
+            made on the way.
     """
-    first, inner = len(graph.operations), list[mtf.Operation]()
+    first_operation = len(graph.operations)
+    inner: list[mtf.Operation] = []
     yield inner
-    made, own = graph.operations[first:], set(parameters())
-    outer = {op for op in made if isinstance(op, mtf.Variable)}
-    for marked in (op for op in made if isinstance(op, Hoisted)):
-        sources = needed(made, marked.outputs)
-        if own.isdisjoint(x for op in sources for x in inputs_of(op)):
-            outer.update(sources)
-    graph.operations[first:] = [op for op in made if op in outer]
-    inner += [op for op in made if op not in outer]
+    new_operations = graph.operations[first_operation:]
+    all_parameters = set(parameters())
+    outer = {op for op in new_operations if isinstance(op, mtf.Variable)}
+    for operation in new_operations:
+        if isinstance(operation, Hoisted):
+            ancestors = needed_operations(new_operations, operation.outputs)
+            if all_parameters.isdisjoint(x for op in ancestors for x in inputs_of(op)):
+                outer.update(ancestors)
+    graph.operations[first_operation:] = [op for op in new_operations if op in outer]
+    inner += [op for op in new_operations if op not in outer]
     graph.nested += inner
 
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """A parameter may be the result of one of `every_operation`, which is then passed over."""
+    """A function from `parameters` to `outputs`, made of operations that are in no graph.
+
+    Attributes:
+        every_operation: All that it may need, in order. If one of them computes a tensor that is
+            among the parameters, the parameter's value is used and the operation is left out.
+    """
 
     parameters: Tensors
     outputs: Tensors
@@ -106,6 +131,7 @@ class Subgraph:
 
     @classmethod
     def trace(cls, fn: Callable[..., Tensors], *like: mtf.Tensor) -> "Subgraph":
+        """Calls `fn` on parameters shaped as the tensors `like`, and records its operations."""
         parameters = [parameter(x) for x in like]
         with capturing(like[0].graph, lambda: parameters) as operations:
             outputs = list(fn(*parameters))
@@ -113,29 +139,30 @@ class Subgraph:
 
     @functools.cached_property
     def operations(self) -> list[mtf.Operation]:
-        return needed(self.every_operation, self.outputs, self.parameters)
+        """The operations that its outputs need."""
+        return needed_operations(self.every_operation, self.outputs, self.parameters)
 
     @functools.cached_property
     def used(self) -> list[mtf.Tensor]:
-        """Whatever its operations read, and its outputs."""
+        """The tensors that its operations read, and its outputs."""
         read = [x for op in self.operations for x in inputs_of(op)]
         return list(dict.fromkeys([*read, *self.outputs]))
 
     @functools.cached_property
     def captured(self) -> list[mtf.Tensor]:
         """The tensors that it takes from around it."""
-        own = {*self.parameters, *(x for op in self.operations for x in op.outputs)}
-        return [x for x in self.used if x not in own]
+        computed = {x for op in self.operations for x in op.outputs}
+        internal = computed.union(self.parameters)
+        return [x for x in self.used if x not in internal]
 
     @property
     def inputs(self) -> list[mtf.Tensor]:
+        """Its parameters, and then the tensors that it captures."""
         return [*self.parameters, *self.captured]
 
-    def giving_also(self, more: Tensors) -> "Subgraph":
-        return replace(self, outputs=[*self.outputs, *more])
-
     def lower(self, lowering: mtf.Lowering, values: Sequence[Any]) -> list[Any]:
-        """From the slices of its `inputs` to those of its outputs."""
+        """Emits its operations on `values`, the slices of its inputs, and gives its outputs'."""
+        # A copy, so that this call's tensors are not mistaken for those of another.
         inner = copy.copy(lowering)
         bound = dict(zip(self.inputs, values, strict=True))
         inner.tensors = collections.ChainMap(bound, lowering.tensors)
@@ -144,36 +171,48 @@ class Subgraph:
                 operation.lower(inner)
         return [inner.tensors[x] for x in self.outputs]
 
-    def backward(self, weighted: Sequence[int], keep_products: bool) -> "Backward":
-        """The gradients of its inputs, from those of the outputs at the places `weighted`."""
-        dys = [parameter(self.outputs[place]) for place in weighted]
-        sources = [x for x in self.inputs if x.dtype.is_floating]
-        with capturing(dys[0].graph, lambda: dys) as operations:
-            totals: dict[mtf.Tensor, mtf.Tensor] = {}
-            for place, dy in zip(weighted, dys, strict=True):
-                y = self.outputs[place]
-                totals[y] = totals[y] + dy if y in totals else dy
-            found = mtf.gradients(list(totals), sources, list(totals.values()), self.operations)
-        gradients = {x: dx for x, dx in zip(sources, found, strict=True) if dx is not None}
-        dear = [x for op in self.operations if keep_products and is_product(op) for x in op.outputs]
+    def backward(self, output_places: Sequence[int], keep_products: bool) -> "Backward":
+        """Builds the subgraph that computes the gradients of this one's inputs.
+
+        Args:
+            output_places: Which of the outputs have gradients.
+            keep_products: Take the results of products from the forward pass. Everything else
+                that the gradients need is computed again.
+        """
+        dys = [parameter(self.outputs[place]) for place in output_places]
+        float_inputs = [x for x in self.inputs if x.dtype.is_floating]
+        with capturing(dys[0].graph, lambda: dys) as gradient_operations:
+            dy_of: dict[mtf.Tensor, mtf.Tensor] = {}
+            for place, dy in zip(output_places, dys, strict=True):
+                y = self.outputs[place]  # One tensor may stand at several places.
+                dy_of[y] = dy_of[y] + dy if y in dy_of else dy
+            dxs = mtf.gradients(list(dy_of), float_inputs, list(dy_of.values()), self.operations)
+        dx_of = {x: dx for x, dx in zip(float_inputs, dxs, strict=True) if dx is not None}
+
+        products = []
+        if keep_products:
+            products = [x for op in self.operations if is_product(op) for x in op.outputs]
         body = Subgraph(
-            [*self.inputs, *dear, *dys],
-            list(gradients.values()),
-            [*self.every_operation, *operations],
+            [*self.inputs, *products, *dys],
+            list(dx_of.values()),
+            [*self.every_operation, *gradient_operations],
         )
         used = set(body.used)
-        reads, kept = ([x for x in some if x in used] for some in (self.inputs, dear))
+        reads = [x for x in self.inputs if x in used]
+        kept = [x for x in products if x in used]
         body = replace(body, parameters=[*reads, *kept, *dys])
-        return Backward(body, reads, kept, list(gradients))
+        return Backward(body, reads, kept, sources=list(dx_of))
 
 
 @dataclass(frozen=True)
 class Backward:
-    """`body` maps (*reads, *kept, *gradients of outputs) to the gradients of `sources`.
+    """The backward pass of a subgraph.
 
     Attributes:
-        reads: Inputs of the forward pass.
-        kept: LoopValues within it.
+        body: Maps (*reads, *kept, *gradients of outputs) to the gradients of `sources`.
+        reads: The inputs of the forward pass that it needs.
+        kept: The results within the forward pass that it needs, and does not compute again.
+        sources: The inputs of the forward pass that get a gradient.
     """
 
     body: Subgraph
@@ -182,27 +221,38 @@ class Backward:
     sources: Tensors
 
 
-class Nesting(mtf.Operation):
-    """An operation that is a subgraph. Its dimensions meet only as those of its parts do."""
+def places_with_gradients(grad_ys: Sequence[mtf.Tensor | None]) -> list[int]:
+    """The places of the outputs that a gradient has reached."""
+    return [place for place, dy in enumerate(grad_ys) if dy is not None]
+
+
+class SubgraphOperation(mtf.Operation):
+    """The base of the operations that run a subgraph, their `body`."""
 
     body: Subgraph
     keep_products: bool
 
-    def _weighted(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[int]:
-        return [place for place, dy in enumerate(grad_ys) if dy is not None]
-
-    def _give_also(self, more: Tensors, leading: Sequence[mtf.Dimension] = ()) -> list[mtf.Tensor]:
-        """Makes more results of the body into outputs, once it is known that they are wanted."""
-        self.body, first = self.body.giving_also(more), len(self._outputs)
+    def _add_outputs(
+        self, inner_tensors: Tensors, leading_dims: Sequence[mtf.Dimension] = ()
+    ) -> list[mtf.Tensor]:
+        """Makes tensors of the body into further outputs, for a backward pass, and gives those."""
+        self.body = replace(self.body, outputs=[*self.body.outputs, *inner_tensors])
+        first_index = len(self._outputs)
         self._outputs += [
-            mtf.Tensor(self, mtf.Shape([*leading, *x.shape]), x.dtype, index=index)
-            for index, x in enumerate(more, first)
+            mtf.Tensor(self, mtf.Shape([*leading_dims, *x.shape]), x.dtype, index=index)
+            for index, x in enumerate(inner_tensors, first_index)
         ]
-        return self._outputs[first:]
+        return self._outputs[first_index:]
 
 
-class Call(Nesting):
-    """With `after`, no part of it starts before that is known, or is shared with another call."""
+class Call(SubgraphOperation):
+    """Runs a subgraph once. Its gradient runs it again, so its inner results need not be held.
+
+    Attributes:
+        keep_products: Hold the results of products for the gradient all the same.
+        after: No part of the call starts before this tensor is computed, and a compiler shares no
+            part of it with another call.
+    """
 
     def __init__(
         self,
@@ -212,21 +262,26 @@ class Call(Nesting):
         after: mtf.Tensor | None = None,
     ) -> None:
         super().__init__([*arguments, *body.captured], body.outputs[0].mesh, name="call")
-        self.body, self.keep_products, self.after = body, keep_products, after
+        self.body = body
+        self.keep_products = keep_products
+        self.after = after
         self._outputs: list[mtf.Tensor] = [
             mtf.Tensor(self, x.shape, x.dtype, index=index) for index, x in enumerate(body.outputs)
         ]
 
     def gradient(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[mtf.Tensor | None]:
-        weighted, inner = self._weighted(grad_ys), self.body.inputs
-        backward = self.body.backward(weighted, self.keep_products)
+        output_places = places_with_gradients(grad_ys)
+        inner_inputs = self.body.inputs
+        backward = self.body.backward(output_places, self.keep_products)
         if not backward.sources:
-            return [None] * len(inner)
-        outer = dict(zip(inner, self.inputs, strict=True))
-        dys = [grad_ys[place] for place in weighted]
-        arguments = [*map(outer.get, backward.reads), *self._give_also(backward.kept), *dys]
-        found = Call(backward.body, arguments, after=dys[0]).outputs
-        return list(map(dict(zip(backward.sources, found, strict=True)).get, inner))
+            return [None] * len(inner_inputs)
+        outer_of = dict(zip(inner_inputs, self.inputs, strict=True))
+        reads = [outer_of[x] for x in backward.reads]
+        kept = self._add_outputs(backward.kept)
+        dys = [grad_ys[place] for place in output_places]
+        dxs = Call(backward.body, [*reads, *kept, *dys], after=dys[0]).outputs
+        dx_of = dict(zip(backward.sources, dxs, strict=True))
+        return [dx_of.get(x) for x in inner_inputs]
 
     def lower(self, lowering: mtf.Lowering) -> None:
         values = [lowering.tensors[x] for x in self.inputs]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from mtf_lib.compat import mesh_fields
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
+from mtf_lib.core.custom_gradient import CustomGradient
 from mtf_lib.core.fused_attention import FusedAttention
 from mtf_lib.core.layout import Axes, Placement, counts_rows
 from mtf_lib.core.mesh_impl import sum_dtype
@@ -236,10 +237,10 @@ class _Tracer:
         inner = _Tracer(self.placement, self._fuses, self._counted)
         given = list(map(self.summed, given))
         changing = [inner.value(x) for x in op.body.parameters]
-        results = inner.through(op.body, changing + given[op.carried + op.sliced :])
+        results = inner.through(op.body, changing + given[op.first_captured :])
         for place, x in enumerate(results):
             taken = ("all_reduce", x, x.pending, None) in inner._made
-            results[place] = inner.summed(x) if place < op.carried or taken else x
+            results[place] = inner.summed(x) if place < op.carried_count or taken else x
         inner.work.outputs = results
         inner.work.prune()
         self.work.tasks += inner.work.take_unchanging(changing)
@@ -263,6 +264,8 @@ class _Tracer:
             return given[:1]
         if isinstance(op, mtf.CustomGradientOperation):
             return given[-len(op.outputs) :]
+        if isinstance(op, CustomGradient):
+            return given[: len(op.outputs)]
         if isinstance(op, Loop):
             return self._loop(op, given)
         if isinstance(op, Call):

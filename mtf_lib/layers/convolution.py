@@ -1,4 +1,4 @@
-"""Convolution, pooling and batch norm of images, split in any of their dimensions."""
+"""Convolution, pooling and batch norm of feature maps, split in any of their dimensions."""
 
 import math
 
@@ -10,74 +10,95 @@ from mtf_lib.layers.linear import matrix
 
 
 def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int = 1) -> FeatureMap:
-    """The kernel is [rows, columns, `in_channels`, `channels`], and a layout may split either."""
+    """Convolves a map with a square kernel, whose first values suit a ReLU after it.
+
+    The kernel is [window, window, `in_channels`, `channels`], and a layout may split either of
+    the last two. The map is padded with `(window - 1) // 2` zeros on every side.
+    """
     windows = Windows(x, window, stride)
     inputs = windows.inputs
     if inputs.shape[-1].name == "channels":
         inputs = mtf.rename_dimension(inputs, "channels", "in_channels")
-    taps = [mtf.Dimension(f"_kernel_{axis}", window) for axis in ("rows", "columns")]
-    outputs = mtf.Dimension("channels", channels)
+    batch, *_, input_channels = inputs.shape
+    output_channels = mtf.Dimension("channels", channels)
+    window_dims = [mtf.Dimension(f"_kernel_{axis}", window) for axis in ("rows", "columns")]
     kernel = matrix(
-        inputs.mesh, name, [*taps, inputs.shape[-1]], [outputs], inputs.dtype, gain=math.sqrt(2)
+        inputs.mesh,
+        name,
+        [*window_dims, input_channels],
+        [output_channels],
+        inputs.dtype,
+        gain=math.sqrt(2),
     )
-    images, sliding = windows.as_images, {"strides": [1, stride, stride, 1], "padding": "VALID"}
+    placement = inputs.graph.placement
+    options = {"strides": [1, stride, stride, 1], "padding": "VALID"}
 
     def forward(part: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        return windows.as_slice(tf.nn.conv2d(images(part), weights, **sliding))
+        return windows.as_slice(tf.nn.conv2d(windows.as_images(part), weights, **options))
 
-    def to_inputs(dy: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        sizes = inputs.graph.placement.slice_shape(inputs.shape - windows.places)
+    def input_gradient(dy: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
         dx = tf.raw_ops.Conv2DBackpropInput(
-            input_sizes=sizes, filter=weights, out_backprop=images(dy), **sliding
+            input_sizes=placement.slice_shape(inputs.shape - windows.output_dims),
+            filter=weights,
+            out_backprop=windows.as_images(dy),
+            **options,
         )
         return windows.as_slice(dx)
 
-    def to_kernel(dy: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
-        sizes = inputs.graph.placement.slice_shape(kernel.shape)
+    def kernel_gradient(dy: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.Conv2DBackpropFilter(
-            input=images(part), filter_sizes=sizes, out_backprop=images(dy), **sliding
+            input=windows.as_images(part),
+            filter_sizes=placement.slice_shape(kernel.shape),
+            out_backprop=windows.as_images(dy),
+            **options,
         )
+
+    dtype = inputs.dtype
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
         return [
-            ops.on_slices(fn, [dy, other], y.shape, y.dtype, name=ops.CONVOLUTION)
-            for fn, other, y in ((to_inputs, kernel, inputs), (to_kernel, inputs, kernel))
+            ops.on_slices(input_gradient, [dy, kernel], inputs.shape, dtype, name=ops.CONVOLUTION),
+            ops.on_slices(kernel_gradient, [dy, inputs], kernel.shape, dtype, name=ops.CONVOLUTION),
         ]
 
-    shape = mtf.Shape([inputs.shape[0], *windows.places, outputs])
-    return windows.joined(
-        ops.on_slices(
-            forward, [inputs, kernel], shape, inputs.dtype, name=ops.CONVOLUTION, gradient=gradient
-        )
+    shape = mtf.Shape([batch, *windows.output_dims, output_channels])
+    y = ops.on_slices(
+        forward, [inputs, kernel], shape, dtype, name=ops.CONVOLUTION, gradient=gradient
     )
+    return windows.as_feature_map(y)
 
 
 def max_pool(x: FeatureMap, window: int, stride: int) -> FeatureMap:
+    """The largest value in each square window, for each channel. Padding never wins."""
     windows = Windows(x, window, stride, outside=-math.inf)
-    inputs, images = windows.inputs, windows.as_images
-    sliding = {
+    inputs = windows.inputs
+    options = {
         "ksize": [1, window, window, 1],
         "strides": [1, stride, stride, 1],
         "padding": "VALID",
     }
 
     def forward(part: tf.Tensor) -> tf.Tensor:
-        return windows.as_slice(tf.raw_ops.MaxPool(input=images(part), **sliding))
+        return windows.as_slice(tf.raw_ops.MaxPool(input=windows.as_images(part), **options))
 
-    def backward(part: tf.Tensor, peaks: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    def backward(part: tf.Tensor, maxima: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         dx = tf.raw_ops.MaxPoolGrad(
-            orig_input=images(part), orig_output=images(peaks), grad=images(dy), **sliding
+            orig_input=windows.as_images(part),
+            orig_output=windows.as_images(maxima),
+            grad=windows.as_images(dy),
+            **options,
         )
         return windows.as_slice(dx)
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
         return [ops.on_slices(backward, [inputs, y, dy], inputs.shape, dy.dtype, name="pool")]
 
-    shape = mtf.Shape([inputs.shape[0], *windows.places, inputs.shape[-1]])
+    batch, *_, channels = inputs.shape
+    shape = mtf.Shape([batch, *windows.output_dims, channels])
     y = ops.on_slices(forward, [inputs], shape, inputs.dtype, name="pool", gradient=gradient)
-    found = windows.joined(y)
+    pooled = windows.as_feature_map(y)
     # A window of filler alone gives an infinity, which would turn a gradient of 0 into NaN.
-    return FeatureMap(found.cleared(), found.size)
+    return FeatureMap(pooled.with_zero_filler(), pooled.size)
 
 
 def batch_norm(
@@ -87,21 +108,25 @@ def batch_norm(
     epsilon: float = 1e-5,
     first_scale: float = 1.0,
 ) -> FeatureMap:
-    """By each channel's statistics over the whole batch, or outside training by their averages."""
-    mesh, (batch, *_, channels) = x.value.mesh, x.value.shape
+    """Normalizes each channel, and then applies a learned scale and bias.
+
+    Training uses the mean and variance of the whole batch, on all devices, and updates their
+    moving averages. Outside training, those averages are used.
+    """
+    mesh = x.value.mesh
+    batch, *_, channels = x.value.shape
     moving_mean = untrained(mesh, "moving_mean", [channels], Constant(0))
     moving_variance = untrained(mesh, "moving_variance", [channels], Constant(1))
-    exact = x.mapped(mtf.to_float)
-    mean = exact.mean([channels]) if training else moving_mean
-    centred = exact.mapped(lambda y: y - mean)
+    in_float32 = x.mapped(mtf.to_float)
+    mean = in_float32.mean([channels]) if training else moving_mean
+    centred = in_float32.mapped(lambda y: y - mean)
     variance = centred.mapped(mtf.square).mean([channels]) if training else moving_variance
     if training:
         count = batch.size * math.prod(x.size)
-        unbiased = variance * (count / max(count - 1, 1))
-        for average, new in (moving_mean, mean), (moving_variance, unbiased):
+        unbiased_variance = variance * (count / max(count - 1, 1))
+        for average, new in (moving_mean, mean), (moving_variance, unbiased_variance):
             mtf.assign(average, average * momentum + new * (1 - momentum))
-    factor = mtf.rsqrt(variance + epsilon) * weight(
-        mesh, "scale", [channels], Constant(first_scale)
-    )
+    inverse_stddev = mtf.rsqrt(variance + epsilon)
+    factor = inverse_stddev * weight(mesh, "scale", [channels], Constant(first_scale))
     bias = weight(mesh, "bias", [channels], Constant(0))
     return centred.mapped(lambda y: mtf.cast(y * factor + bias, x.value.dtype))

@@ -20,6 +20,7 @@ from mtf_lib.core.ops.indexing import (
 )
 from mtf_lib.core.ops.local import (
     CONVOLUTION,
+    WINDOW_INPUT,
     LocalOperation,
     align,
     elementwise,
@@ -34,6 +35,7 @@ from mtf_lib.core.ops.masked_softmax import softmax
 
 __all__ = [
     "CONVOLUTION",
+    "WINDOW_INPUT",
     "BeforeSumming",
     "GivenGradient",
     "LocalOperation",

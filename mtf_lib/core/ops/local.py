@@ -10,6 +10,9 @@ Gradient = Callable[[mtf.Tensor], Sequence[mtf.Tensor | None]]
 
 # The name of each of a convolution's three products, by which a planner knows them.
 CONVOLUTION = "convolution_product"
+# Begins the name of each dimension that a window slides along. A planner counts a convolution's
+# work by its other dimensions.
+WINDOW_INPUT = "_read_"
 
 
 class LocalOperation(mtf.Operation):
