@@ -45,9 +45,12 @@ class _LocalConvolution:
 
     def product(self, wanted: Operand, given: Mapping[Operand, tf.Tensor]) -> tf.Tensor:
         """The operand `wanted` from the other two. Any shapes with the right order will do."""
+        is_depthwise = self.groups > 1 and self.group_inputs == 1
+        # TensorFlow mixes up the last two of three dilations when it works out a result's shape.
+        has_uneven_dilations = len(self.dilations) == 3 and self.dilations[1] != self.dilations[2]
         # Outside XLA, TensorFlow's CPU kernels lack most mixtures of groups, dilation and stride.
-        # And XLA's own depthwise convolution is slower than a sum of shifted products.
-        if under_xla() and not (self.groups > 1 and self.group_inputs == 1):
+        # A depthwise convolution has no matrix product in it, and its taps fuse into one pass.
+        if under_xla() and not is_depthwise and not has_uneven_dilations:
             return self._by_tensorflow(wanted, given)
         return self._tap_by_tap(wanted, given)
 

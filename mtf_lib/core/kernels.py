@@ -17,6 +17,7 @@ _marker: ContextVar[Marker | None] = ContextVar("marker", default=None)
 
 @contextmanager
 def marking_with(marker: Marker) -> Iterator[None]:
+    """Makes `call_kernel` hand its calls to `marker`, which stands in for a runner's kernels."""
     token = _marker.set(marker)
     try:
         yield
@@ -27,12 +28,14 @@ def marking_with(marker: Marker) -> Iterator[None]:
 def call_kernel(
     plain: Callable[..., Any], arguments: Sequence[tf.Tensor], result: Any, **attributes: Any
 ) -> Any:
-    """`plain(*arguments, **attributes)`, or the runner's kernel that has its name.
+    """Computes `plain(*arguments, **attributes)`, or calls the runner's kernel of the same name.
 
-    `result` is a `tf.TensorSpec`, or a tuple of them.
+    Args:
+        result: The `tf.TensorSpec` of what it gives, or a tuple of them.
     """
     specs = tf.nest.flatten(result)
-    if marker := _marker.get():
+    marker = _marker.get()
+    if marker:
         values = marker(plain.__name__, arguments, specs, attributes)
     else:
         values = tf.nest.flatten(plain(*arguments, **attributes))

@@ -20,38 +20,58 @@ STANDARD_DIMENSIONS = frozenset(
 )
 DEFAULT_LAYOUT = "batch:batch,heads:model,d_ff:model,vocab:model,experts:batch,expert_hidden:model"
 AUTO = "auto"
+# Before a dimension's name in a rule, this splits weights further while they are stored.
 STORED = "stored."
 # A dimension named with this and a mesh axis is split over that axis, whatever the layout.
 ON_AXIS = "_on."
 # Routing groups, and the same once they have been sent to the experts of other devices.
-GROUPS, SENT = "_groups", "_from"
+GROUPS = "_groups"
+SENT = "_from"
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 def counts_rows(dimension: str) -> bool:
-    """Whether it runs through the rows of a batch, so that a microbatch has only a part of it."""
+    """Whether a dimension counts a batch's rows, so that a microbatch has only a part of it."""
     return dimension in ("batch", GROUPS) or dimension.removeprefix(SENT).startswith(ON_AXIS)
 
 
 def is_private(dimension: str) -> bool:
-    """Whether it belongs to the inside of a layer, which counts on having it whole."""
+    """Whether a dimension belongs to the inside of a layer, which counts on having it whole."""
     return dimension.removeprefix(STORED).startswith("_")
 
 
 def without_private_rules(layout: str) -> str:
+    """The text of a layout, without any rule for a private dimension."""
     rules = re.split("[,;]", layout)
     return ",".join(rule for rule in rules if not is_private(rule.strip()))
 
 
-def _pairs(kind: str, text: str, left: str, right: str, example: str) -> Iterator[tuple[str, str]]:
+def _parse_pairs(
+    kind: str, text: str, key_pattern: str, value_pattern: str, example: str
+) -> Iterator[tuple[str, str]]:
+    """The keys and values of a text such as 'a:b,c:d'. `kind` and `example` are for messages."""
     if not isinstance(text, str):
         raise UserError(f"A {kind} is a string such as '{example}', not {text!r}.")
-    for part in filter(None, map(str.strip, re.split("[,;]", text))):
-        match = re.fullmatch(rf"({left})\s*:\s*({right})", part)
+    for part in map(str.strip, re.split("[,;]", text)):
+        if not part:
+            continue
+        match = re.fullmatch(rf"(?P<key>{key_pattern})\s*:\s*(?P<value>{value_pattern})", part)
         if not match:
             raise UserError(f"Cannot read '{part}' in {kind} '{text}'. Write it like '{example}'.")
-        yield match[1], match[2]
+        yield match["key"], match["value"]
+
+
+def _traffic_of(dimension: str) -> int:
+    """A rough measure of the communication that splitting a dimension costs.
+
+    Splitting the batch costs one sum of gradients a step, which nothing waits for. Stored splits,
+    experts and length exchange something in every layer, and any other split sums the activations
+    several times in each.
+    """
+    if dimension == "batch":
+        return 0
+    return 1 if dimension.startswith(("length", "expert", STORED)) else 100
 
 
 @dataclass(frozen=True)
@@ -73,7 +93,8 @@ class DeviceMesh:
 
     @classmethod
     def parse(cls, text: str) -> "DeviceMesh":
-        pairs = _pairs("mesh", text, _NAME, "[0-9]{1,18}", "batch:2,model:4")
+        """Reads a mesh such as 'batch:2,model:4'."""
+        pairs = _parse_pairs("mesh", text, _NAME, "[0-9]{1,18}", "batch:2,model:4")
         return cls(tuple((name, int(size)) for name, size in pairs))
 
     def __str__(self) -> str:
@@ -89,6 +110,7 @@ class DeviceMesh:
 
     @property
     def size(self) -> int:
+        """The number of devices."""
         return math.prod(self.sizes)
 
     def ways(self, axes: Iterable[str]) -> int:
@@ -97,7 +119,7 @@ class DeviceMesh:
         return math.prod(sizes.get(axis, 1) for axis in axes)
 
     def coordinate(self, device: int, axes: Axes) -> int:
-        """Which of those parts `device` holds. Works on an integer tensor too."""
+        """Which part `device` holds of a split over `axes`. It may be an integer tensor too."""
         part = 0
         for axis in axes:
             stride = math.prod(self.sizes[self.names.index(axis) + 1 :])
@@ -117,9 +139,12 @@ class Layout:
 
     @classmethod
     def parse(cls, text: str) -> "Layout":
-        dimension, axes = rf"(?:{re.escape(STORED)})?{_NAME}", rf"{_NAME}(?:\s*\+\s*{_NAME})*"
+        """Reads a layout such as 'batch:batch,heads:model'."""
+        dimension_pattern = rf"(?:{re.escape(STORED)})?{_NAME}"
+        axes_pattern = rf"{_NAME}(?:\s*\+\s*{_NAME})*"
+        example = "batch:batch,heads:model"
         rules: dict[str, Axes] = {}
-        for name, joined in _pairs("layout", text, dimension, axes, "batch:batch,heads:model"):
+        for name, joined in _parse_pairs("layout", text, dimension_pattern, axes_pattern, example):
             if is_private(name):
                 raise UserError(
                     f"Layout '{text}' names the dimension '{name}'. One that begins with an "
@@ -140,6 +165,7 @@ class Layout:
 
     @property
     def axis_names(self) -> Axes:
+        """The mesh axes that its rules name, each once."""
         return tuple(dict.fromkeys(axis for _, axes in self.rules for axis in axes))
 
 
@@ -160,10 +186,12 @@ class Placement:
 
     @classmethod
     def parse(cls, mesh: str, layout: str = DEFAULT_LAYOUT) -> "Placement":
+        """Reads a mesh and a layout from their texts."""
         return cls(DeviceMesh.parse(mesh), Layout.parse(layout))
 
     def without(self, dimension: str) -> "Placement":
-        rules = tuple(rule for rule in self.layout.rules if rule[0] != dimension)
+        """The same placement, but with no rule for `dimension`."""
+        rules = tuple((name, axes) for name, axes in self.layout.rules if name != dimension)
         return Placement(self.mesh, Layout(rules))
 
     def axes(self, dimension: str) -> Axes:
@@ -175,9 +203,11 @@ class Placement:
         return tuple(axis for axis in dict.fromkeys(named) if self.mesh.ways([axis]) > 1)
 
     def ways(self, dimension: str) -> int:
+        """The number of parts that a dimension is split into."""
         return self.mesh.ways(self.axes(dimension))
 
     def slice_shape(self, shape: NamedSizes) -> list[int]:
+        """The sizes of one device's slice of a tensor."""
         return [size // self.ways(name) for name, size in shape]
 
     def round_up(self, dimension: str, size: int) -> int:
@@ -186,17 +216,10 @@ class Placement:
 
     @property
     def axes_by_traffic(self) -> Axes:
-        """The mesh's axes, the busiest last.
-
-        Splitting the batch costs one sum of gradients a step, which nothing waits for. Stored
-        splits, experts and length exchange something in every layer, and any other split sums
-        the activations several times in each.
-        """
+        """The mesh's axes, the busiest last."""
 
         def traffic(axis: str) -> int:
-            names = [name for name, axes in self.layout.rules if axis in axes]
-            light = ("length", "expert", STORED)
-            return sum(0 if x == "batch" else 1 if x.startswith(light) else 100 for x in names)
+            return sum(_traffic_of(name) for name, axes in self.layout.rules if axis in axes)
 
         return tuple(sorted(self.mesh.names, key=traffic))
 
@@ -207,32 +230,36 @@ class Placement:
         return tuple(name for name, size in self.mesh.axes if size > 1 and name not in used)
 
     def split(self, shape: NamedSizes) -> tuple[Axes, ...]:
-        """The axes that split each dimension of a tensor."""
+        """The mesh axes that split each dimension of a tensor. Refuses one that cannot be split."""
         dimensions = list(shape)
         self.check_shapes([dimensions])
         return tuple(self.axes(name) for name, _ in dimensions)
 
     @property
     def stores_finer(self) -> bool:
-        """Whether any weights may have to be gathered where they are used."""
+        """Whether weights are stored in more parts than they are used in, and so are gathered."""
         names = [name for name, _ in self.layout.rules if name.startswith(STORED)]
         return any(self.ways(name) > self.ways(name.removeprefix(STORED)) for name in names)
 
     def stored_names(self, names: Sequence[str]) -> list[str]:
-        """A variable's dimension names in storage. A rule whose axis is taken is passed over."""
+        """A variable's dimension names as it is stored: with `stored.` where such a rule applies.
+
+        A rule is passed over if another of the variable's dimensions already takes its axis.
+        """
         stored = list(names)
         for position, name in enumerate(names):
-            extra = set(self.axes(STORED + name)) - set(self.axes(name))
-            if extra and not any(extra.intersection(self.axes(other)) for other in stored):
+            extra_axes = set(self.axes(STORED + name)) - set(self.axes(name))
+            taken_axes = {axis for other in stored for axis in self.axes(other)}
+            if extra_axes and extra_axes.isdisjoint(taken_axes):
                 stored[position] = STORED + name
         return stored
 
     def check_shapes(self, shapes: Iterable[NamedSizes]) -> None:
         """Raises one error that lists every way in which these shapes cannot be split."""
-        problems: dict[object, str] = {}
+        problems: dict[object, str] = {}  # By what each is about, so that it is told once.
         for shape in shapes:
             dimensions = list(shape)
-            owners: dict[str, str] = {}
+            dimension_on: dict[str, str] = {}
             for name, size in dimensions:
                 axes = self.axes(name)
                 ways = self.mesh.ways(axes)
@@ -242,14 +269,15 @@ class Placement:
                         f"'{'+'.join(axes)}' of size {ways} does not divide"
                     )
                 for axis in axes:
-                    if axis in owners:
-                        listed = ", ".join(f"{n}={s}" for n, s in dimensions)
+                    if axis in dimension_on:
+                        rival = dimension_on[axis]
+                        listed = ", ".join(f"{other}={length}" for other, length in dimensions)
                         problems.setdefault(
-                            frozenset((owners[axis], name)),
-                            f"dimensions '{owners[axis]}' and '{name}' are both split over mesh "
+                            frozenset((rival, name)),
+                            f"dimensions '{rival}' and '{name}' are both split over mesh "
                             f"axis '{axis}', but they meet in [{listed}]",
                         )
-                    owners[axis] = name
+                    dimension_on[axis] = name
         if problems:
             raise UserError(
                 f"Layout '{self.layout}' does not fit mesh '{self.mesh}': "

@@ -12,7 +12,7 @@ from mtf_lib.core import reshaping, stacking
 from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step, StepGraph
-from mtf_lib.core.tf_copies import copied, definition_of
+from mtf_lib.core.tf_copies import copy_to_current_graph, definition_of
 from mtf_lib.system.errors import UserError
 
 # Upstream's name for a tensor's slices, or for a sum over devices that is still to be taken.
@@ -23,18 +23,24 @@ _MAX_BFLOAT16_TERMS = 8
 
 
 def sum_dtype(dtype: tf.DType, terms: int) -> tf.DType:
+    """The type in which devices add up that many terms of `dtype`."""
     return tf.float32 if dtype == tf.bfloat16 and terms > _MAX_BFLOAT16_TERMS else dtype
 
 
 def tied(x: tf.Tensor, event: tf.Tensor) -> tf.Tensor:
-    """`x`. Its kernel also makes it depend on `event`, where a compiler ignores barriers."""
+    """Gives `x`. This is the plain form of a kernel that also makes `x` wait for `event`.
+
+    That is needed where a compiler ignores barriers.
+    """
     return x
 
 
 class PlacedMeshImpl(mtf.MeshImpl):
-    """Upstream splits a dimension over one axis, so a group of axes is shown to it as one more.
+    """The base of the runners' mesh implementations: it splits tensors as a `Placement` says.
 
-    A `mesh_axis` is an index into `axis_groups`: first the real axes, then the groups.
+    Upstream splits a dimension over one axis, so a group of axes is shown to it as one more. A
+    `mesh_axis` is an index into `axis_groups`: first the real axes, then the groups. A `pnum` is
+    upstream's name for a device's number.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -55,58 +61,70 @@ class PlacedMeshImpl(mtf.MeshImpl):
 
         A stack may be given as its members, and is then updated as those.
         """
-        self.inputs, self._variables = inputs, dict(variables)
-        apart = [name for name in step.held if name not in variables]
-        for name in apart:
-            members = (variables[member] for member in stacking.members(name))
+        self.inputs = inputs
+        self._variables = dict(variables)
+        given_as_members = [name for name in step.held if name not in variables]
+        for name in given_as_members:
+            members = [variables[member] for member in stacking.members(name)]
             self._variables[name] = self.slicewise(lambda *parts: tf.stack(parts), *members)
         lowering = mtf.Lowering(step.graph, {step.graph.mesh: self}, autostack=False)
 
-        def lowered(tensors: Mapping[str, mtf.Tensor]) -> dict[str, LaidOut]:
+        def slices_of(tensors: Mapping[str, mtf.Tensor]) -> dict[str, LaidOut]:
             return {name: lowering.tensors[x].to_laid_out_tensor() for name, x in tensors.items()}
 
-        outputs, updates = lowered(step.outputs), lowered(step.updates)
-        for name in filter(updates.__contains__, apart):
-            parts = self.slicewise(lambda stack: tuple(tf.unstack(stack)), updates.pop(name))
-            updates.update(zip(stacking.members(name), parts, strict=True))
+        outputs = slices_of(step.outputs)
+        updates = slices_of(step.updates)
+        for name in given_as_members:
+            if name in updates:
+                members = self.slicewise(lambda stack: tuple(tf.unstack(stack)), updates.pop(name))
+                updates.update(zip(stacking.members(name), members, strict=True))
         return outputs, updates
 
     def LaidOutVariable(self, variable: mtf.Variable, _: mtf.MeshImpl) -> SimpleNamespace:
+        """Gives upstream the slices that `lower` was given, in the place of a variable."""
         return SimpleNamespace(laid_out_tensor=self._variables[variable.name])
 
     @property
     def size(self) -> int:
+        """The number of devices. Upstream would count the groups of axes too."""
         return self.placement.mesh.size
 
     def real_axes(self, mesh_axes: Sequence[int]) -> Axes:
+        """The names of the mesh's axes that these axes, or groups of them, stand for."""
         return tuple(axis for mesh_axis in mesh_axes for axis in self.axis_groups[mesh_axis])
 
     def mesh_axis(self, axes: Axes) -> int:
+        """The number by which upstream knows an axis, or a group of them."""
         return self.axis_groups.index(axes)
 
     def device_groups(self, mesh_axes: Sequence[int]) -> list[list[int]]:
         """The sets of devices that differ only along `mesh_axes`, in the order of their parts."""
-        mesh, axes = self.placement.mesh, self.real_axes(mesh_axes)
+        mesh = self.placement.mesh
+        axes = self.real_axes(mesh_axes)
         positions = [mesh.names.index(axis) for axis in axes]
         grid = np.arange(mesh.size).reshape(mesh.sizes)
-        return (
-            np.moveaxis(grid, positions, range(-len(axes), 0)).reshape(-1, mesh.ways(axes)).tolist()
-        )
+        with_axes_last = np.moveaxis(grid, positions, range(-len(axes), 0))
+        return with_axes_last.reshape(-1, mesh.ways(axes)).tolist()
 
     def tensor_dimension_to_mesh_axis(self, tensor_dimension: mtf.Dimension) -> int | None:
+        """The axis or group that splits a dimension, if any does."""
         axes = self.placement.axes(tensor_dimension.name)
         return self.mesh_axis(axes) if axes else None
 
     def tensor_layout(self, arg: mtf.Tensor | mtf.Shape) -> mtf.TensorLayout:
+        """The axis or group, or None, that splits each dimension of a tensor."""
         split = self.placement.split(arg.shape if isinstance(arg, mtf.Tensor) else arg)
         return mtf.TensorLayout([self.mesh_axis(axes) if axes else None for axes in split])
 
     def slice_begin(self, tensor_shape: mtf.Shape, pnum: int) -> list[int]:
+        """The index in the whole tensor at which a device's slice begins."""
         parts = zip(self.placement.split(tensor_shape), self.slice_shape(tensor_shape), strict=True)
         return [self.placement.mesh.coordinate(pnum, axes) * size for axes, size in parts]
 
     def laid_out_pcoord(self, mesh_axis: int) -> LaidOut:
-        mesh, axes = self.placement.mesh, self.axis_groups[mesh_axis]
+        """On each device, its own coordinate along an axis or group."""
+        mesh = self.placement.mesh
+        axes = self.axis_groups[mesh_axis]
         return self.slicewise(
             lambda pnum: tf.convert_to_tensor(mesh.coordinate(pnum, axes)), self.laid_out_pnum()
         )
@@ -120,46 +138,51 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return slices
 
     def taken_in(self, x: tf.Tensor, graph: StepGraph) -> tf.Tensor:
-        """A TensorFlow tensor that was made while `graph` was built, in the graph of now."""
+        """Brings a TensorFlow tensor that was made while `graph` was built into the current graph.
+
+        It becomes a constant, unless it depends on the global step. Then its computation is copied.
+        """
         if x.graph is not graph.constants:
             return x
         value = tf.get_static_value(x)
         if value is not None:
             return tf.constant(value, x.dtype)
-        definition = definition_of(x)
-        if any(x.graph.get_operation_by_name(n.name).op_def.is_stateful for n in definition.node):
+        operations = [x.graph.get_operation_by_name(node.name) for node in definition_of(x).node]
+        if any(op.op_def.is_stateful for op in operations):
             raise UserError(
                 f"The TensorFlow tensor '{x.name}' is random or has state, so it would be fixed "
                 "when the step is compiled. Make it with mtf operations, or pass it as an input."
             )
-        if graph.global_step.op.name not in {node.name for node in definition.node}:
+        if graph.global_step.op not in operations:
             with tf1.Session(graph=x.graph) as session:
                 value = session.run(x)
             return tf.constant(value, x.dtype)
         step = self.inputs["step"].tensor_list[0] if "step" in self.inputs else 0
-        return copied(x, {graph.global_step.op.name: tf.cast(step, tf.int64)})
+        return copy_to_current_graph(x, {graph.global_step.op.name: tf.cast(step, tf.int64)})
 
     def import_tf_tensor(self, x: mtf.Tensor, tf_x: tf.Tensor) -> LaidOut:
+        """Lowers `mtf.import_tf_tensor`: each device takes its slice of `tf_x`."""
         return self.own_slices(self.taken_in(tf_x, x.graph), x.shape)
 
     @staticmethod
     def is_pending(x: LaidOut) -> bool:
-        """Whether it is a sum over devices that nothing has needed so far."""
+        """Whether `x` is a sum over devices that has not been taken, since nothing needed it."""
         return isinstance(x, mtf.LazyAllreduceSum) and not mesh_fields.is_summed(x)
 
     def after(self, event: LaidOut, values: Sequence[LaidOut]) -> list[LaidOut]:
-        """`values`, as new tensors that nothing can read before `event` is computed."""
+        """Gives `values` as new tensors, which nothing can read before `event` is computed."""
 
-        def held_back(first: tf.Tensor, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def behind_barrier(first: tf.Tensor, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
             if not under_xla():
                 return tuple(tf.identity_n([first, *parts])[1:])
             parts = tf_xla.optimization_barrier(first, *parts)[1:]
             return tuple(call_kernel(tied, [x, first], tf.TensorSpec.from_tensor(x)) for x in parts)
 
-        return list(self.slicewise(held_back, event, *values))
+        return list(self.slicewise(behind_barrier, event, *values))
 
     def reshape(self, x: LaidOut, old: mtf.Shape, new: mtf.Shape) -> LaidOut:
-        plan = reshaping.plan(self.placement, old, new)
+        """Lowers a reshape, with the collectives that take `x` to the new shape's split."""
+        plan = reshaping.plan_reshape(self.placement, old, new)
         for move in plan.before:
             x = self._move(x, move)
         x = self.slicewise_delay_allreduce(lambda part: tf.reshape(part, plan.slice_shape), x)
@@ -168,6 +191,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return x
 
     def _move(self, x: LaidOut, move: reshaping.Move) -> LaidOut:
+        """Does one move of a reshape. A split that a sum is pending over is a reduce-scatter."""
         mesh_axis = self.mesh_axis((move.axis,))
         if move.split is None:
             return self.allconcat(x, mesh_axis, move.join)
@@ -177,14 +201,15 @@ class PlacedMeshImpl(mtf.MeshImpl):
         if move.axis not in pending:
             return self.allsplit(x, mesh_axis, move.split)
         x = self.reduce_scatter(x.laid_out_input, mesh_axis, move.split)
-        rest = [self.mesh_axis((axis,)) for axis in pending if axis != move.axis]
-        return mtf.LazyAllreduceSum(self, x, rest) if rest else x
+        still_pending = [self.mesh_axis((axis,)) for axis in pending if axis != move.axis]
+        return mtf.LazyAllreduceSum(self, x, still_pending) if still_pending else x
 
     def shift_by_n_processors(self, x: LaidOut, mesh_axis: int, offset: int, wrap: bool) -> LaidOut:
-        """Upstream's sends the part of a halo that stays where it is, too."""
+        """Sends each slice `offset` devices on. Unlike upstream's, it sends nothing for 0."""
         return super().shift_by_n_processors(x, mesh_axis, offset, wrap) if offset else x
 
     def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
+        """Sums over an axis, and leaves each device a part. A runner may do that in one go."""
         return self.allsplit(self.allreduce(x, [mesh_axis], "SUM"), mesh_axis, split_axis)
 
     def sum_dtype(self, dtype: tf.DType, mesh_axes: Sequence[int]) -> tf.DType:

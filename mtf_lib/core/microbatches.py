@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core.repeat import LoopValues, repeat
+from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, Tensors, needed_operations, parameter
 from mtf_lib.system.errors import UserError
 
@@ -15,12 +15,14 @@ Batch = Mapping[str, mtf.Tensor]
 
 @dataclass(frozen=True)
 class Microbatch:
+    """Which part of the batch is being computed: an int32 scalar `index`, out of `count`."""
+
     index: mtf.Tensor
     count: int
 
 
 class _Divisor(Hoisted):
-    pass
+    """Marks a count that `summed_over_microbatches` replaces by its average over them."""
 
 
 def divisor(count: mtf.Tensor) -> mtf.Tensor:
@@ -34,51 +36,63 @@ def divisor(count: mtf.Tensor) -> mtf.Tensor:
     return mtf.maximum(_Divisor(count).outputs[0], 1 / count.graph.microbatch.count)
 
 
-def _in_parts(x: mtf.Tensor, parts: mtf.Dimension) -> mtf.Tensor:
+def _cut_rows(x: mtf.Tensor, microbatches: mtf.Dimension) -> mtf.Tensor:
+    """Reshapes [rows, ...] to [microbatches, rows of one microbatch, ...]."""
     rows, *rest = x.shape.dims
+    count = microbatches.size
     ways = x.graph.placement.ways(rows.name)
-    if rows.size % (parts.size * ways):
+    if rows.size % (count * ways):
+        over_devices = f", each split over {ways} devices" if ways > 1 else ""
         raise UserError(
-            f"A batch of {rows.size} rows cannot be cut into Update.microbatches = {parts.size} "
-            f"equal parts{f', each split over {ways} devices' if ways > 1 else ''}."
+            f"A batch of {rows.size} rows cannot be cut into Update.microbatches = {count} "
+            f"equal parts{over_devices}."
         )
-    return mtf.reshape(x, [parts, mtf.Dimension(rows.name, rows.size // parts.size), *rest])
+    return mtf.reshape(x, [microbatches, mtf.Dimension(rows.name, rows.size // count), *rest])
+
+
+def _depends_on_variables(x: mtf.Tensor, body: Subgraph) -> bool:
+    """Whether `body` reads a variable to compute `x`."""
+    ancestors = needed_operations(body.operations, [x])
+    return any(isinstance(y.operation, mtf.Variable) for op in ancestors for y in op.inputs)
 
 
 def summed_over_microbatches(
     count: int, batch: Batch, fn: Callable[[Batch], Mapping[Key, mtf.Tensor]]
 ) -> dict[Key, mtf.Tensor]:
-    """Adds up what `fn` gives for each of `count` runs of consecutive rows."""
+    """Adds up what `fn` gives for each of `count` runs of consecutive rows.
+
+    If `fn` uses `divisor`, a first, cheap loop computes only those counts, and the main loop is
+    given their averages.
+    """
     if count == 1:
         return dict(fn(batch))
     dim = mtf.Dimension("_microbatches", count)
-    parts = [_in_parts(x, dim) for x in batch.values()]
-    mesh, graph, keys = parts[0].mesh, parts[0].graph, list[Key]()
+    features = [_cut_rows(x, dim) for x in batch.values()]
+    mesh = features[0].mesh
+    keys: list[Key] = []
 
-    def one(index: mtf.Tensor, *features: mtf.Tensor) -> Tensors:
-        graph.microbatch = Microbatch(index, count)
-        found = fn(dict(zip(batch, features, strict=True)))
-        graph.microbatch = None
-        keys.extend(found)
-        return list(found.values())
+    def one_microbatch(index: mtf.Tensor, *parts: mtf.Tensor) -> Tensors:
+        mesh.graph.microbatch = Microbatch(index, count)
+        results = fn(dict(zip(batch, parts, strict=True)))
+        mesh.graph.microbatch = None
+        keys.extend(results)
+        return list(results.values())
 
-    def total(body: Subgraph, *more: mtf.Tensor) -> Tensors:
-        return repeat(
-            mesh,
-            dim,
-            lambda turn, _: LoopValues(
-                summed=Call(body, [turn.index, *map(turn.of, parts), *more]).outputs
-            ),
-        ).summed
+    def sum_outputs(subgraph: Subgraph, *more_arguments: mtf.Tensor) -> Tensors:
+        """Calls a subgraph on each microbatch, and adds up its outputs."""
 
-    def from_data_alone(x: mtf.Tensor) -> bool:
-        sources = (y.operation for op in needed_operations(body.operations, [x]) for y in op.inputs)
-        return not any(isinstance(op, mtf.Variable) for op in sources)
+        def call(iteration: Iteration, _: Tensors) -> LoopValues:
+            arguments = [iteration.index, *map(iteration.of, features), *more_arguments]
+            return LoopValues(summed=Call(subgraph, arguments).outputs)
 
-    like = [parameter(x, x.shape - dim) for x in parts]
-    body = Subgraph.trace(one, mtf.constant(mesh, 0, dtype=tf.int32), *like)
+        return repeat(mesh, dim, call).summed
+
+    like_parts = [parameter(x, x.shape - dim) for x in features]
+    body = Subgraph.trace(one_microbatch, mtf.constant(mesh, 0, dtype=tf.int32), *like_parts)
     divisors = [op.outputs[0] for op in body.operations if isinstance(op, _Divisor)]
-    divisors = list(filter(from_data_alone, divisors))
-    averages = [x / count for x in total(replace(body, outputs=divisors))] if divisors else []
-    given_them = replace(body, parameters=[*body.parameters, *divisors])
-    return dict(zip(keys, total(given_them, *averages), strict=True))
+    divisors = [x for x in divisors if not _depends_on_variables(x, body)]
+    averages = []
+    if divisors:
+        averages = [total / count for total in sum_outputs(replace(body, outputs=divisors))]
+    body_given_averages = replace(body, parameters=[*body.parameters, *divisors])
+    return dict(zip(keys, sum_outputs(body_given_averages, *averages), strict=True))

@@ -20,21 +20,56 @@ from mtf_lib.core.layout import counts_rows
 _GOLDEN_RATIO = 0x9E3779B9
 
 
-def _word(value: int) -> tf.Tensor:
+def _uint32(value: int) -> tf.Tensor:
     return tf.constant(value, tf.uint32)
 
 
 def _mix(x: tf.Tensor) -> tf.Tensor:
-    """A bijection on 32 bits with full avalanche. The constants are Chris Wellons' lowbias32."""
+    """Scrambles 32 bits one to one, so that each bit of `x` affects all of the result's.
+
+    The constants are those of Chris Wellons' lowbias32.
+    """
     for shift, multiplier in (16, 0x7FEB352D), (15, 0x846CA68B):
-        x = (x ^ tf.bitwise.right_shift(x, _word(shift))) * _word(multiplier)
-    return x ^ tf.bitwise.right_shift(x, _word(16))
+        x = (x ^ tf.bitwise.right_shift(x, _uint32(shift))) * _uint32(multiplier)
+    return x ^ tf.bitwise.right_shift(x, _uint32(16))
 
 
 def _absorb(state: mtf.Tensor, value: mtf.Tensor) -> mtf.Tensor:
-    return ops.elementwise(
-        lambda s, v: _mix(_mix(s + _word(_GOLDEN_RATIO)) ^ tf.bitcast(v, tf.uint32)), state, value
-    )
+    """Hashes an int32 `value` into one uint32 word of a key."""
+
+    def hash_pair(word: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+        return _mix(_mix(word + _uint32(_GOLDEN_RATIO)) ^ tf.bitcast(number, tf.uint32))
+
+    return ops.elementwise(hash_pair, state, value)
+
+
+def _hash_elements(
+    key: Sequence[tf.Tensor],
+    salts: tf.Tensor,
+    coordinates: Sequence[tf.Tensor],
+    sizes: Sequence[int],
+) -> tf.Tensor:
+    """Hashes each element's flat index, with a key and salts of two words each, to 32 bits.
+
+    Args:
+        coordinates: The elements' indices along each dimension. They broadcast against each other.
+        sizes: The whole size of each of those dimensions.
+    """
+    needs_64_bits = math.prod(sizes) > 2**32
+    index_type = tf.int64 if needs_64_bits else tf.uint32
+    first_word, second_word = key
+    salts = tf.bitcast(salts, tf.uint32)
+    start = tf.cast(first_word ^ salts[0], index_type)
+    mask = second_word ^ salts[1]
+    # Starting from the key keeps a compiler from holding all indices throughout a loop.
+    counter = start
+    for axis, coordinate in enumerate(coordinates):
+        stride = tf.constant(math.prod(sizes[axis + 1 :]), index_type)
+        counter += tf.cast(coordinate, index_type) * stride
+    if needs_64_bits:
+        mask += tf.cast((counter - start) // 2**32, tf.uint32) * _uint32(_GOLDEN_RATIO)
+        counter = tf.cast(counter % 2**32, tf.uint32)
+    return _mix(_mix(counter) ^ mask)
 
 
 class RandomStream:
@@ -42,42 +77,51 @@ class RandomStream:
 
     The key is made of int32 tensors, such as the seed and the step. Where they have dimensions,
     each element gets a stream of its own. A microbatch draws its part of the whole batch's
-    numbers, and a layer in a loop those that it would draw outside one.
+    numbers, and a layer in a loop those that it would draw outside one. Each step of a scan draws
+    new ones.
     """
 
     def __init__(self, *key: mtf.Tensor) -> None:
         self._mesh = key[0].mesh
-        self._uses: Counter[str] = Counter()
+        self._draw_counts: Counter[str] = Counter()
         self._key = [mtf.constant(self._mesh, start, dtype=tf.uint32) for start in (0, 1)]
         for part in key:
             self._key = [_absorb(word, part) for word in self._key]
 
     def keyed(self, key: mtf.Tensor) -> "RandomStream":
-        """A stream in which an element's draws depend on its `key`, and not on its place."""
+        """A stream whose key also holds `key`, so that draws depend on its values too."""
         stream = copy.copy(self)
         stream._key = [_absorb(word, key) for word in self._key]  # noqa: SLF001
         return stream
 
-    def _salts(self, name: str) -> mtf.Tensor:
+    def _next_salts(self, name: str) -> mtf.Tensor:
+        """Two int32 words that hash a draw's scope, its name, and how often that was drawn before.
+
+        In a loop over layers, each iteration gets those of its own layer's scope.
+        """
         path = f"{tf1.get_variable_scope().name}/{name}"
-        digests = (
-            hashlib.sha256(f"{member}#{self._uses[path]}".encode()).digest()
+        earlier_draws = self._draw_counts[path]
+        self._draw_counts[path] += 1
+        digests = [
+            hashlib.sha256(f"{member}#{earlier_draws}".encode()).digest()
             for member in stacking.members(path)
-        )
-        table = np.array([struct.unpack_from("<ii", digest) for digest in digests], np.int32)
-        self._uses[path] += 1
-        looped = len(table) > 1
-        return ops.on_slices(
-            lambda at: ops.entry(tf.constant(table), at) if looped else tf.constant(table[0]),
-            [self._mesh.graph.layer.index if looped else mtf.constant(self._mesh, 0)],
-            mtf.Shape([mtf.Dimension("_salts", 2)]),
-            tf.int32,
-            name="salts",
-        )
+        ]
+        by_layer = np.array([struct.unpack_from("<ii", digest) for digest in digests], np.int32)
+        is_in_loop = len(by_layer) > 1
+
+        def salts(layer: tf.Tensor) -> tf.Tensor:
+            if is_in_loop:
+                return ops.entry(tf.constant(by_layer), layer)
+            return tf.constant(by_layer[0])
+
+        layer = self._mesh.graph.layer.index if is_in_loop else mtf.constant(self._mesh, 0)
+        shape = mtf.Shape([mtf.Dimension("_salts", 2)])
+        return ops.on_slices(salts, [layer], shape, tf.int32, name="salts")
 
     def numbered(self, dim: mtf.Dimension) -> mtf.Tensor:
-        """The indices of a dimension that runs through the rows, within the whole batch."""
-        numbers, microbatch = ops.indices(self._mesh, dim), self._mesh.graph.microbatch
+        """The indices along a dimension that counts rows, as they are in the whole batch."""
+        numbers = ops.indices(self._mesh, dim)
+        microbatch = self._mesh.graph.microbatch
         return numbers + microbatch.index * dim.size if microbatch else numbers
 
     def bits(
@@ -88,44 +132,37 @@ class RandomStream:
     ) -> mtf.Tensor:
         """Uniform uint32 values with the key's dimensions and `dims`.
 
-        `at` gives only those at some indices of a dimension, in the shape of those indices.
+        Args:
+            at: For some of `dims`, the only indices that are wanted. The result has the
+                dimensions of those indices in the place of that one.
         """
-        dims, at = [dim for dim in dims if dim not in self._key[0].shape.dims], at or {}
+        at = at or {}
+        graph = self._mesh.graph
+        key_dims = self._key[0].shape.dims
+        dims = [dim for dim in dims if dim not in key_dims]
+        drawn_dims: list[mtf.Dimension] = []
+        for dim in dims:
+            drawn_dims += at[dim].shape.dims if dim in at else [dim]
+        shape = mtf.Shape(list(dict.fromkeys([*key_dims, *drawn_dims])))
+
         # With rows outermost, an element's index does not depend on the batch size.
-        order = sorted(dims, key=lambda dim: not counts_rows(dim.name))
-        sizes = [dim.size for dim in order]
-        coordinates = [at.get(dim) or ops.indices(self._mesh, dim) for dim in order]
-        microbatch = self._mesh.graph.microbatch
-        if microbatch and order and counts_rows(order[0].name):
-            sizes, coordinates = [microbatch.count, *sizes], [microbatch.index, *coordinates]
-        wide = math.prod(sizes) > 2**32
-        index_type = tf.int64 if wide else tf.uint32
-        drawn = (x for dim in dims for x in (at[dim].shape if dim in at else [dim]))
-        shape = mtf.Shape(list(dict.fromkeys([*self._key[0].shape, *drawn])))
+        rows_first = sorted(dims, key=lambda dim: not counts_rows(dim.name))
+        sizes = [dim.size for dim in rows_first]
+        coordinates = [at.get(dim) or ops.indices(self._mesh, dim) for dim in rows_first]
+        if graph.microbatch and rows_first and counts_rows(rows_first[0].name):
+            sizes.insert(0, graph.microbatch.count)
+            coordinates.insert(0, graph.microbatch.index)
         key = self._key
-        for index in self._mesh.graph.scan_indices:
+        for index in graph.scan_indices:
             key = [_absorb(word, index) for word in key]
         inputs = [*key, *coordinates]
 
-        def hashed(salts: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
-            first, second, *positions = (
-                ops.align(part, x.shape, shape) for part, x in zip(parts, inputs, strict=True)
-            )
-            salts = tf.bitcast(salts, tf.uint32)
-            first, second = tf.cast(first ^ salts[0], index_type), second ^ salts[1]
-            # Starting from the key keeps a compiler from holding all indices throughout a loop.
-            keyed = first
-            for place, position in enumerate(positions, 1):
-                stride = tf.constant(math.prod(sizes[place:]), index_type)
-                keyed += tf.cast(position, index_type) * stride
-            if wide:
-                second += tf.cast((keyed - first) // 2**32, tf.uint32) * _word(_GOLDEN_RATIO)
-                keyed = tf.cast(keyed % 2**32, tf.uint32)
-            return _mix(_mix(keyed) ^ second)
+        def local(salts: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
+            aligned = [ops.align(p, x.shape, shape) for p, x in zip(parts, inputs, strict=True)]
+            return _hash_elements(aligned[: len(key)], salts, aligned[len(key) :], sizes)
 
-        return ops.on_slices(
-            hashed, [self._salts(name), *inputs], shape, tf.uint32, name="random_bits"
-        )
+        salts = self._next_salts(name)
+        return ops.on_slices(local, [salts, *inputs], shape, tf.uint32, name="random_bits")
 
     def bernoulli(
         self,
@@ -134,6 +171,7 @@ class RandomStream:
         probability: float,
         at: Mapping[mtf.Dimension, mtf.Tensor] | None = None,
     ) -> mtf.Tensor:
+        """Booleans that are true with that probability. `at` is as for `bits`."""
         return ops.elementwise(
             lambda bits: _top_bits(bits) < round(probability * 2**23),
             self.bits(name, dims, at),
@@ -149,14 +187,16 @@ class RandomStream:
         )
 
     def normal(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        """Float32 values with the mean 0 and the deviation 1."""
         return ops.elementwise(
             lambda u: math.sqrt(2) * tf.math.erfinv(2 * u - 1), self.uniform(name, dims)
         )
 
     def gumbel(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+        """Standard Gumbel noise. The largest of logits plus this is a sample of their softmax."""
         return -mtf.log(-mtf.log(self.uniform(name, dims)))
 
 
 def _top_bits(bits: tf.Tensor) -> tf.Tensor:
     """The top 23 bits, which float32 holds exactly even with a half added."""
-    return tf.bitcast(tf.bitwise.right_shift(bits, _word(9)), tf.int32)
+    return tf.bitcast(tf.bitwise.right_shift(bits, _uint32(9)), tf.int32)

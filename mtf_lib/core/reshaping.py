@@ -1,8 +1,11 @@
 """Plans the communication that a reshape needs when it changes how a tensor is split.
 
 Think of a tensor's flat index as a number with mixed radices. Each mesh axis owns one digit,
-whose place is the product of everything outside it. An axis whose place is the same before and
-after needs no communication.
+whose place is the product of the radices of all more significant digits. An axis whose place is
+the same before and after needs no communication.
+
+With `rows` split over the axis `x`, for example, `x` has the place 1 in [rows=4, columns=6], and
+so it has in [cells=24] if it splits `cells`. If it splits `columns` instead, its place is 4.
 """
 
 import itertools
@@ -14,7 +17,10 @@ from mtf_lib.core.layout import NamedSizes, Placement
 
 @dataclass(frozen=True)
 class Move:
-    """A mesh axis leaves tensor axis `join`, starts to split tensor axis `split`, or both."""
+    """A mesh axis stops splitting tensor axis `join`, starts to split tensor axis `split`, or both.
+
+    The first is an all-gather, the second needs no communication, and both are an all-to-all.
+    """
 
     axis: str
     join: int | None
@@ -22,86 +28,102 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReshapePlan:
+    """A reshape as the moves `before`, a local reshape to `slice_shape`, and the moves `after`."""
+
     before: list[Move]
     slice_shape: list[int]
     after: list[Move]
 
 
 class _Digits:
-    """The mesh axes that split each dimension of one shape."""
+    """The digits that mesh axes own in the flat index of one shape.
+
+    Attributes:
+        sizes: The size of each dimension.
+        axes: For each dimension, the mesh axes that split it, outermost first.
+    """
 
     def __init__(self, placement: Placement, shape: NamedSizes) -> None:
         self._ways = placement.mesh.ways
         self.sizes = [size for _, size in shape]
-        self._outer = list(itertools.accumulate(self.sizes, operator.mul, initial=1))
         self.axes = [list(axes) for axes in placement.split(shape)]
+        self._first_places = list(itertools.accumulate(self.sizes, operator.mul, initial=1))
 
     def places(self) -> dict[str, int]:
+        """The place of each mesh axis that splits the shape."""
         return {
-            axis: outer * self._ways(axes[:rank])
-            for outer, axes in zip(self._outer, self.axes, strict=False)
+            axis: first_place * self._ways(axes[:rank])
+            for first_place, axes in zip(self._first_places, self.axes, strict=False)
             for rank, axis in enumerate(axes)
         }
 
-    def next_place(self, index: int) -> int:
-        return self._outer[index] * self._ways(self.axes[index])
+    def next_place(self, dimension: int) -> int:
+        """The place that one more mesh axis would get by splitting that dimension further."""
+        return self._first_places[dimension] * self._ways(self.axes[dimension])
 
-    def outside(self, axis: str) -> list[str]:
-        """The axes that split the same dimension before `axis` does."""
+    def outer_axes(self, axis: str) -> list[str]:
+        """The mesh axes that split the same dimension before `axis` does."""
         return next(axes[: axes.index(axis)] for axes in self.axes if axis in axes)
 
+    def apply(self, move: Move) -> None:
+        """Changes `axes` as the move changes the tensor."""
+        if move.join is not None:
+            self.axes[move.join].pop()
+        if move.split is not None:
+            self.axes[move.split].append(move.axis)
 
-def plan(placement: Placement, old: NamedSizes, new: NamedSizes) -> Plan:
+
+def plan_reshape(placement: Placement, old: NamedSizes, new: NamedSizes) -> ReshapePlan:
+    """The moves that take a tensor from its split in the shape `old` to its split in `new`."""
     ways = placement.mesh.ways
-    now, goal = _Digits(placement, old), _Digits(placement, new)
-    wanted = goal.places()
+    current = _Digits(placement, old)
+    goal = _Digits(placement, new)
+    goal_places = goal.places()
 
-    def settled(axis: str) -> bool:
-        in_place = axis in wanted and now.places().get(axis) == wanted[axis]
-        return in_place and all(map(settled, now.outside(axis) + goal.outside(axis)))
+    def is_settled(axis: str) -> bool:
+        """Whether `axis` is at its goal, and no axis outside it will have to move."""
+        if axis not in goal_places or current.places().get(axis) != goal_places[axis]:
+            return False
+        return all(map(is_settled, current.outer_axes(axis) + goal.outer_axes(axis)))
 
-    def landing(axis: str) -> int | None:
-        """The old dimension that `axis` could split right now to settle."""
-        if axis not in wanted or not all(map(settled, goal.outside(axis))):
+    def dimension_to_split(axis: str) -> int | None:
+        """The old dimension that `axis` could split right now to become settled, if any."""
+        if axis not in goal_places or not all(map(is_settled, goal.outer_axes(axis))):
             return None
-        for index, axes in enumerate(now.axes):
-            fits = (
-                now.next_place(index) == wanted[axis]
-                and now.sizes[index] % ways([*axes, axis]) == 0
-            )
-            if fits and all(map(settled, axes)):
-                return index
+        for dimension, axes in enumerate(current.axes):
+            has_right_place = current.next_place(dimension) == goal_places[axis]
+            divides = current.sizes[dimension] % ways([*axes, axis]) == 0
+            if has_right_place and divides and all(map(is_settled, axes)):
+                return dimension
         return None
 
     def next_move() -> Move | None:
-        """Splits first and gathers last, so that as little as possible is sent."""
-        moves = [Move(axis, None, landing(axis)) for axis in wanted if axis not in now.places()]
-        moves += [
-            Move(axes[-1], index, landing(axes[-1]))
-            for index, axes in enumerate(now.axes)
-            if axes and not settled(axes[-1])
-        ]
+        """The best move on the old shape. Splits go before gathers, so that less is sent."""
+        unused_axes = [axis for axis in goal_places if axis not in current.places()]
+        moves = [Move(axis, None, dimension_to_split(axis)) for axis in unused_axes]
+        for dimension, axes in enumerate(current.axes):
+            # Only a dimension's innermost axis can leave it.
+            if axes and not is_settled(axes[-1]):
+                moves.append(Move(axes[-1], dimension, dimension_to_split(axes[-1])))
         splits = [move for move in moves if move.split is not None]
-        return next(iter(splits + [move for move in moves if move.join is not None]), None)
+        gathers = [move for move in moves if move.join is not None]
+        return next(iter(splits + gathers), None)
 
     before = []
     while move := next_move():
         before.append(move)
-        if move.join is not None:
-            now.axes[move.join].pop()
-        if move.split is not None:
-            now.axes[move.split].append(move.axis)
+        current.apply(move)
 
-    held = now.places()
+    settled_axes = current.places()
     slice_shape = [
-        size // ways(axis for axis in axes if axis in held)
+        size // ways(axis for axis in axes if axis in settled_axes)
         for size, axes in zip(goal.sizes, goal.axes, strict=True)
     ]
     after = [
-        Move(axis, None, index)
-        for index, axes in enumerate(goal.axes)
+        Move(axis, None, dimension)
+        for dimension, axes in enumerate(goal.axes)
         for axis in axes
-        if axis not in held
+        if axis not in settled_axes
     ]
-    return Plan(before, slice_shape, after)
+    return ReshapePlan(before, slice_shape, after)

@@ -4,25 +4,32 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 
 
-def _flat_index(index: tf.Tensor, shape: mtf.Shape, groups: mtf.Shape, rows: int) -> tf.Tensor:
-    """Counts through the rows of all the groups on a device. -1 stays."""
-    sizes = [index.shape[shape.dims.index(dim)] for dim in groups]
-    first = tf.reshape(tf.range(mtf.list_product(sizes)) * rows, sizes)
-    return tf.where(index < 0, -1, index + ops.align(first, groups, shape))
+def _flat_index(
+    index: tf.Tensor, index_shape: mtf.Shape, groups: mtf.Shape, group_size: int
+) -> tf.Tensor:
+    """Turns indices within each group into indices among all the rows on a device. -1 stays."""
+    local_sizes = [index.shape[index_shape.dims.index(dim)] for dim in groups]
+    first_rows = tf.reshape(tf.range(mtf.list_product(local_sizes)) * group_size, local_sizes)
+    return tf.where(index < 0, -1, index + ops.align(first_rows, groups, index_shape))
 
 
-def _parts(shape: mtf.Shape, rows: mtf.Dimension) -> tuple[mtf.Shape, int]:
-    at = shape.dims.index(rows)
-    return mtf.Shape(shape.dims[:at]), at + 1
+def _groups_of(shape: mtf.Shape, rows: mtf.Dimension) -> mtf.Shape:
+    """The dimensions before `rows`."""
+    return mtf.Shape(shape.dims[: shape.dims.index(rows)])
 
 
 def gather_rows(x: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor) -> mtf.Tensor:
-    """From `x`, [*groups, rows, *rest], to [*index.shape, *rest]. An index of -1 gives zeros."""
-    groups, rest = _parts(x.shape, rows)
+    """Picks from each group the rows that `index` names. An index of -1 gives zeros.
+
+    `x` is [*groups, rows, *rest], `index` has the groups' dimensions among its own, and the result
+    is [*index.shape, *rest].
+    """
+    groups = _groups_of(x.shape, rows)
+    first_of_rest = groups.ndims + 1
 
     def local(part: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
-        flat = tf.reshape(part, [-1, *part.shape[rest:]])
-        return ops.rows_or_zeros(flat, _flat_index(wanted, index.shape, groups, rows.size))
+        all_rows = tf.reshape(part, [-1, *part.shape[first_of_rest:]])
+        return ops.rows_or_zeros(all_rows, _flat_index(wanted, index.shape, groups, rows.size))
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
         return [add_rows(dy, rows, index, x.shape), None]
@@ -30,7 +37,7 @@ def gather_rows(x: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor) -> mtf.Te
     return ops.on_slices(
         local,
         [x, index],
-        index.shape + x.shape.dims[rest:],
+        index.shape + x.shape.dims[first_of_rest:],
         x.dtype,
         name="gather_rows",
         gradient=gradient if x.dtype.is_floating else None,
@@ -38,14 +45,18 @@ def gather_rows(x: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor) -> mtf.Te
 
 
 def add_rows(y: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor, shape: mtf.Shape) -> mtf.Tensor:
-    """Adds each row of `y` into the row of a tensor of `shape` that `index` names, if any."""
-    groups, rest = _parts(shape, rows)
+    """Adds each row of `y` into the row of its group that `index` names. -1 drops it.
+
+    `y` is [*index.shape, *rest]. The result has `shape`, which is [*groups, rows, *rest].
+    """
+    groups = _groups_of(shape, rows)
     local_shape = y.graph.placement.slice_shape(shape)
+    local_row_count = mtf.list_product(local_shape[: groups.ndims + 1])
 
     def local(part: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-        flat = _flat_index(target, index.shape, groups, rows.size)
-        total = tf.math.unsorted_segment_sum(part, flat, mtf.list_product(local_shape[:rest]))
-        return tf.reshape(total, local_shape)
+        flat_target = _flat_index(target, index.shape, groups, rows.size)
+        all_rows = tf.math.unsorted_segment_sum(part, flat_target, local_row_count)
+        return tf.reshape(all_rows, local_shape)
 
     def gradient(dx: mtf.Tensor) -> list[mtf.Tensor | None]:
         return [gather_rows(dx, rows, index), None]

@@ -89,6 +89,7 @@ def scan(
         new_carried = _select_each(is_real, [*values.carried, example], carried)
         return LoopValues(carried=new_carried, stacked=values.stacked)
 
+    body: Callable[[Iteration, Tensors], LoopValues]
     if stacked_segment is None:
         body = run_step
         first_carried = first_state

@@ -11,15 +11,17 @@ _SPAN = re.compile(r"(\d+)\.\.(\d+)\.\.(\d+)")
 
 
 def span(numbers: range) -> str:
+    """The part of a stack's name that stands for these layers' numbers: FIRST..LAST..STEP."""
     return f"{numbers[0]}..{numbers[-1]}..{numbers.step}"
 
 
 def is_stack(name: str) -> bool:
+    """Whether a variable's name, or a scope's, stands for several layers."""
     return _SPAN.search(name) is not None
 
 
 def members(name: str) -> list[str]:
-    """Any other name is its own only member."""
+    """The name of each layer in a stack. Any other name is its own only member."""
     match = _SPAN.search(name)
     if match is None:
         return [name]

@@ -1,7 +1,7 @@
 """A step is a pure function of inputs and variables, held as a `mesh_tensorflow` graph."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from mtf_lib.core.variable import Variable
 from mtf_lib.system.errors import UserError
 
 # Operations whose inputs and outputs need not meet on a device.
-_APART = (
+_NON_LOCAL = (
     mtf.ReshapeOperation,
     mtf.WhileLoopOperation,
     SubgraphOperation,
@@ -27,9 +27,11 @@ _APART = (
 
 @dataclass(frozen=True)
 class Step:
-    """Outputs are whole on every device. Updates are new values for variables, and stay split.
+    """A finished graph, which a runner can compile and run.
 
     Attributes:
+        outputs: What it returns, whole on every device.
+        updates: New values for variables, which stay split.
         held: The variables as the graph reads and updates them, some of them in stacks.
         recipe: All that the graph was made from but the placement, if no user's code has a part.
     """
@@ -43,19 +45,23 @@ class Step:
 
     @property
     def inputs(self) -> Mapping[str, mtf.Tensor]:
+        """The tensors that a runner must feed, by name."""
         return self.graph.inputs
 
     @functools.cached_property
     def variables(self) -> Mapping[str, Variable]:
-        """As checkpoints have them."""
+        """Its variables as checkpoints have them: each member of a stack by itself."""
         return {x.name: x for variable in self.held.values() for x in variable.members}
 
     @property
     def updated(self) -> set[str]:
+        """The names, among `variables`, of those that it gives new values."""
         return {member for name in self.updates for member in stacking.members(name)}
 
 
 class Input(mtf.Operation):
+    """The placeholder for the array that a runner feeds under `key`."""
+
     def __init__(self, mesh: mtf.Mesh, key: str, shape: mtf.Shape, dtype: tf.DType) -> None:
         super().__init__([], mesh, name="input")
         self._key = key
@@ -66,14 +72,23 @@ class Input(mtf.Operation):
 
 
 def _check_sizes(op: mtf.Operation) -> None:
-    """Upstream takes one name with two sizes for two dimensions, and broadcasts them."""
+    """Refuses inputs with two sizes for one name, which upstream would silently broadcast."""
     sizes: dict[str, int] = {}
-    for name, size in (dim for x in op.inputs for dim in x.shape):
+    input_dims = [dim for x in op.inputs for dim in x.shape]
+    for name, size in input_dims:
         if sizes.setdefault(name, size) != size:
             raise UserError(
                 f"Dimension '{name}' has the sizes {sizes[name]} and {size} in '{op.name}', whose "
                 f"inputs are {' and '.join(str(x.shape) for x in op.inputs)}."
             )
+
+
+def _check_stacks_hold_their_members_alone(names: Collection[str]) -> None:
+    """Refuses variables of which one is also a member of another, a stack."""
+    for stack in filter(stacking.is_stack, names):
+        for member in stacking.members(stack):
+            if member in names:
+                raise UserError(f"'{member}' is used both inside and outside a Stack.loop.")
 
 
 class StepGraph(ExactGraph):
@@ -86,6 +101,7 @@ class StepGraph(ExactGraph):
     def input(
         self, name: str, dims: Sequence[mtf.Dimension] = (), dtype: tf.DType = tf.int32
     ) -> mtf.Tensor:
+        """Adds an input to the step, and gives its tensor."""
         self.inputs[name] = Input(self.mesh, name, mtf.Shape(dims), dtype).outputs[0]
         return self.inputs[name]
 
@@ -100,35 +116,36 @@ class StepGraph(ExactGraph):
         self.take_assignments()  # As in TensorFlow, one that nothing asks for does not run.
         held = {x.name: self.described(x) for x in self.all_variables}
         self._check_layout()
-        step = Step(name, self, whole, updates or {}, held)
-        for key in held.keys() & {x for k in held for x in stacking.members(k) if x != k}:
-            raise UserError(f"'{key}' is used both inside and outside a Stack.loop.")
-        return step
+        _check_stacks_hold_their_members_alone(held)
+        return Step(name, self, whole, updates or {}, held)
 
     @property
     def meetings(self) -> list[tuple[mtf.Dimension, ...]]:
         """The sets of dimensions that meet on a device, and so have to share the mesh."""
         operations = self.operations + self.nested
-        shapes = {tuple(x.shape): None for op in operations for x in op.outputs}
+        shapes = [tuple(x.shape) for op in operations for x in op.outputs]
         for op in operations:
-            if not isinstance(op, _APART):
-                met = {dim.name: dim for x in op.inputs + op.outputs for dim in x.shape}
-                shapes[tuple(met.values())] = None
-        return list(shapes)
+            if not isinstance(op, _NON_LOCAL):
+                by_name = {dim.name: dim for x in op.inputs + op.outputs for dim in x.shape}
+                shapes.append(tuple(by_name.values()))
+        return list(dict.fromkeys(shapes))
 
     def _check_layout(self) -> None:
+        """Refuses a layout that some operation cannot run under, and sizes that do not match."""
         self.placement.check_shapes(self.meetings)
         for op in self.operations + self.nested:
             if isinstance(op, mtf.EinsumOperation | mtf.BinaryOpWithBroadcasting):
                 _check_sizes(op)
-            for name in filter(self.placement.axes, op.unsplittable_dims):
+            wrongly_split = [name for name in op.unsplittable_dims if self.placement.axes(name)]
+            if wrongly_split:
                 raise UserError(
-                    f"Layout '{self.placement.layout}' splits the dimension '{name}', "
+                    f"Layout '{self.placement.layout}' splits the dimension '{wrongly_split[0]}', "
                     f"which '{op.name}' needs whole."
                 )
 
     @property
     def dimension_names(self) -> set[str]:
+        """The names of all the dimensions in the graph."""
         return {dim.name for shape in self.meetings for dim in shape}
 
 

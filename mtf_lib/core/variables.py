@@ -1,6 +1,7 @@
 """Declaring variables, and the step that gives them their first values."""
 
 import fnmatch
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ TRAINING_ONLY = "training_only"
 
 @dataclass(frozen=True)
 class Normal:
+    """The initializer of normal values with the mean 0. They follow the seed and the name."""
+
     stddev: float
 
     def __call__(self, mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
@@ -31,6 +34,8 @@ class Normal:
 
 @dataclass(frozen=True)
 class Constant:
+    """The initializer that gives every element the same value."""
+
     value: float
 
     def __call__(self, mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
@@ -62,7 +67,7 @@ def weight(
     *,
     use: Use | None = None,
 ) -> mtf.Tensor:
-    """A trainable float32 variable, read as `dtype`. Asking for a name again shares it.
+    """Declares a trainable float32 variable, and gives it as `dtype`. A name used again is shared.
 
     Args:
         use: 'matrix', 'table', 'position_table', or 'vector' for a scale or a bias. Weight decay
@@ -79,28 +84,30 @@ def weight(
 def untrained(
     mesh: mtf.Mesh, name: str, dims: Sequence[mtf.Dimension], initializer: Initializer
 ) -> mtf.Tensor:
-    """A float32 variable that only a step's updates change. Its key there is `name_of(x)`."""
+    """Declares a float32 variable that no gradient changes, only `mtf.assign` or an update."""
     return mtf.get_variable(mesh, name, list(dims), initializer=initializer, trainable=False)
 
 
 def name_of(variable: mtf.Tensor) -> str:
+    """The name of the variable that a tensor was read from, through any casts and reshapes."""
     while not isinstance(variable.operation, mtf.Variable):
         (variable,) = variable.operation.inputs
     return variable.operation.name
 
 
 def scoped_name(name: str) -> str:
+    """The full name that a variable called `name` would get in the current scope."""
     return f"{tf1.get_variable_scope().name}/{name}".lstrip("/")
 
 
 def named_by(pattern: str, names: Collection[str]) -> list[str]:
-    """The variables that a pattern names, itself or through a scope above them."""
+    """The `names` that a shell-style pattern matches, themselves or by a scope above them."""
     return fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern.rstrip('/')}/*")
 
 
 def matching(setting: str, patterns: object, names: Sequence[str]) -> set[str]:
-    """The variables that any pattern names. One that names none is an error."""
-    found: set[str] = set()
+    """The `names` that any of a setting's patterns matches. Each pattern must match some."""
+    all_matched: set[str] = set()
     for pattern in as_list(setting, patterns):
         matched = named_by(pattern, names)
         if not matched:
@@ -109,11 +116,12 @@ def matching(setting: str, patterns: object, names: Sequence[str]) -> set[str]:
                 f"{setting} '{pattern}' matches no variable.{suggest(pattern, names)} Names "
                 f"begin with: {scopes}."
             )
-        found.update(matched)
-    return found
+        all_matched.update(matched)
+    return all_matched
 
 
 def _first_value(graph: StepGraph, variable: Variable, random: RandomStream) -> mtf.Tensor:
+    """Runs a variable's initializer, which is ours or TensorFlow's."""
     initializer = variable.initializer
     if not isinstance(initializer, Initializer):
         initializer = tf_initializers.first_value
@@ -121,12 +129,15 @@ def _first_value(graph: StepGraph, variable: Variable, random: RandomStream) -> 
 
 
 def _first_stacks(graph: StepGraph, stacks: Sequence[Variable], random: RandomStream) -> Tensors:
-    def of_one_layer(turn: Iteration, _: Tensors) -> LoopValues:
-        with graph.looping(turn):
-            layers = [replace(x, shape=x.shape - turn.dim) for x in stacks]
-            return LoopValues(stacked=[_first_value(graph, x, random) for x in layers])
+    """The first values of stacks that have equally many layers, made in one loop."""
 
-    return repeat(graph.mesh, stacks[0].shape[0], of_one_layer).stacked
+    def one_layer(iteration: Iteration, _: Tensors) -> LoopValues:
+        with graph.looping(iteration):
+            layers = [replace(stack, shape=stack.shape - iteration.dim) for stack in stacks]
+            return LoopValues(stacked=[_first_value(graph, layer, random) for layer in layers])
+
+    layers_dim = stacks[0].shape[0]
+    return repeat(graph.mesh, layers_dim, one_layer).stacked
 
 
 def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
@@ -134,19 +145,25 @@ def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
 
     Where all the members of a stack are asked for, it updates the stack.
     """
-    singles, by_depth = {x.name: x for x in variables}, dict[int, list[Variable]]()
-    for stack in {x.stack.name: x.stack for x in singles.values() if x.stack}.values():
-        names = set(stacking.members(stack.name))
-        if names <= singles.keys():
-            by_depth.setdefault(len(names), []).append(stack)
-            singles = {name: x for name, x in singles.items() if name not in names}
-    every = [*singles.values(), *(x for stacks in by_depth.values() for x in stacks)]
-    is_plain = all(type(x.initializer) in (Normal, Constant) for x in every)
+    singles = {x.name: x for x in variables}
+    all_stacks = {x.stack.name: x.stack for x in singles.values() if x.stack}
+    stacks_by_depth: dict[int, list[Variable]] = {}
+    for stack in all_stacks.values():
+        members = stacking.members(stack.name)
+        if all(name in singles for name in members):
+            stacks_by_depth.setdefault(len(members), []).append(stack)
+            for name in members:
+                del singles[name]
+
     with building(placement) as graph:
         random = RandomStream(graph.input("seed"))
         values = {name: _first_value(graph, x, random) for name, x in singles.items()}
-        for stacks in by_depth.values():
-            found = _first_stacks(graph, stacks, random)
-            values |= {x.name: value for x, value in zip(stacks, found, strict=True)}
+        for stacks in stacks_by_depth.values():
+            for stack, value in zip(stacks, _first_stacks(graph, stacks, random), strict=True):
+                values[stack.name] = value
         step = graph.finish("initialization", {}, values)
-    return replace(step, recipe=repr(every) if is_plain else None)
+
+    initialized = [*singles.values(), *itertools.chain(*stacks_by_depth.values())]
+    # Another initializer is a user's code, which its `repr` does not describe.
+    has_recipe = all(type(x.initializer) in (Normal, Constant) for x in initialized)
+    return replace(step, recipe=repr(initialized) if has_recipe else None)

@@ -9,11 +9,13 @@ from mtf_lib.core.ops.local import Gradient, align
 def with_gradient(
     value: mtf.Tensor, x: mtf.Tensor, gradient: Callable[[mtf.Tensor], mtf.Tensor]
 ) -> mtf.Tensor:
-    """`value`, whose only gradient is `gradient`, with respect to `x`."""
+    """Gives `value` unchanged. Its gradient `dy` goes only to `x`, as `gradient(dy)`."""
     return GivenGradient(value, [x], lambda dy: [gradient(dy)]).outputs[0]
 
 
 class GivenGradient(mtf.Operation):
+    """Gives out `value` unchanged, and sends its gradient to `sources` by a given function."""
+
     def __init__(
         self, value: mtf.Tensor, sources: Sequence[mtf.Tensor], gradient: Gradient
     ) -> None:
@@ -30,20 +32,27 @@ class GivenGradient(mtf.Operation):
 
 def cast_before_summing(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
     """Like `mtf.cast`, but a sum over devices that `x` is waiting for goes on waiting."""
-    return BeforeSumming(lambda part: tf.cast(part, dtype), [x], x.shape, dtype).outputs[0]
+    return _CastBeforeSumming(lambda part: tf.cast(part, dtype), [x], x.shape, dtype).outputs[0]
 
 
 def scaled_before_summing(x: mtf.Tensor, factor: mtf.Tensor, like: mtf.Tensor) -> mtf.Tensor:
-    """Likewise `x` times a scalar, with the type and the order of dimensions of `like`."""
+    """Multiplies by a scalar, while a sum over devices that `x` is waiting for goes on waiting.
 
-    def scaled(part: tf.Tensor, scalar: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.cast(align(part, x.shape, like.shape), scalar.dtype) * scalar, like.dtype)
+    The result has the type and the order of dimensions of `like`.
+    """
 
-    return BeforeSumming(scaled, [x, factor], like.shape, like.dtype).outputs[0]
+    def scale(part: tf.Tensor, scalar: tf.Tensor) -> tf.Tensor:
+        aligned = tf.cast(align(part, x.shape, like.shape), scalar.dtype)
+        return tf.cast(aligned * scalar, like.dtype)
+
+    return BeforeSumming(scale, [x, factor], like.shape, like.dtype).outputs[0]
 
 
 class BeforeSumming(mtf.Operation):
-    """`fn` must be linear in the first input."""
+    """Applies `fn` to each device's term of a pending sum, its first input, and leaves it pending.
+
+    That is right only if `fn` is linear in that input.
+    """
 
     def __init__(
         self,
@@ -53,13 +62,22 @@ class BeforeSumming(mtf.Operation):
         dtype: tf.DType,
     ) -> None:
         super().__init__(inputs, name="before_summing")
-        self._fn, self._outputs = fn, [mtf.Tensor(self, shape, dtype)]
+        self._fn = fn
+        self._outputs = [mtf.Tensor(self, shape, dtype)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        mesh_impl, (x, *rest) = lowering.mesh_impl(self), map(lowering.tensors.get, self.inputs)
+        mesh_impl = lowering.mesh_impl(self)
+        x, *others = [lowering.tensors[tensor] for tensor in self.inputs]
         if mesh_impl.is_pending(x):
-            parts = mesh_impl.slicewise(self._fn, x.laid_out_input, *rest)
-            y = mtf.LazyAllreduceSum(mesh_impl, parts, x.mesh_axes)
+            terms = mesh_impl.slicewise(self._fn, x.laid_out_input, *others)
+            y = mtf.LazyAllreduceSum(mesh_impl, terms, x.mesh_axes)
         else:
-            y = mesh_impl.slicewise(self._fn, x, *rest)
+            y = mesh_impl.slicewise(self._fn, x, *others)
         lowering.set_tensor_lowering(self.outputs[0], y)
+
+
+class _CastBeforeSumming(BeforeSumming):
+    """A cast before summing. It has a gradient, since a scan's own may be differentiated again."""
+
+    def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        return [cast_before_summing(grad_ys[0], self.inputs[0].dtype)]

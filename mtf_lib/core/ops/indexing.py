@@ -6,61 +6,68 @@ from mtf_lib.core.ops.local import align, on_slices, select
 
 
 def indices(mesh: mtf.Mesh, dim: mtf.Dimension) -> mtf.Tensor:
+    """The int32 numbers 0, 1, 2, ... along a dimension."""
     return mtf.range(mesh, dim, tf.int32)
 
 
 def rows_or_zeros(x: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    """`tf.gather`, with zeros where the index is -1."""
-    present = tf.reshape(index >= 0, [*index.shape, *[1] * (x.shape.rank - 1)])
+    """The rows of `x` that `index` names, as `tf.gather` gives them, but with zeros for -1."""
+    row_axes = [1] * (x.shape.rank - 1)
+    present = tf.reshape(index >= 0, [*index.shape, *row_axes])
     return tf.where(present, tf.gather(x, tf.maximum(index, 0)), tf.zeros([], x.dtype))
 
 
-def _within_slice(index: tf.Tensor, held: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """`index` relative to a slice that has the indices `held`, and whether it falls inside."""
-    local = index - held[0]
-    inside = (local >= 0) & (local < held.shape[0])
+def _within_slice(index: tf.Tensor, slice_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Finds indices in the slice that has the consecutive indices `slice_ids`.
+
+    Returns:
+        Their places in the slice, with 0 for those outside it, and whether each is inside.
+    """
+    local = index - slice_ids[0]
+    inside = (local >= 0) & (local < slice_ids.shape[0])
     return tf.where(inside, local, 0), inside
 
 
 def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
-    """Looks `index` up along the first dimension of `table`, which may be split.
+    """Looks rows up in a table, [rows, *rest], and gives [*index.shape, *rest].
 
-    An index that is out of range gives zeros.
+    The rows may be split: each device gives zeros for those that it lacks, and the results are
+    added. An index that is out of range gives zeros.
     """
     rows, *rest = table.shape.dims
-    held = indices(table.mesh, rows)
+    row_ids = indices(table.mesh, rows)
     shape = index.shape + rest
 
-    def masked(values: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
+    def zeros_outside(values: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
         return tf.where(align(inside, index.shape, shape), values, tf.zeros([], values.dtype))
 
-    def gather(part: tf.Tensor, wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        local, inside = _within_slice(wanted, own)
-        return masked(tf.gather(part, local), inside)
+    def gather(part: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
+        local, inside = _within_slice(wanted, slice_ids)
+        return zeros_outside(tf.gather(part, local), inside)
 
-    def scatter(dy: tf.Tensor, wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        local, inside = _within_slice(wanted, own)
-        return tf.math.unsorted_segment_sum(masked(dy, inside), local, own.shape[0])
+    def scatter(dy: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
+        local, inside = _within_slice(wanted, slice_ids)
+        return tf.math.unsorted_segment_sum(zeros_outside(dy, inside), local, slice_ids.shape[0])
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
-        added = on_slices(scatter, [dy, index, held], table.shape, dy.dtype, name="scatter")
+        added = on_slices(scatter, [dy, index, row_ids], table.shape, dy.dtype, name="scatter")
         return [added, None, None]
 
     return on_slices(
-        gather, [table, index, held], shape, table.dtype, name="take", gradient=gradient
+        gather, [table, index, row_ids], shape, table.dtype, name="take", gradient=gradient
     )
 
 
 def pick(x: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
-    """For each position of `index`, that entry along the last dimension of `x`. No gradient."""
+    """Takes from `x`, [*index.shape, entries], the entry that each index names. No gradient."""
     *leading, entries = x.shape.dims
     if index.shape.dims != leading:
         raise ValueError(f"Cannot pick from {x.shape} with indices of {index.shape}.")
 
-    def gather(part: tf.Tensor, wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        local, inside = _within_slice(tf.reshape(wanted, [-1]), own)
-        where = tf.stack([tf.range(local.shape[0]), local], axis=1)
-        values = tf.gather_nd(tf.reshape(part, [-1, own.shape[0]]), where)
+    def gather(part: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
+        local, inside = _within_slice(tf.reshape(wanted, [-1]), slice_ids)
+        coordinates = tf.stack([tf.range(local.shape[0]), local], axis=1)
+        values = tf.gather_nd(tf.reshape(part, [-1, slice_ids.shape[0]]), coordinates)
         return tf.reshape(tf.where(inside, values, tf.zeros([], x.dtype)), wanted.shape)
 
     return on_slices(
@@ -69,11 +76,13 @@ def pick(x: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
 
 
 def entry(stack: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+    """`stack[at]`, for a scalar tensor `at`, with a shape that is known when it is compiled."""
     shape = stack.shape[1:]
     return tf.reshape(tf.slice(stack, [at, *[0] * len(shape)], [1, *shape]), shape)
 
 
 def with_entry(stack: tf.Tensor, new: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+    """A copy of `stack` in which `stack[at]` is `new`. XLA writes it in place."""
     if not under_xla():
         return tf.tensor_scatter_nd_update(stack, [[at]], new[None])
     start = tf.stack([at, *[0] * len(new.shape)])
@@ -81,6 +90,7 @@ def with_entry(stack: tf.Tensor, new: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
 
 
 def overwritten(buffer: tf.Tensor, new: tf.Tensor, at: tf.Tensor, axis: int) -> tf.Tensor:
+    """A copy of `buffer` whose entry `at` along `axis` is `new`. This is a kernel's plain form."""
     rank = buffer.shape.rank
     if not under_xla():
         slots = tf.reshape(tf.range(buffer.shape[axis]), [-1, *[1] * (rank - axis - 1)])
@@ -93,12 +103,10 @@ def overwritten(buffer: tf.Tensor, new: tf.Tensor, at: tf.Tensor, axis: int) -> 
 def write(buffer: mtf.Tensor, value: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
     """Replaces entry `index` along the dimension of `buffer` that `value` lacks. No gradient."""
     (dim,) = buffer.shape - value.shape
+    axis = buffer.shape.dims.index(dim)
 
     def update(part: tf.Tensor, new: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-        arguments, axis = (
-            [part, align(new, value.shape, buffer.shape), at],
-            buffer.shape.dims.index(dim),
-        )
+        arguments = [part, align(new, value.shape, buffer.shape), at]
         return call_kernel(overwritten, arguments, tf.TensorSpec.from_tensor(part), axis=axis)
 
     return on_slices(
@@ -107,14 +115,19 @@ def write(buffer: mtf.Tensor, value: mtf.Tensor, index: mtf.Tensor) -> mtf.Tenso
 
 
 def last(x: mtf.Tensor, dim: mtf.Dimension) -> mtf.Tensor:
-    chosen = mtf.equal(indices(x.mesh, dim), dim.size - 1)
-    return mtf.reduce_sum(select(chosen, x, 0), reduced_dim=dim)
+    """The last entry along a dimension, which may be split."""
+    is_last = mtf.equal(indices(x.mesh, dim), dim.size - 1)
+    return mtf.reduce_sum(select(is_last, x, 0), reduced_dim=dim)
 
 
 def argmax(x: mtf.Tensor, count: int) -> mtf.Tensor:
-    """The first largest of the first `count` entries along the last dimension, split or not."""
+    """The index of the largest of the first `count` entries along the last dimension.
+
+    Of equal ones, the first wins. The dimension may be split.
+    """
     dim = x.shape[-1]
     ids = indices(x.mesh, dim)
     x = select(mtf.less(ids, count), mtf.cast(x, tf.float32), tf.float32.min)
     at_peak = mtf.equal(x, mtf.reduce_max(x, reduced_dim=dim))
+    # The least index at the peak, as a maximum of negatives.
     return -mtf.reduce_max(select(at_peak, -ids, -count), reduced_dim=dim)

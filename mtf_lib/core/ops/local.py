@@ -16,6 +16,13 @@ WINDOW_INPUT = "_read_"
 
 
 class LocalOperation(mtf.Operation):
+    """The operation behind `on_slices`, which describes its arguments.
+
+    Attributes:
+        kind: Its name without scope or number, by which a planner knows what it costs.
+        is_product: Whether it is as costly as a matrix product. Its name says so by its ending.
+    """
+
     def __init__(
         self,
         fn: Callable[..., tf.Tensor],
@@ -27,7 +34,9 @@ class LocalOperation(mtf.Operation):
         name: str,
     ) -> None:
         super().__init__(list(inputs), name=name)
-        self._fn, self._gradient, self.kind = fn, gradient, name
+        self._fn = fn
+        self._gradient = gradient
+        self.kind = name
         self.is_product = name.endswith("product")
         self._outputs = [mtf.Tensor(self, shape, dtype)]
         self._unsplittable_dims = frozenset(dim.name for dim in whole)
@@ -41,20 +50,28 @@ class LocalOperation(mtf.Operation):
         return self._gradient(grad_ys[0])
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        mesh_impl, (output,) = lowering.mesh_impl(self), self.outputs
-        result = mesh_impl.slicewise(self._fn, *(lowering.tensors[x] for x in self.inputs))
-        lower_as_sum(lowering, output, result, _union(self.inputs))
+        inputs = [lowering.tensors[x] for x in self.inputs]
+        result = lowering.mesh_impl(self).slicewise(self._fn, *inputs)
+        lower_as_sum(lowering, self.outputs[0], result, _broadcast_shape(self.inputs))
 
 
-def lower_as_sum(lowering: mtf.Lowering, output: mtf.Tensor, slices: Any, met: mtf.Shape) -> None:
-    """`output` is the sum of `slices` over the devices that split what it lacks of `met`."""
+def lower_as_sum(
+    lowering: mtf.Lowering, output: mtf.Tensor, slices: Any, input_dims: mtf.Shape
+) -> None:
+    """Lowers `output` to the devices' `slices`, or to their sum where that is needed.
+
+    The sum is over the devices that split any of `input_dims` which `output` lacks. It is taken
+    only when something needs it.
+    """
     mesh_impl = lowering.mesh_impl(output)
-    axes = [axis for axis in mesh_impl.tensor_layout(met - output.shape) if axis is not None]
+    summed_dims = input_dims - output.shape
+    axes = [axis for axis in mesh_impl.tensor_layout(summed_dims) if axis is not None]
     total = mtf.LazyAllreduceSum(mesh_impl, slices, axes) if axes else slices
     lowering.set_tensor_lowering(output, total)
 
 
-def _union(tensors: Sequence[mtf.Tensor]) -> mtf.Shape:
+def _broadcast_shape(tensors: Sequence[mtf.Tensor]) -> mtf.Shape:
+    """All the dimensions of some tensors, in the order of the one that has the most."""
     widest_first = sorted(tensors, key=lambda x: -x.shape.ndims)
     return mtf.Shape(list(dict.fromkeys(dim for x in widest_first for dim in x.shape)))
 
@@ -96,16 +113,20 @@ def elementwise(
     name: str = "elementwise",
 ) -> mtf.Tensor:
     """Applies a TensorFlow function to tensors that are broadcast by dimension name."""
-    shape = _union(inputs)
+    shape = _broadcast_shape(inputs)
 
-    def aligned(*parts: tf.Tensor) -> tf.Tensor:
-        return fn(*(align(part, x.shape, shape) for part, x in zip(parts, inputs, strict=True)))
+    def local(*parts: tf.Tensor) -> tf.Tensor:
+        aligned = [align(part, x.shape, shape) for part, x in zip(parts, inputs, strict=True)]
+        return fn(*aligned)
 
-    return on_slices(aligned, inputs, shape, dtype or inputs[0].dtype, name=name, gradient=gradient)
+    return on_slices(local, inputs, shape, dtype or inputs[0].dtype, name=name, gradient=gradient)
 
 
 def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) -> mtf.Tensor:
-    """Like `tf.where`. Upstream's multiplies, so an infinity on the other side gives NaN."""
+    """`x` where `condition` is true, and `otherwise` elsewhere.
+
+    `mtf.where` multiplies, so an infinity on the side that is not chosen would give NaN.
+    """
     is_number = not isinstance(otherwise, mtf.Tensor)
     other: Any = mtf.constant(x.mesh, otherwise, dtype=x.dtype) if is_number else otherwise
 
@@ -113,11 +134,11 @@ def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) 
         dx = mtf.reduce_sum(select(condition, dy, 0), output_shape=x.shape)
         if is_number:
             return [dx, None, None]
-        rest = select(mtf.logical_not(condition), dy, 0)
-        return [dx, mtf.reduce_sum(rest, output_shape=other.shape), None]
+        d_other = select(mtf.logical_not(condition), dy, 0)
+        return [dx, mtf.reduce_sum(d_other, output_shape=other.shape), None]
 
     return elementwise(
-        lambda a, b, chosen: tf.where(chosen, a, b),
+        lambda if_true, if_false, mask: tf.where(mask, if_true, if_false),
         x,
         other,
         condition,
@@ -127,14 +148,16 @@ def select(condition: mtf.Tensor, x: mtf.Tensor, otherwise: mtf.Tensor | float) 
 
 
 def product(x: mtf.Tensor, y: mtf.Tensor, shape: mtf.Shape) -> mtf.Tensor:
-    """`mtf.einsum` alone multiplies and sums, which is slow, if `y` has all the dimensions."""
+    """`mtf.einsum([x, y], shape)`, but also fast if `y` has all the dimensions of `x`."""
     if (x.shape - y.shape).dims:
         return mtf.einsum([x, y], shape)
+    # A dimension that `y` lacks makes upstream choose a real matrix product.
     one = mtf.Dimension("_one", 1)
     return mtf.reshape(mtf.einsum([mtf.reshape(x, x.shape + one), y], shape + one), shape)
 
 
 def largest_divisor(number: int, at_most: int) -> int:
+    """The largest divisor of `number` that is not above `at_most`."""
     return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
 
 

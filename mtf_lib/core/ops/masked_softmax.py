@@ -13,14 +13,18 @@ def softmax(logits: mtf.Tensor, visible: mtf.Tensor, extra_logit: bool = False) 
     def forward(part: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         scores = tf.cast(part, tf.float32)
         scores = tf.where(align(mask, visible.shape, logits.shape), scores, tf.float32.min)
+        # With the largest logit subtracted, no exponential overflows.
         peak = tf.reduce_max(scores, -1, keepdims=True)
         peak = tf.maximum(peak, 0) if extra_logit else peak
         weights = tf.exp(scores - peak)
         total = tf.reduce_sum(weights, -1, keepdims=True)
-        return tf.cast(weights / (total + tf.exp(-peak) if extra_logit else total), part.dtype)
+        if extra_logit:
+            total += tf.exp(-peak)
+        return tf.cast(weights / total, part.dtype)
 
     def backward(weights: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        weights, dy = tf.cast(weights, tf.float32), tf.cast(dy, tf.float32)
+        weights = tf.cast(weights, tf.float32)
+        dy = tf.cast(dy, tf.float32)
         return tf.cast(weights * (dy - tf.reduce_sum(weights * dy, -1, keepdims=True)), y.dtype)
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
