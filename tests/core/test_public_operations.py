@@ -61,6 +61,7 @@ def trained(mesh="", layout="", **ways):
 SPLIT = {"mesh": "a:2,b:2,c:2", "layout": "batch:a,d_ff:b,length:c,stored.d_ff:a"}
 WAYS = {
     "all": SPLIT | {"loop": True, "recompute": True, "microbatches": 2},
+    "all on one device": {"loop": True, "recompute": True, "microbatches": 2},
     "loop": {"loop": True},
     "recompute": {"recompute": True},
     "microbatches": {"microbatches": 2},
@@ -69,7 +70,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", slow_except(list(WAYS), "all"))
+@pytest.mark.parametrize("way", slow_except(list(WAYS), "all on one device"))
 def test_training_gives_the_same(way):
     expected = trained()
     assert all(np.any(x) for name, x in expected.items() if "own" in name and "changes" in name)

@@ -129,7 +129,7 @@ def test_gradients_of_narrow_floats_are_added_up_in_float32():
 
         _, y = scan(step, None, mtf.zeros(x.mesh, [("time", 512)]), "time")
         sources = [x, x.graph.trainable_variables[0].value]
-        return {"y": mtf.stack(mtf.gradients([mtf.reduce_sum(y)], sources), "sources")}
+        return x * mtf.stack(mtf.gradients([mtf.reduce_sum(y)], sources), "sources")
 
     assert compute(fn, {"x": ("", 1.0)})["y"].tolist() == [512, 512]
 

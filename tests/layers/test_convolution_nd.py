@@ -91,7 +91,7 @@ CASES = {
         (2, 6, 2, 3, 4),
         ("features", 4),
         (3, 1, 2),
-        {"groups": 2, "padding": "valid"},
+        {"groups": 2, "padding": "valid", "dilation": (1, 1, 2)},
         "a:2,b:2,c:2",
         "batch:a,time:b,features:c",
     ),
