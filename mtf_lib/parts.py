@@ -29,6 +29,7 @@ from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriori
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
+from mtf_lib.objectives.distillation import Distillation
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.optim.by_pattern import ByPattern
@@ -50,6 +51,7 @@ __all__ = [
     "ConvolutionBranch",
     "CrossAttention",
     "Denoiser",
+    "Distillation",
     "Encoder",
     "EncoderDecoder",
     "ExpertChoice",

@@ -3,15 +3,15 @@
 import numpy as np
 
 from mtf_lib.api import comparison, testing
-from mtf_lib.api.runtime import fed, function_step, named_arrays
+from mtf_lib.api.runtime import function_step, named_arrays, step_inputs
 from mtf_lib.checkpoint.slices import whole_arrays
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.core.random import RandomStream
-from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.records import Pair
+from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.tokenizing import cached_corpus
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.sampling.text import Sampler
@@ -90,7 +90,7 @@ def compute(fn, inputs, mesh="", layout=DEFAULT_LAYOUT, gradients=False):
 
     def run(nudge):
         start(runner, step, 0, nudge)
-        batch = {k: nudge(x) if nudge else x for k, x in fed(named_arrays(inputs)).items()}
+        batch = {k: nudge(x) if nudge else x for k, x in step_inputs(named_arrays(inputs)).items()}
         return runner.run(step, batch) | held_variables(runner)
 
     return Results(run)
@@ -175,10 +175,12 @@ class Letters(ByteVocabulary):
         return "".join(" .abcdef"[i] for i in ids)
 
 
-def pair_rows(pairs, form, length, vocabulary=None, **settings):
+def pair_rows(pairs, example_format, length, vocabulary=None, **settings):
     vocabulary, examples = vocabulary or Letters(), [Pair(*pair) for pair in pairs]
-    corpus = cached_corpus(Source("test", repr(pairs), lambda: examples), vocabulary, form)
-    return PairRows(corpus, Arrangement(form, vocabulary, length, **settings))
+    corpus = cached_corpus(
+        Source("test", repr(pairs), lambda: examples), vocabulary, example_format
+    )
+    return PairRows(corpus, example_format, RowFormat(vocabulary, length, **settings))
 
 
 def make_sampler(model, generation, mesh="batch:2,model:2", batch_size=4, vocabulary=None):

@@ -10,7 +10,7 @@ import mtf_lib
 from mtf_lib import UserError, parts
 from mtf_lib.core.layout import Placement
 from mtf_lib.jobs.steps import model_variables
-from mtf_lib.jobs.training.loop import Training
+from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.step import training_step
 from mtf_lib.jobs.training.throughput import Speed
 from tests.commands import mtf, train_arguments

@@ -10,12 +10,16 @@ Nudge = Callable[[np.ndarray], np.ndarray]
 # Computes the expected results again, from nudged inputs and weights.
 Rerun = Callable[[Nudge], Mapping[str, Any]]
 
-_RERUNS, _MARGIN = 3, 4
+_RERUNS = 3
+# A difference may be this many times what nudging has caused.
+_MARGIN = 4
 # A nudge is this share of the tolerance, and at least a few units in the last place of a float32.
-_NUDGE_SHARE, _LEAST_NUDGE = 0.005, 2.0**-22
+_NUDGE_SHARE = 0.005
+_LEAST_NUDGE = 2.0**-22
 
 
 def _largest(x: np.ndarray) -> float:
+    """The largest finite magnitude in an array."""
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
@@ -23,7 +27,8 @@ def _rounding_noise(
     expected: Mapping[str, np.ndarray], rerun: Rerun, tolerance: float
 ) -> dict[str, float]:
     """How far each result moves when the inputs and weights move in their last digits."""
-    draws, size = np.random.default_rng(0), max(tolerance * _NUDGE_SHARE, _LEAST_NUDGE)
+    draws = np.random.default_rng(0)
+    size = max(tolerance * _NUDGE_SHARE, _LEAST_NUDGE)
 
     def nudge(x: np.ndarray) -> np.ndarray:
         if x.dtype.kind in "iub":
@@ -47,7 +52,7 @@ def assert_same(
     note: str = "",
     rerun: Rerun | None = None,
 ) -> None:
-    """`tolerance` is relative to each array's own largest entry, however small that is.
+    """Asserts that arrays agree, within `tolerance` of each one's own largest entry.
 
     An array that is 0 in theory, such as the gradient of a key's bias, holds only rounding errors.
     With `rerun`, an array may also differ by what rounding alone does to it.
@@ -57,7 +62,8 @@ def assert_same(
     expected = {name: np.asarray(x, np.float64) for name, x in expected.items()}
     noise = None
     for name, value in expected.items():
-        found, limit = np.asarray(actual[name], np.float64), tolerance * _largest(value)
+        found = np.asarray(actual[name], np.float64)
+        limit = tolerance * _largest(value)
         if rerun and found.shape == value.shape and not np.allclose(found, value, 0, limit):
             noise = noise or _rounding_noise(expected, rerun, tolerance)
             limit += _MARGIN * noise[name]

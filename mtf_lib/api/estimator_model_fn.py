@@ -11,6 +11,7 @@ from mtf_lib.core.step import Step
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import decoding_step
+from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.sampling.requests import room_for_output, token_rules
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.jobs.training.step import training_step
@@ -22,7 +23,7 @@ from mtf_lib.system.errors import UserError
 
 
 class _FillSlices(tf1.train.SessionRunHook):
-    """The Estimator restores only the master copies."""
+    """Copies the variables to the devices, since the Estimator restores only the master copies."""
 
     def __init__(self, emitted: Emitted) -> None:
         self._copies = emitted.copy_to_devices.values()
@@ -33,7 +34,7 @@ class _FillSlices(tf1.train.SessionRunHook):
 
 
 class _FillMasters(tf1.train.CheckpointSaverListener):
-    """And it saves only them."""
+    """Copies the variables back from the devices, since the Estimator saves only the masters."""
 
     def __init__(self, emitted: Emitted) -> None:
         self._copies = emitted.copy_to_masters.values()
@@ -44,12 +45,14 @@ class _FillMasters(tf1.train.CheckpointSaverListener):
 
 
 def _saving_hook(masters: _FillMasters, config: Any) -> list[Any]:
+    """The hook that saves as the `RunConfig` asks, in a list. Empty if that asks for none."""
     if not (config.save_checkpoints_secs or config.save_checkpoints_steps):
         return []
     with mtf.utils.outside_all_rewrites():
         saver = tf1.train.Saver(sharded=True, max_to_keep=config.keep_checkpoint_max)
     tf1.add_to_collection(tf1.GraphKeys.SAVERS, saver)
-    secs, steps = config.save_checkpoints_secs, config.save_checkpoints_steps
+    secs = config.save_checkpoints_secs
+    steps = config.save_checkpoints_steps
     return [
         tf1.train.CheckpointSaverHook(config.model_dir, secs, steps, saver, listeners=[masters])
     ]
@@ -86,12 +89,21 @@ def estimator_model_fn(
     """
     check_installed("estimator")
     use_loops_of_version_1()
-    bindings, sampling = PrivateBindings(), Sampling(temperature, top_k, top_p)
+    bindings = PrivateBindings()
+    sampling = Sampling(temperature, top_k, top_p)
     with bindings.active():
         settings = Configuration(gin_files, gin_params)
         placement = settings.placement(settings.mesh or DeviceMesh())
-        vocabulary, seed = settings.vocabulary(), settings.run.seed
+        vocabulary = settings.vocabulary()
         model = settings.model(vocabulary)
+    seed = settings.run.seed
+    chosen = settings.run.objective
+    if chosen and (chosen.frozen_models or chosen.on_policy):
+        raise UserError(
+            f"The objective {type(chosen).__name__} has frozen models or draws its own batches, "
+            "which takes `mtf train` or a Trainer."
+        )
+    objective = LoadedObjective(chosen)
 
     def build(mode: str, features: Mapping[str, tf.Tensor]) -> tuple[Step, dict[str, tf.Tensor]]:
         inputs = {**features, "seed": tf.constant(seed)}
@@ -105,10 +117,10 @@ def estimator_model_fn(
         rows, target_length = features["targets"].shape
         sizes = rows, features.get("source", features["targets"]).shape[1], target_length
         if mode == EVAL:
-            return evaluation_step(model, placement, *sizes), inputs
+            return evaluation_step(model, placement, *sizes, objective), inputs
         inputs["step"] = tf.cast(tf1.train.get_or_create_global_step(), tf.int32)
         inputs["total_steps"] = tf.constant(settings.plan.steps)
-        return training_step(model, settings.update, placement, *sizes), inputs
+        return training_step(model, settings.update, placement, *sizes, objective), inputs
 
     def model_fn(
         features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any], config: Any
@@ -118,10 +130,13 @@ def estimator_model_fn(
         with bindings.active():
             step, inputs = build(mode, features)
         emitted = emit(step, inputs, params, lambda variable: first_value(variable, seed))
-        fill, spec = _FillSlices(emitted), tf1.estimator.tpu.TPUEstimatorSpec
+        fill = _FillSlices(emitted)
+        spec = tf1.estimator.tpu.TPUEstimatorSpec
         if mode == PREDICT:
             return spec(mode, predictions=emitted.outputs, prediction_hooks=[fill])
-        nats, tokens = emitted.outputs["nats"], tf.cast(emitted.outputs["tokens"], tf.float32)
+        total, count = ("nats", "tokens") if mode == TRAIN else ("loss/total", "loss/count")
+        nats = emitted.outputs[total]
+        tokens = tf.cast(emitted.outputs[count], tf.float32)
         loss = nats / tf.maximum(tokens, 1.0)
         if mode != TRAIN:
             metric = (_loss_metric, [nats[None], tokens[None]])

@@ -1,10 +1,12 @@
-"""Decoding from Python, with a model that stays loaded."""
+"""Getting outputs from Python, with a model that stays loaded."""
 
+import functools
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import overload
+from dataclasses import replace
+from typing import Any, overload
 
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
@@ -12,9 +14,9 @@ from mtf_lib.compat.gin import PrivateBindings
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.restoring import restore_first
+from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.sampling.requests import Generation
-from mtf_lib.jobs.sampling.text import SteadySampler
+from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.runners.choice import started
 from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
@@ -22,8 +24,21 @@ from mtf_lib.system.checks import as_list, check_count
 from mtf_lib.system.errors import UserError
 
 
+def _decode(sampler: Sampler, texts: str | Iterable[str], seed: int) -> str | list[str]:
+    """The output for a text, or for each of several."""
+    listed = [texts] if isinstance(texts, str | bytes) else list(texts)
+    for number, text in enumerate(listed, 1):
+        if not isinstance(text, str):
+            raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
+    outputs = list(sampler(listed, seed))
+    return outputs[0] if isinstance(texts, str) else outputs
+
+
 class Predictor:
     """Loads a run and compiles its decoding once. Calls from several threads take turns.
+
+    It is called with texts. For a model of arrays it is called with data, and gives what
+    `Trainer.predict` would.
 
     Args:
         batch_size: How many texts are decoded at once. A call may give any number.
@@ -61,43 +76,45 @@ class Predictor:
             flags = {"Run.mesh": mesh, "Run.layout": layout}
             config = Configuration((), as_list("gin_params", gin_params), flags, base=folder)
             vocabulary = config.vocabulary()
-            model = config.model(vocabulary)
-            generation = Generation(max_new_tokens, strategy, truncate).for_model(
-                model, config.data.truncate
-            )
-            self._seed, self._turn = config.run.seed, threading.Lock()
+            model = config.any_model(vocabulary)
+            self._seed = config.run.seed
+            self._lock = threading.Lock()
             devices = stack.enter_context(started(runner, config.mesh, config.placement, Cluster()))
-            sampler = SteadySampler(devices, model, vocabulary, generation, batch_size)
-            restore_first(devices, choices, sampler.variables, vocabulary)
-            sampler.make_ready(input_length)
-            # A user's layer may look its bindings up whenever a step is built.
-            sampler.around_building = bindings.active
-            self._sampler: SteadySampler | None = sampler
+            data = replace(config.data, batch_size=batch_size)
+            run = LoadedRun(devices, model, vocabulary, data, find_checkpoints=lambda: choices)
+            self._answer: Callable[[Any, int], Any] | None
+            if model.example_format.medium == "text":
+                generation = Generation(max_new_tokens, strategy, truncate)
+                sampler = run.interactive_sampler(generation, batch_size)
+                sampler.make_ready(input_length)
+                # A user's layer may look its bindings up whenever a step is built.
+                sampler.around_building = bindings.active
+                self._answer = functools.partial(_decode, sampler)
+            else:
+                devices.prepare(run.predictor().step)
+                self._answer = lambda given, _: run.predict(given)
             self._cleanup = stack.pop_all()
 
     @overload
     def __call__(self, texts: str, seed: int | None = None) -> str: ...  # type: ignore[overload-overlap]
     @overload
+    def __call__(self, texts: Mapping[str, Any], seed: int | None = None) -> Any: ...
+    @overload
     def __call__(self, texts: Iterable[str], seed: int | None = None) -> list[str]: ...
 
-    def __call__(self, texts: str | Iterable[str], seed: int | None = None) -> str | list[str]:
+    def __call__(self, texts: Any, seed: int | None = None) -> Any:
         """The output for a text, or for each of several. The same seed gives the same samples."""
         seed = self._seed if seed is None else seed
         check_count("seed", seed, least=0)
-        listed = [texts] if isinstance(texts, str | bytes) else list(texts)
-        for number, text in enumerate(listed, 1):
-            if not isinstance(text, str):
-                raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
-        with self._turn:
-            if self._sampler is None:
+        with self._lock:
+            if self._answer is None:
                 raise UserError("This Predictor is closed.")
-            outputs = list(self._sampler(listed, seed))
-        return outputs[0] if isinstance(texts, str) else outputs
+            return self._answer(texts, seed)
 
     def close(self) -> None:
         """Frees the devices' memory and the compiled step, once a running call has ended."""
-        with self._turn:
-            self._sampler = None
+        with self._lock:
+            self._answer = None
             self._cleanup.close()
         release_garbage()
 

@@ -28,7 +28,8 @@ _GIVEN = "given/"
 
 
 def named_arrays(inputs: Inputs) -> Named:
-    found = {}
+    """Each of a user's inputs as the names of its dimensions, and an array of a usable type."""
+    named = {}
     for key, given in inputs.items():
         names, value = given if isinstance(given, tuple) and len(given) == 2 else ([], given)
         names = names.replace(",", " ").split() if isinstance(names, str) else names
@@ -43,17 +44,24 @@ def named_arrays(inputs: Inputs) -> Named:
         if array.dtype.name not in ("bool", "bfloat16"):
             dtype = "int32" if array.dtype.kind in "iu" else "float32"
             array = as_dtype(array, dtype, f"The input '{key}'")
-        found[key] = tuple(names), array
-    return found
+        named[key] = tuple(names), array
+    return named
 
 
-def fed(inputs: Named, seed: int = 0, call: int = 0, step: int = 0) -> dict[str, np.ndarray]:
+def step_inputs(
+    inputs: Named, seed: int = 0, call: int = 0, step: int = 0
+) -> dict[str, np.ndarray]:
+    """What the step of `function_step` takes: the user's arrays, and three counters.
+
+    `call` counts all earlier calls, and keys the random numbers. `step` counts only those that
+    assigned to a variable, and is TensorFlow's global step.
+    """
     arrays = {_GIVEN + key: array for key, (_, array) in inputs.items()}
     return arrays | {"seed": np.asarray(seed), "call": np.asarray(call), "step": np.asarray(step)}
 
 
 def _by_name(result: Any) -> dict[str, Any]:
-    """What is in a nest of tuples, lists and dicts, in order."""
+    """The leaves of a nest of tuples, lists and dicts: by their keys, or else numbered in order."""
     leaves = tf.nest.flatten(result)
     is_flat = isinstance(result, dict) and not any(map(tf.nest.is_nested, result.values()))
     return dict(
@@ -62,7 +70,7 @@ def _by_name(result: Any) -> dict[str, Any]:
 
 
 def function_step(fn: Callable[..., Any], inputs: Named, placement: Placement) -> tuple[Step, Any]:
-    """The step, and what `fn` returned."""
+    """A step that computes `fn` on such `inputs`, and what `fn` returned while it was built."""
     with building(placement) as graph:
         graph.random = RandomStream(graph.input("seed"), graph.input("call"))
         graph.input("step")  # TensorFlow's global step.
@@ -87,7 +95,9 @@ def function_step(fn: Callable[..., Any], inputs: Named, placement: Placement) -
 
 @contextmanager
 def _started(mesh: str | None, layout: str, runner: str | None) -> Iterator[Runner]:
-    parsed, rules = None if mesh is None else DeviceMesh.parse(mesh), Layout.parse(layout)
+    """A runner on a mesh and under a layout that a program has given as text."""
+    parsed = None if mesh is None else DeviceMesh.parse(mesh)
+    rules = Layout.parse(layout)
     with started(runner, parsed, lambda x: Placement(x, rules), Cluster(), spare=True) as devices:
         for axis in devices.placement.idle_axes:
             log.warning("Layout '%s' splits nothing over the mesh axis '%s'.", layout, axis)
@@ -99,7 +109,8 @@ class OnDevices:
 
     def __init__(self, mesh: str | None, layout: str, seed: int, runner: str | None) -> None:
         check_count("seed", seed, least=0)
-        self._seed, self._cleanup = seed, ExitStack()
+        self._seed = seed
+        self._cleanup = ExitStack()
         self._devices: Runner | None = self._cleanup.enter_context(_started(mesh, layout, runner))
 
     @property
@@ -141,12 +152,14 @@ class Runtime(OnDevices):
         super().close()
 
     def _check_names(self, step: Step) -> None:
+        """Warns if the layout names a dimension that the step lacks."""
         try:
             self._runner.placement.check_names(step.graph.dimension_names)
         except UserError as error:  # A later function may have that dimension.
             log.warning("%s", error)
 
     def _step(self, fn: Callable[..., Any], inputs: Named) -> tuple[Step, Any]:
+        """What `function_step` gives, built once for these shapes. It sets new variables up."""
         key = fn, *((k, names, x.shape, x.dtype) for k, (names, x) in inputs.items())
         if key not in self._steps:
             step, result = function_step(fn, inputs, self._runner.placement)
@@ -167,17 +180,21 @@ class Runtime(OnDevices):
         """As `mtf_lib.run`. A function is compiled once for each set of shapes."""
         arrays = named_arrays(inputs or {})
         step, result = self._step(fn, arrays)
-        batch = fed(arrays, self._seed, self._calls, self._updates)
+        batch = step_inputs(arrays, self._seed, self._calls, self._updates)
         outputs = (self._runner.run if step.updates else self._runner.call)(step, batch)
-        self._calls, self._updates = self._calls + 1, self._updates + bool(step.updates)
+        self._calls += 1
+        if step.updates:
+            self._updates += 1
         return tf.nest.pack_sequence_as(result, list(map(outputs.get, _by_name(result))))
 
     def variables(self) -> dict[str, np.ndarray]:
-        """A whole copy of each."""
+        """A whole copy of each variable, by name."""
         return self._runner.whole_variables()
 
 
 class OneCall(Runtime):
+    """A runtime for one function, so that a layout's rule which it has no use for is an error."""
+
     def _check_names(self, step: Step) -> None:
         self._runner.placement.check_names(step.graph.dimension_names)
 

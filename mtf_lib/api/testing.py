@@ -18,7 +18,10 @@ from mtf_lib.system.progress import log, summary
 
 
 def _context(tensors: dict[str, mtf.Tensor]) -> Context:
-    """That of training. Without the inputs `segment` and `position`, a row is one example."""
+    """A context of training for a sublayer. It takes `segment` and `position` out of `tensors`.
+
+    Without those, each row is one example.
+    """
     x = next(iter(tensors.values()))
     if x.shape.dimension_names[:2] != ["batch", "length"]:
         raise UserError(f"A sublayer's first input is [batch, length, ...], not {x.shape}.")
@@ -29,6 +32,7 @@ def _context(tensors: dict[str, mtf.Tensor]) -> Context:
 
 
 def _results(fn: Callable[..., Any], tensors: dict[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
+    """Calls a function or a sublayer with the arguments that it takes, and names its results."""
     wanted = inspect.signature(fn).parameters
     if "mesh" not in wanted:
         del tensors["mesh"]
@@ -41,10 +45,11 @@ def _results(fn: Callable[..., Any], tensors: dict[str, mtf.Tensor]) -> dict[str
 
 
 def with_gradients(fn: Callable[..., Any]) -> Callable[..., dict[str, mtf.Tensor]]:
-    """Adds "d/NAME" for each input and weight: the gradient of a random sum of the results."""
+    """`fn`, also giving "d/NAME" for each input and weight: its gradient from a random sum."""
 
     def probed(mesh: mtf.Mesh, **tensors: mtf.Tensor) -> dict[str, mtf.Tensor]:
-        results, graph = _results(fn, {**tensors, "mesh": mesh}), mesh.graph
+        graph = mesh.graph
+        results = _results(fn, {**tensors, "mesh": mesh})
         terms = [
             mtf.reduce_sum(mtf.to_float(y) * graph.random.normal("projection", y.shape.dims))
             for y in results.values()
@@ -63,6 +68,8 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., dict[str, mtf.Tensor
 
 
 class _Check(OneCall):
+    """The devices for one side of a comparison."""
+
     def results(
         self, fn: Callable[..., Any], inputs: Inputs, nudge: Nudge | None = None
     ) -> dict[str, np.ndarray]:
@@ -97,7 +104,8 @@ def check_splits(
     Returns what one device gives: the result as "y" or by its own
     names, each variable, and the gradients as "d/NAME".
     """
-    placement, probed = Placement.parse(mesh, layout), with_gradients(fn)
+    placement = Placement.parse(mesh, layout)
+    probed = with_gradients(fn)
 
     def splitting(mesh: mtf.Mesh, **tensors: mtf.Tensor) -> dict[str, mtf.Tensor]:
         results = probed(mesh, **tensors)

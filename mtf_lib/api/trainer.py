@@ -1,5 +1,6 @@
 """Training, evaluating and using a model from Python."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,47 +9,48 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.api.runtime import OnDevices
+from mtf_lib.api.saved_settings import SavedSettings
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
+from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DEFAULT_LAYOUT
-from mtf_lib.core.variable import Variable
 from mtf_lib.data.images.pictures import Augmentation
-from mtf_lib.data.in_memory import as_text, rows_in_memory
-from mtf_lib.data.reading import RULES
+from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.settings import Data, named_vocabulary
+from mtf_lib.data.settings import Data, as_paths, named_vocabulary
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary, extended
 from mtf_lib.data.vocabulary.saved import has_saved_vocabulary, saved_vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.evaluation.evaluator import evaluator_for
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.objective import Objective
+from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.metrics_log import read_metrics
-from mtf_lib.jobs.restoring import restore_first, view_for
-from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
-from mtf_lib.jobs.sampling.images import MAX_IMAGES, ImageSampler, class_numbers
-from mtf_lib.jobs.sampling.requests import Generation
-from mtf_lib.jobs.sampling.text import Sampler
-from mtf_lib.jobs.training.loop import Training
+from mtf_lib.jobs.restoring import agreed_candidates
+from mtf_lib.jobs.sampling.images import MAX_IMAGES, class_numbers
+from mtf_lib.jobs.training.loop import Callback
+from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.setup import TrainingJob
 from mtf_lib.jobs.training.step import Update
-from mtf_lib.models.any_model import AnyModel, text_model
-from mtf_lib.models.array_model import Model
-from mtf_lib.models.form import Form
-from mtf_lib.models.image_transformer import ImageTransformer
 from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
-from mtf_lib.system.checks import check_count, check_part
+from mtf_lib.system.checks import check_callable, check_count, check_part
 from mtf_lib.system.errors import UserError
 
 Path = str | os.PathLike[str]
 
 
 def _readable_again(data: Any) -> Any:
-    """With lists in the place of generators, since a resumed run may read its data twice."""
+    """The data with lists in the place of generators, since a resumed run may read it twice."""
     if not isinstance(data, Mapping):
         return data
     return {name: list(x) if isinstance(x, Iterator) else x for name, x in data.items()}
+
+
+def _absolute_paths(data: Any) -> list[str]:
+    """The whole paths of data that is files. Empty for any other data."""
+    return list(map(absolute_pattern, as_paths(data) or []))
 
 
 class Trainer(OnDevices):
@@ -57,19 +59,21 @@ class Trainer(OnDevices):
     Data is a dict of arrays or lists, a `tf.data.Dataset` of such dicts, or what `--data` takes.
 
     Args:
+        objective: What to train and evaluate the model by. The default is the model's own loss.
         vocab: 'bytes', a SentencePiece model, or 'ids' for data that is token ids already. The
-            default is the run's own, or else bytes.
+            default is the run's own, or that of a frozen model, or else bytes.
         sequence_length: The default is the model's `max_length`.
         fields: With `encoding`, `sheet` and `quotes`, how to read files.
     """
 
     def __init__(
         self,
-        model: AnyModel,
+        model: BaseModel,
         model_dir: Path,
         mesh: str | None = None,
         layout: str = DEFAULT_LAYOUT,
         *,
+        objective: Objective | None = None,
         batch_size: int = 16,
         sequence_length: int | None = None,
         target_length: int | None = None,
@@ -85,10 +89,15 @@ class Trainer(OnDevices):
         seed: int = 0,
         runner: str | None = None,
     ) -> None:
-        check_part("model", model, "loss")
+        check_part("model", model, BaseModel)
         check_part("update", update, "optimizer")
-        self._model, self._folder = model, files.absolute(os.fspath(model_dir))
-        self._update, self._retention = update, retention
+        if objective is not None:
+            check_part("objective", objective, Objective)
+        self._model = model
+        self._folder = files.absolute(os.fspath(model_dir))
+        self._objective = load_objective(objective)
+        self._update = update
+        self._retention = retention
         self._data = Data(
             batch_size=batch_size,
             sequence_length=sequence_length or getattr(model, "max_length", 1),
@@ -100,23 +109,39 @@ class Trainer(OnDevices):
             sheet=sheet,
             quotes=quotes,
         )
-        # What evaluation, prediction and decoding take at once.
-        self._microbatch = self._data.in_microbatches(update.microbatches)
         self._vocabulary = self._choose_vocabulary(vocab)
-        self._restored: set[tuple[int, str]] = set()
-        self._jobs: dict[object, Any] = {}
+        self._saved_settings = SavedSettings(
+            model, [update, retention], objective=objective, seed=seed, layout=layout
+        )
         super().__init__(mesh, layout, seed, runner)
 
+    @functools.cached_property
+    def _run(self) -> LoadedRun:
+        """The model on the devices, with the weights of the run's last checkpoint."""
+        return LoadedRun(
+            self._runner,
+            self._model,
+            self._vocabulary,
+            self._data,
+            microbatches=self._update.microbatches,
+            seed=self._seed,
+            objective=self._objective,
+            find_checkpoints=functools.partial(agreed_candidates, self._runner, self._folder),
+        )
+
     def close(self) -> None:
-        self._jobs.clear()
-        self._restored.clear()
+        """Frees the devices' memory and the compiled steps."""
+        vars(self).pop("_run", None)
         super().close()
         release_garbage()
 
     def _choose_vocabulary(self, vocab: Path | None) -> Vocabulary:
+        """The vocabulary that `vocab` names, filled up to the model's size, or else the default."""
         size = getattr(self._model, "vocab_size", 0)
         if vocab is None and has_saved_vocabulary(self._folder):
             return saved_vocabulary(self._folder)
+        if vocab is None and self._objective.frozen_runs:
+            return self._objective.open_frozen_runs()[0].vocabulary
         name = os.fspath(vocab or "bytes")
         plain = IdVocabulary(size) if name == IdVocabulary.kind else named_vocabulary(name)
         if 0 < size < plain.size:
@@ -127,74 +152,64 @@ class Trainer(OnDevices):
         spare = max(size - plain.size, 0)
         return extended(plain, spare if self._data.corruption else 0, size)
 
-    def _rows(
-        self, data: Any, training: bool = False, form: Form | None = None, rules: int = RULES
-    ) -> Rows:
-        form, settings = form or self._model.form, self._data
-        listed = [data] if isinstance(data, str | os.PathLike) else data
-        if not (isinstance(listed, list) and all(isinstance(x, str | os.PathLike) for x in listed)):
-            return rows_in_memory(
-                data, settings, settings.arrangement(self._vocabulary, form, rules), training
-            )
-        if not listed:
-            raise UserError("The list of data files is empty.")
-        paths = list(map(os.fspath, listed))
-        if training:
-            return replace(settings, train=paths).training_rows(self._vocabulary, form, rules)[0]
-        return replace(settings, evaluation=paths).evaluation_rows(self._vocabulary, form, rules)
-
-    def _restore(self, variables: Mapping[str, Variable]) -> None:
-        choices = candidates(self._folder)
-        wanted = {(choices[0].step, name) for name in variables}
-        if not wanted <= self._restored:
-            restore_first(self._runner, choices, variables, self._vocabulary, view_for(self._model))
-            self._restored = wanted | {x for x in self._restored if x[0] == choices[0].step}
-
     def train(
-        self, data: Any, steps: int, eval_data: Any = None, **training: Any
+        self,
+        data: Any,
+        steps: int,
+        eval_data: Any = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        **training: Any,
     ) -> list[dict[str, Any]]:
         """Trains up to a total of `steps`, from the last checkpoint if there is one, and saves.
 
-        `training` are the settings of `Training`, such as `eval_every`. Returns the run's metrics.
+        Returns the run's metrics.
+
+        Args:
+            callbacks: Each is called as `callback(metrics, run)` for every line of metrics, with
+                a `LoadedRun` that has the weights of that step. If one returns True, training ends.
+            training: The settings of `Training`, such as `eval_every`.
         """
-        plan, self._restored = Training(steps, **training), set()
-        data, eval_data = map(_readable_again, (data, eval_data))
+        plan = Training(steps, **training)
+        if not isinstance(callbacks, list | tuple):
+            raise UserError(f"callbacks takes a list of functions, not {callbacks!r}.")
+        for callback in callbacks:
+            check_callable("Each of callbacks", callback, "metrics", "run")
+        data = _readable_again(data)
+        eval_data = _readable_again(eval_data)
 
-        def read(rules: int) -> tuple[Rows, Rows | None]:
-            rows = self._rows(data, training=True, rules=rules)
-            return rows, None if eval_data is None else self._rows(eval_data, rules=rules)
+        def read_rows(rules: int) -> tuple[Rows, Rows | None]:
+            how = self._vocabulary, self._model.example_format
+            rows = self._data.given_rows(data, *how, training=True, rules=rules)
+            if eval_data is None:
+                return rows, None
+            return rows, self._data.given_rows(eval_data, *how, rules=rules)
 
-        settings = self._data, self._update, plan, self._retention, self._seed
-        job = TrainingJob(self._model, self._vocabulary, *settings)
-        job.train(self._runner, self._folder, given=read)
+        job = TrainingJob(
+            model=self._model,
+            vocabulary=self._vocabulary,
+            data=self._data,
+            update=self._update,
+            plan=plan,
+            retention=self._retention,
+            seed=self._seed,
+            objective=self._objective,
+            callbacks=callbacks,
+        )
+        paths = {"train": _absolute_paths(data), "evaluation": _absolute_paths(eval_data)}
+        with_paths = replace(self._data, holdout=0, **paths)  # type: ignore[arg-type]
+        config = self._saved_settings.text(self._folder, [with_paths, plan])
+        self._run.forget_weights()
+        job.train(self._runner, self._folder, config, read_rows)
         return read_metrics(self._folder)
 
     def evaluate(self, data: Any) -> dict[str, Any]:
-        """What `mtf eval --no_decode` prints."""
-        rows = self._rows(data)
-        if "evaluate" not in self._jobs:
-            self._jobs["evaluate"] = evaluator_for(
-                self._runner, self._model, self._vocabulary, self._microbatch, rows
-            )
-        evaluator = self._jobs["evaluate"]
-        evaluator.rows = rows
-        self._restore(evaluator.step.variables)
-        return evaluator()
+        """The objective's metrics over some data, as `mtf eval --no_decode` prints them."""
+        return self._run.evaluate(data)
 
     def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:
         """What the `predict` of a `Model` gives, for every example."""
-        if not isinstance(self._model, Model):
-            raise UserError("`predict` is for a Model of arrays. For text, call `sample`.")
-        if "predict" not in self._jobs:
-            self._jobs["predict"] = ArrayPredictor(
-                self._runner, self._model, self._microbatch.batch_size
-            )
-        predictor = self._jobs["predict"]
-        rows = self._rows(data, form=replace(self._model.form, features=predictor.features))
-        self._restore(predictor.step.variables)
-        parts = list(predictor(rows))
-        found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return found[LONE_PREDICTION] if predictor.is_lone else found
+        return self._run.predict(data)
 
     def sample(
         self,
@@ -210,25 +225,17 @@ class Trainer(OnDevices):
         length_penalty: float = LENGTH_PENALTY,
     ) -> Any:
         """The output for a prompt, or for each of several. Rows of ids give rows of ids."""
-        model, vocabulary = text_model(self._model, "sample; call `predict`"), self._vocabulary
-        strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
-        generation = Generation(max_new_tokens, strategy, truncate)
-        if generation not in self._jobs:
-            size = self._microbatch.batch_size, self._microbatch.batch_tokens
-            self._jobs[generation] = Sampler(self._runner, model, vocabulary, generation, *size)
-        sampler, listed = (
-            self._jobs[generation],
-            [prompts] if isinstance(prompts, str) else [*prompts],
+        return self._run.sample(
+            prompts,
+            max_new_tokens,
+            seed=seed,
+            truncate=truncate,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
         )
-        texts = [as_text(x, vocabulary, f"Prompt {n}") for n, x in enumerate(listed, 1)]
-        self._restore(sampler.variables)
-        outputs = [
-            output if isinstance(prompt, str | bytes) else vocabulary.encode(output)
-            for prompt, output in zip(
-                listed, sampler(texts, self._seed if seed is None else seed), strict=True
-            )
-        ]
-        return outputs[0] if isinstance(prompts, str) else outputs
 
     def sample_images(
         self,
@@ -241,19 +248,13 @@ class Trainer(OnDevices):
         top_p: float = 1.0,
     ) -> np.ndarray:
         """[count, rows, columns, colors] from an `ImageTransformer`, of the `labels` in turn."""
-        if not isinstance(self._model, ImageTransformer):
-            raise UserError("`sample_images` is for an ImageTransformer.")
         check_count("count", count, most=MAX_IMAGES)
-        classes = class_numbers(self._model, labels, count)
-        strategy = choose_strategy(temperature, top_k, top_p)
-        key = strategy, min(self._microbatch.batch_size, count)
-        if key not in self._jobs:
-            self._jobs[key] = ImageSampler(self._runner, self._model, *key)
-        self._restore(self._jobs[key].step.variables)
-        return np.stack(list(self._jobs[key](classes, self._seed if seed is None else seed)))
+        sampler = self._run.image_sampler(choose_strategy(temperature, top_k, top_p), count)
+        classes = class_numbers(self._model.example_format.class_names, labels, count)
+        return np.stack(list(sampler(classes, self._seed if seed is None else seed)))
 
     def variables(self) -> dict[str, np.ndarray]:
-        """A whole copy of each in the last checkpoint, without the optimizer's."""
+        """A whole copy of each variable in the last checkpoint, without the optimizer's."""
         checkpoint = candidates(self._folder)[0]
         state = set(checkpoint.roles.optimizer)
         return {x: checkpoint.read(x) for x in checkpoint.shapes if x not in state}

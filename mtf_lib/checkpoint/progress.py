@@ -1,7 +1,7 @@
 """What a checkpoint records beside the variables."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Progress:
         final: The run ended here, at its total or by stopping early.
         stale_evaluations: Evaluations on `eval_data` since the one at `best_step`.
         reading_rules: The version of the rules by which its data is read.
+        frozen_steps: The step of the checkpoint of each frozen model that its objective reads.
     """
 
     vocabulary: str
@@ -29,6 +30,7 @@ class Progress:
     best_loss: float | None = None
     stale_evaluations: int = 0
     reading_rules: int = 2
+    frozen_steps: dict = field(default_factory=dict)
 
     def evaluated(self, eval_data: str, loss: float) -> "Progress":
         """Losses on other data cannot be compared, so new data starts a new contest."""

@@ -15,7 +15,9 @@ _USUAL_COUNT = 8
 
 
 def run(options: Namespace) -> None:
-    model_dir, output = files.absolute(options.model_dir), files.absolute(options.output)
+    """Writes a new run whose weights are the mean of several checkpoints'."""
+    model_dir = files.absolute(options.model_dir)
+    output = files.absolute(options.output)
     if options.checkpoints and options.last is not None:
         raise UserError("Give --last or --checkpoints, not both.")
     if options.checkpoints:

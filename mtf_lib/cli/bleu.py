@@ -38,7 +38,10 @@ def _of_a_run(options: Namespace) -> None:
         started_runner(options, config) as runner,
         closing(MetricsLog(folder, math.inf)) as results,
     ):
-        size = config.microbatch.batch_size, config.microbatch.batch_tokens
+        size = (
+            config.data.in_microbatches(config.update.microbatches).batch_size,
+            config.data.in_microbatches(config.update.microbatches).batch_tokens,
+        )
         sampler = Sampler(runner, model, vocabulary, generation, *size)
 
         def translate(checkpoint: Checkpoint, path: str) -> None:

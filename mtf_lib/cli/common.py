@@ -10,13 +10,16 @@ from typing import Any
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
+from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh, Placement
+from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.reading_rules import rules_for
-from mtf_lib.models.form import Form
+from mtf_lib.jobs.restoring import agreed_candidates
 from mtf_lib.runners.base import Runner
 from mtf_lib.runners.choice import started
 from mtf_lib.system import files
@@ -27,6 +30,7 @@ from mtf_lib.system.progress import log
 def configure(
     options: Namespace, flags: Mapping[str, Any], base: str | None, new_job: bool = False
 ) -> Configuration:
+    """A command's settings: those of the run `base`, its gin options, and the bindings `flags`."""
     shared = {"Run.mesh": options.mesh, "Run.layout": options.layout, "Run.seed": options.seed}
     shared["Data.vocab"] = options.vocab
     return Configuration(
@@ -40,6 +44,7 @@ def configure(
 
 
 def field_names(options: Namespace) -> list[str] | None:
+    """The names that `--fields` lists. None if it is not given."""
     if options.fields is None:
         return None
     return [name.strip() for name in options.fields.split(",") if name.strip()]
@@ -53,7 +58,10 @@ def pair_flags(options: Namespace) -> dict[str, Any]:
 
 
 def data_for(options: Namespace, data: Data, patterns: Sequence[str] | None) -> Data:
-    """`data`, to read `patterns` with. A run's encoding, sheet and quotes are its own files'."""
+    """The settings to read the files `patterns` with.
+
+    A run's saved encoding, sheet and quotes describe its own files, and apply to no others.
+    """
     own = map(absolute_pattern, data.listed("train") + data.listed("evaluation"))
     if not patterns or set(map(absolute_pattern, patterns)) <= set(own):
         return data
@@ -62,16 +70,19 @@ def data_for(options: Namespace, data: Data, patterns: Sequence[str] | None) -> 
     return dataclasses.replace(data, **{name: getattr(options, name) for name in names})
 
 
-def evaluation_rows(options: Namespace, data: Data, vocabulary: Vocabulary, form: Form) -> Rows:
-    """Those of `--data`, or else those that the run was evaluated on, read as they were then."""
+def evaluation_rows(
+    options: Namespace, data: Data, vocabulary: Vocabulary, examples: Examples
+) -> Rows:
+    """The rows of `--data`, or else those that the run was evaluated on, read as then."""
     if options.data:
         data = dataclasses.replace(data_for(options, data, options.data), evaluation=options.data)
-        return data.evaluation_rows(vocabulary, form)
-    read = functools.partial(data.evaluation_rows, vocabulary, form)
+        return data.evaluation_rows(vocabulary, examples)
+    read = functools.partial(data.evaluation_rows, vocabulary, examples)
     return read(rules_for(files.absolute(options.model_dir), lambda rules: (None, read(rules))))
 
 
 def trained_run(options: Namespace) -> str:
+    """The whole path of `--model_dir`, once it is known to have the checkpoint asked for."""
     model_dir = files.absolute(options.model_dir)
     candidates(model_dir, options.checkpoint)
     return model_dir
@@ -83,6 +94,7 @@ def started_runner(
     config: Configuration,
     place: Callable[[DeviceMesh], Placement] | None = None,
 ) -> Iterator[Runner]:
+    """Starts the devices that the flags describe. `place` chooses a layout for their mesh."""
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Cluster)}
     cluster = Cluster(**{name: value for name, value in given.items() if value is not None})
     with started(options.runner, config.mesh, place or config.placement, cluster) as runner:
@@ -91,7 +103,29 @@ def started_runner(
         yield runner
 
 
+@contextmanager
+def loaded_run(
+    options: Namespace, config: Configuration, data: Data | None = None
+) -> Iterator[LoadedRun]:
+    """The run of `--model_dir` on its devices. `data` takes the place of its own such settings."""
+    model_dir = files.absolute(options.model_dir)
+    vocabulary = config.vocabulary()
+    model = config.any_model(vocabulary)
+    with started_runner(options, config) as runner:
+        find = functools.partial(agreed_candidates, runner, model_dir, options.checkpoint)
+        yield LoadedRun(
+            runner,
+            model,
+            vocabulary,
+            data or config.data,
+            microbatches=config.update.microbatches,
+            seed=config.run.seed,
+            objective=load_objective(config.objective),
+            find_checkpoints=functools.cache(find),  # One command uses one checkpoint.
+        )
+
+
 def check_alone(options: Namespace, job: str) -> None:
-    """For work that uses no device, which every host would repeat."""
+    """Refuses several hosts for a `job` that uses no device, which each would only repeat."""
     if options.coordinator:
         raise UserError(f"{job} runs in one process, so it is not launched on several hosts.")

@@ -7,13 +7,12 @@ from contextlib import closing
 from typing import Any
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.cli.common import configure, evaluation_rows, pair_flags, started_runner, trained_run
+from mtf_lib.cli.common import configure, evaluation_rows, loaded_run, pair_flags, trained_run
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.evaluation.watching import new_checkpoints, wait_for_a_checkpoint
 from mtf_lib.jobs.metrics_log import MetricsLog, as_json
-from mtf_lib.jobs.restoring import agreed_candidates, restore_first, view_for
+from mtf_lib.jobs.restoring import agreed_candidates
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.system import files
 from mtf_lib.system.checks import check_number
@@ -25,7 +24,10 @@ Evaluate = Callable[[Sequence[Checkpoint]], dict[str, Any]]
 
 
 def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Evaluate) -> None:
-    """Keeps its results in a folder of its own, since the trainer writes to `model_dir`."""
+    """Evaluates each new checkpoint of a run as it appears.
+
+    The results go in the run's folder `name`, since the trainer writes to `model_dir` itself.
+    """
     folder = f"{model_dir}/{name}"
     files.make_folder(folder)
     with closing(MetricsLog(folder, math.inf)) as results:
@@ -44,6 +46,7 @@ def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Ev
 
 
 def run(options: Namespace) -> None:
+    """Prints a line of metrics for one checkpoint, or with `--watch` for each."""
     strategy = choose_strategy(beam_size=options.beam_size, length_penalty=options.length_penalty)
     generation = None if options.no_decode else Generation(options.max_new_tokens, strategy)
     if options.watch:
@@ -53,16 +56,13 @@ def run(options: Namespace) -> None:
         wait_for_a_checkpoint(files.absolute(options.model_dir), options.watch_timeout)
     model_dir = trained_run(options)
     config = configure(options, pair_flags(options), model_dir)
-    with started_runner(options, config) as runner:
-        vocabulary = config.vocabulary()
-        model = config.any_model(vocabulary)
-        rows = evaluation_rows(options, config.data, vocabulary, model.form)
-        evaluator = evaluator_for(runner, model, vocabulary, config.microbatch, rows, generation)
+    with loaded_run(options, config) as loaded:
+        runner = loaded.runner
+        rows = evaluation_rows(options, config.data, loaded.vocabulary, loaded.model.example_format)
+        evaluator = loaded.evaluator(rows, generation)
 
         def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
-            checkpoint, _ = restore_first(
-                runner, choices, evaluator.step.variables, vocabulary, view_for(model)
-            )
+            checkpoint = loaded.restore(evaluator.step.variables, choices)
             result = evaluator() | {"step": checkpoint.step}
             if runner.hosts.leads:
                 print(as_json(result), flush=True)

@@ -27,10 +27,12 @@ _SAVED_MODEL_FLAGS = {
 
 
 def run(options: Namespace) -> None:
+    """Writes a checkpoint in the format of another program."""
     for name, default in _SAVED_MODEL_FLAGS.items():
         if options.format == "huggingface" and getattr(options, name) != default:
             raise UserError(f"--{name} is for --format saved_model.")
-    model_dir, output = files.absolute(options.model_dir), files.absolute(options.output)
+    model_dir = files.absolute(options.model_dir)
+    output = files.absolute(options.output)
     checkpoint = candidates(model_dir, options.checkpoint)[0]
     if files.list_folder(output):
         raise UserError(f"{output} already holds files. Choose a new or empty --output.")

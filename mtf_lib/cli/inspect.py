@@ -8,19 +8,19 @@ from typing import Any
 from tabulate import tabulate
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates, checkpoints
-from mtf_lib.cli.common import check_alone, configure, started_runner, trained_run
+from mtf_lib.cli.common import check_alone, configure, loaded_run, trained_run
 from mtf_lib.cli.inspect_data import show_data
 from mtf_lib.cli.results import check_page, write_file
+from mtf_lib.config.describing import FROM_PYTHON
+from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import Placement
+from mtf_lib.core.variable import Variable
 from mtf_lib.core.variables import matching
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.restoring import agreed_candidates, restore_first
 from mtf_lib.jobs.sampling.requests import Generation
-from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import model_variables
 from mtf_lib.jobs.training.config_file import read_config
-from mtf_lib.models.form import Kind
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
@@ -32,34 +32,50 @@ FORMAT_VERSION = 1
 
 
 def _attention(options: Namespace, model_dir: str) -> None:
+    """Writes the attention maps of `--prompt`. A model of pairs first gives its own target."""
     for name in "prompt", "target":
         text_files.check_text(f"--{name}", getattr(options, name) or "", 1)
     config = configure(options, {}, model_dir)
-    vocabulary, target = config.vocabulary(), options.target
-    model = config.model(vocabulary)
-    with started_runner(options, config) as runner:
-        choices = agreed_candidates(runner, model_dir, options.checkpoint)
-        restore_first(runner, choices, model_variables(model, runner.placement), vocabulary)
-        if target is None and model.form.kind in (Kind.SEPARATE, Kind.PREFIXED):
-            sampler = Sampler(runner, model, vocabulary, Generation(None, Sampling(0), "error"), 1)
-            (target,) = sampler([options.prompt], 0)
-        maps = AttentionReader(runner, model, vocabulary, options.prompt, target or "")()
+    model = config.model(config.vocabulary())
+    examples = model.example_format
+    target = options.target
+    with loaded_run(options, config) as loaded:
+        runner = loaded.runner
+        loaded.load(model_variables(model, runner.placement))
+        if target is None and examples.targets_are_text and not examples.continues_prompt:
+            (target,) = loaded.sampler(Generation(None, Sampling(0), "error"))([options.prompt], 0)
+        maps = AttentionReader(runner, model, loaded.vocabulary, options.prompt, target or "")()
         if not runner.hosts.leads:
             return
     if options.html:
-        write_file(options.html, as_page(options.prompt + f" → {target}" * bool(target), maps))
+        title = f"{options.prompt} → {target}" if target else options.prompt
+        write_file(options.html, as_page(title, maps))
         log.info("The page is %s", options.html)
     if options.json:
         for found in maps:
             print(as_json(asdict(found) | {"weights": found.weights.tolist()}))
 
 
+def _described_variables(options: Namespace, model_dir: str, config: str) -> dict[str, Variable]:
+    """The variables of the model that a run's `config` describes. Empty if it cannot be made."""
+    if not config:
+        return {}
+    try:
+        settings = configure(options, {}, model_dir)
+        model = settings.any_model(settings.vocabulary())
+    except UserError as error:
+        if FROM_PYTHON not in config:
+            raise
+        log.warning("The names of dimensions are left out. %s", error)
+        return {}
+    return dict(model_variables(model, Placement(), load_objective(settings.objective)))
+
+
 def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
-    shapes, text = checkpoint.shapes, read_config(checkpoint.model_dir) or ""
-    known = dict[str, Any]()
-    if text:
-        config = configure(options, {}, checkpoint.model_dir)
-        known = dict(model_variables(config.any_model(config.vocabulary()), Placement()))
+    """A checkpoint's settings, and statistics of each of its variables, for JSON."""
+    shapes = checkpoint.shapes
+    text = read_config(checkpoint.model_dir) or ""
+    known = _described_variables(options, checkpoint.model_dir, text)
     state = set(checkpoint.roles.optimizer)
     weights = [name for name in known or shapes if name in shapes and name not in state]
     names = sorted(matching("--variables", options.variables, list(shapes))) or weights
@@ -81,6 +97,8 @@ def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _as_text(found: dict[str, Any]) -> str:
+    """What `_description` has given, with a table of the variables."""
+
     def shape(x: dict[str, Any]) -> str:
         names = [f"{name.lstrip('_')}=" for name in x["dimensions"] or []] or [""] * len(x["shape"])
         return ", ".join(f"{name}{size}" for name, size in zip(names, x["shape"], strict=False))
@@ -95,6 +113,7 @@ def _as_text(found: dict[str, Any]) -> str:
 
 
 def run(options: Namespace) -> None:
+    """Shows a run's settings and weights, its attention for a prompt, or examples of data."""
     if options.data is not None:
         if options.prompt is not None or options.html or options.variables:
             raise UserError("--data shows examples, so leave --prompt, --html and --variables out.")

@@ -5,35 +5,34 @@ from dataclasses import replace
 
 from mtf_lib.cli.common import configure, data_for, pair_flags, trained_run
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.models.form import Kind
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.progress import log
 from mtf_lib.tools.data_preview import LOSS_CLOSES, LOSS_OPENS, as_record, as_text
 
-_USUAL_EXAMPLES, MAX_EXAMPLES = 5, 10_000
+_DEFAULT_EXAMPLES = 5
+MAX_EXAMPLES = 10_000
 
 
 def show_data(options: Namespace) -> None:
-    count = _USUAL_EXAMPLES if options.examples is None else options.examples
+    """Prints the first examples of some data, as the model would be given them."""
+    count = _DEFAULT_EXAMPLES if options.examples is None else options.examples
     check_count("--examples", count, most=MAX_EXAMPLES)
     model_dir = trained_run(options) if options.model_dir else None
     # Without a run, a vocabulary may have to be trained on this data.
     flags = pair_flags(options) | ({} if model_dir else {"Data.train": options.data or None})
     config = configure(options, flags, model_dir)
     vocabulary = config.vocabulary()
-    form = config.model(vocabulary).form
+    example_format = config.model(vocabulary).example_format
     data = data_for(options, config.data, options.data)
     if options.data:
         data = replace(data, train=options.data, tasks=())
 
-    examples = list(data.first_examples(vocabulary, form, count))
+    examples = list(data.first_examples(vocabulary, example_format, count))
     if not options.json:
         log.info("The loss counts what stands between %s and %s", LOSS_OPENS, LOSS_CLOSES)
-    if form.kind is Kind.DENOISED:
-        log.info("A Denoiser reads these tokens with noise, which it draws anew in each step")
+    if example_format.preview_note:
+        log.info(example_format.preview_note)
     for number, (task, example) in enumerate(examples, 1):
-        record = as_record(example, form, vocabulary) | ({"task": task} if task else {})
+        record = as_record(example, example_format, vocabulary) | ({"task": task} if task else {})
         title = f"Example {number}" + (f", of {task}" if task else "")
-        print(
-            as_json(record) if options.json else f"{title}\n{as_text(example, form, vocabulary)}\n"
-        )
+        print(as_json(record) if options.json else f"{title}\n{as_text(record)}\n")

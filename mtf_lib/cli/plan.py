@@ -6,9 +6,11 @@ from argparse import Namespace
 from mtf_lib.cli.common import configure
 from mtf_lib.cli.results import check_page, write_file
 from mtf_lib.cluster.hardware import GIB, Hardware
+from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh
 from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.planning import advice, machines
+from mtf_lib.planning.estimate import Estimate
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.page import as_page
 from mtf_lib.planning.plan import make_plan
@@ -21,6 +23,7 @@ from mtf_lib.system.progress import log
 
 
 def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:
+    """The machine to plan for: that of `--topology`, or else this one. It must suit `mesh`."""
     if options.topology is None:
         machines.prepare(mesh, "xla" if options.compile else options.runner)
         hardware = machines.at_hand(mesh.size if mesh else None, options.runner)
@@ -28,7 +31,7 @@ def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:
         hardware = Hardware.named(options.topology)
     if mesh and mesh.size != hardware.devices:
         whose = "Mesh" if options.mesh else "The gin files' mesh"
-        cores = ", since its name counts two cores to a chip" * (hardware.chip.cores > 1)
+        cores = ", since its name counts two cores to a chip" if hardware.chip.cores > 1 else ""
         raise UserError(
             f"{whose} '{mesh}' has {mesh.size} devices, but {hardware.name} has "
             f"{hardware.devices}{cores}. Give a --mesh of that size, or only --layout auto."
@@ -40,6 +43,7 @@ def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:
 
 
 def _compiles(options: Namespace, hardware: Hardware) -> bool:
+    """Whether to compile the step for exact memory. For a topology, that is done if it can be."""
     if options.compile is not None or options.topology is None:
         return bool(options.compile)
     if cause := machines.missing_compiler(hardware):
@@ -48,6 +52,7 @@ def _compiles(options: Namespace, hardware: Hardware) -> bool:
 
 
 def run(options: Namespace) -> None:
+    """Prints what a job would need of memory and time, without running it."""
     check_page(options.html)
     base = options.model_dir and files.absolute(options.model_dir)
     base = base if base and files.exists(f"{base}/{CONFIG_FILE}") else None
@@ -56,11 +61,13 @@ def run(options: Namespace) -> None:
             raise UserError(f"{options.model_dir} holds no run. Name a model with --gin_file.")
         log.info("%s holds no run yet, so this is the plan of a new one", options.model_dir)
     config = configure(options, {}, base)
-    teacher = config.teacher()
-    job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, teacher)
+    objective = load_objective(config.objective)
+    objective.open_frozen_runs()
+    job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
     from_a_file = options.topology and not options.mesh  # Its mesh may be for another topology.
     mesh = None if config.chooses_layout and from_a_file else config.mesh
-    hardware, runners_up = _hardware(options, mesh), []
+    hardware = _hardware(options, mesh)
+    runners_up: list[Estimate] = []
     if config.chooses_layout:
         best, *runners_up = best_layouts(job, hardware)
         placement = best.placement

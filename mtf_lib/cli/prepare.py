@@ -5,8 +5,9 @@ from argparse import Namespace
 from contextlib import suppress
 
 from mtf_lib.cli.common import field_names
+from mtf_lib.data.preparing import prepare
 from mtf_lib.data.settings import Data
-from mtf_lib.data.tokenizing import is_prepared, prepare
+from mtf_lib.data.tokenizing import is_prepared
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.system import files
 from mtf_lib.system.checks import check_count
@@ -14,6 +15,7 @@ from mtf_lib.system.stored import DamagedError
 
 
 def run(options: Namespace) -> None:
+    """Tokenizes `--data` into the folder `--output`, and prints what that holds."""
     check_count("--workers", options.workers, least=0, most=4096)
     data = Data(
         options.data,
@@ -23,7 +25,8 @@ def run(options: Namespace) -> None:
         sheet=options.sheet,
         quotes=options.quotes,
     )
-    folder, source = files.absolute(options.output), data.source()
+    folder = files.absolute(options.output)
+    source = data.source()
     # A vocabulary that an earlier attempt trained is not trained again.
     earlier = None
     with suppress(DamagedError):  # That attempt may have ended before it had saved one.

@@ -7,14 +7,14 @@ from mtf_lib.cli.common import (
     check_alone,
     configure,
     evaluation_rows,
+    loaded_run,
     pair_flags,
-    started_runner,
     trained_run,
 )
+from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import Placement
-from mtf_lib.jobs.evaluation.evaluator import evaluator_for
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.restoring import agreed_candidates, fitting_source, restore_first
+from mtf_lib.jobs.restoring import agreed_candidates, fitting_source
 from mtf_lib.jobs.steps import model_variables
 from mtf_lib.jobs.training.ownership import check_unused
 from mtf_lib.system import files
@@ -28,10 +28,9 @@ _SWEEP = [tenths / 10 for tenths in range(10)]
 
 
 def run(options: Namespace) -> None:
-    sparsities, output = (
-        options.sparsity or _SWEEP,
-        options.output and files.absolute(options.output),
-    )
+    """Evaluates a run at each sparsity, and with `--output` saves one pruned copy of it."""
+    sparsities = options.sparsity or _SWEEP
+    output = options.output and files.absolute(options.output)
     for sparsity in sparsities:
         check_number("--sparsity", sparsity, below=1)
     if output:
@@ -42,7 +41,7 @@ def run(options: Namespace) -> None:
     config = configure(options, pair_flags(options), model_dir)
     vocabulary = config.vocabulary()
     model = config.any_model(vocabulary)
-    variables = model_variables(model, Placement())
+    variables = model_variables(model, Placement(), load_objective(config.objective))
     weights = chosen_weights(variables, options.variables, options.keep)
     log.info("Pruning %s", summary(x.name for x in weights))
 
@@ -54,13 +53,14 @@ def run(options: Namespace) -> None:
         write_derived(checkpoint, output, pruned.slices())
         print(as_json({"sparsity": sparsities[0], **pruned.counts}))
         return
-    rows = evaluation_rows(options, config.data, vocabulary, model.form)
-    with started_runner(options, config) as runner:
-        evaluator = evaluator_for(runner, model, vocabulary, config.microbatch, rows)
+    rows = evaluation_rows(options, config.data, vocabulary, model.example_format)
+    with loaded_run(options, config) as loaded:
+        runner = loaded.runner
+        evaluator = loaded.evaluator(rows)
         checkpoint = agreed_candidates(runner, model_dir, options.checkpoint)[0]
         for sparsity in sparsities:
             pruned = Pruned(checkpoint, weights, sparsity, options.by)
-            restore_first(runner, [checkpoint], evaluator.step.variables, vocabulary, pruned.view)
+            loaded.restore(evaluator.step.variables, [checkpoint], pruned.view)
             result = {"sparsity": sparsity, **pruned.counts, **evaluator()}
             if runner.hosts.leads:
                 print(as_json(result), flush=True)

@@ -5,19 +5,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
-from mtf_lib.cli.common import configure, data_for, pair_flags, started_runner, trained_run
+from mtf_lib.cli.common import configure, data_for, loaded_run, pair_flags, trained_run
 from mtf_lib.cli.results import results_file
-from mtf_lib.cli.sample_arrays import predict, sample_images
+from mtf_lib.cli.sample_arrays import check_no_image_flags, predict, sample_images
+from mtf_lib.config.configuration import Configuration
 from mtf_lib.data.readers.formats import holds_records, prompts_in
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.restoring import agreed_candidates, restore_first
 from mtf_lib.jobs.sampling.requests import Generation, Request
-from mtf_lib.jobs.sampling.text import Sampler, SteadySampler
-from mtf_lib.models.array_model import Model
-from mtf_lib.models.form import Kind
-from mtf_lib.models.image_transformer import ImageTransformer
+from mtf_lib.jobs.sampling.text import InteractiveSampler
 from mtf_lib.system import files, text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -26,7 +23,10 @@ _TYPED_LENGTH = 128
 
 
 def _prompts(options: Namespace, reading: Reading) -> tuple[Iterable[str], int | None]:
-    """And how many there are. A file is checked before any work; a pipe can be read only once."""
+    """The prompts of `--prompt` or `--input`, and for a file how many there are.
+
+    A file is checked before any work. A pipe can be read only once, so it is not.
+    """
     if sum(map(bool, (options.prompt, options.input, options.interactive))) > 1:
         raise UserError("Give only one of --prompt, --input and --interactive.")
     if options.input is None:
@@ -42,24 +42,28 @@ def _prompts(options: Namespace, reading: Reading) -> tuple[Iterable[str], int |
     return prompts_in(path, reading, notes), sum(1 for _ in prompts_in(path, reading, notes))
 
 
-def _typed(sampler: SteadySampler, seed: int) -> Iterator[Request]:
+def _decode_typed(sampler: InteractiveSampler, seed: int) -> Iterator[Request]:
+    """Decodes each line that is typed, until the end of the input."""
     sampler.make_ready(_TYPED_LENGTH)
     log.info("Type a prompt and Enter. Ctrl-D ends")
-    turn = 0
+    prompts_so_far = 0
     for number in itertools.count(1):
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
         if line.strip():
             try:
                 text_files.check_text("The typed text", line, number)
-                yield from sampler.decode([line.rstrip("\r\n")], seed, first_number=turn)
+                prompt = line.rstrip("\r\n")
+                yield from sampler.decode([prompt], seed, first_number=prompts_so_far)
             except UserError as error:
                 log.error("Error: %s", error)
-            turn += 1
+            prompts_so_far += 1
 
 
 def _lines(options: Namespace, request: Request, continues: bool) -> list[str]:
+    """The lines of output for a finished request. If it `continues` its prompt, that is shown."""
     candidates = request.candidates()
     if options.json:
         record: dict[str, object] = {"input": request.text, "output": candidates[0].text}
@@ -69,12 +73,34 @@ def _lines(options: Namespace, request: Request, continues: bool) -> list[str]:
             record["n_best"] = [{"output": x.text, "score": x.score} for x in candidates]
         return [as_json(record)]
     if options.input is None:
-        return [request.text * continues + x.text for x in candidates]
+        prefix = request.text if continues else ""
+        return [prefix + x.text for x in candidates]
     texts = [x.text for x in candidates] + [""] * (options.n_best - len(candidates))
     return [x.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r") for x in texts]
 
 
+def _sample_text(options: Namespace, config: Configuration, generation: Generation) -> None:
+    """Writes a model's output for each prompt."""
+    check_no_image_flags(options)
+    data = data_for(options, config.data, options.input and [options.input])
+    prompts, total = _prompts(options, data.reading())
+    with loaded_run(options, config, data) as loaded:
+        if options.interactive:
+            requests = _decode_typed(loaded.interactive_sampler(generation, 1), loaded.seed)
+        else:
+            requests = loaded.sampler(generation).decode(prompts, loaded.seed, total)
+        continues = loaded.model.as_token_model("sample").example_format.continues_prompt
+        with results_file(options, loaded.runner) as write:
+            for request in requests:
+                for line in _lines(options, request, continues):
+                    write(line)
+
+
+_BY_MEDIUM = {"text": _sample_text, "images": sample_images, "arrays": predict}
+
+
 def run(options: Namespace) -> None:
+    """Gets outputs from a run: texts, images or arrays, as its model gives them."""
     names = "temperature", "top_k", "top_p", "beam_size", "length_penalty", "n_best"
     strategy = choose_strategy(**{name: getattr(options, name) for name in names})
     generation = Generation(options.max_new_tokens, strategy, options.truncate)
@@ -82,30 +108,5 @@ def run(options: Namespace) -> None:
         raise UserError("--interactive reads one keyboard, so it works on one host.")
     model_dir = trained_run(options)
     config = configure(options, pair_flags(options) | {"Data.truncate": None}, model_dir)
-    vocabulary, seed = config.vocabulary(), config.run.seed
-    model = config.any_model(vocabulary)
-    if isinstance(model, ImageTransformer):
-        return sample_images(options, config, model, generation)
-    if options.label or options.num_images is not None:
-        raise UserError("--label and --num_images are for an ImageTransformer.")
-    if isinstance(model, Model):
-        return predict(options, config, model, generation)
-    data = data_for(options, config.microbatch, options.input and [options.input])
-    prompts, total = _prompts(options, data.reading())
-    with started_runner(options, config) as runner:
-        generation = generation.for_model(model, config.data.truncate)
-        if options.interactive:
-            sampler: Sampler = (steady := SteadySampler(runner, model, vocabulary, generation, 1))
-            requests = _typed(steady, seed)
-        else:
-            sampler = Sampler(
-                runner, model, vocabulary, generation, data.batch_size, data.batch_tokens
-            )
-            requests = sampler.decode(prompts, seed, total)
-        choices = agreed_candidates(runner, model_dir, options.checkpoint)
-        restore_first(runner, choices, sampler.variables, vocabulary)
-
-        with results_file(options, runner) as write:
-            for request in requests:
-                for line in _lines(options, request, model.form.kind is Kind.CONTINUED):
-                    write(line)
+    medium = config.any_model(config.vocabulary()).example_format.medium
+    _BY_MEDIUM[medium](options, config, generation)

@@ -3,17 +3,17 @@
 import functools
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates, checkpoints
 from mtf_lib.cli.common import configure, pair_flags, started_runner
 from mtf_lib.cluster.hardware import in_words
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.config.image_classes import classes_for
+from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.data.images.rows import listed
-from mtf_lib.jobs.training.distillation import Teacher
+from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.training.setup import TrainingJob
-from mtf_lib.models.image_model import ImageModel
 from mtf_lib.planning import machines
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.job import Job
@@ -25,30 +25,28 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 
-def _take_classes(config: Configuration, teacher: Teacher | None) -> None:
-    """A new run of a model of images gets those of its teacher, or of its data."""
+def _take_classes(config: Configuration, objective: LoadedObjective) -> None:
+    """Gives a new run's classifier the classes of its teacher, or of its data, if it needs them."""
     model = config.any_model(config.sized_vocabulary())
-    if not (isinstance(model, ImageModel) and model.reads_labels):
-        return
-    if teacher and isinstance(teacher.model, ImageModel) and model.classes is None:
-        classes = teacher.model.classes
-    else:
-        classes = classes_for(model, config.data, config.inherits_classes)
+    before = model.example_format
+    teachers = [run.model.example_format for run in objective.open_frozen_runs()]
+    suggested = teachers[0].class_names if teachers else ()
+    classes = before.classes_for_a_new_run(config.data, config.inherits_classes, suggested)
     if classes is None:
         return
     config.set_classes(model, classes)
-    names = replace(model, classes=classes).class_names
+    names = config.any_model(config.sized_vocabulary()).example_format.class_names
     log.info("%d classes: %s", len(names), listed(names))
-    if config.inherits_classes and names != model.class_names:
+    if config.inherits_classes and names != before.class_names:
         renewed = [*as_list("Training.reinitialize", config.plan.reinitialize), "labels*"]
         config.plan = replace(config.plan, reinitialize=renewed)
 
 
 def _chosen_placement(
-    options: Namespace, config: Configuration, teacher: Teacher | None, mesh: DeviceMesh
+    options: Namespace, config: Configuration, objective: LoadedObjective, mesh: DeviceMesh
 ) -> Placement:
-    """Of `mesh`, only its size counts."""
-    job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, teacher)
+    """The mesh and layout that `--layout auto` finds, for as many devices as `mesh` has."""
+    job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
     hardware = machines.at_hand(mesh.size, options.runner, on_tpu=bool(options.tpu))
     best, *others = best_layouts(job, hardware)
     if best.bytes > hardware.chip.memory:
@@ -56,7 +54,8 @@ def _chosen_placement(
             f"No layout fits {hardware.name}: the best needs about {in_words(best.bytes)} of "
             f"{in_words(hardware.chip.memory)}. {suggestion(job, best, best.bytes, hardware)}"
         )
-    for title, x in zip(["Chose", *["Runner-up"] * len(others)], [best, *others], strict=True):
+    for x in best, *others:
+        title = "Chose" if x is best else "Runner-up"
         figures = f"about {duration(x.seconds)} a step and {in_words(x.bytes)}"
         log.info(
             "%s: --mesh %s --layout %s (%s)", title, x.placement.mesh, x.placement.layout, figures
@@ -65,7 +64,7 @@ def _chosen_placement(
 
 
 def _warn_of_inherited_encoding(options: Namespace, config: Configuration) -> None:
-    """Most codecs decode any bytes, so the wrong one for a new file would not show."""
+    """Warns if new files get the run's encoding. Most codecs decode any bytes without an error."""
     if config.data.encoding and not options.encoding and (options.data or options.eval_data):
         log.warning(
             "The data is read as %s, the run's encoding. If it has another, give --encoding.",
@@ -73,46 +72,69 @@ def _warn_of_inherited_encoding(options: Namespace, config: Configuration) -> No
         )
 
 
-def run(options: Namespace) -> None:
-    model_dir = files.absolute(options.model_dir)
-    init_from = files.absolute(options.init_from) if options.init_from else None
-    flags = {"Data.train": options.data, "Data.evaluation": options.eval_data}
-    flags |= {"Data.holdout": options.holdout, "Training.init_from": init_from}
-    flags |= {"Update.frozen": options.freeze, "Training.profile": options.profile}
-    flags |= pair_flags(options)
-    if options.teacher:
-        flags["Distillation.teacher"] = files.absolute(options.teacher)
+def _bindings(options: Namespace) -> dict[str, Any]:
+    """The gin bindings that the flags stand for. None is a flag that is not given."""
+    flags = {
+        "Data.train": options.data,
+        "Data.evaluation": options.eval_data,
+        "Data.holdout": options.holdout,
+        "Training.init_from": files.absolute(options.init_from) if options.init_from else None,
+        "Training.profile": options.profile,
+        "Update.frozen": options.freeze,
+        "Distillation.teacher": files.absolute(options.teacher) if options.teacher else None,
+    }
     if options.holdout and not options.eval_data:
         flags["Data.evaluation"] = []
     for name in "steps", "log_every", "eval_every", "save_every", "patience", "eval_decode":
         flags[f"Training.{name}"] = getattr(options, name)
+    return flags | pair_flags(options)
 
+
+def _resumed_settings(options: Namespace, model_dir: str) -> Configuration:
+    """The run's saved settings, with the command's over them."""
+    config = configure(options, _bindings(options), model_dir)
+    if config.is_from_python and not (config.data.train or config.data.tasks):
+        raise UserError(f"{model_dir} was trained from Python, on data in memory. Give --data.")
+    _warn_of_inherited_encoding(options, config)
+    return config
+
+
+def _new_settings(options: Namespace) -> Configuration:
+    """The command's settings, over the model and the optimizer of `--init_from`, if given."""
+    init_from = files.absolute(options.init_from) if options.init_from else None
+    if init_from:
+        candidates(init_from)
+    return configure(options, _bindings(options), init_from, new_job=bool(init_from))
+
+
+def run(options: Namespace) -> None:
+    """Trains a new run, or goes on with the one in `--model_dir`."""
+    model_dir = files.absolute(options.model_dir)
     # A launch that saved nothing leaves no settings behind for the next one to trip over.
-    if checkpoints(model_dir):
-        config = configure(options, flags, model_dir)
-        _warn_of_inherited_encoding(options, config)
-        teacher = config.teacher()
-    else:
-        if init_from:
-            candidates(init_from)
-        config = configure(options, flags, init_from, new_job=bool(init_from))
-        teacher = config.teacher()
-        _take_classes(config, teacher)
-    choose = functools.partial(_chosen_placement, options, config, teacher)
+    is_resumed = bool(checkpoints(model_dir))
+    config = _resumed_settings(options, model_dir) if is_resumed else _new_settings(options)
+    config.pin_teacher()
+    objective = load_objective(config.objective)
+    objective.open_frozen_runs()
+    if not is_resumed:
+        _take_classes(config, objective)
+
+    choose = functools.partial(_chosen_placement, options, config, objective)
     with started_runner(options, config, choose if config.chooses_layout else None) as runner:
         vocabulary = config.vocabulary()
-        model, text = config.any_model(vocabulary), config.text(runner.placement)
-        trainer = TrainingJob(
-            model,
-            vocabulary,
-            config.data,
-            config.update,
-            config.plan,
-            config.retention,
-            config.run.seed,
-            teacher,
-            config.recipe(),
+        model = config.any_model(vocabulary)
+        text = config.text(runner.placement)
+        job = TrainingJob(
+            model=model,
+            vocabulary=vocabulary,
+            data=config.data,
+            update=config.update,
+            plan=config.plan,
+            retention=config.retention,
+            seed=config.run.seed,
+            objective=objective,
+            recipe=config.recipe(),
         )
-        progress = trainer.train(runner, model_dir, text)
+        progress = job.train(runner, model_dir, text)
         skipped = f" ({progress.skipped_steps} skipped)" if progress.skipped_steps else ""
         log.info("Trained %d steps%s. The run is in %s", progress.step, skipped, model_dir)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,6 +11,8 @@ import gin
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.config import parsing
+from mtf_lib.config.describing import FROM_PYTHON
+from mtf_lib.config.frozen import run_and_checkpoint
 from mtf_lib.config.registry import CONFIGURABLES, Run
 from mtf_lib.core.layout import (
     AUTO,
@@ -26,34 +27,47 @@ from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
+from mtf_lib.interfaces.model import BaseModel, TokenModel
+from mtf_lib.interfaces.objective import Objective
 from mtf_lib.jobs.training.config_file import CONFIG_FILE, read_config, with_header
-from mtf_lib.jobs.training.distillation import Distillation, Teacher
-from mtf_lib.jobs.training.loop import Training
+from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.step import Update
-from mtf_lib.models.any_model import AnyModel, text_model
-from mtf_lib.models.array_model import Model
-from mtf_lib.models.image_model import ImageModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.objectives.distillation import Distillation
 from mtf_lib.system import files
 from mtf_lib.system.checks import as_list
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 DEFAULT_MODEL = "models/lm_char.gin"
+# The settings that say what to do with a model, and not what it computes.
 _OF_THE_JOB = re.compile(r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout)")
 
 
 def _bound(name: str) -> Any:
+    """The value that gin has for a setting or a macro, or None."""
     try:
         return gin.query_parameter(name)
     except ValueError:
         return None
 
 
-def _parse_saved(model_dir: str) -> None:
-    text = read_config(model_dir)
-    if text is None:
-        return
+def _parse_modules(modules: Sequence[str]) -> None:
+    """Empties gin, and imports users' modules in a way that is saved with the run."""
+    gin.clear_config()
+    for module in modules:
+        parsing.import_module(module)
+        parsing.parse_binding(f"import {module}")
+
+
+def _parse_files_and_bindings(gin_files: Sequence[str], bindings: Sequence[str]) -> None:
+    for name in gin_files:
+        parsing.parse_file(name)
+    for binding in bindings:
+        parsing.parse_binding(binding)
+
+
+def _parse_saved(text: str, model_dir: str) -> None:
+    """Gives gin the `text` of a run's saved settings, without its mesh."""
     parsing.parse_text(text, f"{model_dir}/{CONFIG_FILE}")
     gin.bind_parameter("Run.mesh", None)
     layout = _bound("Run.layout")
@@ -67,7 +81,7 @@ def _parse_saved(model_dir: str) -> None:
 
 
 def _forget_job() -> None:
-    """Keeps a saved run's model and optimizer, but not its data or its length."""
+    """Keeps a saved run's model and optimizer, but not its data, objective or length."""
     parsing.unbind(r"(\w+/)*Task\.\w+")
     for field in dataclasses.fields(Training):
         gin.bind_parameter(f"Training.{field.name}", field.default)
@@ -76,11 +90,11 @@ def _forget_job() -> None:
     for name in "encoding", "sheet", "quotes":
         gin.bind_parameter(f"Data.{name}", None)
     gin.bind_parameter("Update.frozen", Update.frozen)
-    parsing.unbind(r"Distillation\.\w+")
+    parsing.unbind(r"Distillation\.\w+|Run\.objective")
 
 
 def _make_paths_absolute() -> None:
-    """So that the saved configuration names the same data from any folder."""
+    """Rebinds the data's paths, so that the saved settings name the same files from any folder."""
     pattern = r"^((?:\w+/)*(?:Data|Task)\.(?:train|evaluation)) ="
     for name in re.findall(pattern, gin.config_str(), re.MULTILINE):
         with parsing.configuring():
@@ -89,19 +103,24 @@ def _make_paths_absolute() -> None:
 
 
 def _bound_classes(texts: Mapping[str, str]) -> dict[str, Any]:
+    """The present values of those bindings and macros in `texts` that give a model its classes."""
     names = (x for x in texts if x.rpartition(".")[2] == "classes" and texts[x] != "%classes")
     return {name: _bound(name) for name in (x if "." in x else f"%{x}" for x in names)}
 
 
 def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) -> None:
-    """Weights keep their shapes under many settings, such as `activation`, that change results."""
+    """Warns of `saved` settings that gin files have changed, unless the user has `named` them.
+
+    Weights keep their shapes under many settings, such as `activation`, that change results.
+    """
     now = parsing.bound_texts()
     changed = [name for name, x in saved.items() if now.get(name, x) != x]
     if "Encoder.classes" in changed:
         log.warning(
             "Encoder.classes was %s in %s, and each label's weights are found by its place. To "
             "start them afresh, give --init_from and Training.reinitialize=['labels*'].",
-            *(saved["Encoder.classes"], base),
+            saved["Encoder.classes"],
+            base,
         )
     if by_files := [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]:
         listed = (
@@ -110,8 +129,22 @@ def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str])
         log.warning("The gin files change these settings of %s: %s.", base, ", ".join(listed))
 
 
+def _report_default_model(base: str | None, gin_files: Sequence[str]) -> None:
+    """Says why the default model is used, where the user may have expected another."""
+    if base:
+        log.warning(
+            "%s has no %s, so its model is taken to be %s.", base, CONFIG_FILE, DEFAULT_MODEL
+        )
+    elif gin_files:
+        log.info("No gin file sets Run.model, so they are laid over %s", DEFAULT_MODEL)
+
+
 class Configuration:
-    """Replaces whatever gin had been told before.
+    """The settings of one command. Making one replaces whatever gin had been told before.
+
+    Attributes:
+        is_from_python: They start from those that a `Trainer` has saved.
+        inherits_classes: The model's classes are still those of `base`.
 
     Args:
         base: A model directory whose saved configuration comes first, without its mesh.
@@ -133,37 +166,29 @@ class Configuration:
         self._base = base
         given = {name: value for name, value in (flags or {}).items() if value is not None}
         parsing.search_current_folder()
+        saved_text = read_config(base) if base else None
+        self.is_from_python = saved_text is not None and FROM_PYTHON in saved_text
+        if self.is_from_python:
+            # A model that is named again is meant to stand by itself.
+            _parse_modules(modules)
+            _parse_files_and_bindings(gin_files, bindings)
+            if _bound("Run.model") is not None:
+                saved_text = None
+                self.is_from_python = False
         for default in [], [str(parsing.SHIPPED / DEFAULT_MODEL)]:
-            gin.clear_config()
-            for module in modules:
-                parsing.import_module(module)
-                parsing.parse_binding(f"import {module}")  # So that it is saved with the run.
-            if base:
-                _parse_saved(base)
-            for name in start[0]:
-                parsing.parse_file(name)
-            for binding in start[1]:
-                parsing.parse_binding(binding)
+            _parse_modules(modules)
+            if base and saved_text:
+                _parse_saved(saved_text, base)
+            _parse_files_and_bindings(*start)
             if new_job:
                 _forget_job()
             saved = parsing.bound_texts() if base else {}
             inherited = {name: _bound(name) for name in ("Run.layout", "Data.vocab")}
             classes = _bound_classes(saved)
-            for name in (*default, *gin_files):
-                parsing.parse_file(name)
-            for binding in bindings:
-                parsing.parse_binding(binding)
+            _parse_files_and_bindings([*default, *gin_files], bindings)
             if _bound("Run.model") is not None:
                 break
-            if base:
-                log.warning(
-                    "%s has no %s, so its model is taken to be %s.",
-                    base,
-                    CONFIG_FILE,
-                    DEFAULT_MODEL,
-                )
-            elif gin_files:
-                log.info("No gin file sets Run.model, so they are laid over %s", DEFAULT_MODEL)
+            _report_default_model(base, gin_files)
         for name, value in given.items():
             gin.bind_parameter(name, value)
         for name, value in classes.items():
@@ -181,31 +206,41 @@ class Configuration:
         self._instantiate()
 
     def _instantiate(self) -> None:
+        """Makes the objects of settings that every command needs, from gin's bindings."""
         with parsing.configuring():
             self.run: Run = CONFIGURABLES["Run"]()
             self.data: Data = CONFIGURABLES["Data"]()
             self.plan: Training = CONFIGURABLES["Training"]()
             self.update: Update = CONFIGURABLES["Update"]()
             self.retention: Retention = CONFIGURABLES["Retention"]()
-            self.distillation: Distillation = CONFIGURABLES["Distillation"]()
-        # What evaluation, scoring and decoding take at once.
-        self.microbatch = self.data.in_microbatches(self.update.microbatches)
+            distillation: Distillation = CONFIGURABLES["Distillation"]()
+        self.objective: Objective | None = self.run.objective
+        if distillation.teacher and self.objective not in (None, distillation):
+            raise UserError(
+                "--teacher is for the objective Distillation, but Run.objective is "
+                f"{type(self.objective).__name__}."
+            )
+        self._has_teacher = bool(distillation.teacher)
+        if self._has_teacher:
+            self.objective = distillation
         self.mesh = None if self.run.mesh is None else DeviceMesh.parse(self.run.mesh)
         self.chooses_layout = self.run.layout == AUTO
         self._layout = Layout() if self.chooses_layout else Layout.parse(self.run.layout)
 
     def recipe(self) -> str | None:
         """The bindings that a step may depend on. None if a user's module may have a say too."""
-        if re.search(r"(?m)^(import|from) ", gin.config_str()):
+        if re.search(r"(?m)^(import|from) |OwnPart", gin.config_str()):
             return None
         return repr(
             {k: x for k, x in parsing.bound_texts().items() if not _OF_THE_JOB.fullmatch(k)}
         )
 
     def placement(self, mesh: DeviceMesh) -> Placement:
+        """The layout on `mesh`. An inherited one that does not suit it yields to the default."""
         if self.chooses_layout:
             raise UserError("The layout 'auto' is for train and plan, which time a training step.")
-        layout, chosen = self._layout, "Run.layout" in self._chosen
+        layout = self._layout
+        chosen = "Run.layout" in self._chosen
         suits = (
             set(layout.axis_names) <= {*mesh.names, *STANDARD_AXES}
             and not Placement(mesh, layout).idle_axes
@@ -224,61 +259,66 @@ class Configuration:
             log.warning(message)
         return placement
 
+    @property
+    def _vocabulary_origin(self) -> str | None:
+        """The run whose vocabulary is the default: the saved one, or one that this learns from."""
+        if self._base:
+            return files.absolute(self._base)
+        if self.objective and self.objective.frozen_models:
+            folder, _ = run_and_checkpoint(self.objective, next(iter(self.objective.frozen_models)))
+            return folder
+        return None
+
     def vocabulary(self) -> Vocabulary:
-        """A saved run's own copy or its teacher's, unless another is asked for."""
-        origin = self._base or self.distillation.teacher
-        existing = saved_vocabulary(files.absolute(origin)) if origin else None
+        """The run's vocabulary: a saved run's own or its teacher's, unless another is asked for."""
+        origin = self._vocabulary_origin
+        existing = saved_vocabulary(origin) if origin else None
         if existing and "Data.vocab" not in self._chosen:
             return existing
         return self.data.vocabulary(existing)
 
     def sized_vocabulary(self) -> Vocabulary:
-        """The same, but where one would have to be trained, a stand-in of its size."""
-        is_saved = (self._base or self.distillation.teacher) and "Data.vocab" not in self._chosen
+        """The run's vocabulary, or where that would have to be trained, a stand-in of its size."""
+        is_saved = self._vocabulary_origin and "Data.vocab" not in self._chosen
         if is_saved or not str(self.data.vocab).isdecimal():
             return self.vocabulary()
         return IdVocabulary(int(str(self.data.vocab)) + self.data.extra_ids)
 
-    def any_model(self, vocabulary: Vocabulary) -> AnyModel:
+    def any_model(self, vocabulary: Vocabulary) -> BaseModel:
+        """Makes the model that `Run.model` names. One of text gets the vocabulary's size."""
         make: Any = self.run.model
-        of_arrays = inspect.isclass(make) and issubclass(make, Model)
-        name = f"{getattr(make, '__name__', '')}.vocab_size"
-        if not of_arrays and (size := _bound(name)) not in (None, vocabulary.size):
-            raise UserError(
-                f"{name} is {size}, but the vocabulary has {vocabulary.size} ids. Leave it "
-                "unbound: --vocab and Data.extra_ids decide it."
-            )
+        arguments = {}
+        if getattr(make, "takes_vocab_size", True):
+            name = f"{getattr(make, '__name__', '')}.vocab_size"
+            if (size := _bound(name)) not in (None, vocabulary.size):
+                raise UserError(
+                    f"{name} is {size}, but the vocabulary has {vocabulary.size} ids. Leave it "
+                    "unbound: --vocab and Data.extra_ids decide it."
+                )
+            arguments["vocab_size"] = vocabulary.size
         with parsing.configuring():
-            model = make() if of_arrays else make(vocab_size=vocabulary.size)
-        if not isinstance(model, AnyModel):
+            model = make(**arguments)
+        if not isinstance(model, BaseModel):
             raise UserError(
                 f"Run.model gives a {type(model).__name__}. A model of your own is a subclass of "
                 "mtf_lib.Model or mtf_lib.TextModel."
             )
         return model
 
-    def model(self, vocabulary: Vocabulary) -> Transformer:
-        return text_model(self.any_model(vocabulary), "do this, which is for models of text")
+    def model(self, vocabulary: Vocabulary) -> TokenModel:
+        """Makes the model, for a command that needs one of text."""
+        return self.any_model(vocabulary).as_token_model("do this, which is for models of text")
 
-    def teacher(self) -> Teacher | None:
-        """Its checkpoint is then bound by its step, so that a resumed run has the same one."""
-        if self.distillation.teacher is None:
-            return None
-        folder, own = files.absolute(self.distillation.teacher), gin.config_str()
-        checkpoint = candidates(folder, str(self.distillation.checkpoint))[0]
-        if not files.exists(f"{folder}/{CONFIG_FILE}"):
-            raise UserError(f"The teacher {folder} has no {CONFIG_FILE} to describe its model.")
-        config = Configuration(base=folder)
-        vocabulary = config.vocabulary()
-        model = config.any_model(vocabulary)
-        gin.clear_config()
-        gin.parse_config(own)
-        gin.bind_parameter("Distillation.teacher", folder)
-        gin.bind_parameter("Distillation.checkpoint", checkpoint.step)
-        self._instantiate()
-        return Teacher(model, vocabulary, checkpoint, self.distillation)
+    def pin_teacher(self) -> None:
+        """Binds a teacher by its whole path and its step, so that a resumed run has the same."""
+        if self.objective and self._has_teacher:
+            folder, which = run_and_checkpoint(self.objective, "teacher")
+            gin.bind_parameter("Distillation.teacher", folder)
+            gin.bind_parameter("Distillation.checkpoint", candidates(folder, which)[0].step)
+            self._instantiate()
 
-    def set_classes(self, model: ImageModel, classes: int | Sequence[str]) -> None:
+    def set_classes(self, model: BaseModel, classes: int | Sequence[str]) -> None:
+        """Binds a model's `classes`, through the macro if the gin files use that."""
         setting = f"{type(model).__name__}.classes"
         by_macro = parsing.bound_texts().get(setting) == "%classes"
         gin.parse_config(f"{'classes' if by_macro else setting} = {classes!r}")

@@ -15,7 +15,7 @@ def preset_names() -> list[str]:
 
 
 def describe(name: str, vocab_size: int) -> dict[str, Any]:
-    """Its model is built, with no weights allocated, so that they can be counted."""
+    """A preset's line of `mtf presets`. To count its weights, its model is built, but not run."""
     config = Configuration([str(SHIPPED / "presets" / f"{name}.gin")])
     model = config.any_model(IdVocabulary(vocab_size))
     with sketching():

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 import gin
 
 from mtf_lib import parts
 from mtf_lib.compat.gin import MODULE
+from mtf_lib.config.own_parts import own_part
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.data.settings import Data
 from mtf_lib.data.tasks import Task
-from mtf_lib.jobs.training.distillation import Distillation
-from mtf_lib.jobs.training.loop import Training
-from mtf_lib.models.any_model import AnyModel
-from mtf_lib.system.checks import check_count
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.objective import Objective
+from mtf_lib.jobs.training.plan import Training
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import CountOrZero, InstanceOf, KnownAs, Settings
 
 # A script may set these for any model, so one that a model does not use is no mistake.
 STANDARD_MACROS = frozenset(
@@ -43,25 +45,28 @@ STANDARD_MACROS = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Run(Settings):
     """The model, and where it runs.
 
     Attributes:
         model: Bind it without parentheses: `@LanguageModel`. One of text is given `vocab_size`.
+        objective: What to train it by. None is the model's own.
         mesh: None puts the devices at hand along the axis `batch`.
     """
 
-    model: Callable[..., AnyModel] | None = None
-    seed: int = 0
+    model: Callable[..., BaseModel] | None = None
+    objective: Annotated[Objective, InstanceOf(Objective)] | None = None
+    seed: Annotated[CountOrZero, KnownAs("seed")] = 0
     mesh: str | None = None
     layout: str = DEFAULT_LAYOUT
 
     def __post_init__(self) -> None:
-        check_count("seed", self.seed, least=0)
+        super().__post_init__()
         if not callable(self.model):
             raise UserError(f"Run.model must be like @LanguageModel, not {self.model!r}.")
 
 
-_CLASSES = (Run, Data, Task, Training, Distillation, *(getattr(parts, x) for x in parts.__all__))
+_CLASSES = (Run, Data, Task, Training, *(getattr(parts, x) for x in parts.__all__))
 with gin.unlock_config():  # The program that imports us may have finalized its own.
     CONFIGURABLES = {x.__name__: gin.external_configurable(x, module=MODULE) for x in _CLASSES}
+    gin.external_configurable(own_part, "OwnPart", module=MODULE)

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
-from mtf_lib.data.arrangement import Example
+from mtf_lib.data.features import REAL, Example, Feature, HostBatch
 from mtf_lib.data.readers.listing import paths_of
 from mtf_lib.data.reading import Notes
-from mtf_lib.data.rows import HostBatch, Rows
-from mtf_lib.models.form import REAL, Feature
+from mtf_lib.data.rows import Rows
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError, suggest
 
@@ -24,7 +23,7 @@ Features = Sequence[Feature]
 
 
 def as_dtype(value: Any, dtype: str, what: str) -> np.ndarray:
-    """Floats may be rounded. Any other conversion must keep every value."""
+    """`value` as an array of `dtype`. Floats may be rounded; other conversions must be exact."""
     try:
         array = np.asarray(value)
         with np.errstate(invalid="ignore"):
@@ -38,6 +37,7 @@ def as_dtype(value: Any, dtype: str, what: str) -> np.ndarray:
 
 
 def _check_names(given: Any, features: Features, name: str) -> None:
+    """Refuses data, called `name`, that is no dict with an entry for each of `features`."""
     if not isinstance(given, Mapping):
         wanted = [feature.name for feature in features]
         raise UserError(f"{name} must give a dict of {wanted}, not {type(given).__name__}.")
@@ -50,7 +50,7 @@ def _check_names(given: Any, features: Features, name: str) -> None:
 
 
 def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBatch:
-    """Arrays of one or more examples."""
+    """The arrays of some examples, in the types of `features`, once their shapes are checked."""
     _check_names(given, features, name)
     arrays = {x.name: as_dtype(given[x.name], x.dtype, f"'{x.name}' of {name}") for x in features}
     for x in features:
@@ -67,6 +67,7 @@ def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBat
 
 
 def _padded(arrays: HostBatch, batch_size: int) -> HostBatch:
+    """Examples filled up with zeros to a whole batch, with the mask of the real ones."""
     count = len(next(iter(arrays.values())))
     return {
         name: np.pad(x, [(0, batch_size - count)] + [(0, 0)] * (x.ndim - 1))
@@ -75,10 +76,12 @@ def _padded(arrays: HostBatch, batch_size: int) -> HostBatch:
 
 
 class ArrayRows(Rows):
-    """A row is one example. They are held in memory."""
+    """Examples of arrays that are held in memory, one to a row."""
 
     def __init__(self, given: Mapping[str, Any], features: Features, name: str) -> None:
-        self._arrays, self._features, self._name = _checked(given, features, name), features, name
+        self._arrays = _checked(given, features, name)
+        self._features = features
+        self._name = name
         if not len(self):
             raise UserError(f"{name} is empty: it holds no example.")
         digest = hashlib.sha256(repr(features).encode())
@@ -100,6 +103,7 @@ class ArrayRows(Rows):
         return batch
 
     def holding_out(self, share: float) -> tuple["ArrayRows", "ArrayRows"]:
+        """The rows to train on, and the last `share` of them to evaluate on."""
         cut = int(len(self) * (1 - share))
         if not 0 < cut < len(self):
             raise UserError(f"{self._name} has {len(self)} examples, too few to hold out {share}.")
@@ -112,6 +116,7 @@ class ArrayRows(Rows):
 
 @contextmanager
 def opened_npz(path: str) -> Iterator[Mapping[str, np.ndarray]]:
+    """The arrays of an `.npz` file. Failures to read them, inside, become messages."""
     try:
         content = io.BytesIO(files.read_bytes(path))
         if not zipfile.is_zipfile(content):
@@ -130,6 +135,7 @@ def opened_npz(path: str) -> Iterator[Mapping[str, np.ndarray]]:
 
 
 def npz_rows(patterns: Sequence[str], features: Features) -> ArrayRows:
+    """The examples of all the `.npz` files that `patterns` name, joined."""
     if not patterns:
         raise UserError("A model of arrays needs its data, as .npz files. Name some with --data.")
     parts = []
@@ -149,7 +155,10 @@ class DatasetRows(Rows):
         if dataset.element_spec[first.name].shape.rank == len(first.shape) + 1:
             dataset = dataset.unbatch()
         self._dataset = dataset.map(lambda x: {f.name: x[f.name] for f in features})
-        self._features, self._name, self._count = features, name, int(dataset.cardinality())
+        self._features = features
+        self._name = name
+        self._count = int(dataset.cardinality())
+        # The position and the batch size at which reading stopped, and the batches from there.
         self._stream: tuple[int, int, Iterator[HostBatch]] | None = None
         self.fingerprint = hashlib.sha256(repr((features, self._count)).encode()).hexdigest()[:32]
 
@@ -180,7 +189,7 @@ class DatasetRows(Rows):
     def shuffled(
         self, batch_size: int, places: Sequence[int], seed: int, position: int
     ) -> Iterator[HostBatch]:
-        """To reach a position it must read all before, so it goes on where it left off."""
+        """Endless batches. Reaching a position means reading up to it, so the place is kept."""
         if self._stream is None or self._stream[:2] != (position, batch_size):
             rest = self._dataset.repeat().skip(position)
             self._stream = position, batch_size, self._batches(rest, batch_size)

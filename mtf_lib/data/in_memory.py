@@ -9,26 +9,24 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
-from mtf_lib.data.arrangement import Arrangement
-from mtf_lib.data.arrays import ArrayRows, DatasetRows
 from mtf_lib.data.field_counts import counted_examples
 from mtf_lib.data.fields import named_among, usual_fields
-from mtf_lib.data.images.rows import ImageRows
-from mtf_lib.data.images.sources import of_arrays
 from mtf_lib.data.readers.sources import Source, example_bytes
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import RawExample, Record
-from mtf_lib.data.rows import Rows
-from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
-from mtf_lib.models.form import Kind
 from mtf_lib.system.errors import UserError
 
 _PAIR = ("inputs", "targets")
 
 
+def name_in_messages(training: bool) -> str:
+    """What a message calls data that has no file name."""
+    return "the training data" if training else "the data"
+
+
 def as_text(value: Any, vocabulary: Vocabulary, where: str) -> str:
-    """A string, or under an `IdVocabulary` a row of ids."""
+    """The text of a value that is a string, bytes, or under an `IdVocabulary` a row of ids."""
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -46,7 +44,7 @@ def as_text(value: Any, vocabulary: Vocabulary, where: str) -> str:
 
 
 def _columns(data: Any, name: str) -> Iterator[Mapping[str, Any]]:
-    """Runs of examples."""
+    """The data as dicts of columns, each of which holds some examples."""
     if isinstance(data, Mapping):
         yield data
         return
@@ -61,6 +59,7 @@ def _columns(data: Any, name: str) -> Iterator[Mapping[str, Any]]:
 
 
 def _listed(column: Any, what: str) -> list[Any]:
+    """A column as a list of its examples. Messages call it `what`."""
     if hasattr(column, "to_list"):  # A ragged tensor, or a table's column.
         return column.to_list()
     column = column.numpy() if tf.is_tensor(column) else column
@@ -69,11 +68,13 @@ def _listed(column: Any, what: str) -> list[Any]:
     return list(column)
 
 
-def _records(data: Any, arrangement: Arrangement, reading: Reading, name: str) -> Iterator[Record]:
+def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> Iterator[Record]:
+    """A record for each example, with its chosen fields as text."""
     numbers = itertools.count(1)
     for columns in _columns(data, name):
         if reading.fields:
-            fields, wanted = named_among(columns, reading.fields), str(reading.fields)
+            fields = named_among(columns, reading.fields)
+            wanted = str(reading.fields)
         else:
             fields = usual_fields(tuple(columns), reading.rules)
             wanted = "'text', or 'inputs' and 'targets'"
@@ -84,36 +85,21 @@ def _records(data: Any, arrangement: Arrangement, reading: Reading, name: str) -
         if len(set(map(len, lists))) > 1:
             raise UserError(f"The lists {names} of {name} differ in their numbers of examples.")
         for row in zip(*lists, strict=True):
-            where, values = f"Example {next(numbers)} of {name}", dict.fromkeys(columns)
+            where = f"Example {next(numbers)} of {name}"
+            values = dict.fromkeys(columns)
             for key, value in zip(names, row, strict=True):
                 if key == fields.target and isinstance(value, Integral):  # It is a label.
                     values[key] = str(value)
                 elif not (key == fields.detail and value is None):
-                    values[key] = as_text(value, arrangement.vocabulary, where)
+                    values[key] = as_text(value, vocabulary, where)
             yield Record(where, values, fields)
 
 
-def _source(data: Any, arrangement: Arrangement, reading: Reading, name: str) -> Source:
-    """It is read just once, since a data set may give another order each time."""
-    records = _records(data, arrangement, reading, name)
+def text_source(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> Source:
+    """The data's documents or pairs. It is read just once, since its order may change each time."""
+    records = _records(data, vocabulary, reading, name)
     examples: list[RawExample] = list(counted_examples(name, records, reading, Notes()))
     digest = hashlib.sha256()
     for example in examples:
         digest.update(example_bytes(example))
     return Source(name, digest.hexdigest(), lambda: examples)
-
-
-def rows_in_memory(data: Any, settings: Data, arrangement: Arrangement, training: bool) -> Rows:
-    name = "the training data" if training else "the data"
-    if not isinstance(data, Mapping | tf.data.Dataset):
-        raise UserError(
-            f"Data is a dict of arrays, a tf.data.Dataset, or paths, not {type(data).__name__}."
-        )
-    if arrangement.form.is_of_images and isinstance(data, Mapping):
-        sets = [of_arrays(data, name, "train" if training else "test")]
-        return ImageRows(sets, arrangement.form, name, settings.augmentation)
-    if arrangement.form.kind is Kind.ARRAYS:
-        make = ArrayRows if isinstance(data, Mapping) else DatasetRows
-        return make(data, arrangement.form.features, name)
-    source = _source(data, arrangement, settings.reading(arrangement.rules), name)
-    return settings.rows_of(source, arrangement, training)

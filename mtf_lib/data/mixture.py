@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 
-from mtf_lib.data.arrangement import Example
+from mtf_lib.data.features import Example
 from mtf_lib.data.rows import Rows
 
 
@@ -13,9 +13,10 @@ class Mixture(Rows):
     """Tasks take turns as evenly as their weights allow, and each goes through its own epochs."""
 
     def __init__(self, parts: Mapping[str, Rows], weights: Sequence[float] | None = None) -> None:
-        self._parts, self.is_remote = parts, any(x.is_remote for x in parts.values())
+        self._parts = parts
+        self.is_remote = any(x.is_remote for x in parts.values())
         exact = [Fraction(str(weight)) for weight in weights or map(len, parts.values())]
-        # Of the places that the tasks before it have left.
+        # Each task's share of the places that the tasks before it have left.
         self._shares = [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
         self.lengths = next(iter(parts.values())).lengths
         facts = [rows.fingerprint for rows in parts.values()], list(map(str, self._shares))
@@ -36,6 +37,7 @@ class Mixture(Rows):
         return rows.examples(row, draw)
 
     def in_stream(self, position: int, seed: int) -> Iterable[Example]:
+        """Finds the task whose turn it is at a position of the stream, and gives its next row."""
         for rows, share in zip(self._parts.values(), self._shares, strict=True):
             taken = math.floor(position * share)
             if math.floor((position + 1) * share) > taken:

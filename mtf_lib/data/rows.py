@@ -1,29 +1,50 @@
-"""Batches of packed rows."""
+"""Data as numbered rows, from which batches are made."""
 
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Example
 from mtf_lib.data.corpus import Corpus
+from mtf_lib.data.features import TEXT_FEATURES, Example, HostBatch
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.packing import Packing
-from mtf_lib.models.form import FEATURES
-
-HostBatch = dict[str, np.ndarray]
 
 _REMOTE_READERS = 64
 
 
+def packed_batch(
+    lengths: Mapping[str, int], batch_size: int, rows: Mapping[int, Iterable[Example]]
+) -> HostBatch:
+    """A batch of text whose row i has the examples `rows[i]`, end to end. The rest is zeros.
+
+    It adds the arrays that number each row's examples, and each example's tokens.
+    """
+    batch = {name: np.zeros((batch_size, size), np.int32) for name, size in lengths.items()}
+    for place, examples in rows.items():
+        filled = dict.fromkeys(batch, 0)
+        for number, example in enumerate(examples, 1):
+            arrays = dict(example)
+            for name, prefix in ("targets", ""), ("source", "source_"):
+                if name in example:
+                    arrays[f"{prefix}segment"] = np.full(len(example[name]), number)
+                    arrays[f"{prefix}position"] = np.arange(len(example[name]))
+            for name, values in arrays.items():
+                start = filled[name]
+                filled[name] += len(values)
+                batch[name][place, start : filled[name]] = values
+    return batch
+
+
 class Rows(ABC):
-    """Rows that can be read in any order.
+    """Rows that can be read in any order. A row of text may hold several examples.
 
     Attributes:
-        lengths: Those of the features.
+        lengths: The length of each array of a row of text.
         fingerprint: Differs if any row does.
         is_remote: Each read waits for a round trip, so a batch's rows are read at once.
     """
@@ -37,19 +58,24 @@ class Rows(ABC):
 
     @abstractmethod
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Example]:
-        """Those in a row. `draw` seeds whatever is random about them."""
+        """The examples in one row. The numbers in `draw` seed whatever is random about them."""
+
+    def in_order(self) -> Iterator[Example]:
+        """Every example, in the order of the data."""
+        return (example for row in range(len(self)) for example in self.examples(row))
 
     def in_stream(self, position: int, seed: int) -> Iterable[Example]:
-        """The row at a position of the endless training stream."""
-        return self.examples(shuffled(position, len(self), seed), (seed, position // len(self)))
+        """The examples of the row at a position of the endless, shuffled training stream."""
+        epoch = position // len(self)
+        return self.examples(shuffled(position, len(self), seed), (seed, epoch))
 
     def epochs(self, rows: int) -> float | None:
-        """How often that many rows go through them all, if that is known."""
+        """How many passes over the data that many rows are, if that is known."""
         return rows / len(self)
 
     @property
     def parts(self) -> Mapping[str, "Rows"]:
-        """What is evaluated apart, by name."""
+        """The tasks that are evaluated apart, by name. A lone one has the name ''."""
         return {"": self}
 
     @property
@@ -62,21 +88,7 @@ class Rows(ABC):
         if self.is_remote:
             with ThreadPoolExecutor(_REMOTE_READERS) as pool:
                 rows = dict(zip(rows, pool.map(list, rows.values()), strict=True))
-        batch = {
-            name: np.zeros((batch_size, size), np.int32) for name, size in self.lengths.items()
-        }
-        for place, examples in rows.items():
-            ends = dict.fromkeys(batch, 0)
-            for number, example in enumerate(examples, 1):
-                features = dict(example)
-                for name, prefix in ("targets", ""), ("source", "source_"):
-                    if name in example:
-                        features[f"{prefix}segment"] = np.full(len(example[name]), number)
-                        features[f"{prefix}position"] = np.arange(len(example[name]))
-                for name, values in features.items():
-                    begin, ends[name] = ends[name], ends[name] + len(values)
-                    batch[name][place, begin : ends[name]] = values
-        return batch
+        return packed_batch(self.lengths, batch_size, rows)
 
     def shuffled(
         self, batch_size: int, places: Sequence[int], seed: int, position: int
@@ -86,37 +98,48 @@ class Rows(ABC):
             yield self._batch(batch_size, {n: self.in_stream(first + n, seed) for n in places})
 
     def once(self, batch_size: int, places: Sequence[int]) -> Iterator[HostBatch]:
-        """Every row in order. The last batch is filled up with padding."""
+        """Batches of every row in order, the last filled with padding. Only `places` are read."""
         for first in range(0, len(self), batch_size):
             rows = {n: self.examples(first + n) for n in places if first + n < len(self)}
             yield self._batch(batch_size, rows)
-
-
-def _piece(corpus: Corpus, start: int, stop: int) -> Example:
-    targets = corpus.tokens(start, stop)
-    return {"inputs": np.append(corpus.vocabulary.start_id, targets[:-1]), "targets": targets}
-
-
-def document_pieces(corpus: Corpus, length: int) -> Iterator[Example]:
-    """The examples that `DocumentRows` packs, in the order of the corpus."""
-    first = 0
-    for end in corpus.each_document_end():
-        for start in range(first, end, length):
-            yield _piece(corpus, start, min(start + length, end))
-        first = end
 
 
 class DocumentRows(Rows):
     """The tokens of a corpus, or of a `span` of it, each a target in exactly one row."""
 
     def __init__(self, corpus: Corpus, length: int, span: range | None = None) -> None:
-        self._corpus, self.is_remote = corpus, corpus.is_remote
-        self._packing = Packing(corpus, length, span or range(corpus.size))
-        self.lengths, self.fingerprint = dict.fromkeys(FEATURES, length), self._packing.key
+        self._corpus = corpus
+        self._length = length
+        self._span = span or range(corpus.size)
+        self.is_remote = corpus.is_remote
+        self.lengths = dict.fromkeys(TEXT_FEATURES, length)
+
+    @cached_property
+    def _packing(self) -> Packing:
+        """Which pieces share a row. A look at the first few examples does not need to know."""
+        return Packing(self._corpus, self._length, self._span)
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return self._packing.key
 
     def __len__(self) -> int:
         return len(self._packing)
 
+    def _example(self, start: int, stop: int) -> Example:
+        """The example whose targets are these tokens of the corpus."""
+        targets = self._corpus.tokens(start, stop)
+        inputs = np.append(self._corpus.vocabulary.start_id, targets[:-1])
+        return {"inputs": inputs, "targets": targets}
+
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         for start, stop in self._packing.pieces(row):
-            yield _piece(self._corpus, start, stop)
+            yield self._example(start, stop)
+
+    def in_order(self) -> Iterator[Example]:
+        """Each document of the whole corpus in turn, in pieces of at most a row."""
+        first = 0
+        for end in self._corpus.each_document_end():
+            for start in range(first, end, self._length):
+                yield self._example(start, min(start + self._length, end))
+            first = end

@@ -1,15 +1,22 @@
 """Which data a run reads, and in what shape."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
-from mtf_lib.data.arrangement import Arrangement, Example
+from mtf_lib.compat.tensorflow import tf
+from mtf_lib.data.examples.base import Examples
+from mtf_lib.data.examples.text import TextExamples
+from mtf_lib.data.features import Example
 from mtf_lib.data.mixture import Mixture
 from mtf_lib.data.readers.sources import joined
 from mtf_lib.data.reading import RULES
+from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.tasks import DataFiles, Task, prepared_folder
+from mtf_lib.data.text_data import TextData
 from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
     SentencePieceVocabulary,
@@ -18,28 +25,38 @@ from mtf_lib.data.vocabulary.kinds import (
 )
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.data.vocabulary.training import train_vocabulary
-from mtf_lib.models.form import Form, Kind
 from mtf_lib.system import files
-from mtf_lib.system.checks import check_choice, check_count, check_part
+from mtf_lib.system.checks import check_count, check_part
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import KnownAs, OneOf, Whole
 
 MAX_SEQUENCE_LENGTH = 2**24
 MAX_BATCH_TOKENS = 2**30
 MAX_EXTRA_IDS = 2**16
 TRUNCATIONS = ("start", "end", "error")
-_LANGUAGE_MODEL = Form(Kind.CONTINUED)
+_Length = Annotated[int, Whole(most=MAX_SEQUENCE_LENGTH)]
 
 
 def named_vocabulary(name: str) -> Vocabulary:
-    """'bytes', or the path of a SentencePiece model."""
+    """The vocabulary that `name` stands for: 'bytes', or the path of a SentencePiece model."""
     if name.lower() == ByteVocabulary.kind:
         return ByteVocabulary()
     return SentencePieceVocabulary.read(files.absolute(name))
 
 
+def as_paths(given: Any) -> list[str] | None:
+    """The paths that a program has given as its data. None if that is something else."""
+    listed = [given] if isinstance(given, str | os.PathLike) else given
+    if not (isinstance(listed, list) and all(isinstance(x, str | os.PathLike) for x in listed)):
+        return None
+    if not listed:
+        raise UserError("The list of data files is empty.")
+    return list(map(os.fspath, listed))
+
+
 @dataclass(frozen=True)
 class Data(DataFiles):
-    """With no `train` and no `tasks`, the built-in text.
+    """A run's data, and the shape of its batches. With no `train` or `tasks`, the built-in text.
 
     Attributes:
         tasks: A mixture, in the place of `train`.
@@ -54,21 +71,16 @@ class Data(DataFiles):
 
     tasks: Sequence[Task] = ()
     vocab: str | int | None = None
-    extra_ids: int = 0
+    extra_ids: Annotated[int, Whole(0, MAX_EXTRA_IDS)] = 0
     batch_size: int = 16
-    sequence_length: int = 256
-    target_length: int | None = None
-    truncate: str = "end"
+    sequence_length: Annotated[_Length, KnownAs("sequence_length")] = 256
+    target_length: Annotated[_Length, KnownAs("target_length")] | None = None
+    truncate: Annotated[str, OneOf(*TRUNCATIONS), KnownAs("truncate")] = "end"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("Data.extra_ids", self.extra_ids, 0, MAX_EXTRA_IDS)
-        check_count("sequence_length", self.sequence_length, most=MAX_SEQUENCE_LENGTH)
-        target_length = self.sequence_length if self.target_length is None else self.target_length
-        check_count("target_length", target_length, most=MAX_SEQUENCE_LENGTH)
-        longest = max(self.sequence_length, target_length)
+        longest = max(self.sequence_length, self.target_length or 0)
         check_count("batch_size", self.batch_size, most=MAX_BATCH_TOKENS // longest)
-        check_choice("truncate", self.truncate, TRUNCATIONS)
         if self.tasks:
             self._check_tasks()
 
@@ -87,6 +99,7 @@ class Data(DataFiles):
 
     @property
     def _tasks(self) -> list[Task]:
+        """The tasks, each with these settings where it has none of its own."""
         return [
             replace(
                 task,
@@ -104,7 +117,7 @@ class Data(DataFiles):
         ]
 
     def in_microbatches(self, count: int) -> "Data":
-        """With the rows of one microbatch as its batch. Work outside training takes no more."""
+        """A copy whose batch is one of `count` microbatches, for work outside training."""
         return replace(self, batch_size=math.ceil(self.batch_size / count))
 
     @property
@@ -120,6 +133,7 @@ class Data(DataFiles):
         return extended(plain, self.extra_ids)
 
     def _plain_vocabulary(self, existing: Vocabulary | None) -> Vocabulary:
+        """The vocabulary without sentinels: a named one, that of prepared data, or a new one."""
         parts: Sequence[DataFiles] = self._tasks or [self]
         name = str(self.vocab)
         if self.vocab is not None and not name.isdecimal():
@@ -137,49 +151,71 @@ class Data(DataFiles):
             )
         return existing
 
-    def arrangement(self, vocabulary: Vocabulary, form: Form, rules: int = RULES) -> Arrangement:
-        return Arrangement(
-            form, vocabulary, self.sequence_length, self.target_length, self.truncate, rules
-        )
+    def row_format(self, vocabulary: Vocabulary, rules: int = RULES) -> RowFormat:
+        """What these settings say about rows of text."""
+        return RowFormat(vocabulary, self.sequence_length, self.target_length, self.truncate, rules)
 
     def training_rows(
-        self, vocabulary: Vocabulary, form: Form = _LANGUAGE_MODEL, rules: int = RULES
+        self, vocabulary: Vocabulary, examples: Examples, rules: int = RULES
     ) -> tuple[Rows, Rows | None]:
         """The rows to train on, and those to evaluate on, if any."""
-        arrangement = self.arrangement(vocabulary, form, rules)
+        row_format = self.row_format(vocabulary, rules)
         if not self.tasks:
-            return self.rows(arrangement)
-        if form.kind is Kind.ARRAYS:
-            raise UserError("Data.tasks mixes text. Give a model of arrays its files as --data.")
-        both = {task.name: task.rows(arrangement) for task in self._tasks}
-        weights = [task.weight for task in self.tasks if task.weight]
-        mixture = Mixture({name: rows for name, (rows, _) in both.items()}, weights)
+            return examples.training_rows(self, row_format)
+        examples.check_mixable()
+        training, held_out = {}, {}
+        for task in self._tasks:
+            training[task.name], rows = examples.training_rows(task, row_format)
+            if rows:
+                held_out[task.name] = rows
+        mixture = Mixture(training, [task.weight for task in self.tasks if task.weight])
         if self.evaluation:
-            return mixture, self.held_out_rows(arrangement)
-        held = {name: rows for name, (_, rows) in both.items() if rows}
-        return mixture, Mixture(held) if held else None
-
-    def first_examples(
-        self, vocabulary: Vocabulary, form: Form, count: int
-    ) -> Iterator[tuple[str, Example]]:
-        """The first few to train on, of each task, with that task's name if it has one."""
-        arrangement = self.arrangement(vocabulary, form)
-        parts: Sequence[DataFiles] = self._tasks or [self]
-        for inputs in parts:
-            for example in inputs.first_of(arrangement, count):
-                yield getattr(inputs, "name", ""), example
+            return mixture, examples.held_out_rows(self, row_format)
+        return mixture, Mixture(held_out) if held_out else None
 
     def evaluation_rows(
-        self, vocabulary: Vocabulary, form: Form = _LANGUAGE_MODEL, rules: int = RULES
+        self, vocabulary: Vocabulary, examples: Examples, rules: int = RULES
     ) -> Rows:
-        arrangement = self.arrangement(vocabulary, form, rules)
+        """The rows to evaluate on. It is an error if there are none."""
+        row_format = self.row_format(vocabulary, rules)
         if self.evaluation or not self.tasks:
-            found = self.held_out_rows(arrangement)
+            rows = examples.held_out_rows(self, row_format)
         else:
-            held = {
-                task.name: rows for task in self._tasks if (rows := task.held_out_rows(arrangement))
-            }
-            found = Mixture(held) if held else None
-        if found is None:
+            by_task = {task.name: examples.held_out_rows(task, row_format) for task in self._tasks}
+            held_out = {name: part for name, part in by_task.items() if part}
+            rows = Mixture(held_out) if held_out else None
+        if rows is None:
             raise UserError("This run has no evaluation data. Name some with --data.")
-        return found
+        return rows
+
+    def given_rows(
+        self,
+        given: Any,
+        vocabulary: Vocabulary,
+        examples: Examples,
+        training: bool = False,
+        rules: int = RULES,
+    ) -> Rows:
+        """The rows of data that a program hands over: a dict, a `tf.data.Dataset`, or paths."""
+        paths = as_paths(given)
+        if paths and training:
+            rows, _ = replace(self, train=paths).training_rows(vocabulary, examples, rules)
+            return rows
+        if paths:
+            return replace(self, evaluation=paths).evaluation_rows(vocabulary, examples, rules)
+        if not isinstance(given, Mapping | tf.data.Dataset):
+            raise UserError(
+                "Data is a dict of arrays, a tf.data.Dataset, or paths, not "
+                f"{type(given).__name__}."
+            )
+        return examples.rows_in_memory(given, self, self.row_format(vocabulary, rules), training)
+
+    def first_examples(
+        self, vocabulary: Vocabulary, examples: TextExamples, count: int
+    ) -> Iterator[tuple[str, Example]]:
+        """The first few examples to train on, of each task, with that task's name if it has one."""
+        row_format = self.row_format(vocabulary)
+        by_name: dict[str, DataFiles] = {task.name: task for task in self._tasks} or {"": self}
+        for name, task in by_name.items():
+            for example in TextData(task, examples, row_format).first_examples(count):
+                yield name, example

@@ -1,19 +1,20 @@
 """The text of one shard, and how it becomes tokens."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from mtf_lib.data import token_ids
-from mtf_lib.data.labels import Labels
 from mtf_lib.data.reading import RULES
 from mtf_lib.data.records import Document, Pair
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
-from mtf_lib.models.form import UNSCORED, Form, Kind
+
+if TYPE_CHECKING:
+    from mtf_lib.data.examples.text import TextExamples
 
 # Each text costs memory of its own, however short it is.
 _TEXT_OVERHEAD = 64
@@ -56,43 +57,53 @@ class ShardTokens:
     merged_seams: int
 
 
-# Ids, and whether they end a document.
-_Run = tuple[np.ndarray, bool]
+class TokenizedPairs(NamedTuple):
+    """The ids of some pairs, without ends of sequence.
+
+    Attributes:
+        merged_seams: How many pairs have a token that spans the end of their input.
+        targets_are_tokens: False if the targets are classes.
+    """
+
+    inputs: list[np.ndarray]
+    targets: list[np.ndarray]
+    merged_seams: int = 0
+    targets_are_tokens: bool = True
 
 
 @dataclass(frozen=True)
 class Tokenization:
-    """How a model of some `form` gets the ids of its examples.
-
-    A pair is two documents. For an encoder, the second is its classes, counted from UNSCORED.
-    """
+    """How text becomes the tokens of a corpus for some `examples`. A pair is two documents."""
 
     vocabulary: Vocabulary
-    form: Form
+    examples: "TextExamples"
     rules: int = RULES
 
     @property
     def identity(self) -> tuple[object, ...]:
         """What decides the tokens, beside the text and the vocabulary's fingerprint."""
-        vocabulary, form = self.vocabulary, self.form
+        vocabulary = self.vocabulary
         special = vocabulary.start_id, vocabulary.eos_id, vocabulary.adds_start
-        return self.rules, *special, form.kind.name, form.labels, form.label_each
+        return self.rules, *special, *self.examples.tokenization_identity
 
     def blocks(self, document: Document) -> Iterator[TextBlock]:
+        """A document in parts that can be tokenized one by one."""
         texts = filter(None, document)
         if self.rules > 1 and isinstance(self.vocabulary, TokenizerVocabulary):
             cut = token_ids.cut_between_words(texts)
         else:
             cut = (("", text) for text in texts)
-        current, is_first = next(cut, None), True
+        current = next(cut, None)
+        is_first = True
         while current:
             following = next(cut, None)
             before, text = current
             yield TextBlock(text, before, is_first, is_last=following is None)
-            current, is_first = following, False
+            current = following
+            is_first = False
 
     def _block_ids(self, block: TextBlock, ids: np.ndarray) -> np.ndarray:
-        """From the `ids` of a block with the text before it, to its own."""
+        """A block's own ids, from the `ids` of the block together with the text before it."""
         vocabulary = self.vocabulary
         if block.before:
             (before,) = vocabulary.encode_all([block.before])
@@ -104,58 +115,32 @@ class Tokenization:
             ids = token_ids.without_end(ids, vocabulary)
         return ids
 
-    def _of_blocks(self, blocks: Sequence[TextBlock], threads: int) -> list[_Run]:
-        encoded = self.vocabulary.encode_all([x.before + x.text for x in blocks], threads)
-        return [
-            (self._block_ids(x, ids), x.is_last) for x, ids in zip(blocks, encoded, strict=True)
-        ]
-
-    def _of_pairs(self, pairs: Sequence[Pair], threads: int) -> tuple[list[np.ndarray], int]:
-        """Each input and then its target, and how many pairs have a token across their seam."""
-        vocabulary, kind = self.vocabulary, self.form.kind
-        # Bytes and ids are the same joined and apart.
-        joins = self.rules > 1 and kind is Kind.CONTINUED and bool(vocabulary.model)
-        inputs = vocabulary.encode_all([pair.inputs for pair in pairs], threads)
-        texts = [pair.inputs + pair.targets if joins else pair.targets for pair in pairs]
-        documents, merged = [], 0
-        for given, wanted in zip(inputs, vocabulary.encode_all(texts, threads), strict=True):
-            if joins:
-                seam = token_ids.shared_length(given, wanted)
-                merged += seam < len(given)
-                given, wanted = wanted[:seam], wanted[seam:]
-            if self.rules > 1:
-                given = token_ids.input_ids(given, kind, vocabulary)
-                wanted = token_ids.without_end(wanted, vocabulary)
-            documents += [given, wanted]
-        return documents, merged
-
-    def _of_labelled(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
-        labels, documents = Labels(self.form, self.vocabulary), []
-        for ids, classes in map(labels.aligned, pairs):
-            documents += [ids, classes - UNSCORED]
-        return documents
-
     def encode(self, text: ShardText, threads: int) -> ShardTokens:
-        vocabulary, merged = self.vocabulary, 0
+        """The tokens of a shard, with an end of sequence after each document."""
+        vocabulary = self.vocabulary
+        end = np.array([vocabulary.eos_id], np.int32)
+        pieces = []
+        merged_seams = 0
         if isinstance(text.parts[0], TextBlock):
-            runs = self._of_blocks(text.parts, threads)
-            of_text = [ids for ids, _ in runs]
-        elif self.form.kind is Kind.LABELLED:
-            documents = self._of_labelled(text.parts)
-            runs, of_text = [(ids, True) for ids in documents], documents[0::2]
+            encoded = vocabulary.encode_all([x.before + x.text for x in text.parts], threads)
+            of_text = list(map(self._block_ids, text.parts, encoded))
+            for block, ids in zip(text.parts, of_text, strict=True):
+                pieces += [ids, end] if block.is_last else [ids]
         else:
-            of_text, merged = self._of_pairs(text.parts, threads)
-            runs = [(ids, True) for ids in of_text]
+            pairs = self.examples.tokenize_pairs(text.parts, vocabulary, self.rules, threads)
+            of_text = pairs.inputs + pairs.targets if pairs.targets_are_tokens else pairs.inputs
+            merged_seams = pairs.merged_seams
+            for inputs, targets in zip(pairs.inputs, pairs.targets, strict=True):
+                pieces += [inputs, end, targets, end]
         lost = token_ids.LostCharacters(vocabulary)
         for part in text.parts:
-            for piece in _texts(part):
-                lost.add(piece)
-        end = np.array([vocabulary.eos_id], np.int32)
-        arrays = [x for ids, closes in runs for x in ((ids, end) if closes else (ids,))]
+            for part_text in _texts(part):
+                lost.add(part_text)
+        piece_ends = np.cumsum([len(piece) for piece in pieces])
         return ShardTokens(
-            tokens=np.concatenate(arrays),
-            ends=np.cumsum(list(map(len, arrays)))[[x is end for x in arrays]],
+            tokens=np.concatenate(pieces),
+            ends=piece_ends[[piece is end for piece in pieces]],
             unknown_tokens=sum(int(np.count_nonzero(x == vocabulary.unknown_id)) for x in of_text),
             lost_characters=lost.counts,
-            merged_seams=merged,
+            merged_seams=merged_seams,
         )

@@ -3,35 +3,39 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Arrangement, Example
 from mtf_lib.data.corpus import Corpus
+from mtf_lib.data.features import Example
+from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
-from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Number, Positive, Settings
+
+if TYPE_CHECKING:
+    from mtf_lib.data.examples.text import TextExamples
 
 # A change to the examples that a corpus gives must raise this, since runs resume by row number.
 VERSION = 1
 
 
 def _split(total: int, parts: int, draws: np.random.RandomState) -> np.ndarray:
-    """Sizes of 1 or more that add up to `total`. All such are equally likely."""
+    """`parts` random sizes of 1 or more that add up to `total`. All such are equally likely."""
     cuts = np.sort(draws.permutation(total - 1)[: parts - 1]) + 1
     return np.diff(cuts, prepend=0, append=total)
 
 
 @dataclass(frozen=True)
-class SpanCorruption:
-    """The input has a sentinel in the place of each span. The target has it and then the span."""
+class SpanCorruption(Settings):
+    """Turns a text into a pair, by cutting random spans out of it.
 
-    noise_density: float = 0.15
-    mean_span_length: float = 3.0
+    The input has a sentinel in the place of each span. The target has it and then the span.
+    """
 
-    def __post_init__(self) -> None:
-        check_number("SpanCorruption.noise_density", self.noise_density, below=1, positive=True)
-        check_number("SpanCorruption.mean_span_length", self.mean_span_length, positive=True)
+    noise_density: Annotated[float, Number(below=1, positive=True)] = 0.15
+    mean_span_length: Positive = 3.0
 
     def counts(self, size: int) -> tuple[int, int]:
         """How many tokens a text of `size` loses, and in how many spans."""
@@ -41,6 +45,7 @@ class SpanCorruption:
     def __call__(
         self, ids: np.ndarray, sentinels: Sequence[int], draws: np.random.RandomState
     ) -> tuple[np.ndarray, np.ndarray]:
+        """The input and the target for a text's `ids`."""
         if not len(ids):
             return ids, ids
         noise, spans = self.counts(len(ids))
@@ -62,47 +67,53 @@ class CorruptedRows(Rows):
     """The documents are joined, and cut into texts that just fill a row once corrupted."""
 
     def __init__(
-        self, corpus: Corpus, arrangement: Arrangement, corruption: SpanCorruption, span: range
+        self,
+        corpus: Corpus,
+        examples: "TextExamples",
+        row_format: RowFormat,
+        corruption: SpanCorruption,
+        span: range,
     ) -> None:
-        self._corpus, self._arrangement, self._corruption = corpus, arrangement, corruption
-        self.lengths, self._span, self.is_remote = arrangement.lengths, span, corpus.is_remote
-        self._size = bisect.bisect(range(1, sum(self.lengths.values())), False, key=self._overflows)
-        if self._size < 2:
+        self._corpus = corpus
+        self._examples = examples
+        self._row_format = row_format
+        self._corruption = corruption
+        self._span = span
+        self.lengths = examples.row_lengths(row_format.length, row_format.target_length)
+        self.is_remote = corpus.is_remote
+        sizes = range(1, sum(self.lengths.values()))
+        self._text_size = bisect.bisect(sizes, False, key=self._overflows)
+        if self._text_size < 2:
             raise UserError("Span corruption needs a larger sequence_length or target_length.")
-        needed, sentinels = corruption.counts(self._size)[1], len(arrangement.vocabulary.sentinels)
+        _, needed = corruption.counts(self._text_size)
+        sentinels = len(row_format.vocabulary.sentinels)
         if needed > sentinels:
             raise UserError(
                 f"Span corruption of rows this long needs {needed} sentinels, and the vocabulary "
                 f"has {sentinels}. For a new model, set Data.extra_ids."
             )
-        facts = (
-            corruption.noise_density,
-            corruption.mean_span_length,
-            self._size,
-            span.start,
-            span.stop,
+        self.fingerprint = (
+            f"spans{VERSION}-{corpus.fingerprint}-{corruption.noise_density}-"
+            f"{corruption.mean_span_length}-{self._text_size}-{span.start}-{span.stop}"
         )
-        self.fingerprint = "-".join(map(str, (f"spans{VERSION}", corpus.fingerprint, *facts)))
 
     def _overflows(self, size: int) -> bool:
+        """Whether a text of `size` tokens would, once corrupted, be too long for a row."""
         noise, spans = self._corruption.counts(size)
-        space = self._arrangement.space(
-            np.asarray(size - noise + spans), np.asarray(noise + spans + 1)
-        )
+        input_size = np.asarray(size - noise + spans)
+        target_size = np.asarray(noise + spans + 1)
+        space = self._examples.space(input_size, target_size, self._row_format.vocabulary)
         return any(needed > self.lengths[name] for name, needed in space.items())
 
     def __len__(self) -> int:
-        return -(-len(self._span) // self._size)
+        return -(-len(self._span) // self._text_size)
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
-        vocabulary, part = (
-            self._arrangement.vocabulary,
-            self._span[row * self._size :][: self._size],
-        )
+        vocabulary = self._row_format.vocabulary
+        part = self._span[row * self._text_size :][: self._text_size]
         ids = self._corpus.tokens(part.start, part.stop).astype(np.int32)
-        draws = np.random.RandomState([number % 2**32 for number in (row, *draw)])
         # An end of sequence inside a target would teach the model to stop there.
-        inputs, targets = self._corruption(
-            ids[ids != vocabulary.eos_id], vocabulary.sentinels, draws
-        )
-        yield self._arrangement.lay_out(inputs, np.append(targets, vocabulary.eos_id))
+        ids = ids[ids != vocabulary.eos_id]
+        draws = np.random.RandomState([number % 2**32 for number in (row, *draw)])
+        inputs, targets = self._corruption(ids, vocabulary.sentinels, draws)
+        yield self._examples.encode(inputs, np.append(targets, vocabulary.eos_id), self._row_format)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from mtf_lib.data.vocabulary.kinds import Vocabulary
-from mtf_lib.models.form import Kind
 from mtf_lib.system.progress import log
 
 _CHARACTER_NAMES = {"\n": "line break(s)", "\t": "tab(s)", "\u2581": "U+2581 character(s)"}
@@ -17,20 +16,13 @@ _SEAM_REACH, _CONTEXT_CHARACTERS = 4096, 64
 
 
 def without_start(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-    """Without the start token that a text has itself, since one will be added."""
+    """A text's ids without a start token that it has itself, since one will be added."""
     return ids[1:] if len(ids) and ids[0] == vocabulary.start_id else ids
 
 
 def without_end(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-    """Without the end of sequence that a text has itself, since one will be added."""
+    """A text's ids without an end of sequence that it has itself, since one will be added."""
     return ids[:-1] if len(ids) and ids[-1] == vocabulary.eos_id else ids
-
-
-def input_ids(ids: np.ndarray, kind: Kind, vocabulary: Vocabulary) -> np.ndarray:
-    """The ids of a pair's input or of a prompt, without what `prompt_ids` will add again."""
-    if kind is not Kind.CONTINUED:
-        return without_end(ids, vocabulary)
-    return without_start(ids, vocabulary) if vocabulary.adds_start else ids
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -72,10 +64,12 @@ class LostCharacters:
 
 
 def _loses(vocabulary: Vocabulary, character: str) -> bool:
+    """Whether a character is gone from a text that has been encoded and decoded."""
     return character not in vocabulary.decode(vocabulary.encode(f"a{character}a"))
 
 
 def warn_of_lost_characters(counts: Mapping[str, int], name: str) -> None:
+    """Logs the `LostCharacters.counts` of the data called `name`."""
     if counts:
         lost = " and ".join(f"{n:,} {_CHARACTER_NAMES[x]}" for x, n in counts.items())
         log.warning("The vocabulary has no token for %s of %s, so they are lost.", lost, name)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,22 +17,22 @@ from mtf_lib.data.records import Pair
 from mtf_lib.data.shard_text import ShardText, TextBlock, Tokenization
 from mtf_lib.data.shards import Shard, ShardFiles, shard_path, write_shard_files
 from mtf_lib.data.vocabulary.kinds import Vocabulary
-from mtf_lib.data.vocabulary.saved import save_vocabulary
-from mtf_lib.models.form import Form, Kind
 from mtf_lib.system import files, stored
 from mtf_lib.system.cache import cached
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
 
+if TYPE_CHECKING:
+    from mtf_lib.data.examples.text import TextExamples
+
 SHARD_CHARACTERS = 2**24
-_ORIGIN = "origin.json"
+ORIGIN_FILE = "origin.json"
 # In a prepared corpus of pairs: the same pairs as a language model reads them.
-_JOINED = "joined"
-# A prepared corpus serves any model, so its pairs are tokenized as an encoder-decoder reads them.
-_SEPARATE, _CONTINUED = Form(Kind.SEPARATE), Form(Kind.CONTINUED)
+JOINED_FOLDER = "joined"
 
 
-def _cut(source: Source, tokenization: Tokenization) -> Iterator[ShardText]:
+def _shard_texts(source: Source, tokenization: Tokenization) -> Iterator[ShardText]:
+    """The text of a source, in parts that each become one shard."""
     shard = ShardText()
     for example in source.alike_examples():
         parts: Iterator[Pair] | Iterator[TextBlock]
@@ -52,6 +53,7 @@ def _cut(source: Source, tokenization: Tokenization) -> Iterator[ShardText]:
 def _write_shard(
     folder: str, number: int, text: ShardText, tokenization: Tokenization, threads: int
 ) -> Shard:
+    """Tokenizes one shard, and writes its files. Its record comes last, to mark it finished."""
     encoded = tokenization.encode(text, threads)
     tokens = encoded.tokens.astype(corpus.token_dtype(tokenization.vocabulary))
     shard = Shard(
@@ -82,12 +84,16 @@ def _finished_shard(folder: str, number: int, dtype: np.dtype) -> Shard | None:
 def tokenize(source: Source, tokenization: Tokenization, folder: str, threads: int = 0) -> None:
     """Writes the corpus to `folder`, on all cores by default. Finished shards are kept."""
     log.info("Tokenizing %s", source.name)
-    vocabulary, threads = tokenization.vocabulary, threads or os.cpu_count() or 1
-    shards, kept, has_pairs = list[Shard](), 0, False
+    vocabulary = tokenization.vocabulary
+    threads = threads or os.cpu_count() or 1
+    shards: list[Shard] = []
+    kept = 0
+    has_pairs = False
     with progress_bar("Tokenizing", unit=" tokens", unit_scale=True) as bar:
-        for text in _cut(source, tokenization):
+        for text in _shard_texts(source, tokenization):
             shard = _finished_shard(folder, len(shards), corpus.token_dtype(vocabulary))
-            kept += shard is not None
+            if shard:
+                kept += 1
             shards.append(shard or _write_shard(folder, len(shards), text, tokenization, threads))
             has_pairs = isinstance(text.parts[0], Pair)
             text.parts.clear()  # Or it would stay in memory while the next is read.
@@ -97,34 +103,38 @@ def tokenize(source: Source, tokenization: Tokenization, folder: str, threads: i
     corpus.write_manifest(folder, vocabulary, shards, has_pairs, source.notes)
 
 
-def _origin(source: Source, vocabulary: Vocabulary, *more: object) -> str:
+def origin_digest(source: Source, vocabulary: Vocabulary, *more: object) -> str:
     """A digest of what a corpus is made from. Prepared corpora hold it, so its first facts stay."""
     facts = (1, SHARD_CHARACTERS, source.identity, vocabulary.fingerprint, *more)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 def cached_corpus(
-    source: Source, vocabulary: Vocabulary, form: Form = _CONTINUED, rules: int = RULES
+    source: Source, vocabulary: Vocabulary, examples: "TextExamples", rules: int = RULES
 ) -> Corpus:
-    """The source's tokens as a model of that `form` reads them."""
-    tokenization = Tokenization(vocabulary, form, rules)
-    key = _origin(source, vocabulary, corpus.FORMAT_VERSION, *tokenization.identity)
+    """The source's tokens for such `examples`, from the cache if it has them."""
+    tokenization = Tokenization(vocabulary, examples, rules)
+    key = origin_digest(source, vocabulary, corpus.FORMAT_VERSION, *tokenization.identity)
     folder = cached("corpora", key, lambda draft: tokenize(source, tokenization, str(draft)))
     return Corpus(str(folder), vocabulary, source.name)
 
 
 def is_prepared(path: str) -> bool:
-    return files.exists(f"{path}/{_ORIGIN}")
+    """Whether `mtf prepare` has begun a corpus in this folder."""
+    return files.exists(f"{path}/{ORIGIN_FILE}")
 
 
-def _differs_when_joined(prepared: Corpus) -> bool:
+def differs_when_joined(prepared: Corpus) -> bool:
+    """Whether a corpus has pairs whose ids may change if each is tokenized as one text."""
     return bool(prepared.pair_count and prepared.vocabulary.model)
 
 
-def prepared_corpus(folder: str, vocabulary: Vocabulary, form: Form, rules: int = RULES) -> Corpus:
-    """What `prepare` has written, as a model of that `form` reads it."""
+def prepared_corpus(
+    folder: str, vocabulary: Vocabulary, joined: bool, rules: int = RULES
+) -> Corpus:
+    """Opens a prepared corpus. With `joined`, each pair has the ids of its joined text."""
     prepared = Corpus(folder, vocabulary, folder)
-    if form.kind is Kind.CONTINUED and _differs_when_joined(prepared):
+    if joined and differs_when_joined(prepared):
         if prepared.version == 1:
             log.warning(
                 "%s has each prompt tokenized apart from its completion, which can give other ids "
@@ -132,37 +142,6 @@ def prepared_corpus(folder: str, vocabulary: Vocabulary, form: Form, rules: int 
                 folder,
             )
         elif rules > 1:
-            prepared = Corpus(f"{folder}/{_JOINED}", vocabulary, folder)
+            prepared = Corpus(f"{folder}/{JOINED_FOLDER}", vocabulary, folder)
     prepared.check()
-    return prepared
-
-
-def prepare(source: Source, vocabulary: Vocabulary, folder: str, threads: int = 0) -> Corpus:
-    """Tokenizes into a folder of the user's, going on from where an earlier attempt ended."""
-    origin = {"origin": _origin(source, vocabulary)}
-    earlier = stored.read_record(f"{folder}/{_ORIGIN}", corpus.FORMAT_VERSION)
-    if earlier is None:
-        files.make_folder(folder)
-        if any(not name.endswith(".tmp") for name in files.list_folder(folder)):
-            raise UserError(f"{folder} already holds other files. Choose an empty folder.")
-        stored.write_record(f"{folder}/{_ORIGIN}", corpus.FORMAT_VERSION, origin)
-    elif earlier != origin:
-        raise UserError(
-            f"{folder} was prepared from other data, or with another vocabulary. "
-            "Delete it, or choose another folder."
-        )
-    if not files.exists(f"{folder}/{corpus.MANIFEST}"):
-        save_vocabulary(vocabulary, folder)
-        tokenize(source, Tokenization(vocabulary, _SEPARATE), folder, threads)
-    prepared, joined = Corpus(folder, vocabulary, source.name), f"{folder}/{_JOINED}"
-    if prepared.version == 1:
-        log.warning(
-            "%s was finished in format version 1, which misread some files, such as instructions. "
-            "It stays as it is. To read the data by today's rules, choose another folder.",
-            folder,
-        )
-    is_owed = prepared.version > 1 and _differs_when_joined(prepared)
-    if is_owed and not files.exists(f"{joined}/{corpus.MANIFEST}"):
-        files.make_folder(joined)
-        tokenize(source, Tokenization(vocabulary, _CONTINUED), joined, threads)
     return prepared

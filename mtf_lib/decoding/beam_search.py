@@ -1,17 +1,19 @@
 """Beam search, in one loop on the devices. Scores are float32, and ties go to the lower id."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.core.step import Step, building
-from mtf_lib.decoding.reader import Generative, Reader, prompt_inputs
-from mtf_lib.decoding.rules import GenerationShape, TokenRules, whole_logits
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs, whole_logits
+from mtf_lib.interfaces.decoder import Decoder
+from mtf_lib.layers.context import State
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Count, KnownAs, Number, Settings, Whole
 
 MAX_BEAM_SIZE = 1024
 LENGTH_PENALTY = 0.6
@@ -20,57 +22,34 @@ EMPTY = -1e30
 
 
 @dataclass(frozen=True)
-class BeamSearch:
-    """A text of n tokens, its end included, scores `log_prob / ((5 + n) / 6) ** alpha`.
+class BeamSearch(Settings):
+    """Beam search, in which a text of n tokens scores `log_prob / ((5 + n) / 6) ** alpha`.
 
     Attributes:
         n_best: How many texts to give. Finished ones come before any that reached the limit.
     """
 
-    beam_size: int = 4
-    alpha: float = LENGTH_PENALTY
-    n_best: int = 1
+    beam_size: Annotated[int, Whole(most=MAX_BEAM_SIZE), KnownAs("beam_size")] = 4
+    alpha: Annotated[float, Number(below=4), KnownAs("length_penalty")] = LENGTH_PENALTY
+    n_best: Annotated[Count, KnownAs("n_best")] = 1
 
     def __post_init__(self) -> None:
-        check_count("beam_size", self.beam_size, most=MAX_BEAM_SIZE)
-        check_number("length_penalty", self.alpha, below=4)
-        check_count("n_best", self.n_best)
+        super().__post_init__()
         if self.n_best > self.beam_size:
             raise UserError(f"An n_best of {self.n_best} needs a beam_size of at least that.")
 
-    def penalty(self, count: mtf.Tensor) -> mtf.Tensor:
-        return mtf.pow((mtf.cast(count, tf.float32) + 5) / 6, self.alpha)
+    def penalty(self, length: mtf.Tensor) -> mtf.Tensor:
+        """What the log-probability of a text of `length` tokens, with its end, is divided by."""
+        return mtf.pow((mtf.to_float(length) + 5) / 6, self.alpha)
 
 
-class _Texts(NamedTuple):
-    """Some texts of each row. The second dimension of each tensor counts them."""
-
-    score: mtf.Tensor
-    count: mtf.Tensor
-    tokens: mtf.Tensor
-
-    def at(self, index: mtf.Tensor) -> "_Texts":
-        return _Texts(*(gather_rows(x, x.shape[1], index) for x in self))
-
-    def renamed(self, name: str) -> "_Texts":
-        return _Texts(*(mtf.rename_dimension(x, x.shape[1].name, name) for x in self))
-
-    def joined(self, others: "_Texts") -> "_Texts":
-        pairs = zip(self.renamed("_all"), others.renamed("_all"), strict=True)
-        return _Texts(*(mtf.concat(list(pair), "_all") for pair in pairs))
-
-    def only(self, kept: mtf.Tensor) -> "_Texts":
-        return self._replace(
-            score=ops.select(mtf.logical_and(kept, _real(self.score)), self.score, EMPTY)
-        )
-
-
-def _real(score: mtf.Tensor) -> mtf.Tensor:
+def _holds_text(score: mtf.Tensor) -> mtf.Tensor:
+    """False where a score is EMPTY, or has been computed from that."""
     return mtf.greater(score, EMPTY / 2)
 
 
-def _best(score: mtf.Tensor, places: mtf.Dimension) -> mtf.Tensor:
-    """The indices of the highest along the last dimension, the highest first."""
+def _top_indices(score: mtf.Tensor, places: mtf.Dimension) -> mtf.Tensor:
+    """The indices of the `places.size` highest scores along the last dimension, highest first."""
     return ops.on_slices(
         lambda part: tf.math.top_k(part, places.size).indices,
         [score],
@@ -80,12 +59,69 @@ def _best(score: mtf.Tensor, places: mtf.Dimension) -> mtf.Tensor:
     )
 
 
-def _extended(
-    live: _Texts, logits: mtf.Tensor, turn: mtf.Tensor, classes: int, rules: TokenRules
-) -> tuple[_Texts, mtf.Tensor, mtf.Tensor]:
-    """Enough of the best extensions to fill the beam whichever end; their parents; their tokens."""
+class _Hypotheses(NamedTuple):
+    """Some texts for each row. Each tensor has `batch` first, and then one that counts them."""
+
+    score: mtf.Tensor
+    length: mtf.Tensor
+    tokens: mtf.Tensor
+
+    def at(self, index: mtf.Tensor) -> "_Hypotheses":
+        """The texts that `index`, [batch, some], picks from each row."""
+        return _Hypotheses(*(gather_rows(x, x.shape[1], index) for x in self))
+
+    def followed_by(self, others: "_Hypotheses") -> "_Hypotheses":
+        """Each row's texts, and then its `others`."""
+        joined = []
+        for pair in zip(self, others, strict=True):
+            alike = [mtf.rename_dimension(x, x.shape[1].name, "_all") for x in pair]
+            joined.append(mtf.concat(alike, "_all"))
+        return _Hypotheses(*joined)
+
+    def only(self, kept: mtf.Tensor) -> "_Hypotheses":
+        """The same texts, with the score EMPTY for those that are not `kept`."""
+        is_text = mtf.logical_and(kept, _holds_text(self.score))
+        return self._replace(score=ops.select(is_text, self.score, EMPTY))
+
+    def divided_by(self, penalty: mtf.Tensor) -> "_Hypotheses":
+        """The same texts, with their scores divided by a length penalty."""
+        return self._replace(score=self.score / penalty).only(_holds_text(self.score))
+
+
+class _Beams(NamedTuple):
+    """The search so far: each live text's `newest` token, after that many `steps`."""
+
+    newest: mtf.Tensor
+    steps: mtf.Tensor
+    live: _Hypotheses
+    finished: _Hypotheses
+
+    def flat(self, state: State) -> list[mtf.Tensor]:
+        """Its tensors and then the decoder's `state`, as a loop carries them."""
+        return [self.newest, self.steps, *self.live, *self.finished, *state]
+
+    @classmethod
+    def unflatten(cls, carried: Sequence[mtf.Tensor]) -> tuple["_Beams", State]:
+        """The search and the decoder's state, from what `flat` has given."""
+        newest, steps, *rest = carried
+        return cls(newest, steps, _Hypotheses(*rest[:3]), _Hypotheses(*rest[3:6])), tuple(rest[6:])
+
+
+class _Extensions(NamedTuple):
+    """Live texts with one more token: the `texts`, the beam that each came from, and the token."""
+
+    texts: _Hypotheses
+    parent: mtf.Tensor
+    token: mtf.Tensor
+
+
+def _best_extensions(
+    beams: _Beams, logits: mtf.Tensor, classes: int, rules: TokenRules
+) -> _Extensions:
+    """The best ways to add a token to a live text: enough to fill the beam, whichever end."""
     logits = whole_logits(logits)
-    (batch, beam), vocab = live.score.shape, logits.shape[-1]
+    batch, beam = beams.live.score.shape
+    vocab = logits.shape[-1]
 
     def scores(part: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
         part = tf.where(tf.range(vocab.size) < classes, part, EMPTY)
@@ -94,90 +130,109 @@ def _extended(
 
     pairs = mtf.Dimension("_pairs", beam.size * vocab.size)
     score = ops.on_slices(
-        scores, [logits, live.score], mtf.Shape([batch, pairs]), tf.float32, name="extend"
+        scores, [logits, beams.live.score], mtf.Shape([batch, pairs]), tf.float32, name="extend"
     )
-    index = _best(
-        score, mtf.Dimension("_extensions", min(pairs.size, beam.size * (1 + len(rules.end_ids))))
-    )
-    parent, token = mtf.floordiv(index, vocab.size), mtf.mod(index, vocab.size)
-    texts = live.at(parent)
-    tokens = ops.write(texts.tokens, token, turn)
-    return _Texts(gather_rows(score, pairs, index), texts.count + 1, tokens), parent, token
+    count = min(pairs.size, beam.size * (1 + len(rules.end_ids)))
+    index = _top_indices(score, mtf.Dimension("_extensions", count))
+    parent = mtf.floordiv(index, vocab.size)
+    token = mtf.mod(index, vocab.size)
+    texts = beams.live.at(parent)
+    tokens = ops.write(texts.tokens, token, beams.steps)
+    extended = _Hypotheses(gather_rows(score, pairs, index), texts.length + 1, tokens)
+    return _Extensions(extended, parent, token)
+
+
+def _advance(
+    beams: _Beams,
+    extensions: _Extensions,
+    budget: mtf.Tensor,
+    search: BeamSearch,
+    rules: TokenRules,
+) -> tuple[_Beams, mtf.Tensor]:
+    """The search after one more token, and the beam that each of its live texts comes from."""
+    _, beam = beams.live.score.shape
+    in_budget = mtf.less(beams.steps, budget)
+    ends = rules.ends(extensions.token)
+    steps = beams.steps + 1
+
+    ended = extensions.texts.only(mtf.logical_and(ends, in_budget))
+    finished = beams.finished.followed_by(ended.divided_by(search.penalty(steps)))
+    finished = finished.at(_top_indices(finished.score, beam))
+
+    going_on = extensions.texts.only(mtf.logical_not(ends))
+    chosen = _top_indices(going_on.score, beam)
+    pairs = zip(going_on.at(chosen), beams.live, strict=True)
+    live = _Hypotheses(*(ops.select(in_budget, new, old) for new, old in pairs))
+    parent = gather_rows(extensions.parent, extensions.parent.shape[1], chosen)
+    token = gather_rows(extensions.token, extensions.token.shape[1], chosen)
+    return _Beams(token, steps, live, finished), parent
+
+
+def _can_improve(beams: _Beams, budget: mtf.Tensor, search: BeamSearch) -> mtf.Tensor:
+    """Whether any row has a live text that could still be among its `n_best` finished ones."""
+    batch, beam = beams.live.score.shape
+    leader = mtf.reduce_max(beams.live.score, reduced_dim=beam)
+    to_beat = mtf.slice(beams.finished.score, search.n_best - 1, 1, beam.name)
+    # A log-probability only falls, so no live text can ever score more than this.
+    at_best = leader / search.penalty(budget)
+    hopeful = mtf.greater(at_best, mtf.reduce_sum(to_beat, output_shape=[batch]))
+    hopeful = mtf.logical_and(hopeful, _holds_text(leader))
+    return mtf.reduce_any(mtf.logical_and(hopeful, mtf.less(beams.steps, budget)))
+
+
+def _best_texts(beams: _Beams, search: BeamSearch) -> _Hypotheses:
+    """Each row's `n_best` texts: finished ones, and if those are too few, live ones."""
+    live = beams.live.divided_by(search.penalty(beams.live.length))
+    texts = beams.finished.followed_by(live)
+    # Both halves are sorted, so the first that hold a text are the ones wanted.
+    n_best = mtf.Dimension("_n_best", search.n_best)
+    return texts.at(_top_indices(mtf.to_float(_holds_text(texts.score)), n_best))
 
 
 def beam_search_step(
-    model: Generative,
+    decoder: Decoder,
     placement: Placement,
     shape: GenerationShape,
     search: BeamSearch,
     rules: TokenRules,
+    classes: int,
 ) -> Step:
-    """Takes each row's `prompts`, `padding` and `budget`. Gives `tokens`, `count` and `score`.
+    """A step that searches for the best continuations of prompts, over `classes` real ids.
 
-    Each has `n_best` entries for a row. Those that hold no text have the score EMPTY.
+    Inputs: each row's `prompts`, `padding` and `budget`. Outputs: `tokens`, `count` and `score`,
+    each with `n_best` entries for a row. Those that hold no text have the score EMPTY.
     """
     with building(placement) as graph:
-        prompts, padding = prompt_inputs(graph, shape)
-        (batch,), beam = padding.shape, mtf.Dimension("_beam", search.beam_size)
-        mesh, budget = graph.mesh, graph.input("budget", [batch])
-        reader = Reader(model, prompts, padding, shape.new_tokens, rules.start_id)
+        prompts = prompt_inputs(graph, shape, rules)
+        (batch,) = prompts.padding.shape
+        beam = mtf.Dimension("_beam", search.beam_size)
+        budget = graph.input("budget", [batch])
 
-        def advance(
-            logits: mtf.Tensor, turn: mtf.Tensor, live: _Texts, finished: _Texts
-        ) -> tuple[mtf.Tensor, mtf.Tensor, list[mtf.Tensor]]:
-            texts, parent, token = _extended(live, logits, turn, model.class_count, rules)
-            in_budget, ends = mtf.less(turn, budget), rules.ends(token)
-            ended = texts.only(mtf.logical_and(ends, in_budget))
-            ended = ended._replace(score=ended.score / search.penalty(turn + 1)).only(
-                _real(ended.score)
-            )
-            finished = finished.joined(ended)
-            finished = finished.at(_best(finished.score, beam))
-
-            texts = texts.only(mtf.logical_not(ends))
-            chosen = _best(texts.score, beam)
-            pairs = zip(texts.at(chosen), live, strict=True)
-            live = _Texts(*(ops.select(in_budget, *pair) for pair in pairs))
-            parent, token = (gather_rows(x, x.shape[1], chosen) for x in (parent, token))
-
-            # A log-probability only falls, so no live text can ever score more than this.
-            leader = mtf.reduce_max(live.score, reduced_dim=beam)
-            needed = mtf.slice(finished.score, search.n_best - 1, 1, beam.name)
-            hopeful = mtf.greater(
-                leader / search.penalty(budget), mtf.reduce_sum(needed, output_shape=[batch])
-            )
-            open_ = mtf.logical_and(
-                mtf.logical_and(hopeful, _real(leader)), mtf.less(turn + 1, budget)
-            )
-            return mtf.reduce_any(open_), parent, [token, turn + 1, *live, *finished]
+        def advance(beams: _Beams, logits: mtf.Tensor) -> tuple[_Beams, mtf.Tensor]:
+            extensions = _best_extensions(beams, logits, classes, rules)
+            return _advance(beams, extensions, budget, search, rules)
 
         def body(carried: list[mtf.Tensor]) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
-            (token, turn), live, finished = (
-                carried[:2],
-                _Texts(*carried[2:5]),
-                _Texts(*carried[5:8]),
-            )
-            logits, state = reader.step(token, turn, carried[8:])
-            go_on, parent, carried = advance(logits, turn, live, finished)
-            return go_on, carried + reader.of_parents(parent, turn, state)
+            before, state = _Beams.unflatten(carried)
+            logits, state = decoder.step(before.newest, before.steps, state)
+            after, parent = advance(before, logits)
+            state = decoder.reorder(state, parent, before.steps)
+            return _can_improve(after, budget, search), after.flat(state)
 
         def for_each_beam(x: mtf.Tensor) -> mtf.Tensor:
             return mtf.broadcast(x, [batch, beam, *x.shape - [batch, beam]])
 
-        zero = mtf.constant(mesh, 0, dtype=tf.int32)
+        logits, state = decoder.prefill(prompts)
+        zero = mtf.constant(graph.mesh, 0, dtype=tf.int32)
+        zeros = for_each_beam(zero)
         blank = mtf.broadcast(zero, [batch, beam, mtf.Dimension("_new_tokens", shape.new_tokens)])
-        none = _Texts(for_each_beam(mtf.constant(mesh, EMPTY)), for_each_beam(zero), blank)
-        first = none._replace(
-            score=ops.select(mtf.greater(ops.indices(mesh, beam), 0), none.score, 0)
-        )
-        go_on, _, carried = advance(for_each_beam(reader.first_logits), zero, first, none)
-        carried = ops.loop(body, go_on, carried + [for_each_beam(x) for x in reader.first_state])
+        none = _Hypotheses(for_each_beam(mtf.constant(graph.mesh, EMPTY)), zeros, blank)
+        is_later_beam = mtf.greater(ops.indices(graph.mesh, beam), 0)
+        one_empty_text = none._replace(score=ops.select(is_later_beam, none.score, 0))
+        first, _ = advance(_Beams(zeros, zero, one_empty_text, none), for_each_beam(logits))
 
-        live, finished = _Texts(*carried[2:5]), _Texts(*carried[5:8])
-        live = live._replace(score=live.score / search.penalty(live.count)).only(_real(live.score))
-        texts = finished.joined(live)
-        # Both halves are sorted, so the first real ones are the finished and then the live.
-        wanted = _best(
-            mtf.cast(_real(texts.score), tf.float32), mtf.Dimension("_n_best", search.n_best)
-        )
-        return graph.finish("beam search", texts.at(wanted)._asdict())
+        carried = first.flat(tuple(map(for_each_beam, state)))
+        last, _ = _Beams.unflatten(ops.loop(body, _can_improve(first, budget, search), carried))
+        best = _best_texts(last, search)
+        outputs = {"score": best.score, "count": best.length, "tokens": best.tokens}
+        return graph.finish("beam search", outputs)

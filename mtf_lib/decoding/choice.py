@@ -1,18 +1,19 @@
 """Choosing the next token from logits."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.random import RandomStream
 from mtf_lib.decoding.rules import TokenRules, whole_logits
-from mtf_lib.system.checks import check_count, check_number
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import CountOrZero, KnownAs, NonNegative, Settings
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """Temperature first, then top-k, then top-p. Tokens tied at a cut-off all stay.
+class Sampling(Settings):
+    """Draws a token, after temperature, then top-k, then top-p. Ties at a cut-off all stay.
 
     Attributes:
         temperature: 0 takes the likeliest token.
@@ -20,17 +21,17 @@ class Sampling:
         top_p: Keep the fewest whose probabilities add up to this.
     """
 
-    temperature: float = 1.0
-    top_k: int = 0
+    temperature: Annotated[NonNegative, KnownAs("temperature")] = 1.0
+    top_k: Annotated[CountOrZero, KnownAs("top_k")] = 0
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        check_number("temperature", self.temperature)
-        check_count("top_k", self.top_k, least=0)
+        super().__post_init__()
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
     def _keep_likeliest(self, scores: tf.Tensor) -> tf.Tensor:
+        """Scores of [..., vocab], with the lowest float for what top-k and top-p cut off."""
         size = scores.shape[-1]
         count = min(self.top_k or size, size)
         if count == size and self.top_p == 1:
@@ -45,7 +46,7 @@ class Sampling:
         return tf.where(scores >= cut_off, scores, tf.float32.min)
 
     def choose(self, logits: mtf.Tensor, rules: TokenRules, random: RandomStream) -> mtf.Tensor:
-        """An id for each row."""
+        """An allowed id for each row of logits. The largest score plus Gumbel noise is a draw."""
         logits = whole_logits(logits)
         vocab = logits.shape[-1]
 

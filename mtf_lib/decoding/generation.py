@@ -1,17 +1,37 @@
 """Sampling and greedy decoding, in one loop on the devices."""
 
+from typing import NamedTuple
+
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, building
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.reader import Generative, Reader, prompt_inputs
-from mtf_lib.decoding.rules import GenerationShape, TokenRules
+from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs
+from mtf_lib.interfaces.decoder import Decoder
+
+
+class _Outputs(NamedTuple):
+    """What the rows have generated so far.
+
+    Attributes:
+        newest: [batch]. Each row's last token.
+        steps: How many tokens the longest row has.
+        live: [batch]. Whether a row goes on.
+        lengths: [batch]. How many tokens each row has.
+        tokens: [batch, _new_tokens]. All of them.
+    """
+
+    newest: mtf.Tensor
+    steps: mtf.Tensor
+    live: mtf.Tensor
+    lengths: mtf.Tensor
+    tokens: mtf.Tensor
 
 
 def generation_step(
-    model: Generative,
+    decoder: Decoder,
     placement: Placement,
     shape: GenerationShape,
     sampling: Sampling,
@@ -24,37 +44,33 @@ def generation_step(
     `generated` before. Outputs: `tokens`, and the `count` of them, the end of sequence included.
     """
     with building(placement) as graph:
-        prompts, padding = prompt_inputs(graph, shape)
-        (batch,), seed = padding.shape, graph.input("seed")
-        budget, example, generated = (
-            graph.input(name, [batch]) for name in ("budget", "example", "generated")
-        )
-        reader = Reader(model, prompts, padding, shape.new_tokens, rules.start_id)
+        prompts = prompt_inputs(graph, shape, rules)
+        (batch,) = prompts.padding.shape
+        seed = graph.input("seed")
+        budget = graph.input("budget", [batch])
+        example = graph.input("example", [batch])
+        generated_before = graph.input("generated", [batch])
 
-        def emit(
-            logits: mtf.Tensor,
-            turn: mtf.Tensor,
-            live: mtf.Tensor,
-            count: mtf.Tensor,
-            tokens: mtf.Tensor,
-        ) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
-            random = RandomStream(seed, example, generated + turn)
-            token = ops.select(live, sampling.choose(logits, rules, random), 0)
-            count += mtf.cast(live, tf.int32)
+        def append_token(logits: mtf.Tensor, outputs: _Outputs) -> _Outputs:
+            random = RandomStream(seed, example, generated_before + outputs.steps)
+            token = ops.select(outputs.live, sampling.choose(logits, rules, random), 0)
+            count = outputs.lengths + mtf.to_int32(outputs.live)
             goes_on = mtf.logical_and(mtf.logical_not(rules.ends(token)), mtf.less(count, budget))
-            live, tokens = mtf.logical_and(live, goes_on), ops.write(tokens, token, turn)
-            return mtf.reduce_any(live), [token, turn + 1, live, count, tokens]
+            live = mtf.logical_and(outputs.live, goes_on)
+            tokens = ops.write(outputs.tokens, token, outputs.steps)
+            return _Outputs(token, outputs.steps + 1, live, count, tokens)
 
         def body(carried: list[mtf.Tensor]) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
-            token, turn, live, count, tokens, *state = carried
-            logits, state = reader.step(token, turn, state)
-            go_on, carried = emit(logits, turn, live, count, tokens)
-            return go_on, carried + state
+            outputs = _Outputs(*carried[:fields])
+            logits, state = decoder.step(outputs.newest, outputs.steps, tuple(carried[fields:]))
+            outputs = append_token(logits, outputs)
+            return mtf.reduce_any(outputs.live), [*outputs, *state]
 
+        fields = len(_Outputs._fields)
+        logits, state = decoder.prefill(prompts)
         zero = mtf.constant(graph.mesh, 0, dtype=tf.int32)
+        zeros = mtf.zeros_like(budget)
         blank = mtf.broadcast(zero, [batch, mtf.Dimension("_new_tokens", shape.new_tokens)])
-        go_on, carried = emit(
-            reader.first_logits, zero, mtf.greater(budget, 0), mtf.zeros_like(budget), blank
-        )
-        _, _, _, count, tokens, *_ = ops.loop(body, go_on, carried + reader.first_state)
-        return graph.finish("sampling", {"tokens": tokens, "count": count})
+        first = append_token(logits, _Outputs(zeros, zero, mtf.greater(budget, 0), zeros, blank))
+        last = _Outputs(*ops.loop(body, mtf.reduce_any(first.live), [*first, *state])[:fields])
+        return graph.finish("sampling", {"tokens": last.tokens, "count": last.lengths})

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
+from mtf_lib.core.step import StepGraph
+from mtf_lib.interfaces.decoder import Prompts
 
 
 @dataclass(frozen=True)
 class GenerationShape:
+    """The sizes that one decoding step is compiled for."""
+
     rows: int
     prompt_length: int
     new_tokens: int
@@ -24,18 +28,28 @@ class TokenRules:
     banned: tuple[int, ...] = ()
 
     def allowed(self, size: int) -> tf.Tensor:
+        """For each of `size` ids, whether it may be given."""
         ids = tf.range(size)
         return (ids < self.usable) & ~_among(ids, self.banned)
 
     def ends(self, token: mtf.Tensor) -> mtf.Tensor:
+        """Whether each token ends its text."""
         return ops.elementwise(lambda ids: _among(ids, self.end_ids), token, dtype=tf.bool)
 
 
+def prompt_inputs(graph: StepGraph, shape: GenerationShape, rules: TokenRules) -> Prompts:
+    """Adds the inputs `prompts`, [batch, length], and `padding`, [batch], to a step."""
+    batch = mtf.Dimension("batch", shape.rows)
+    ids = graph.input("prompts", [batch, mtf.Dimension("length", shape.prompt_length)])
+    return Prompts(ids, graph.input("padding", [batch]), shape.new_tokens, rules.start_id)
+
+
 def _among(ids: tf.Tensor, listed: tuple[int, ...]) -> tf.Tensor:
+    """Whether each of `ids` is one of those `listed`."""
     matches = (tf.equal(ids, token) for token in listed)
     return functools.reduce(tf.logical_or, matches, tf.zeros_like(ids, tf.bool))
 
 
 def whole_logits(logits: mtf.Tensor) -> mtf.Tensor:
-    """One step's logits are few, and having them whole makes every choice exact."""
+    """A step's logits in float32, with all of `vocab` on each device, so that choices are exact."""
     return mtf.cast(mtf.rename_dimension(logits, "vocab", "_whole_vocab"), tf.float32)

@@ -1,15 +1,16 @@
-"""The step that turns prompts into outputs, for each kind of model."""
+"""Choosing how to decode, and building the step that does it."""
+
+from typing import TypeGuard, cast
 
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.step import Step
+from mtf_lib.core.step import Step, building
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY, BeamSearch, beam_search_step
+from mtf_lib.decoding.checked import CheckedDecoder
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.generation import generation_step
-from mtf_lib.decoding.labelling import labelling_step
-from mtf_lib.decoding.reader import Generative
-from mtf_lib.decoding.rules import GenerationShape, TokenRules
-from mtf_lib.models.encoder import Encoder
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs
+from mtf_lib.interfaces.decoder import Decoder, ParallelDecoder
+from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.system.errors import UserError
 
 Strategy = Sampling | BeamSearch
@@ -23,7 +24,7 @@ def choose_strategy(
     length_penalty: float = LENGTH_PENALTY,
     n_best: int = 1,
 ) -> Strategy | None:
-    """None if nothing is asked for, so that the model's usual one applies."""
+    """The strategy that these flags ask for. None if they ask for nothing."""
     search = BeamSearch(beam_size, length_penalty, n_best)
     sampling = Sampling(1.0 if temperature is None else temperature, top_k, top_p)
     filters = bool(top_k) or top_p != 1
@@ -34,30 +35,43 @@ def choose_strategy(
     return search
 
 
-def check_decodes(model: Transformer, strategy: Strategy) -> None:
-    if isinstance(model, Encoder):
-        if strategy != Sampling(0):
-            raise UserError(
-                "An Encoder gives its likeliest labels: it neither samples nor searches."
-            )
-    elif not isinstance(model, Generative):
+def decodes_at_once(decoder: Decoder | ParallelDecoder) -> TypeGuard[ParallelDecoder]:
+    """Whether a decoder gives its whole output in one pass, and not a token at a time."""
+    return isinstance(decoder, ParallelDecoder)
+
+
+def checked_decoder(model: BaseModel, strategy: Strategy) -> Decoder | ParallelDecoder:
+    """A new decoder of the model's. It is an error if it has none that can follow `strategy`."""
+    decoder = model.make_decoder()
+    if not isinstance(decoder, Decoder | ParallelDecoder):
         raise UserError(
-            f"This {type(model).__name__} can be trained and evaluated, but cannot decode."
+            f"{type(model).__name__}.make_decoder must return an mtf_lib.Decoder, not {decoder!r}."
         )
+    if decodes_at_once(decoder) and strategy != Sampling(0):
+        raise UserError(
+            f"This {type(model).__name__} gives its likeliest labels: it neither samples nor "
+            "searches."
+        )
+    return decoder
 
 
 def decoding_step(
-    model: Transformer,
+    model: BaseModel,
     placement: Placement,
     shape: GenerationShape,
     strategy: Strategy,
     rules: TokenRules,
 ) -> Step:
-    check_decodes(model, strategy)
-    placement = placement.without("length")  # A step has one token, which cannot be shared out.
-    if isinstance(model, Encoder):
-        return labelling_step(model, placement, shape)
-    assert isinstance(model, Generative)
+    """The step that takes `prompts`, padded on the left, and gives the model's output `tokens`."""
+    decoder = checked_decoder(model, strategy)
+    for name in decoder.whole_dimensions:
+        placement = placement.without(name)
+    if decodes_at_once(decoder):
+        with building(placement) as graph:
+            tokens = decoder.decode(prompt_inputs(graph, shape, rules))
+            return graph.finish("labelling", {"tokens": tokens})
+    stepwise = CheckedDecoder(cast(Decoder, decoder))
     if isinstance(strategy, BeamSearch):
-        return beam_search_step(model, placement, shape, strategy, rules)
-    return generation_step(model, placement, shape, strategy, rules)
+        classes = model.as_token_model("use beam search").vocab_size
+        return beam_search_step(stepwise, placement, shape, strategy, rules, classes)
+    return generation_step(stepwise, placement, shape, strategy, rules)

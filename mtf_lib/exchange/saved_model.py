@@ -8,10 +8,9 @@ from mtf_lib.data.vocabulary.saved import save_vocabulary
 from mtf_lib.decoding.beam_search import BeamSearch
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
-from mtf_lib.decoding.steps import decoding_step
+from mtf_lib.decoding.steps import checked_decoder, decodes_at_once, decoding_step
+from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.jobs.sampling.requests import Generation, room_for_output, token_rules
-from mtf_lib.models.form import Kind
-from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl
 from mtf_lib.system import files, stored
 from mtf_lib.system.errors import JobError, UserError
@@ -25,35 +24,42 @@ class _Served:
 
     def __init__(
         self,
-        model: Transformer,
+        model: TokenModel,
         vocabulary: Vocabulary,
         generation: Generation,
         rows: int,
         length: int,
     ) -> None:
-        self._model, self._kind, self._generation = model, model.form.kind, generation
-        self._pads_with_0 = (
-            self._kind is not Kind.CONTINUED and vocabulary.start_id == 0 != vocabulary.eos_id
-        )
-        new_tokens = min(generation.new_tokens(self._kind, length), model.max_length)
+        self._model = model
+        self._examples = model.example_format
+        self._generation = generation
+        zero_is_no_token = vocabulary.start_id == 0 != vocabulary.eos_id
+        self._pads_with_0 = zero_is_no_token and not self._examples.continues_prompt
+        new_tokens = min(generation.new_tokens(self._examples, length), model.max_length)
         if not new_tokens:
             raise UserError("A SavedModel needs a --max_new_tokens above 0.")
         self.shape = GenerationShape(rows, length, new_tokens)
         strategy = generation.strategy or Sampling(0)
         self.step = decoding_step(model, Placement(), self.shape, strategy, token_rules(vocabulary))
+        self._is_aligned = decodes_at_once(checked_decoder(model, strategy))
         self.variables: dict[str, tf.Variable] = {}
 
     def _budget(self, lengths: tf.Tensor) -> tf.Tensor:
-        limits = [
-            self._generation.new_tokens(self._kind, n) for n in range(self.shape.prompt_length + 1)
-        ]
+        """How many tokens to generate for prompts of these `lengths`. 0 for an empty row."""
+        possible = range(self.shape.prompt_length + 1)
+        limits = [self._generation.new_tokens(self._examples, length) for length in possible]
         room = room_for_output(self._model, lengths)
         return tf.where(lengths > 0, tf.minimum(tf.gather(limits, lengths), room), 0)
 
     def _batch(self, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        rows, length = self.shape.rows, self.shape.prompt_length
-        ids, lengths = tf.ensure_shape(ids, [rows, length]), tf.ensure_shape(lengths, [rows])
-        padding, zeros, places = length - lengths, tf.zeros([rows], tf.int32), tf.range(length)
+        """Decodes one batch of prompts, padded on the right. Gives outputs and their lengths."""
+        rows = self.shape.rows
+        length = self.shape.prompt_length
+        ids = tf.ensure_shape(ids, [rows, length])
+        lengths = tf.ensure_shape(lengths, [rows])
+        padding = length - lengths
+        zeros = tf.zeros([rows], tf.int32)
+        places = tf.range(length)
         inputs = {
             "prompts": tf.gather(
                 tf.maximum(ids, 0), (places + lengths[:, None]) % length, batch_dims=1
@@ -71,20 +77,18 @@ class _Served:
             for named in (inputs, values)
         )
         outputs = {k: x.tensor_list[0] for k, x in mesh_impl.lower(self.step, *laid_out)[0].items()}
-        if self._kind is Kind.LABELLED:
-            return tf.gather(
-                outputs["tokens"], (places + padding[:, None]) % length, batch_dims=1
-            ), lengths
+        if self._is_aligned:
+            from_left = (places + padding[:, None]) % length
+            return tf.gather(outputs["tokens"], from_left, batch_dims=1), lengths
         if isinstance(self._generation.strategy, BeamSearch):
             return outputs["tokens"][:, 0], outputs["count"][:, 0]
         return outputs["tokens"], outputs["count"]
 
     def decode(self, ids: tf.Tensor) -> dict[str, tf.Tensor]:
-        rows, length, (count, width) = (
-            self.shape.rows,
-            self.shape.prompt_length,
-            tf.unstack(tf.shape(ids)),
-        )
+        """The SavedModel's function: from rows of prompt ids to output `ids` and `lengths`."""
+        rows = self.shape.rows
+        length = self.shape.prompt_length
+        count, width = tf.unstack(tf.shape(ids))
         real = ids > (0 if self._pads_with_0 else PADDING)
         lengths = tf.reduce_max(tf.where(real, tf.range(width) + 1, 0), axis=1)
         checks = [
@@ -114,7 +118,7 @@ class _Served:
 
 
 def export_saved_model(
-    model: Transformer,
+    model: TokenModel,
     vocabulary: Vocabulary,
     checkpoint: Checkpoint,
     folder: str,
@@ -122,6 +126,7 @@ def export_saved_model(
     batch_size: int,
     input_length: int,
 ) -> None:
+    """Writes a checkpoint as a SavedModel that decodes prompts of up to `input_length` ids."""
     if input_length > model.max_length:
         raise UserError(
             f"--input_length is {input_length}, but the model reads at most {model.max_length}."
@@ -142,11 +147,13 @@ def export_saved_model(
     extras = f"{folder}/assets.extra"
     files.make_folder(extras)
     save_vocabulary(vocabulary, extras)
-    stored.write_record(
-        f"{extras}/export.json",
-        FORMAT_VERSION,
-        {"step": checkpoint.step, "labels": model.form.labels, "label_each": model.form.label_each},
-    )
+    examples = model.example_format
+    record = {
+        "step": checkpoint.step,
+        "labels": examples.class_names,
+        "label_each": examples.traits().get("label_each", "token"),
+    }
+    stored.write_record(f"{extras}/export.json", FORMAT_VERSION, record)
     try:
         tf.saved_model.save(module, folder, module.decode)
     except files.STORAGE_ERRORS as error:

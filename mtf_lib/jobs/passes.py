@@ -5,24 +5,23 @@ from collections.abc import Callable, Iterator
 
 from mtf_lib.core.step import Step
 from mtf_lib.data.rows import Rows
-from mtf_lib.jobs.pace import Pace
+from mtf_lib.jobs.strides import Strides
 from mtf_lib.runners.base import Arrays, Runner
 from mtf_lib.system.progress import progress_bar
 
 
 def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]]:
     """Runs a step over every row in order, and gives the outputs of a few batches at a time."""
-    pace, batch_size = Pace(runner.hosts, step.name), next(iter(step.inputs.values())).shape[0].size
-    batches, left = (
-        rows.once(batch_size, runner.local_rows(batch_size)),
-        math.ceil(len(rows) / batch_size),
-    )
+    strides = Strides(runner.hosts, step.name)
+    batch_size = next(iter(step.inputs.values())).shape[0].size
+    batches = rows.once(batch_size, runner.local_rows(batch_size))
+    left = math.ceil(len(rows) / batch_size)
     with (
         runner.running(step, batches) as advance,
         progress_bar(step.name.capitalize(), total=left, unit=" batches", leave=False) as bar,
     ):
         while left:
-            outputs = pace.advance(advance, left)
+            outputs = strides.advance(advance, left)
             left -= len(outputs)
             bar.update(len(outputs))
             yield outputs
@@ -34,7 +33,9 @@ def sums_for(
     """Each output, added up over every row. None if `give_up` ends it early."""
     sums = dict.fromkeys(step.outputs, 0.0)
     for outputs in outputs_for(runner, step, rows):
-        sums = {name: sum((float(x[name]) for x in outputs), y) for name, y in sums.items()}
+        for output in outputs:
+            for name in sums:
+                sums[name] += float(output[name])
         if give_up():
             return None
     return sums

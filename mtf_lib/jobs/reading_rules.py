@@ -19,6 +19,7 @@ ReadRows = Callable[[int], tuple[Rows | None, Rows | None]]
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """Hides all but errors from the log."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -28,6 +29,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _latest_progress(model_dir: str) -> Progress | None:
+    """The progress of the run's last checkpoint that has a readable one."""
     for checkpoint in reversed(checkpoints(model_dir)):
         with suppress(DamagedError):
             return checkpoint.progress
@@ -57,7 +59,7 @@ def _as_recorded(read: ReadRows, rules: int, progress: Progress) -> set[str]:
 
 
 def rules_for(model_dir: str, read: ReadRows) -> int:
-    """Today's rules, unless the run in `model_dir` has read this data otherwise."""
+    """The version of the reading rules to use: today's, unless the run has read this otherwise."""
     progress = _latest_progress(model_dir)
     if progress is None or progress.reading_rules == RULES or not progress.rows:
         return RULES

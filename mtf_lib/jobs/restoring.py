@@ -9,7 +9,8 @@ from mtf_lib.checkpoint.reading import Checkpoint, candidates
 from mtf_lib.checkpoint.slices import Index
 from mtf_lib.core.variable import Role, Variable
 from mtf_lib.data.vocabulary.kinds import Vocabulary
-from mtf_lib.models.array_model import Model
+from mtf_lib.interfaces.frozen import FrozenRun
+from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.optim.guard import AVERAGE_NORM_VARIABLE
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
@@ -21,7 +22,13 @@ _LISTED = 4
 
 @dataclass(frozen=True)
 class StoredVariables:
-    """What a checkpoint offers a model. It leaves the `fresh` variables to be initialized."""
+    """The values that a checkpoint offers a model.
+
+    Attributes:
+        read: Gives a part of a variable.
+        fresh: The model's variables that it leaves to be initialized.
+        advice: What to tell the user if the shapes do not fit the model.
+    """
 
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[str, Index], np.ndarray]
@@ -29,6 +36,7 @@ class StoredVariables:
     advice: str = "A new model needs a new --model_dir."
 
 
+# Chooses what of a checkpoint to offer a model that has these variables.
 View = Callable[[Checkpoint, Mapping[str, Variable]], StoredVariables]
 
 
@@ -57,27 +65,29 @@ def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> S
     return StoredVariables(shapes, checkpoint.read)
 
 
-def _only_these(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
+def only_these(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
+    """Just those of the checkpoint's variables that are asked for. The rest do not matter."""
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if name in variables}
     return StoredVariables(shapes, checkpoint.read)
 
 
-def view_for(model: object) -> View:
-    """For use outside training, where a user's model of arrays may leave any variable out."""
-    return _only_these if isinstance(model, Model) else weights_only
+def view_for(model: BaseModel) -> View:
+    """What of a checkpoint a model must match outside training."""
+    return only_these if model.may_skip_variables else weights_only
 
 
 def _differences(
     stored: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Variable]
 ) -> list[str]:
-    found = []
+    """Each way in which the `stored` shapes do not fit the `wanted` variables, in words."""
+    differences = []
     for name, variable in wanted.items():
         if name not in stored:
-            found.append(f"it lacks '{name}'")
+            differences.append(f"it lacks '{name}'")
         elif list(stored[name]) != variable.shape.to_integer_list:
             dims = ", ".join(f"{dim.name}={dim.size}" for dim in variable.shape)
-            found.append(f"its '{name}' is {list(stored[name])}, not [{dims}]")
-    return found + [f"it has an extra '{name}'" for name in stored if name not in wanted]
+            differences.append(f"its '{name}' is {list(stored[name])}, not [{dims}]")
+    return differences + [f"it has an extra '{name}'" for name in stored if name not in wanted]
 
 
 def _check_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
@@ -105,6 +115,7 @@ def fitting_source(
     vocabulary: Vocabulary,
     view: View = weights_only,
 ) -> StoredVariables:
+    """What a checkpoint offers these variables. It is an error if that does not fit them."""
     _check_vocabulary(checkpoint, vocabulary)
     source = view(checkpoint, variables)
     _check_shapes(checkpoint, source, {k: x for k, x in variables.items() if k not in source.fresh})
@@ -118,7 +129,7 @@ def restore_first(
     vocabulary: Vocabulary,
     view: View = weights_only,
 ) -> tuple[Checkpoint, StoredVariables]:
-    """Restores the first of `choices` that is intact on every host."""
+    """Restores the first of `choices` that is intact on every host. Gives it, and its values."""
     for checkpoint in choices:
         damage = None
         try:
@@ -135,7 +146,25 @@ def restore_first(
     raise DamagedError(damage)
 
 
+def restore_frozen(runner: Runner, run: FrozenRun, variables: Mapping[str, Variable]) -> None:
+    """Restores those of a step's `variables` that belong to one frozen model."""
+    prefix = f"{run.prefix}/"
+    wanted = {name: x for name, x in variables.items() if x.frozen_model == run.name}
+
+    def under_prefix(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> StoredVariables:
+        unprefixed = {name.removeprefix(prefix): x for name, x in wanted.items()}
+        stored = view_for(run.model)(checkpoint, unprefixed)
+        return StoredVariables(
+            {prefix + name: shape for name, shape in stored.shapes.items()},
+            lambda name, index: checkpoint.read(name.removeprefix(prefix), index),
+            advice=f"The {run.name}'s config.gin does not describe its checkpoint.",
+        )
+
+    if wanted:
+        restore_first(runner, [run.checkpoint], wanted, run.vocabulary, under_prefix)
+
+
 def agreed_candidates(runner: Runner, model_dir: str, which: str = "latest") -> list[Checkpoint]:
-    """The leading host's list, since a trainer may add to it while the hosts look."""
+    """The checkpoints to try, as the leading host sees them, since a trainer may add more."""
     steps = [c.step for c in candidates(model_dir, which)] if runner.hosts.leads else None
     return [Checkpoint(model_dir, step) for step in runner.hosts.exchange("restore", steps)[0]]

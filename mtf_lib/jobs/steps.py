@@ -1,106 +1,85 @@
 """What one step of evaluation and of scoring computes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.rows import add_rows
-from mtf_lib.core.step import Step, building
-from mtf_lib.core.variable import Variable
-from mtf_lib.data.settings import Data
-from mtf_lib.models.any_model import AnyModel, batch_inputs
-from mtf_lib.models.array_model import Model, sums, without_mask
-from mtf_lib.models.form import REAL
-from mtf_lib.models.text_model import TextModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.core.step import Step, StepGraph, building
+from mtf_lib.core.variable import Role, Variable
+from mtf_lib.data.examples.text import sum_by_example
+from mtf_lib.data.features import Feature
+from mtf_lib.interfaces.model import BaseModel, TokenModel
+from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.system.errors import UserError
 
 
-def _by_example(x: mtf.Tensor, segment: mtf.Tensor) -> mtf.Tensor:
-    """The sum over each example of each row."""
-    rows, length = segment.shape
-    examples = mtf.Dimension("_examples", length.size)
-    return add_rows(x, examples, segment - 1, mtf.Shape([rows, examples]))
+def batch_inputs(graph: StepGraph, features: Iterable[Feature], rows: int) -> dict[str, mtf.Tensor]:
+    """Adds an input to a step for each of `features`, with a `batch` of `rows` in front."""
+    inputs = {}
+    for feature in features:
+        if feature.name in graph.inputs:
+            raise UserError(
+                f"A model's input cannot be named '{feature.name}', which the step uses."
+            )
+        dims = [mtf.Dimension(*dim) for dim in (("batch", rows), *feature.dims)]
+        inputs[feature.name] = graph.input(feature.name, dims, tf.as_dtype(feature.dtype))
+    return inputs
 
 
 def evaluation_step(
-    model: Transformer,
+    model: BaseModel,
     placement: Placement,
     rows: int,
     length: int,
     target_length: int | None = None,
+    objective: LoadedObjective = LoadedObjective(),
 ) -> Step:
-    """Gives sums: `nats`, and counts of tokens and of sequences, in all and predicted right."""
+    """A step that gives `NAME/total` and `NAME/count` for each of the objective's metrics."""
     with building(placement) as graph:
-        batch = batch_inputs(graph, model.form, rows, length, target_length)
-        scores = model.token_scores(batch)
-        scored, wrong = (
-            mtf.greater(_by_example(mtf.cast(x, tf.int32), batch["segment"]), 0)
-            for x in (scores.scored, mtf.greater(scores.rank, 0))
-        )
-        events = {
-            "tokens": scores.scored,
-            "right_tokens": mtf.logical_and(scores.scored, mtf.equal(scores.rank, 0)),
-            "top_5_tokens": mtf.logical_and(scores.scored, mtf.less(scores.rank, 5)),
-            "sequences": scored,
-            "right_sequences": mtf.logical_and(scored, mtf.logical_not(wrong)),
-        }
-        counts = {name: mtf.reduce_sum(mtf.cast(x, tf.int32)) for name, x in events.items()}
-        return graph.finish("evaluation", {"nats": mtf.reduce_sum(scores.nats), **counts})
+        batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
+        outputs = {}
+        for name, mean in objective.metrics(model, batch).items():
+            outputs[f"{name}/total"] = mean.total
+            outputs[f"{name}/count"] = mean.count
+        return graph.finish("evaluation", outputs)
 
 
 def scoring_step(
-    model: Transformer,
+    model: TokenModel,
     placement: Placement,
     rows: int,
     length: int,
     target_length: int | None = None,
 ) -> Step:
-    """Gives `nats` and `tokens` for each example of each row."""
+    """A step that gives the `nats` and the `tokens` of each example of each row."""
     with building(placement) as graph:
-        batch = batch_inputs(graph, model.form, rows, length, target_length)
-        scores = model.token_scores(batch)
-        terms = {"nats": scores.nats, "tokens": mtf.cast(scores.scored, tf.int32)}
-        return graph.finish(
-            "scoring", {name: _by_example(x, batch["segment"]) for name, x in terms.items()}
-        )
+        batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
+        predictions = model.predict_targets(batch)
+        outputs = {
+            "nats": sum_by_example(predictions.scores().nats, batch["segment"]),
+            "tokens": sum_by_example(mtf.to_int32(predictions.mask), batch["segment"]),
+        }
+        return graph.finish("scoring", outputs)
 
 
-def array_evaluation_step(model: Model, placement: Placement, rows: int) -> Step:
-    """Gives the sum of each of the model's figures, and the number of `examples`."""
-    with building(placement) as graph:
-        batch = batch_inputs(graph, model.form, rows)
-        totals, count = sums(model, model.loss(without_mask(batch), False), batch[REAL])
-        return graph.finish("evaluation", totals | {"examples": count})
-
-
-def evaluation_step_for(model: AnyModel, placement: Placement, data: Data) -> Step:
-    """That of either kind of model, for batches of the shape that `data` gives."""
-    rows = placement.round_up("batch", data.batch_size)
-    if isinstance(model, Model):
-        return array_evaluation_step(model, placement, rows)
-    return evaluation_step(model, placement, rows, data.sequence_length, data.target_length)
-
-
-def _some_length(model: Transformer) -> int:
-    """A user's model may have weights for each place in a row."""
-    return model.max_length if isinstance(model, TextModel) else 1
-
-
-def model_variables(model: AnyModel, placement: Placement) -> Mapping[str, Variable]:
-    """Those that it needs outside training."""
+def model_variables(
+    model: BaseModel, placement: Placement, objective: LoadedObjective = LoadedObjective()
+) -> Mapping[str, Variable]:
+    """The variables that a model needs outside training, found by building a small evaluation."""
     rows = placement.ways("batch")
-    if isinstance(model, Model):
-        step = array_evaluation_step(model, placement, rows)
-    else:
-        step = scoring_step(model, placement.without("length"), rows, _some_length(model))
+    length = model.shortest_row
+    # Rows this short may not be divisible. A model of arrays has no such rows.
+    whole_rows = placement.without("length") if length else placement
+    step = evaluation_step(model, whole_rows, rows, length, objective=objective)
     placement.check_names(step.graph.dimension_names)
-    return step.variables
+    return {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
 
 
 def parameter_count(variables: Mapping[str, Variable]) -> int:
+    """The number of values in those of the variables that gradients may change."""
     return sum(x.shape.size for x in variables.values() if x.trainable)
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`. Shapes are rounded up so that few steps are compiled."""
+    """The least power of two that holds `size`. Shapes are rounded up so that few are compiled."""
     return 1 << (size - 1).bit_length()

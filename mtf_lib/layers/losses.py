@@ -63,7 +63,8 @@ def cross_entropy(
 
 def rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
     """How many classes greedy decoding would prefer to each target."""
-    logits, vocab = mtf.to_float(mtf.stop_gradient(logits)), logits.shape[-1]
+    vocab = logits.shape[-1]
+    logits = mtf.to_float(mtf.stop_gradient(logits))
 
     def preferred(
         logit: tf.Tensor, own: tf.Tensor, token: tf.Tensor, target: tf.Tensor
@@ -72,7 +73,8 @@ def rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
             (token < classes) & tf.where(token < target, logit >= own, logit > own), tf.int32
         )
 
-    ids, own = ops.indices(logits.mesh, vocab), ops.pick(logits, targets)
+    ids = ops.indices(logits.mesh, vocab)
+    own = ops.pick(logits, targets)
     return mtf.reduce_sum(
         ops.elementwise(preferred, logits, own, ids, targets, dtype=tf.int32), reduced_dim=vocab
     )
@@ -81,7 +83,11 @@ def rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
 def soft_cross_entropy(
     logits: mtf.Tensor, target_logits: mtf.Tensor, classes: int, temperature: float
 ) -> mtf.Tensor:
-    """Against `target_logits`, which get no gradient. Both are divided by `temperature`."""
+    """The cross-entropy of `logits` against the distribution of `target_logits`.
+
+    Both are divided by `temperature`, and only the first `classes` count. The targets get no
+    gradient.
+    """
     vocab = logits.shape[-1]
     real = mtf.less(ops.indices(logits.mesh, vocab), classes)
 

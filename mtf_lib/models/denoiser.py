@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 
@@ -10,66 +11,63 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.variables import Normal, scoped_name, training_only, weight
+from mtf_lib.core.variables import Normal, scope, scoped_name, training_only, weight
+from mtf_lib.data.examples.denoising import DenoisingExamples
+from mtf_lib.data.examples.text import TextExamples
 from mtf_lib.layers.context import Context, Report
-from mtf_lib.layers.stack import Stack, StackOutput
-from mtf_lib.models.form import Form, Kind
-from mtf_lib.models.transformer import Transformer
-from mtf_lib.system.checks import check_number, check_part
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.models.transformer import CheckedStack, Transformer
+from mtf_lib.system.checks import check_part
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import InstanceOf, Rate, Settings
 
 # It has a vector of its own, so it is not mistaken for padding or for any token.
 MASK = -1
 
 
-class Noise(ABC):
+class Noise(Settings, ABC):
+    """A way to corrupt a text."""
+
     @abstractmethod
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
-        """A corrupted copy of the batch's targets."""
+        """A corrupted copy of the batch's targets, and anything for the trainer."""
 
 
 @dataclass(frozen=True)
 class MaskNoise(Noise):
     """Hides each token with the probability `rate`."""
 
-    rate: float = 0.15
-
-    def __post_init__(self) -> None:
-        check_number("MaskNoise.rate", self.rate, below=1)
+    rate: Rate = 0.15
 
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
         ids = batch["targets"]
-        return ops.select(
-            random.bernoulli("keep", ids.shape.dims, 1 - self.rate), ids, MASK
-        ), Report()
+        keep = random.bernoulli("keep", ids.shape.dims, 1 - self.rate)
+        return ops.select(keep, ids, MASK), Report()
 
 
 @dataclass(frozen=True)
 class ZipfNoise(Noise):
     """Redraws each token with the probability `rate`, by the weights `1 / (id + 10)`."""
 
-    rate: float = 0.15
-
-    def __post_init__(self) -> None:
-        check_number("ZipfNoise.rate", self.rate, below=1)
+    rate: Rate = 0.15
 
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
-        ids, totals = batch["targets"], np.cumsum(1 / (np.arange(vocab_size) + 10))
+        ids = batch["targets"]
+        totals = np.cumsum(1 / (np.arange(vocab_size) + 10))
         bounds = (totals / totals[-1]).astype(np.float32)
         drawn = ops.elementwise(
             lambda u: tf.reshape(tf.searchsorted(bounds, tf.reshape(u, [-1])), u.shape),
             random.uniform("token", ids.shape.dims),
             dtype=tf.int32,
         )
-        return ops.select(
-            random.bernoulli("keep", ids.shape.dims, 1 - self.rate), ids, drawn
-        ), Report()
+        keep = random.bernoulli("keep", ids.shape.dims, 1 - self.rate)
+        return ops.select(keep, ids, drawn), Report()
 
 
 @dataclass(frozen=True)
@@ -89,48 +87,45 @@ class ModelNoise(Noise):
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
+        """A sample from the small model at each token, and that model's own loss to report."""
         model = self.model(vocab_size=vocab_size)
         check_part("ModelNoise.model", model, Denoiser)
         if isinstance(model.noise, ModelNoise):
             raise UserError("The model of a ModelNoise needs another noise, such as MaskNoise.")
         with training_only(batch["targets"].graph):
-            loss = model.loss(batch, random, chunked=False)
-            scores = mtf.cast(loss.logits, tf.float32) + random.gumbel(
-                "token", loss.logits.shape.dims
-            )
-            # Its objective has the losses of its layers in it already.
-            report = replace(loss.report, losses={scoped_name("loss"): loss.objective})
-        return ops.argmax(scores, vocab_size), report
+            predictions = model.predict_targets(batch, random)
+            loss = predictions.cross_entropy(chunked=False)
+            logits = predictions.logits
+            scores = mtf.to_float(logits) + random.gumbel("token", logits.shape.dims)
+            losses = {scoped_name("loss"): loss.with_auxiliary_terms()}
+        return ops.argmax(scores, vocab_size), replace(loss.report, losses=losses)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Denoiser(Transformer):
-    """The loss covers every real token, corrupted or not.
+    """Predicts every real token of a text from a corrupted copy, whether it was changed or not.
 
     Attributes:
-        eval_noise: Used in evaluation, where it depends only on the text, and on `eval_share` of
-            the training rows.
+        eval_noise: The noise of evaluation, which depends only on the text.
+        eval_share: This share of the training rows gets that noise too, so that it is known.
     """
 
-    encoder: Stack
-    noise: Noise = MaskNoise()
-    eval_noise: Noise = MaskNoise()
-    eval_share: float = 0.1
+    encoder: CheckedStack
+    noise: Annotated[Noise, InstanceOf(Noise)] = MaskNoise()
+    eval_noise: Annotated[Noise, InstanceOf(Noise)] = MaskNoise()
+    eval_share: Rate = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_part("Denoiser.encoder", self.encoder, Stack)
-        for setting in "noise", "eval_noise":
-            check_part(f"Denoiser.{setting}", getattr(self, setting), Noise)
-        check_number("Denoiser.eval_share", self.eval_share, below=1)
         if isinstance(self.eval_noise, ModelNoise):
             raise UserError("ModelNoise is for training, so it cannot be Denoiser.eval_noise.")
 
     @property
-    def form(self) -> Form:
-        return Form(Kind.DENOISED)
+    def example_format(self) -> TextExamples:
+        return DenoisingExamples()
 
     def corrupt(self, batch: Batch, random: RandomStream | None) -> tuple[mtf.Tensor, Report]:
+        """The targets with noise, and its report. Without `random`, a row's text is its seed."""
         rows, length = batch["targets"].shape
         if random is None:
             terms = mtf.mod(batch["targets"], 1021) * (mtf.mod(batch["position"], 61) + 1)
@@ -138,15 +133,15 @@ class Denoiser(Transformer):
             return self.eval_noise(batch, self.vocab_size, by_text)
         ids, report = self.noise(batch, self.vocab_size, random)
         as_in_evaluation, _ = self.eval_noise(batch, self.vocab_size, random)
-        return ops.select(
-            random.bernoulli("rows", [rows], self.eval_share), as_in_evaluation, ids
-        ), report
+        has_eval_noise = random.bernoulli("rows", [rows], self.eval_share)
+        return ops.select(has_eval_noise, as_in_evaluation, ids), report
 
-    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
-        ids, report = self.corrupt(batch, random)
-        x = self._embedding().look_up(ids)
-        mask = weight(x.mesh, "mask", [x.shape[-1]], Normal(self.embedding_stddev))
-        x = ops.select(mtf.not_equal(ids, MASK), x, mask)
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        ids, noise_report = self.corrupt(batch, random)
+        x = self.embed(ids)
+        mask_vector = weight(x.mesh, "mask", [x.shape[-1]], Normal(self.embedding_stddev))
+        x = ops.select(mtf.not_equal(ids, MASK), x, mask_vector)
         context = Context.of_rows(batch["segment"], batch["position"], random, causal=False)
-        found = self._through("encoder", self.encoder, x, context)
-        return replace(found, report=report | found.report)
+        with scope("encoder"):
+            hidden = self.encoder(self.add_positions(x, batch["position"]), context)
+        return self.output_layer(hidden.value), noise_report | hidden.report

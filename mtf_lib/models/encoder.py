@@ -1,41 +1,52 @@
 """An encoder-only Transformer, which labels its input."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Annotated
 
-from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.layers.context import Context, as_memory
+from mtf_lib.core.variables import scope
+from mtf_lib.data.examples.labels import LabelExamples
+from mtf_lib.interfaces.decoder import ParallelDecoder, Prompts
+from mtf_lib.layers.context import Context, Report, as_memory
 from mtf_lib.layers.linear import linear
-from mtf_lib.layers.stack import Stack, StackOutput
-from mtf_lib.models.form import Form, Kind
-from mtf_lib.models.transformer import Transformer
-from mtf_lib.system.checks import check_choice, check_count, check_part
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.models.transformer import CheckedStack, Transformer
+from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import OneOf
 
 MAX_CLASSES = 2**16 - 1
 
 
+def _mean_over_example(hidden: mtf.Tensor, context: Context) -> mtf.Tensor:
+    """At each token, the mean of the hidden states of all its example's tokens."""
+    tokens = context.tokens
+    same_example = mtf.to_float(mtf.equal(tokens.segment, context.memory.segment))
+    shares = same_example / mtf.reduce_sum(same_example, output_shape=tokens.segment.shape)
+    return mtf.einsum([mtf.cast(shares, hidden.dtype), as_memory(hidden)], hidden.shape)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Encoder(Transformer):
-    """Every token sees its whole example.
+    """A classifier of texts, words or tokens, in which every token sees its whole example.
 
     Attributes:
         label_each: With 'sequence' a pair's target is one of `classes`, predicted from the mean of
-            the features. With 'word' it has one for each word of the input, parted by spaces and
-            predicted at the word's first token. With 'token' it is a text of as many tokens as
+            the hidden states. With 'word' it has one for each word of the input, parted by spaces
+            and predicted at the word's first token. With 'token' it is a text of as many tokens as
             the input, and there are no `classes`.
     """
 
-    encoder: Stack
-    label_each: str = "sequence"
+    encoder: CheckedStack
+    label_each: Annotated[str, OneOf("sequence", "word", "token")] = "sequence"
     classes: Sequence[str | int] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_part("Encoder.encoder", self.encoder, Stack)
-        check_choice("Encoder.label_each", self.label_each, ["sequence", "word", "token"])
         if self.label_each == "token":
             if self.classes:
                 raise UserError(
@@ -43,7 +54,7 @@ class Encoder(Transformer):
                     "Encoder.classes = []."
                 )
         elif not isinstance(self.classes, list | tuple) or not (
-            1 < len(set(self.form.labels)) == len(self.classes)
+            1 < len(set(map(str, self.classes))) == len(self.classes)
         ):
             raise UserError(
                 "Encoder.classes takes two or more different names, such as ['no', 'yes'], "
@@ -54,34 +65,40 @@ class Encoder(Transformer):
             raise UserError("Encoder.loss_chunks is only for label_each = 'token'.")
 
     @property
-    def form(self) -> Form:
-        return Form(Kind.LABELLED, tuple(map(str, self.classes)), self.label_each)
-
-    @property
-    def class_count(self) -> int:
-        return len(self.classes) or self.vocab_size
+    def example_format(self) -> LabelExamples:
+        return LabelExamples(tuple(map(str, self.classes)), self.label_each)
 
     @property
     def depends_on_padding(self) -> bool:
         return self.encoder.depends_on_padding
 
-    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
         context = Context.of_rows(batch["segment"], batch["position"], random, causal=False)
-        x = self._embedding().look_up(batch["inputs"])
-        found = self._through("encoder", self.encoder, x, context)
-        if self.label_each != "sequence":
-            return found
-        related = mtf.cast(context.visible(context.tokens, context.memory), tf.float32)
-        shares = related / mtf.reduce_sum(related, output_shape=batch["segment"].shape)
-        mean = mtf.einsum([mtf.cast(shares, found.value.dtype), as_memory(found.value)], x.shape)
-        return replace(found, value=mean)
-
-    @property
-    def _has_table_logits(self) -> bool:
-        return not self.classes
-
-    def logits(self, features: mtf.Tensor) -> mtf.Tensor:
-        if not self.classes:
-            return super().logits(features)
+        x = self.embed(batch["inputs"])
+        with scope("encoder"):
+            output = self.encoder(self.add_positions(x, batch["position"]), context)
+        hidden = output.value
+        if self.label_each == "token":
+            return self.output_layer(hidden), output.report
+        if self.label_each == "sequence":
+            hidden = _mean_over_example(hidden, context)
         labels = mtf.Dimension("labels", len(self.classes))
-        return linear(features, "labels", [features.shape[-1]], [labels], use_bias=True)
+        logits = linear(hidden, "labels", [hidden.shape[-1]], [labels], use_bias=True)
+        return LazyLogits(logits, labels.size, cap=self.logit_cap), output.report
+
+    def make_decoder(self) -> ParallelDecoder:
+        return _Labeller(self)
+
+
+class _Labeller(ParallelDecoder):
+    """Gives an encoder's likeliest class at each token."""
+
+    def __init__(self, model: Encoder) -> None:
+        self._model = model
+
+    def decode(self, prompts: Prompts) -> mtf.Tensor:
+        tokens = prompts.tokens
+        batch = {"inputs": prompts.ids, "segment": tokens.segment, "position": tokens.position}
+        logits, _ = self._model.target_logits(batch, None)
+        (labels,) = logits.map(lambda chunk: [ops.argmax(chunk, logits.classes)])
+        return labels

@@ -5,31 +5,32 @@ from dataclasses import dataclass, replace
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.layers.context import Context, EncoderOutput, Report
-from mtf_lib.layers.stack import Stack, StackOutput
-from mtf_lib.models.form import SOURCE_FEATURES, Form, Kind
-from mtf_lib.models.transformer import WithDecoder
-from mtf_lib.system.checks import check_part
+from mtf_lib.core.variables import scope
+from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
+from mtf_lib.data.examples.text import TextExamples
+from mtf_lib.interfaces.decoder import Decoder, Prompts
+from mtf_lib.layers.context import Context, EncoderOutput, Report, State
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.layers.stack import Cache, StackOutput
+from mtf_lib.models.cached_decoder import CachedDecoder
+from mtf_lib.models.transformer import CheckedStack, Transformer
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderDecoder(WithDecoder):
+class EncoderDecoder(Transformer):
     """Predicts each token of a target from those before it, and from the whole input.
 
     Attributes:
         share_embedding: Inputs use the targets' token embedding.
     """
 
-    encoder: Stack
+    decoder: CheckedStack
+    encoder: CheckedStack
     share_embedding: bool = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_part("EncoderDecoder.encoder", self.encoder, Stack)
-
     @property
-    def form(self) -> Form:
-        return Form(Kind.SEPARATE)
+    def example_format(self) -> TextExamples:
+        return Seq2SeqExamples()
 
     @property
     def depends_on_padding(self) -> bool:
@@ -42,14 +43,44 @@ class EncoderDecoder(WithDecoder):
         position: mtf.Tensor,
         random: RandomStream | None = None,
     ) -> tuple[EncoderOutput, Report]:
+        """Takes the input through the encoder, in which every token sees its whole example."""
         context = Context.of_rows(segment, position, random, causal=False)
-        table = self._embedding("embedding" if self.share_embedding else "encoder/embedding")
-        found = self._through("encoder", self.encoder, table.look_up(ids), context)
-        return EncoderOutput(found.value, context.memory.segment), found.report
+        x = self.embed(ids, "embedding" if self.share_embedding else "encoder/embedding")
+        with scope("encoder"):
+            hidden = self.encoder(self.add_positions(x, position), context)
+        return EncoderOutput(hidden.value, context.memory.segment), hidden.report
 
-    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
-        ids, segment, position = (batch[name] for name in SOURCE_FEATURES)
-        encoded, report = self.encode(ids, segment, position, random)
+    def hidden_states(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
+        """Takes the target so far through the decoder, which reads `context.encoded`."""
+        x = self.embed(ids)
+        with scope("decoder"):
+            x = self.add_positions(x, context.tokens.position)
+            return self.decoder(x, context, cache)
+
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        encoded, encoder_report = self.encode(
+            batch["source"], batch["source_segment"], batch["source_position"], random
+        )
         context = Context.of_rows(batch["segment"], batch["position"], random, encoded=encoded)
-        found = self.features(batch["inputs"], context)
-        return replace(found, report=report | found.report)
+        hidden = self.hidden_states(batch["inputs"], context)
+        return self.output_layer(hidden.value), encoder_report | hidden.report
+
+    def make_decoder(self) -> Decoder:
+        return _Seq2SeqDecoder(self)
+
+
+class _Seq2SeqDecoder(CachedDecoder):
+    """The prompts go to the encoder, and the decoder begins with just the start token."""
+
+    def __init__(self, model: EncoderDecoder) -> None:
+        super().__init__(model.hidden_states, model.output_layer)
+        self._model = model
+
+    def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
+        """Encodes the prompts, and runs the start token through the decoder."""
+        tokens = prompts.tokens
+        self.encoded, _ = self._model.encode(prompts.ids, tokens.segment, tokens.position)
+        no_padding = mtf.zeros_like(prompts.padding)
+        one_token = no_padding.shape + mtf.Dimension("length", 1)
+        start = mtf.broadcast(no_padding + prompts.start_id, one_token)
+        return super().prefill(replace(prompts, ids=start, padding=no_padding))

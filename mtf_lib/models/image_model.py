@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from mtf_lib.data.examples.images import ImageExamples
+from mtf_lib.data.features import IMAGE, LABEL, Feature
 from mtf_lib.models.array_model import Model
-from mtf_lib.models.form import IMAGE, LABEL, Feature, Form, Kind
-from mtf_lib.system.checks import check_choice, check_count, check_number, check_switches
+from mtf_lib.models.transformer import ActivationDtype
+from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Positive, Settings
 
 MAX_IMAGE_SIZE = 2**14
 MAX_CLASSES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageModel(Model):
-    """Reads `image`, in values from 0 to 255, and `label`. Images of other sizes are fitted.
+class ImageModel(Settings, Model):
+    """A model that reads `image`, in values from 0 to 255, and `label`. Images are scaled to fit.
 
     Attributes:
         image_size: One number, or the rows and the columns.
@@ -26,11 +30,11 @@ class ImageModel(Model):
     image_size: int | Sequence[int]
     colors: int = 3
     classes: int | Sequence[str] | None = None
-    crop_share: float = 1.0
-    activation_dtype: str = "float32"
+    crop_share: Positive = 1.0
+    activation_dtype: ActivationDtype = "float32"
 
     def __post_init__(self) -> None:
-        check_switches(self)
+        super().__post_init__()
         name = type(self).__name__
         if len(self.size) != 2:
             raise UserError(f"image_size is one number or two, not {self.image_size!r}.")
@@ -42,33 +46,35 @@ class ImageModel(Model):
             check_count("The number of classes", len(self.classes), 2, MAX_CLASSES)
         elif self.classes is not None:
             check_count("classes, if it is no list of names,", self.classes, 2, MAX_CLASSES)
-        check_number(f"{name}.crop_share", self.crop_share, positive=True)
         if self.crop_share > 1:
             raise UserError(f"{name}.crop_share is at most 1, not {self.crop_share}.")
-        check_choice("activation_dtype", self.activation_dtype, ["float32", "bfloat16"])
 
     @property
     def size(self) -> tuple[int, ...]:
-        is_pair = isinstance(self.image_size, list | tuple)
-        return tuple(self.image_size) if is_pair else (self.image_size,) * 2  # type: ignore[arg-type,return-value]
+        """The rows and the columns of an image."""
+        size: Any = self.image_size
+        return tuple(size) if isinstance(size, list | tuple) else (size, size)
 
     @property
     def reads_labels(self) -> bool:
+        """Whether an example has a class."""
         return True
 
     @property
-    def usual_classes(self) -> int:
-        """How many it is sized for until it has seen data."""
+    def default_classes(self) -> int:
+        """How many classes it is sized for until it has seen data."""
         return 10
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        classes = self.classes or self.usual_classes
+        """The names of its classes. Where only their number is known, '0', '1', and so on."""
+        classes = self.classes or self.default_classes
         names = range(classes) if isinstance(classes, int) else classes
         return tuple(map(str, names)) if self.reads_labels else ()
 
     @property
-    def form(self) -> Form:
-        dims = tuple(zip(("rows", "columns", "_colors"), (*self.size, self.colors), strict=True))
-        features = Feature(IMAGE, dims), *[Feature(LABEL, ())] * self.reads_labels
-        return Form(Kind.ARRAYS, self.class_names, features=features, crop_share=self.crop_share)
+    def example_format(self) -> ImageExamples:
+        rows, columns = self.size
+        image = Feature(IMAGE, (("rows", rows), ("columns", columns), ("_colors", self.colors)))
+        arrays = (image, Feature(LABEL, ())) if self.reads_labels else (image,)
+        return ImageExamples(arrays, self.class_names, self.classes, self.crop_share)

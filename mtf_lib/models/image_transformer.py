@@ -1,44 +1,47 @@
 """The Image Transformer (Parmar et al., 2018): each value of an image from those before it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.variables import scope
+from mtf_lib.data.features import IMAGE, LABEL, PIXEL_LEVELS
+from mtf_lib.interfaces.decoder import Decoder, Prompts
 from mtf_lib.layers.attention.image import TileAttention
-from mtf_lib.layers.context import Context, Report, Tokens, as_memory
+from mtf_lib.layers.context import Context, Report, State, Tokens, as_memory
 from mtf_lib.layers.embedding import Embedding
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.losses import cross_entropy
-from mtf_lib.layers.stack import Cache, Stack, StackOutput
-from mtf_lib.models.form import IMAGE, LABEL
+from mtf_lib.layers.stack import Cache, StackOutput
+from mtf_lib.models.cached_decoder import changing_tensors, with_tensors
 from mtf_lib.models.image_model import ImageModel
-from mtf_lib.system.checks import check_count, check_part
+from mtf_lib.models.transformer import CheckedStack
+from mtf_lib.system.settings import Count
 
-LEVELS = mtf.Dimension("vocab", 256)
+LEVELS = mtf.Dimension("vocab", PIXEL_LEVELS)
 # Stands before the first value. Its embedding is zeros.
 START = -1
 
 
+def _tokens_at(index: mtf.Tensor) -> Tokens:
+    """The values at `index` of one image, which is a single example with no padding."""
+    return Tokens(mtf.ones_like(index), index, index)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ImageTransformer(ImageModel):
-    """Values come row by row, and within a pixel colour by colour.
+    """A generative model of images. Values come row by row, and within a pixel colour by colour.
 
     Attributes:
         conditional: Every value is also given the image's class.
     """
 
-    d_model: int
-    decoder: Stack
+    d_model: Count
+    decoder: CheckedStack
     conditional: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("ImageTransformer.d_model", self.d_model)
-        check_part("ImageTransformer.decoder", self.decoder, Stack)
 
     @property
     def reads_labels(self) -> bool:
@@ -46,57 +49,106 @@ class ImageTransformer(ImageModel):
 
     @property
     def grid(self) -> tuple[mtf.Dimension, mtf.Dimension]:
+        """The rows and columns in which the values stand. Each colour has a column of its own."""
         rows, columns = self.size
         return mtf.Dimension("rows", rows), mtf.Dimension("columns", columns * self.colors)
 
-    def _embedded(self, name: str, rows: mtf.Dimension, ids: mtf.Tensor) -> mtf.Tensor:
-        return Embedding(name, rows, mtf.Dimension("d_model", self.d_model), 1.0).look_up(ids)
+    def _embed(self, table: str, rows: mtf.Dimension, ids: mtf.Tensor) -> mtf.Tensor:
+        """The vectors of `ids`, from the table of that name."""
+        return Embedding(table, rows, mtf.Dimension("d_model", self.d_model)).look_up(ids)
 
     def logits(
-        self, before: mtf.Tensor, label: mtf.Tensor | None, context: Context, cache: Cache = ()
+        self, previous: mtf.Tensor, label: mtf.Tensor | None, context: Context, cache: Cache = ()
     ) -> StackOutput:
-        """Those of the values at `context.tokens`, from the value that is just `before` each."""
-        x, width = self._embedded("embedding", LEVELS, before), self.grid[1].size
+        """The logits of the values at `context.tokens`, from the value just before each."""
+        rows, columns = self.grid
+        x = self._embed("embedding", LEVELS, previous)
         if label is not None:
-            x += self._embedded("labels", mtf.Dimension("labels", len(self.class_names)), label)
+            x += self._embed("labels", mtf.Dimension("labels", len(self.class_names)), label)
         with scope("decoder"):
-            for dim, place in zip(self.grid, (mtf.floordiv, mtf.mod), strict=True):
-                table = mtf.Dimension("max_length", dim.size)
-                x += self._embedded(dim.name, table, place(context.tokens.index, width))
-            found = self.decoder(mtf.cast(x, tf.as_dtype(self.activation_dtype)), context, cache)
-        logits = linear(found.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
-        return StackOutput(logits, found.cache, found.report)
+            row = mtf.floordiv(context.tokens.index, columns.size)
+            column = mtf.mod(context.tokens.index, columns.size)
+            x += self._embed("rows", mtf.Dimension("max_length", rows.size), row)
+            x += self._embed("columns", mtf.Dimension("max_length", columns.size), column)
+            hidden = self.decoder(mtf.cast(x, tf.as_dtype(self.activation_dtype)), context, cache)
+        logits = linear(hidden.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
+        return replace(hidden, value=logits)
 
     def context(self, index: mtf.Tensor, training: bool, cache_size: int | None = None) -> Context:
-        tokens = memory = Tokens(mtf.ones_like(index), index, index)
+        """The context of one pass over the values at `index`."""
+        tokens = memory = _tokens_at(index)
         if "length" in index.shape.dimension_names:
             memory = tokens.mapped(as_memory, as_memory(index))
         random = index.graph.random if training else None
         return Context(tokens, memory, random, cache_size, grid=self.grid)
 
-    def _places(self) -> list[mtf.Dimension]:
-        """Tiles alone need no `length`, so that the whole stack is split by rows and columns."""
+    def _value_dimensions(self) -> list[mtf.Dimension]:
+        """The dimensions along which an image's values go through the stack.
+
+        Tiles alone need no `length`, so that the whole stack is split by rows and columns.
+        """
         if all(isinstance(x, TileAttention | FeedForward) for x in self.decoder.sublayers):
             return list(self.grid)
         return [mtf.Dimension("length", mtf.Shape(self.grid).size)]
 
-    def read(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
-        """The logits of every value, and the values."""
-        image, (rows, columns), places = batch[IMAGE], self.grid, self._places()
+    def logits_and_values(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
+        """The logits of every value of a batch's images, and those values."""
+        image = batch[IMAGE]
+        rows, columns = self.grid
         values = mtf.reshape(image, [image.shape[0], rows, columns])
-        row, column = (ops.indices(image.mesh, dim) for dim in self.grid)
+        row = ops.indices(image.mesh, rows)
+        column = ops.indices(image.mesh, columns)
         left = mtf.shift(values, 1, columns, wrap=True)
         end_of_last_row = ops.select(mtf.greater(row, 0), mtf.shift(left, 1, rows, False), START)
-        before = ops.select(mtf.greater(column, 0), left, end_of_last_row)
+        previous = ops.select(mtf.greater(column, 0), left, end_of_last_row)
+
+        places = self._value_dimensions()
         index = mtf.reshape(mtf.add(row * columns.size, column, self.grid), places)
-        before, values = (mtf.reshape(x, [image.shape[0], *places]) for x in (before, values))
+        previous = mtf.reshape(previous, [image.shape[0], *places])
+        values = mtf.reshape(values, [image.shape[0], *places])
         label = batch[LABEL] if self.conditional else None
-        return self.logits(before, label, self.context(index, training)), values
+        return self.logits(previous, label, self.context(index, training)), values
 
     def loss_and_report(self, batch: Batch, training: bool) -> tuple[Batch, Report]:
-        found, values = self.read(batch, training)
-        nats = cross_entropy(found.value, values, LEVELS.size).objective
-        return {"loss": nats, "bits_per_dim": nats / math.log(2)}, found.report
+        logits, values = self.logits_and_values(batch, training)
+        nats = cross_entropy(logits.value, values, LEVELS.size).objective
+        return {"loss": nats, "bits_per_dim": nats / math.log(2)}, logits.report
 
     def loss(self, batch: Batch, training: bool) -> Batch:
-        return self.loss_and_report(batch, training)[0]
+        figures, _ = self.loss_and_report(batch, training)
+        return figures
+
+    def make_decoder(self) -> Decoder:
+        return _ImageDecoder(self)
+
+
+class _ImageDecoder(Decoder):
+    """Generates an image's values. A prompt is one token: the number of the image's class."""
+
+    whole_dimensions = ("length", "rows", "columns")
+
+    def __init__(self, model: ImageTransformer) -> None:
+        self._model = model
+        self._size = mtf.Shape(model.grid).size
+
+    def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
+        """The logits of the first value, and caches with room for the whole image."""
+        mesh = prompts.ids.mesh
+        _, length = prompts.ids.shape
+        self._label = ops.last(prompts.ids, length) if self._model.conditional else None
+        self._memory = _tokens_at(ops.indices(mesh, mtf.Dimension("memory_length", self._size)))
+        start = mtf.broadcast(mtf.constant(mesh, START, dtype=tf.int32), prompts.ids.shape)
+        context = self._model.context(ops.indices(mesh, length), False, self._size)
+        logits = self._model.logits(start, self._label, context)
+        self._first_cache = logits.cache
+        return ops.last(logits.value, length), changing_tensors(logits.cache)
+
+    def step(
+        self, token: mtf.Tensor, generated: mtf.Tensor, state: State
+    ) -> tuple[mtf.Tensor, State]:
+        """The logits of the value that follows the `generated` ones, and the new caches."""
+        grid = self._model.grid
+        context = Context(_tokens_at(generated), self._memory, cache_size=self._size, grid=grid)
+        cache = with_tensors(self._first_cache, state)
+        logits = self._model.logits(token, self._label, context, cache)
+        return logits.value, changing_tensors(logits.cache)

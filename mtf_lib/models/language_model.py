@@ -2,39 +2,61 @@
 
 from dataclasses import dataclass
 
-from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
-from mtf_lib.layers.context import Context
-from mtf_lib.layers.stack import StackOutput
-from mtf_lib.models.form import UNSCORED, Form, Kind
-from mtf_lib.models.transformer import WithDecoder
+from mtf_lib.core.variables import scope
+from mtf_lib.data.examples.continuation import ContinuationExamples
+from mtf_lib.data.examples.prefix import PrefixExamples
+from mtf_lib.data.examples.text import TextExamples
+from mtf_lib.data.features import UNSCORED
+from mtf_lib.interfaces.decoder import Decoder
+from mtf_lib.layers.context import Context, Report
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.layers.stack import Cache, StackOutput
+from mtf_lib.models.cached_decoder import CachedDecoder
+from mtf_lib.models.transformer import CheckedStack, Transformer
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguageModel(WithDecoder):
+class LanguageModel(Transformer):
     """Predicts each token from those before it. A pair's target continues its input."""
 
+    decoder: CheckedStack
+
     @property
-    def form(self) -> Form:
-        return Form(Kind.CONTINUED)
+    def example_format(self) -> TextExamples:
+        return ContinuationExamples()
 
-    def _prefix(self, batch: Batch) -> mtf.Tensor | None:
-        return None
+    def hidden_states(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
+        """Embeds the tokens, and takes them through the stack."""
+        x = self.embed(ids)
+        with scope("decoder"):
+            x = self.add_positions(x, context.tokens.position)
+            return self.decoder(x, context, cache)
 
-    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
-        prefix = self._prefix(batch)
-        context = Context.of_rows(batch["segment"], batch["position"], random, prefix=prefix)
-        return self.features(batch["inputs"], context)
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        context = Context.of_rows(batch["segment"], batch["position"], random)
+        hidden = self.hidden_states(batch["inputs"], context)
+        return self.output_layer(hidden.value), hidden.report
+
+    def make_decoder(self) -> Decoder:
+        return CachedDecoder(self.hidden_states, self.output_layer)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrefixLanguageModel(LanguageModel):
-    """The tokens of a pair's input all see each other. An end of sequence opens the target."""
+    """A language model in which the tokens of a pair's input all see each other."""
 
     @property
-    def form(self) -> Form:
-        return Form(Kind.PREFIXED)
+    def example_format(self) -> TextExamples:
+        return PrefixExamples()
 
-    def _prefix(self, batch: Batch) -> mtf.Tensor:
-        return mtf.cast(mtf.equal(batch["targets"], UNSCORED), tf.int32)
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        is_input = mtf.to_int32(mtf.equal(batch["targets"], UNSCORED))
+        context = Context.of_rows(batch["segment"], batch["position"], random, prefix=is_input)
+        hidden = self.hidden_states(batch["inputs"], context)
+        return self.output_layer(hidden.value), hidden.report
+
+    def make_decoder(self) -> Decoder:
+        return CachedDecoder(self.hidden_states, self.output_layer, prompt_is_prefix=True)

@@ -1,34 +1,35 @@
 """A user's language model, which need know nothing of decoding."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.rows import gather_rows
-from mtf_lib.layers.context import Context, Report
+from mtf_lib.data.examples.continuation import ContinuationExamples
+from mtf_lib.data.examples.text import TextExamples
+from mtf_lib.interfaces.decoder import Decoder, Prompts
+from mtf_lib.interfaces.model import TokenModel
+from mtf_lib.interfaces.objective import Objective
+from mtf_lib.layers.context import Context, Report, State
 from mtf_lib.layers.embedding import vocab_dimension
-from mtf_lib.layers.stack import Cache, StackOutput
-from mtf_lib.models.form import Form, Kind
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.objectives.likelihood import Likelihood
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Count
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextModel(Transformer):
-    """Write `predict`. To decode, it is given a row of `max_length` again for each new token."""
+class TextModel(TokenModel):
+    """The base of a language model of your own. Write `predict`.
 
-    max_length: int = 256
-    # `predict` makes its own embeddings and logits, so these are no settings here.
-    d_model: int = field(default=1, init=False, repr=False)
-    learned_positions: bool = field(default=True, init=False, repr=False)
-    tie_output: bool = field(default=True, init=False, repr=False)
-    scale_tied_output: bool = field(default=True, init=False, repr=False)
-    embedding_stddev: float = field(default=1.0, init=False, repr=False)
-    activation_dtype: str = field(default="float32", init=False, repr=False)
-    loss_chunks: int | None = field(default=None, init=False, repr=False)
+    To decode, that is given a whole row of `max_length` again for each new token. For something
+    faster, also write `make_decoder`.
+    """
+
+    max_length: Count = 256
 
     @abstractmethod
     def predict(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
@@ -39,49 +40,82 @@ class TextModel(Transformer):
 
     @property
     def vocab(self) -> mtf.Dimension:
+        """The dimension of the logits, which is `vocab_size` rounded up."""
         return vocab_dimension(self.vocab_size)
 
     @property
-    def form(self) -> Form:
-        return Form(Kind.CONTINUED)
+    def example_format(self) -> TextExamples:
+        return ContinuationExamples()
 
-    def logits(self, features: mtf.Tensor) -> mtf.Tensor:
-        return features
+    @property
+    def shortest_row(self) -> int:
+        """A user's model may have weights for each place in a row."""
+        return self.max_length
 
-    def _logits(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
-        logits, shape = self.predict(ids, context), ids.shape + self.vocab
-        if set(getattr(logits, "shape", ())) != set(shape):
-            raise UserError(
-                f"{type(self).__name__}.predict must give logits of {shape}, not "
-                f"{getattr(logits, 'shape', logits)}."
-            )
-        return mtf.transpose(logits, shape)
+    def default_objective(self) -> Objective:
+        return Likelihood()
 
-    def read(self, batch: Batch, random: RandomStream | None) -> StackOutput:
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
         context = Context.of_rows(batch["segment"], batch["position"], random)
-        return StackOutput(self._logits(batch["inputs"], context), (), Report())
+        logits = _checked_logits(self, batch["inputs"], context)
+        return LazyLogits(logits, self.vocab_size), Report()
 
-    def features(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
-        """The logits after a prompt, or after one more token. The cache is the text so far."""
-        length = mtf.Dimension("length", self.max_length)
-        places, newest = ops.indices(ids.mesh, length), context.tokens.position
-        if cache:
-            row = ops.select(mtf.not_equal(places, newest), cache[0][0], ids)
-        else:  # Prompts are padded on the left, and a model may count on starting at the left.
-            prompt = ids.shape[-1]
-            newest = ops.last(newest, prompt)
-            source = ops.elementwise(
-                lambda last, place: tf.where(place <= last, place + prompt.size - 1 - last, -1),
-                newest,
-                places,
-            )
-            row = gather_rows(ids, prompt, source)
-        real = mtf.to_int32(mtf.less_equal(mtf.broadcast(places, row.shape), newest))
-        texts = row.shape - length  # Each of a row's beams is a row to the model.
-        flat = [mtf.Dimension("batch", texts.size), length]
-        segment = mtf.reshape(real, flat)
-        logits = self._logits(mtf.reshape(row, flat), Context.of_rows(segment, segment * places))
-        logits = mtf.reshape(logits, row.shape + self.vocab)
-        logits = ops.select(mtf.equal(places, newest), logits, 0)
-        logits = mtf.reduce_sum(logits, reduced_dim=length)
-        return StackOutput(mtf.broadcast(logits, ids.shape + self.vocab), ((row,),), Report())
+    def make_decoder(self) -> Decoder:
+        return _WholeRowDecoder(self)
+
+
+def _checked_logits(model: TextModel, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
+    """What the model's `predict` gives, as [batch, length, vocab]. Any other shape is an error."""
+    logits = model.predict(ids, context)
+    shape = ids.shape + model.vocab
+    if set(getattr(logits, "shape", ())) != set(shape):
+        raise UserError(
+            f"{type(model).__name__}.predict must give logits of {shape}, not "
+            f"{getattr(logits, 'shape', logits)}."
+        )
+    return mtf.transpose(logits, shape)
+
+
+class _WholeRowDecoder(Decoder):
+    """Runs a model over all the text so far for each new token. That text is its state."""
+
+    def __init__(self, model: TextModel) -> None:
+        self._model = model
+        self._length = mtf.Dimension("length", model.max_length)
+
+    def _next_logits(self, text: mtf.Tensor, newest: mtf.Tensor) -> mtf.Tensor:
+        """The logits after the place `newest` of each text. Texts are [batch, ..., length]."""
+        places = ops.indices(text.mesh, self._length)
+        is_token = mtf.to_int32(mtf.less_equal(mtf.broadcast(places, text.shape), newest))
+        # Each of a row's beams is a row to the model.
+        rows = [mtf.Dimension("batch", (text.shape - self._length).size), self._length]
+        segment = mtf.reshape(is_token, rows)
+        context = Context.of_rows(segment, segment * places)
+        logits = _checked_logits(self._model, mtf.reshape(text, rows), context)
+        logits = mtf.reshape(logits, text.shape + self._model.vocab)
+        at_newest = ops.select(mtf.equal(places, newest), logits, 0)
+        return mtf.reduce_sum(at_newest, reduced_dim=self._length)
+
+    def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
+        """Moves each prompt to the start of its row, since a model may count on starting there."""
+        prompt_length = prompts.ids.shape[-1]
+        self._prompt_end = -prompts.padding + (prompt_length.size - 1)
+        source = ops.elementwise(
+            lambda padding, place: tf.where(
+                place + padding < prompt_length.size, place + padding, -1
+            ),
+            prompts.padding,
+            ops.indices(prompts.ids.mesh, self._length),
+        )
+        text = gather_rows(prompts.ids, prompt_length, source)
+        return self._next_logits(text, self._prompt_end), (text,)
+
+    def step(
+        self, token: mtf.Tensor, generated: mtf.Tensor, state: State
+    ) -> tuple[mtf.Tensor, State]:
+        """Appends the token to each text, and runs the model over them."""
+        (text,) = state
+        newest = self._prompt_end + generated
+        is_old = mtf.not_equal(ops.indices(token.mesh, self._length), newest)
+        text = ops.select(is_old, text, token)
+        return self._next_logits(text, newest), (text,)

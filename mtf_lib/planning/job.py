@@ -8,31 +8,36 @@ from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
 from mtf_lib.data.settings import Data
-from mtf_lib.jobs.steps import evaluation_step_for
-from mtf_lib.jobs.training.distillation import Teacher
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.repetition import sketching
-from mtf_lib.models.any_model import AnyModel
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.system.errors import UserError
 
 
 @dataclass(frozen=True)
 class Job:
-    model: AnyModel
+    """A model with the settings that decide what its steps cost."""
+
+    model: BaseModel
     update: Update
     data: Data
-    teacher: Teacher | None = None
+    objective: LoadedObjective = LoadedObjective()
 
     def step(self, placement: Placement) -> Step:
+        """The training step under a placement."""
         sizes = self.data.batch_size, self.data.sequence_length, self.data.target_length
-        return training_step(self.model, self.update, placement, *sizes, self.teacher)
+        return training_step(self.model, self.update, placement, *sizes, self.objective)
 
     def evaluation_bytes(self, placement: Placement, hardware: Hardware) -> int:
         """What a device needs to evaluate a microbatch, beside the variables."""
         microbatch = self.data.in_microbatches(self.update.microbatches)
+        rows = placement.round_up("batch", microbatch.batch_size)
+        lengths = microbatch.sequence_length, microbatch.target_length
         with sketching() if self._can_loop else nullcontext():
-            step = evaluation_step_for(self.model, placement, microbatch)
+            step = evaluation_step(self.model, placement, rows, *lengths, self.objective)
         return estimate(step, hardware).working_bytes
 
     def sketch(self, placement: Placement) -> Step:
@@ -44,6 +49,7 @@ class Job:
 
     @functools.cached_property
     def _can_loop(self) -> bool:
+        """Whether the model's layers still work when its stacks are made to loop."""
         try:
             with sketching():
                 self.step(Placement())
@@ -52,4 +58,5 @@ class Job:
         return True
 
     def estimate(self, placement: Placement, hardware: Hardware) -> Estimate:
+        """The time and the memory of the real training step."""
         return estimate(self.step(placement), hardware)

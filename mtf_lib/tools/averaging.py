@@ -12,7 +12,7 @@ from mtf_lib.system.progress import progress_bar
 
 
 def averaged(checkpoints: Sequence[Checkpoint]) -> Iterator[Slice]:
-    """A variable that is no float, such as a counter, is that of the last."""
+    """The mean of each variable, in pieces. One that is no float is taken from the last."""
     *earlier, last = checkpoints
     shapes = weights_only(last, {}).shapes
     for other in earlier:

@@ -4,31 +4,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from mtf_lib.data.arrangement import Example
-from mtf_lib.data.labels import Labels
+from mtf_lib.data.examples.text import TextExamples
+from mtf_lib.data.features import Example
 from mtf_lib.data.vocabulary.kinds import Vocabulary
-from mtf_lib.models.form import UNSCORED, Form, Kind
 
-LOSS_OPENS, LOSS_CLOSES = (
-    "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}",
-    "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}",
-)
+LOSS_OPENS = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}"
+LOSS_CLOSES = "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 _ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\", "\x1b": "\\x1b"})
 
 
-def _sequence(example: Example, form: Form) -> tuple[list[int], list[bool]]:
-    """The tokens that the decoder or the only stack goes through, and which of them count."""
-    inputs, targets = example["inputs"].tolist(), example["targets"].tolist()
-    counted = [target != UNSCORED for target in targets]
-    if form.kind is Kind.LABELLED:
-        return inputs, counted
-    if form.kind is Kind.DENOISED:
-        return targets, counted
-    return [*inputs, targets[-1]], [False, *counted]
-
-
 def _special_name(token: int, vocabulary: Vocabulary) -> str | None:
-    """For a token that decoding would not show."""
+    """The name to show for a token that decoding would leave out. None for an ordinary token."""
     if name := vocabulary.special_names.get(token):
         return name
     names = {
@@ -41,9 +27,11 @@ def _special_name(token: int, vocabulary: Vocabulary) -> str | None:
 
 def _shown(ids: Sequence[int], counted: Sequence[bool], vocabulary: Vocabulary) -> str:
     """The text of `ids`, with their special tokens, and brackets around those that count."""
-    parts, done = [], 0
+    parts = []
+    done = 0
     for counts, run in itertools.groupby(counted):
-        stop, texts = done + len(list(run)), []
+        stop = done + len(list(run))
+        texts = []
         by_name = itertools.groupby(ids[done:stop], lambda x: _special_name(x, vocabulary))
         for name, group in by_name:
             tokens = list(group)
@@ -56,14 +44,12 @@ def _shown(ids: Sequence[int], counted: Sequence[bool], vocabulary: Vocabulary) 
     return "".join(parts)
 
 
-def _labels(example: Example, form: Form, vocabulary: Vocabulary) -> str:
-    classes = [target for target in example["targets"].tolist() if target != UNSCORED]
-    return Labels(form, vocabulary).text(classes)
+def as_record(example: Example, examples: TextExamples, vocabulary: Vocabulary) -> dict[str, Any]:
+    """An example for JSON: its `ids`, whether each is `in_loss`, and their `text`.
 
-
-def as_record(example: Example, form: Form, vocabulary: Vocabulary) -> dict[str, Any]:
-    """`ids`, whether each is `in_loss`, and their `text`; and what an encoder reads or gives."""
-    ids, counted = _sequence(example, form)
+    What an encoder reads is added as `source`, and what it should give as `labels`.
+    """
+    ids, counted = examples.shown_tokens(example)
     record: dict[str, Any] = {}
     if "source" in example:
         source = example["source"].tolist()
@@ -72,13 +58,14 @@ def as_record(example: Example, form: Form, vocabulary: Vocabulary) -> dict[str,
             "source_ids": source,
         }
     record |= {"text": _shown(ids, counted, vocabulary), "ids": ids, "in_loss": counted}
-    if form.kind is Kind.LABELLED:
-        record["labels"] = _labels(example, form, vocabulary)
+    labels = examples.shown_labels(example, vocabulary)
+    if labels is not None:
+        record["labels"] = labels
     return record
 
 
-def as_text(example: Example, form: Form, vocabulary: Vocabulary) -> str:
-    record = as_record(example, form, vocabulary)
+def as_text(record: dict[str, Any]) -> str:
+    """What `as_record` has given, in lines for a terminal."""
     counts = f"{len(record['ids'])} tokens, {sum(record['in_loss'])} in the loss"
     if "source" in record:
         lines = [f"encoder: {record['source']}", f"decoder: {record['text']}"]

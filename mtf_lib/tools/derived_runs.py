@@ -11,7 +11,7 @@ from mtf_lib.jobs.training.run_folder import write_run
 
 
 def write_derived(origin: Checkpoint, model_dir: str, slices: Iterable[Slice]) -> None:
-    """Its one checkpoint has the step of `origin`."""
+    """Writes a run with the settings of `origin`, and one checkpoint of `slices` at its step."""
     config = read_config(origin.model_dir)
     progress = Progress(origin.progress.vocabulary, origin.step, origin.step, final=True)
     write_run(model_dir, saved_vocabulary(origin.model_dir), config, progress, slices)

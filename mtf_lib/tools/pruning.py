@@ -20,7 +20,7 @@ _SPARED_DIMENSIONS = {"vocab", "max_length", "buckets", "labels"}
 def chosen_weights(
     variables: Mapping[str, Variable], only: Sequence[str], keep: Sequence[str]
 ) -> list[Variable]:
-    """By default the matrices and kernels of the layers, without those of routers."""
+    """The weights to prune: those that `only` names, or the layers' matrices, but for `keep`."""
     if only:
         names = matching("--variables", only, list(variables))
     else:
@@ -37,7 +37,7 @@ def chosen_weights(
 
 
 def _as_matrices(variable: Variable, value: np.ndarray) -> np.ndarray:
-    """[matrices, inputs, units]. Each expert has a matrix of its own."""
+    """A view of a weight as [matrices, inputs, units]. Each expert has a matrix of its own."""
     names = [name.rpartition(".")[2] for name in variable.shape.dimension_names]
     if "vocab" in names[:1]:  # A table's units are its rows.
         return value.T[None]
@@ -49,6 +49,7 @@ def _as_matrices(variable: Variable, value: np.ndarray) -> np.ndarray:
 
 
 def _zero_smallest(matrices: np.ndarray, sparsity: float, by: str) -> None:
+    """Sets, in place, that share of each unit's weights to zero, or of each matrix's units."""
     sizes = np.abs(matrices) if by == "weight" else np.linalg.norm(matrices, axis=1, keepdims=True)
     axis = 1 if by == "weight" else 2
     count = math.floor(sparsity * sizes.shape[axis] + 0.5)
@@ -66,30 +67,37 @@ class Pruned:
     def __init__(
         self, checkpoint: Checkpoint, weights: Sequence[Variable], sparsity: float, by: str
     ) -> None:
-        self._checkpoint, self._weights = checkpoint, {x.name: x for x in weights}
-        self._sparsity, self._by, self._zeros = sparsity, by, dict[str, int]()
+        self._checkpoint = checkpoint
+        self._weights = {x.name: x for x in weights}
+        self._sparsity = sparsity
+        self._by = by
+        self._zeros: dict[str, int] = {}
         self._whole = functools.lru_cache(1)(self._pruned)
 
     def _pruned(self, name: str) -> np.ndarray:
+        """Reads a whole weight, prunes it, and counts its zeros."""
         value = np.array(self._checkpoint.read(name))
         _zero_smallest(_as_matrices(self._weights[name], value), self._sparsity, self._by)
         self._zeros[name] = value.size - int(np.count_nonzero(value))
         return value
 
     def read(self, name: str, index: Index = ()) -> np.ndarray:
+        """A part of any variable, pruned if it is one of the chosen weights."""
         if name not in self._weights:
             return self._checkpoint.read(name, index)
         return np.ascontiguousarray(self._whole(name)[index])
 
     def view(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
+        """The pruned values, in the form that restoring takes."""
         return StoredVariables(weights_only(checkpoint, variables).shapes, self.read)
 
     def slices(self) -> Iterator[Slice]:
+        """Each variable whole, to be written to a new checkpoint."""
         for name, shape in weights_only(self._checkpoint, {}).shapes.items():
             yield Slice(name, shape, (0,) * len(shape), self.read(name))
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of the chosen weights, once they have been read."""
+        """How many values the chosen weights have, and once they are read, how many are zeros."""
         total = sum(x.shape.size for x in self._weights.values())
         return {"weights": total, "zeros": sum(self._zeros.values())}

@@ -6,10 +6,9 @@ import pytest
 import mtf_lib
 from mtf_lib import UserError, mtf, parts
 from mtf_lib.compat.tensorflow import tf
-from mtf_lib.data.in_memory import rows_in_memory
+from mtf_lib.data.examples.continuation import ContinuationExamples
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import IdVocabulary
-from mtf_lib.models.form import Form, Kind
 from tests.meshes import assert_same, normal, tiny_t5
 
 SGD = parts.Update(parts.SGD(momentum=0), parts.Schedule("constant", 0.1))
@@ -151,10 +150,10 @@ def test_a_loss_must_be_given_for_each_example(tmp_path):
 )
 def test_text_is_read_or_refused(data, expected):
     settings = Data(sequence_length=8)
-    arrangement = settings.arrangement(IdVocabulary(10), Form(Kind.CONTINUED))
+    how = IdVocabulary(10), ContinuationExamples()
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            rows_in_memory(data, settings, arrangement, training=False)
+            settings.given_rows(data, *how)
     else:
-        (batch,) = rows_in_memory(data, settings, arrangement, training=False).once(1, [0])
+        (batch,) = settings.given_rows(data, *how).once(1, [0])
         assert batch["targets"][0, :expected].tolist() == [2, 3, 1, 4, 1]

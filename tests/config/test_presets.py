@@ -40,7 +40,7 @@ def test_every_preset_parses():
     assert len(preset_names()) == 148
     for name in preset_names():
         config = Configuration([f"presets/{name}.gin"])
-        assert config.any_model(IdVocabulary(32768)).form
+        assert config.any_model(IdVocabulary(32768)).example_format
         assert config.data.batch_size % config.placement(config.mesh).ways("batch") == 0
 
 

@@ -6,18 +6,17 @@ import pytest
 from PIL import Image
 
 from mtf_lib.data.images.pictures import Augmentation, decoded
-from mtf_lib.data.images.rows import ImageRows
 from mtf_lib.data.images.sources import class_names, open_images
 from mtf_lib.models.resnet import ResNet
 from mtf_lib.system.errors import UserError
 from tests.images import LABELS, NAMES, PICTURES, write_folders, write_npz
 
-FORM = ResNet(image_size=8, classes=NAMES).form
+EXAMPLES = ResNet(image_size=8, classes=NAMES).example_format
 EXPECTED = sorted(zip(LABELS.tolist(), map(bytes, PICTURES), strict=True))
 
 
 def rows_of(pattern, augmentation=None):
-    return ImageRows(open_images([str(pattern)], "train"), FORM, "the data", augmentation)
+    return EXAMPLES.rows_of(open_images([str(pattern)], "train"), "the data", augmentation)
 
 
 def contents(rows):
@@ -130,8 +129,8 @@ def test_folders_named_by_numbers_agree_with_numbered_arrays(tmp_path):
         (folder / name).rename(folder / str(number))
     sources = folder, write_npz(tmp_path / "a.npz", labels=numbers[LABELS])
     sets = [open_images([str(source)], "train") for source in sources]
-    form = ResNet(image_size=8, classes=class_names(sets[0])).form
-    assert [contents(ImageRows(x, form, "the data")) for x in sets] == [EXPECTED] * 2
+    example_format = ResNet(image_size=8, classes=class_names(sets[0])).example_format
+    assert [contents(example_format.rows_of(x, "the data")) for x in sets] == [EXPECTED] * 2
 
 
 def test_folders_whose_classes_are_in_doubt_are_refused(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtf_lib.data import tokenizing
+from mtf_lib.data.examples.continuation import ContinuationExamples
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.rows import DocumentRows
@@ -18,7 +19,7 @@ from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 
 def corpus_of(texts):
     source = Source("test", repr(texts), lambda: [[text] for text in texts])
-    return cached_corpus(source, ByteVocabulary())
+    return cached_corpus(source, ByteVocabulary(), ContinuationExamples())
 
 
 def pieces_in(batches):
@@ -65,7 +66,9 @@ def test_the_order_changes_with_the_seed_and_the_epoch():
 
 
 def test_the_stream_can_be_entered_anywhere_with_any_batch_size(text_file):
-    rows, _ = Data(str(text_file), sequence_length=16).training_rows(ByteVocabulary())
+    rows, _ = Data(str(text_file), sequence_length=16).training_rows(
+        ByteVocabulary(), ContinuationExamples()
+    )
     stream = next(rows.shuffled(12, range(12), 0, 10**12))["targets"]
     entered = next(rows.shuffled(4, [2, 3], 0, 10**12 + 5))["targets"]
     np.testing.assert_array_equal(entered[2:], stream[7:9])
@@ -73,7 +76,9 @@ def test_the_stream_can_be_entered_anywhere_with_any_batch_size(text_file):
 
 
 def test_a_holdout_is_the_end_of_the_text(text_file):
-    parts = Data(str(text_file), holdout=0.1).training_rows(ByteVocabulary())
+    parts = Data(str(text_file), holdout=0.1).training_rows(
+        ByteVocabulary(), ContinuationExamples()
+    )
     kept, held = (ByteVocabulary().decode(sum(pieces_in(x.once(1, [0])), ())) for x in parts)
     assert kept + held == text_file.read_text()
     assert len(held) == pytest.approx(len(kept) / 9, abs=2)
@@ -84,7 +89,9 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     path = tmp_path / "large.txt"
     path.write_text("0123456789abcde\n" * 2**20)
     tracemalloc.start()
-    rows, _ = Data(str(path), sequence_length=1008).training_rows(ByteVocabulary())
+    rows, _ = Data(str(path), sequence_length=1008).training_rows(
+        ByteVocabulary(), ContinuationExamples()
+    )
     batch = next(rows.shuffled(200, range(200), 0, 0))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

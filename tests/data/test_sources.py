@@ -2,6 +2,7 @@ import gzip
 
 import pytest
 
+from mtf_lib.data.examples.continuation import ContinuationExamples
 from mtf_lib.data.readers.sources import open_source
 from mtf_lib.data.tokenizing import cached_corpus
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
@@ -54,5 +55,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 def test_an_edited_file_is_tokenized_again(tmp_path):
     for text in "one", "two":
         (tmp_path / "a.txt").write_text(text)
-        corpus = cached_corpus(open_source([str(tmp_path / "a.txt")]), ByteVocabulary())
+        corpus = cached_corpus(
+            open_source([str(tmp_path / "a.txt")]), ByteVocabulary(), ContinuationExamples()
+        )
         assert ByteVocabulary().decode(corpus.tokens(0, corpus.size).tolist()) == text

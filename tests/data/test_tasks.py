@@ -6,15 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtf_lib.data.examples.prefix import PrefixExamples
+from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
 from mtf_lib.data.settings import Data
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.tasks import Task
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary, extended
-from mtf_lib.models.form import Form, Kind
 from mtf_lib.system.errors import UserError
 from tests.meshes import Letters, pair_rows
 
-SEPARATE, BYTES = Form(Kind.SEPARATE), extended(ByteVocabulary(), 10)
+SEPARATE, BYTES = Seq2SeqExamples(), extended(ByteVocabulary(), 10)
 
 
 def pairs_in(batches, vocabulary=BYTES):
@@ -45,7 +46,7 @@ def test_every_pair_comes_once_and_each_cut_is_counted(pairs, length, target_len
 
 def test_an_input_and_a_target_share_one_row():
     def row(*pair):
-        rows = pair_rows([pair], Form(Kind.PREFIXED), 8, truncate="start")
+        rows = pair_rows([pair], PrefixExamples(), 8, truncate="start")
         return Letters().decode(next(rows.once(1, [0]))["inputs"][0])
 
     assert row("abcdefabcdef", "a") == "abcdef.a"

@@ -35,7 +35,7 @@ def run_logits(model_dir, inputs, source=None, mesh=""):
             name: graph.input(name, list(map(mtf.Dimension, ("batch", "length"), x.shape)))
             for name, x in batch.items()
         }
-        step = graph.finish("logits", {"y": model.logits(model.read(tensors, None).value)})
+        step = graph.finish("logits", {"y": model.target_logits(tensors, None)[0].value})
     restore_first(runner, candidates(str(model_dir)), step.variables, vocabulary)
     found = runner.run(step, batch)["y"]
     return [x[: len(ids), : vocabulary.size] for x, ids in zip(found, inputs, strict=True)]

@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtf_lib.data.arrangement import Arrangement
+from mtf_lib.data.examples.continuation import ContinuationExamples
+from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
+from mtf_lib.data.features import UNSCORED
 from mtf_lib.data.records import Pair
+from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.shard_text import ShardText, Tokenization
-from mtf_lib.models.form import UNSCORED, Form, Kind
 from tests.commands import TINY, mtf
 from tests.exchange.runs import succeed
 from tests.exchange.test_tokenizer_import import SPACES, TEXTS, WORDS
@@ -25,18 +27,18 @@ from tests.exchange.tokenizer_folders import (
 
 pytestmark = pytest.mark.usefixtures("transformers")
 
-CONTINUED = Form(Kind.CONTINUED)
+CONTINUED = ContinuationExamples()
 OF_LANGUAGE_MODELS = [case for case in CASES if MODEL_TYPES[case[0]] != "t5"]
 
 
-def documents(vocabulary, form, parts):
-    encoded = Tokenization(vocabulary, form).encode(ShardText(list(parts)), 1)
+def documents(vocabulary, example_format, parts):
+    encoded = Tokenization(vocabulary, example_format).encode(ShardText(list(parts)), 1)
     return np.split(encoded.tokens.astype(int), encoded.ends[:-1])
 
 
-def laid_out(vocabulary, form, prompt, completion):
-    inputs, targets = documents(vocabulary, form, [Pair(prompt, completion)])
-    example = Arrangement(form, vocabulary, 1000).lay_out(inputs[:-1], targets)
+def laid_out(vocabulary, example_format, prompt, completion):
+    inputs, targets = documents(vocabulary, example_format, [Pair(prompt, completion)])
+    example = example_format.encode(inputs[:-1], targets, RowFormat(vocabulary, 1000))
     return {name: ids.tolist() for name, ids in example.items()}
 
 
@@ -57,7 +59,7 @@ def test_a_pair_has_the_ids_of_its_joined_text(tmp_path, kind, saving):
     ours, theirs = our_vocabulary(folder), their_tokenizer(folder)
 
     def check_separate(prompt, completion):
-        example = laid_out(ours, Form(Kind.SEPARATE), prompt, completion)
+        example = laid_out(ours, Seq2SeqExamples(), prompt, completion)
         for name, text in ("source", prompt), ("targets", completion):
             ids = theirs(text, add_special_tokens=False).input_ids
             assert example[name] == closed(ids, theirs.eos_token_id)

@@ -10,7 +10,6 @@ from mtf_lib.data.vocabulary.kinds import (
 )
 from mtf_lib.data.vocabulary.training import train_vocabulary
 from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
-from mtf_lib.models.form import Kind
 from tests.exchange.tokenizer_folders import sentencepiece_model, their_tokenizer
 
 
@@ -18,7 +17,7 @@ from tests.exchange.tokenizer_folders import sentencepiece_model, their_tokenize
 def test_the_exported_tokenizer_reads_and_writes_as_ours_does(size):
     source = built_in_source()
     ours = extended(train_vocabulary(source, size) if size else ByteVocabulary(), 3)
-    theirs = Tokenizer.from_str(tokenizer_files(ours, Kind.SEPARATE)["tokenizer.json"])
+    theirs = Tokenizer.from_str(tokenizer_files(ours, is_seq2seq=True)["tokenizer.json"])
     ((whole,),) = source.documents()
     for text in [*whole.split("\n\n"), " 日本\t<extra_id_0> and<extra_id_2>"]:
         ids = ours.encode(text)
@@ -26,16 +25,16 @@ def test_the_exported_tokenizer_reads_and_writes_as_ours_does(size):
         assert theirs.decode(ids, skip_special_tokens=False) == text
 
 
-@pytest.mark.parametrize("kind", [Kind.SEPARATE, Kind.CONTINUED])
+@pytest.mark.parametrize("is_seq2seq", [True, False])
 @pytest.mark.parametrize("size", [None, 600], ids=["bytes", "trained"])
-def test_transformers_reads_the_names_of_special_tokens_as_we_do(tmp_path, size, kind):
+def test_transformers_reads_the_names_of_special_tokens_as_we_do(tmp_path, size, is_seq2seq):
     ours = extended(train_vocabulary(built_in_source(), size) if size else ByteVocabulary(), 3)
-    for name, content in tokenizer_files(ours, kind).items():
+    for name, content in tokenizer_files(ours, is_seq2seq).items():
         (tmp_path / name).write_text(content)
     theirs = their_tokenizer(tmp_path)
     for text in "<s>struck</s> out", "<pad> <unk>\n<0x41>", " a<extra_id_1>  b<extra_id_3>":
         ids = ours.encode(text)
-        framed = [*ids, ours.eos_id] if kind is Kind.SEPARATE else [ours.start_id, *ids]
+        framed = [*ids, ours.eos_id] if is_seq2seq else [ours.start_id, *ids]
         assert theirs(text).input_ids == framed
         assert theirs.decode(ids) == text
 
@@ -45,6 +44,6 @@ def test_a_vocabulary_that_transformers_would_misread_is_not_passed_off_as_t5s()
         SentencePieceVocabulary(sentencepiece_model("unigram", add_dummy_prefix=x))
         for x in (True, False)
     )
-    assert "spiece.model" in tokenizer_files(usual, Kind.SEPARATE)
-    assert list(tokenizer_files(unprefixed, Kind.SEPARATE)) == ["pieces.model"]
-    assert tokenizer_files(IdVocabulary(10), Kind.SEPARATE) == {}
+    assert "spiece.model" in tokenizer_files(usual, is_seq2seq=True)
+    assert list(tokenizer_files(unprefixed, is_seq2seq=True)) == ["pieces.model"]
+    assert tokenizer_files(IdVocabulary(10), is_seq2seq=True) == {}

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.data.arrangement import prompt_ids
+from mtf_lib.data.examples.continuation import ContinuationExamples
+from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
 from mtf_lib.data.vocabulary.saved import save_vocabulary, saved_vocabulary
 from mtf_lib.exchange.hugging_face import auto_tokenizer
 from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
-from mtf_lib.models.form import Kind
 from mtf_lib.system.errors import UserError
 from tests.exchange.runs import succeed
 from tests.exchange.tokenizer_folders import (
@@ -42,9 +42,9 @@ def test_ids_are_those_of_transformers_and_go_out_again(tmp_path, kind, saving):
     folder = model_folder(tmp_path / "in", kind, saving)
     save_vocabulary(our_vocabulary(folder), str(tmp_path))
     ours, theirs = saved_vocabulary(str(tmp_path)), their_tokenizer(folder)
-    form = Kind.SEPARATE if MODEL_TYPES[kind] == "t5" else Kind.CONTINUED
+    example_format = Seq2SeqExamples() if MODEL_TYPES[kind] == "t5" else ContinuationExamples()
     export = write_model(tmp_path / "out", MODEL_TYPES[kind])
-    for name, content in tokenizer_files(ours, form).items():
+    for name, content in tokenizer_files(ours, example_format).items():
         (export / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     exported, imported_again = their_tokenizer(export), our_vocabulary(export)
     assert exported.special_tokens_map == theirs.special_tokens_map
@@ -59,7 +59,7 @@ def test_ids_are_those_of_transformers_and_go_out_again(tmp_path, kind, saving):
         if ids and ids[-1] != ours.eos_id:
             closing = [ours.eos_id] if saving == "add_eos_token" else []
             for vocabulary in ours, imported_again:
-                assert prompt_ids(form, vocabulary, ids) + closing == theirs(text).input_ids
+                assert example_format.framed(ids, vocabulary) + closing == theirs(text).input_ids
 
     @settings(max_examples=20)
     @given(st.lists(st.sampled_from(sorted(set(range(ours.usable)) - set(ours.sentinels)))))
@@ -207,7 +207,7 @@ def test_settings_that_would_mislead_an_export_are_replaced(tmp_path):
     (folder / "tokenizer.json").rename(folder / "tokenizer.4.0.json")
     update_json(folder / "tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.json"])
     ours, export = our_vocabulary(folder), write_model(tmp_path / "out", "llama")
-    for name, content in tokenizer_files(ours, Kind.CONTINUED).items():
+    for name, content in tokenizer_files(ours, is_seq2seq=False).items():
         (export / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     text = "Hi <user> there<bot> </s>"
     assert their_tokenizer(export)(text).input_ids == their_tokenizer(folder)(text).input_ids

@@ -18,7 +18,7 @@ def test_accuracies_count_every_target_once():
         for _ in range(150)
     ]
     model, runner = tiny_t5(vocab_size=8, tie_output=False), make_runner("batch:2,model:2")
-    data, rows = Data(batch_size=4, sequence_length=16), pair_rows(pairs, model.form, 16)
+    data, rows = Data(batch_size=4, sequence_length=16), pair_rows(pairs, model.example_format, 16)
     evaluator = Evaluator(runner, model, Letters(), data, rows)
     runner.initialize(list(evaluator.step.variables.values()), seed=1)
 

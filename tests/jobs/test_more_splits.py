@@ -65,7 +65,7 @@ def batches(model):
     order = [1, 1, 0, 1, 2, 3, 3, 3]
     for step in range(3):
         batch = {"seed": 3, "step": step, "total_steps": 3}
-        for name in model.form.lengths(8):
+        for name in model.example_format.row_lengths(8):
             known = {"segment": SEGMENT[order], "position": POSITION[order]}
             batch[name] = known.get(name.removeprefix("source_"), random.integers(2, 50, (8, 8)))
         yield {name: np.asarray(x, np.int32) for name, x in batch.items()}

@@ -41,14 +41,20 @@ def test_a_loss_in_chunks_has_the_values_and_gradients_of_the_whole():
     inputs = ROWS | {"inputs": ("batch length", ids[0]), "targets": ("batch length", ids[1])}
 
     def in_chunks(count):
-        model = tiny_model(layers=1, label_smoothing=0.1, z_loss=0.01, loss_chunks=count)
+        model = tiny_model(
+            layers=1, label_smoothing=0.1, z_loss=0.01, loss_chunks=count, logit_cap=3.0
+        )
 
         def fn(**batch):
-            loss = model.loss(
-                batch, RandomStream(mtf.constant(batch["inputs"].mesh, 0, [], tf.int32))
-            )
-            assert any("loop" in op.name for op in loss.nats.graph.operations) == (count > 1)
-            return {"y": loss.objective * 3, "nats": loss.token_nats}
+            random = RandomStream(mtf.constant(batch["inputs"].mesh, 0, [], tf.int32))
+            predictions = model.predict_targets(batch, random)
+            loss = predictions.cross_entropy()
+            operations = loss.minimized.graph.operations
+            assert any("loop" in op.name for op in operations) == (count > 1)
+            # Each token's log-probability gets a gradient of its own.
+            each = predictions.log_probabilities()
+            y = loss.minimized * 3 + mtf.reduce_sum(mtf.sin(each))
+            return {"y": y, "nats": loss.mean.total, "each": each}
 
         return fn
 

@@ -35,7 +35,10 @@ def test_evaluation_scores_every_token_and_masks_a_row_alike_anywhere():
     model = denoiser(vocab_size=50, eval_noise=MaskNoise(0.4))
 
     def fn(**batch):
-        return {"ids": model.corrupt(batch, None)[0], "nats": model.loss(batch).token_nats}
+        return {
+            "ids": model.corrupt(batch, None)[0],
+            "nats": model.predict_targets(batch).scores().nats,
+        }
 
     found = compute(fn, BATCH, "batch:2,model:2")
     assert 4 < (found["ids"] == MASK).sum() < 20
@@ -54,5 +57,10 @@ def test_evaluation_scores_every_token_and_masks_a_row_alike_anywhere():
 @pytest.mark.slow
 def test_a_model_as_noise_trains_alongside_on_any_mesh():
     model = denoiser(vocab_size=50, noise=ModelNoise(denoiser))
-    whole = check_splits(lambda **x: model.loss(x, stream(x["targets"])).objective, BATCH)
+
+    def minimized(**batch):
+        predictions = model.predict_targets(batch, stream(batch["targets"]))
+        return predictions.cross_entropy().with_auxiliary_terms()
+
+    whole = check_splits(minimized, BATCH)
     assert np.abs(whole["d/training_only/embedding"]).max() > 0

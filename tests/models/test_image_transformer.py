@@ -66,7 +66,9 @@ def batch(images):
 
 
 def logits(model, images, *placement):
-    found = compute(lambda **x: model.read(x, False)[0].value, batch(images), *placement)
+    found = compute(
+        lambda **x: model.logits_and_values(x, False)[0].value, batch(images), *placement
+    )
     return found.pop("y").reshape(len(images), -1, 256), found
 
 

@@ -4,7 +4,6 @@ import pytest
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm
 from mtf_lib.moe.experts import Experts
@@ -57,12 +56,11 @@ def formula_loss(model, weights):
 
 def outputs(model):
     def fn(**batch):
-        loss = model.loss(batch)
+        predictions = model.predict_targets(batch)
+        loss = predictions.cross_entropy()
         weights = batch["inputs"].graph.trainable_variables
-        slopes = mtf.gradients([loss.objective], [weight.value for weight in weights])
-        context = Context.of_rows(batch["segment"], batch["position"])
-        logits = model.logits(model.features(batch["inputs"], context).value)
-        found = {"logits": logits, "loss": loss.objective, "tokens": loss.tokens}
+        slopes = mtf.gradients([loss.minimized], [weight.value for weight in weights])
+        found = {"logits": predictions.logits, "loss": loss.minimized, "tokens": loss.mean.count}
         return found | {f"d/{w.name}": x for w, x in zip(weights, slopes, strict=True)}
 
     return compute(fn, BATCH, "batch:2,model:2")

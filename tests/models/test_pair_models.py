@@ -43,16 +43,16 @@ MODELS = {
 
 
 def check_loss_and_gradients(model, pairs, formula):
-    rows = pair_rows(pairs, model.form, 16, target_length=12)
+    rows = pair_rows(pairs, model.example_format, 16, target_length=12)
     assert len(rows) <= 4 < len(pairs)
     batch = {name: ("batch length", x) for name, x in next(rows.once(4, range(4))).items()}
 
     def fn(**batch):
-        loss = model.loss(batch)
-        weights = loss.objective.graph.trainable_variables
-        slopes = mtf.gradients([loss.objective], [weight.value for weight in weights])
+        loss = model.predict_targets(batch).cross_entropy()
+        weights = loss.minimized.graph.trainable_variables
+        slopes = mtf.gradients([loss.minimized], [weight.value for weight in weights])
         found = {f"d/{w.name}": x for w, x in zip(weights, slopes, strict=True)}
-        return found | {"loss": loss.objective, "tokens": loss.tokens}
+        return found | {"loss": loss.minimized, "tokens": loss.mean.count}
 
     found = compute(fn, batch, "batch:2,model:2")
     weights = {key[2:]: np.float64(found[key[2:]]) for key in found if key.startswith("d/")}
@@ -125,4 +125,4 @@ def test_an_encoder_is_scored_at_its_labels_and_gives_the_likeliest(each):
 def test_a_wrong_label_is_named(target, message):
     model = Encoder(encoder=every_attention(), label_each="word", classes=["x", "y"], **SIZES)
     with pytest.raises(UserError, match=f"line 7: .*{message}"):
-        pair_rows([("a b", target, "line 7")], model.form, 16)
+        pair_rows([("a b", target, "line 7")], model.example_format, 16)

@@ -14,7 +14,7 @@ from mtf_lib.config.registry import CONFIGURABLES, STANDARD_MACROS
 from mtf_lib.core.layout import STANDARD_AXES, STANDARD_DIMENSIONS, Placement
 from mtf_lib.core.variables import Initializer
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
-from mtf_lib.jobs.training.loop import Training
+from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.step import training_step
 from mtf_lib.layers.context import Tokens
 from tests.commands import MACROS

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mtf_lib.data.arrangement import Example
+from mtf_lib.data.features import IMAGE, LABEL, REAL, Example, Feature, HostBatch
 from mtf_lib.data.images.pictures import Augmentation, centre
 from mtf_lib.data.images.sources import ImageSet, Label, class_names
-from mtf_lib.data.rows import HostBatch, Rows
-from mtf_lib.models.form import IMAGE, LABEL, REAL, Form
+from mtf_lib.data.rows import Rows
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
@@ -21,25 +20,37 @@ _LISTED = 5
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_LISTED]) + ", ..." * (len(names) > _LISTED)
+    """The first few of some names, for a message."""
+    first = ", ".join(names[:_LISTED])
+    return f"{first}, ..." if len(names) > _LISTED else first
 
 
 def _by_number(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> dict[Label, int]:
-    """A number is a class's place, unless the model's classes are named by numbers."""
+    """The model's class for each number that the data uses as a label.
+
+    A number is a class's place, unless the model's classes are named by numbers.
+    """
     numbers = map(int, classes) if all(map(str.isdecimal, classes)) else range(len(classes))
-    own: dict[Label, int] = {number: place for place, number in enumerate(numbers)}
-    for number in (number for x in sets for number in x.numbers if number not in own):
-        raise UserError(
-            f"{name} has the class {number}, but the model has {len(classes)}: {listed(classes)}."
-        )
-    return own
+    places: dict[Label, int] = {number: place for place, number in enumerate(numbers)}
+    for number in (number for images in sets for number in images.numbers):
+        if number not in places:
+            raise UserError(
+                f"{name} has the class {number}, but the model has {len(classes)}: "
+                f"{listed(classes)}."
+            )
+    return places
 
 
 def _by_name(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> dict[Label, int]:
-    """Or failing that in order, as ImageNet's folders and its descriptions are."""
-    names, own = class_names(sets), dict[Label, int]((x, n) for n, x in enumerate(classes))
-    if not (unknown := [x for x in names if x not in own]):
-        return own
+    """The model's class for each name that the data uses as a label.
+
+    Names that all differ are matched in order, as ImageNet's folders and its descriptions are.
+    """
+    names = class_names(sets)
+    places: dict[Label, int] = {label: place for place, label in enumerate(classes)}
+    unknown = [label for label in names if label not in places]
+    if not unknown:
+        return places
     if len(names) != len(classes) or (len(unknown) < len(names) and not classes[0].isdecimal()):
         raise UserError(
             f"{name} has classes that the model lacks: {listed(unknown)}. The model's "
@@ -51,60 +62,81 @@ def _by_name(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> dic
 
 
 class ImageRows(Rows):
-    """A row is one image. The form's features say whether its label is read."""
+    """Images, one to a row.
+
+    Args:
+        features: The image, and the label if the model reads one.
+        classes: The names of the model's classes.
+    """
 
     def __init__(
         self,
         sets: Sequence[ImageSet],
-        form: Form,
+        features: tuple[Feature, ...],
+        classes: Sequence[str],
+        crop_share: float,
         name: str,
         augmentation: Augmentation | None = None,
     ) -> None:
-        self._sets, self._form, self._name, self._augmentation = sets, form, name, augmentation
+        self._sets = sets
+        self._features = features
+        self._crop_share = crop_share
+        self._name = name
+        self._augmentation = augmentation
         self._starts = list(itertools.accumulate((x.size for x in sets), initial=0))
         self._kept = np.arange(self._starts[-1])
-        self._labelled = any(x.name == LABEL for x in form.features)
-        self._numbers = {}
+        self._labelled = any(x.name == LABEL for x in features)
+        self._class_numbers = {}
         if self._labelled:
-            self._numbers = _by_number(sets, form.labels, name) | _by_name(sets, form.labels, name)
-        facts = [x.identity for x in sets], form.features, form.crop_share, self._numbers
+            self._class_numbers = _by_number(sets, classes, name) | _by_name(sets, classes, name)
+        facts = [x.identity for x in sets], features, crop_share, self._class_numbers
         self.fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def __len__(self) -> int:
         return len(self._kept)
 
-    def _found(self, row: int) -> tuple[ImageSet, int]:
+    def _locate(self, row: int) -> tuple[ImageSet, int]:
+        """The set that holds a row's image, and the image's number in it."""
         number = int(self._kept[row])
         place = bisect.bisect(self._starts, number) - 1
         return self._sets[place], number - self._starts[place]
 
     def where(self, row: int) -> str:
-        images, number = self._found(row)
+        """The file, or the place in an array, that a row's image comes from."""
+        images, number = self._locate(row)
         return images.where(number)
 
     def _class_of(self, label: Label, row: int) -> np.ndarray:
+        """The number of the model's class for the label of a row."""
         if label is None:
             raise UserError(f"{self.where(row)} has no label, which this model needs.")
-        return np.asarray(self._numbers[label])
+        return np.asarray(self._class_numbers[label])
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
-        (images, number), (rows, columns, colors) = self._found(row), self._form.features[0].shape
+        """A row's one example: its image at the model's size, augmented if there is a `draw`."""
+        images, number = self._locate(row)
         image, label = images.read(number)
-        image, size = image.convert("RGB" if colors == 3 else "L"), (columns, rows)
-        change = self._augmentation if draw else None
+        rows, columns, colors = self._features[0].shape
+        image = image.convert("RGB" if colors == 3 else "L")
+        size = columns, rows
+        augmentation = self._augmentation if draw else None
         # This generator's numbers are the same in every version of NumPy.
-        draws = np.random.RandomState([*draw, row]) if change else None
-        if change and draws and change.least_area < 1:
-            image = change.part(image, size, draws)
+        draws = np.random.RandomState([*draw, row]) if augmentation else None
+        if augmentation and draws and augmentation.least_area < 1:
+            image = augmentation.part(image, size, draws)
         elif not (images.is_arrays and image.size == size):
-            image = centre(image, size, self._form.crop_share or 1)
-        if change and draws:
-            image = change.moved(image, draws)
+            image = centre(image, size, self._crop_share)
+        if augmentation and draws:
+            image = augmentation.moved(image, draws)
         example = {IMAGE: np.asarray(image).reshape(rows, columns, colors)}
-        yield example | ({LABEL: self._class_of(label, row)} if self._labelled else {})
+        if self._labelled:
+            example[LABEL] = self._class_of(label, row)
+        yield example
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
-        batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in self._form.of_a_row(1)}
+        """A batch that holds `rows[i]` in place i. Its images are decoded in several threads."""
+        batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in self._features}
+        batch[REAL] = np.zeros(batch_size, bool)
 
         def fill(place: int) -> None:
             (example,) = rows[place]
@@ -115,13 +147,20 @@ class ImageRows(Rows):
             list(pool.map(fill, rows))
         return batch
 
+    def _subset(self, numbers: np.ndarray, suffix: str) -> "ImageRows":
+        """The rows of some of the images. `suffix` tells their fingerprint from this one."""
+        rows = copy.copy(self)
+        rows._kept = np.sort(numbers)  # noqa: SLF001
+        rows.fingerprint = f"{self.fingerprint}-{suffix}"
+        return rows
+
     def holding_out(self, share: float) -> tuple["ImageRows", "ImageRows"]:
-        """A fixed random share, since folders come class by class."""
-        cut, order = int(len(self) * (1 - share)), np.random.RandomState(0).permutation(len(self))
+        """The rows to train on, and a `share` to evaluate on.
+
+        That is a fixed random choice, since folders come class by class.
+        """
+        cut = int(len(self) * (1 - share))
         if not 0 < cut < len(self):
             raise UserError(f"{self._name} has {len(self)} images, too few to hold out {share}.")
-        kept, held = copy.copy(self), copy.copy(self)
-        for rows, part, name in (kept, order[:cut], "kept"), (held, order[cut:], "held"):
-            rows._kept = np.sort(part)  # noqa: SLF001  # noqa: SLF001
-            rows.fingerprint = f"{self.fingerprint}-{name}-{cut}"
-        return kept, held
+        order = np.random.RandomState(0).permutation(len(self))
+        return self._subset(order[:cut], f"kept-{cut}"), self._subset(order[cut:], f"held-{cut}")

@@ -18,7 +18,6 @@ from mtf_lib.exchange.hugging_face.auto_tokenizer import (
     TOKENIZER_SETTINGS,
 )
 from mtf_lib.exchange.hugging_face.folder import GENERATION_CONFIG
-from mtf_lib.models.form import Kind
 from mtf_lib.system.progress import log
 
 Files = dict[str, str | bytes]
@@ -67,7 +66,8 @@ def _byte_pair_tokenizer(proto: Any) -> Tokenizer:
     return tokenizer
 
 
-def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, kind: Kind) -> Files:
+def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_seq2seq: bool) -> Files:
+    """The files of a tokenizer, once it adds the start or the end token as our model does."""
     ids = vocabulary.start_id, vocabulary.eos_id
     start, end = map(tokenizer.id_to_token, ids)
     sentinels = map(sentinel_name, reversed(range(len(vocabulary.sentinels))))
@@ -76,7 +76,7 @@ def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, kind: Kin
     # split_special_tokens gives the former, and the latter if sentinels are not special.
     tokenizer.add_tokens([AddedToken(name, normalized=False) for name in sentinels])
     tokenizer.post_processor = processors.TemplateProcessing(
-        [start, "$A"] if kind is Kind.CONTINUED else ["$A", end],
+        ["$A", end] if is_seq2seq else [start, "$A"],
         special_tokens=list(zip((start, end), ids, strict=True)),
     )
     settings = {
@@ -85,12 +85,13 @@ def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, kind: Kin
         "eos_token": end,
         "split_special_tokens": True,
     }
-    if kind is Kind.CONTINUED:
+    if not is_seq2seq:
         settings["bos_token"] = start
     return {TOKENIZER: tokenizer.to_str(), TOKENIZER_SETTINGS: json.dumps(settings)}
 
 
 def _reads_alike(tokenizer: Tokenizer, vocabulary: Vocabulary) -> bool:
+    """Whether a tokenizer gives the vocabulary's ids for some awkward texts."""
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     texts = [*PROBES, *(f"{x}a {x} b" for x in added)]
     return all(tokenizer.encode(text).ids == vocabulary.encode(text) for text in texts)
@@ -114,7 +115,7 @@ def _is_companion(name: str) -> bool:
     return is_known and name.count("/") <= 1
 
 
-def tokenizer_files(vocabulary: Vocabulary, kind: Kind) -> Files:
+def tokenizer_files(vocabulary: Vocabulary, is_seq2seq: bool) -> Files:
     """The files, by name, from which `transformers` gets the vocabulary's ids."""
     if isinstance(vocabulary, TokenizerVocabulary):
         companions: Files = {k: x for k, x in vocabulary.companions.items() if _is_companion(k)}
@@ -127,15 +128,15 @@ def tokenizer_files(vocabulary: Vocabulary, kind: Kind) -> Files:
     if isinstance(vocabulary.plain, IdVocabulary):
         return {}
     if isinstance(vocabulary.plain, ByteVocabulary):
-        return _with_special_tokens(_byte_tokenizer(), vocabulary, kind)
+        return _with_special_tokens(_byte_tokenizer(), vocabulary, is_seq2seq)
     proto = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.model)
     spec, normalizer = proto.trainer_spec, proto.normalizer_spec
     changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces
     if spec.model_type == spec.BPE and not changes_text:
         tokenizer = _byte_pair_tokenizer(proto)
         if _reads_alike(tokenizer, vocabulary):
-            return _with_special_tokens(tokenizer, vocabulary, kind)
-    if kind is Kind.SEPARATE and _suits_t5_tokenizer(proto):
+            return _with_special_tokens(tokenizer, vocabulary, is_seq2seq)
+    if is_seq2seq and _suits_t5_tokenizer(proto):
         settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": len(vocabulary.sentinels)}
         return {"spiece.model": vocabulary.model, TOKENIZER_SETTINGS: json.dumps(settings)}
     log.warning(

@@ -3,12 +3,14 @@
 import json
 import posixpath
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors.numpy
 
 from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.data.examples.prefix import PrefixExamples
+from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.exchange.hugging_face.defaults import config_settings
@@ -19,7 +21,7 @@ from mtf_lib.exchange.hugging_face.reading import FAMILIES
 from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
 from mtf_lib.exchange.importing import configured
 from mtf_lib.exchange.links import Link, Links, check_links
-from mtf_lib.models.form import Kind
+from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
@@ -46,11 +48,11 @@ def _checked_config(
     return config
 
 
-def _special_ids(vocabulary: Vocabulary, kind: Kind) -> dict[str, Any]:
+def _special_ids(vocabulary: Vocabulary, is_seq2seq: bool) -> dict[str, Any]:
     """The settings of `config.json` that name tokens. An imported model gets its own back."""
     ends = list(vocabulary.end_ids)
     ids: dict[str, Any] = {"eos_token_id": ends if ends[1:] else ends[0]}
-    if kind is Kind.SEPARATE:
+    if is_seq2seq:
         ids["decoder_start_token_id"] = ids["pad_token_id"] = vocabulary.start_id
     else:
         ids["bos_token_id"] = vocabulary.start_id
@@ -58,6 +60,7 @@ def _special_ids(vocabulary: Vocabulary, kind: Kind) -> dict[str, Any]:
 
 
 def _tensors(checkpoint: Checkpoint, links: Links, tokens: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Each of their tensors by name, made from our variables, with `tokens` rows in a table."""
     parts: dict[str, dict[int, np.ndarray]] = {}
     for name, link in links.items():
         shape = checkpoint.shapes[name]
@@ -68,7 +71,8 @@ def _tensors(checkpoint: Checkpoint, links: Links, tokens: int) -> Iterator[tupl
                 value = checkpoint.read(
                     name, (slice(expert, expert + 1), *[slice(None)] * (len(shape) - 1))
                 )[0]
-            (place, count), found = link.part, parts.setdefault(tensor, {})
+            place, count = link.part
+            found = parts.setdefault(tensor, {})
             found[place] = link.to_theirs(value, tokens)
             if len(found) == count:
                 del parts[tensor]
@@ -76,6 +80,7 @@ def _tensors(checkpoint: Checkpoint, links: Links, tokens: int) -> Iterator[tupl
 
 
 def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    """The tensors in groups that each fill one file."""
     shard: dict[str, np.ndarray] = {}
     for name, value in tensors:
         if shard and sum(x.nbytes for x in (value, *shard.values())) > SHARD_BYTES:
@@ -86,6 +91,7 @@ def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.
 
 
 def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: str) -> None:
+    """Writes the tensors as one safetensors file, or as several with an index."""
     homes: dict[str, str] = {}
     size = 0
     for number, shard in enumerate(_shards(tensors), 1):
@@ -106,16 +112,20 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: str) -> No
 
 
 def export_hugging_face(
-    model: Transformer,
+    model: TokenModel,
     vocabulary: Vocabulary,
     variables: Mapping[str, object],
     checkpoint: Checkpoint,
     folder: str,
 ) -> None:
-    """In float32. `config.json` is written last, so an export that was cut short does not load."""
-    kind = model.form.kind
-    family = next((x for x in FAMILIES if x.resembles(model)), None)
-    if family is None or kind is Kind.PREFIXED:
+    """Writes a checkpoint as a folder that `transformers` loads, in float32.
+
+    `config.json` is written last, so an export that was cut short does not load.
+    """
+    examples = model.example_format
+    is_seq2seq = isinstance(examples, Seq2SeqExamples)
+    family = next((x for x in FAMILIES if x.resembles(cast(Transformer, model))), None)
+    if family is None or isinstance(examples, PrefixExamples) or not isinstance(model, Transformer):
         raise UserError(
             f"Hugging Face has no model like this {type(model).__name__}. {EXPORT_ADVICE}"
         )
@@ -123,7 +133,7 @@ def export_hugging_face(
     config = _checked_config(family, model, vocabulary, {link.name for link in links.values()})
     check_links(links, variables, f"Hugging Face's {config['model_type']}")
     config |= {"vocab_size": vocabulary.size, "torch_dtype": "float32"}
-    config |= _special_ids(vocabulary, kind)
+    config |= _special_ids(vocabulary, is_seq2seq)
 
     files.make_folder(folder)
     repeats = ({"embedding": Link(name, by_token=True)} for name in family.repeats(model))
@@ -131,7 +141,7 @@ def export_hugging_face(
         (x for part in (links, *repeats) for x in _tensors(checkpoint, part, vocabulary.size)),
         folder,
     )
-    for name, content in tokenizer_files(vocabulary, kind).items():
+    for name, content in tokenizer_files(vocabulary, is_seq2seq).items():
         files.make_folder(posixpath.dirname(f"{folder}/{name}"))
         files.write_atomically(f"{folder}/{name}", content)
     files.write_atomically(f"{folder}/{CONFIG}", json.dumps(config, indent=1) + "\n")

@@ -1,7 +1,6 @@
 """Metrics over a whole data set."""
 
 import collections
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,59 +10,59 @@ from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.reader import Generative
-from mtf_lib.jobs.evaluation.arrays import ArrayEvaluator
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.passes import sums_for
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
-from mtf_lib.jobs.steps import evaluation_step_for
-from mtf_lib.models.any_model import AnyModel
-from mtf_lib.models.array_model import Model
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.runners.base import Runner
 
 
 class _GivenUp(Exception):
-    pass
-
-
-def _means(sums: Mapping[str, float]) -> dict[str, Any]:
-    tokens = max(sums["tokens"], 1)
-    loss = sums["nats"] / tokens
-    return {
-        "loss": loss,
-        "tokens": int(sums["tokens"]),
-        "perplexity": math.inf if loss > 700 else math.exp(loss),
-        "accuracy": sums["right_tokens"] / tokens,
-        "top_5_accuracy": sums["top_5_tokens"] / tokens,
-        "sequence_accuracy": sums["right_sequences"] / max(sums["sequences"], 1),
-    }
+    """The caller has asked for an evaluation to end early."""
 
 
 class Evaluator:
-    """Evaluates whatever weights the runner holds. With a `generation`, it also decodes pairs."""
+    """Evaluates whatever weights the runner holds, on `rows`, by an objective's metrics.
+
+    Args:
+        data: The shape of a step's batch, so give it `Data.in_microbatches`.
+        generation: If given, pairs are also decoded, and compared with their targets.
+    """
 
     def __init__(
         self,
         runner: Runner,
-        model: Transformer,
+        model: BaseModel,
         vocabulary: Vocabulary,
         data: Data,
         rows: Rows,
         generation: Generation | None = None,
+        objective: LoadedObjective = LoadedObjective(),
     ) -> None:
-        self._runner, self._vocabulary, self.rows = runner, vocabulary, rows
-        placement, self._sampler = runner.placement, None
-        self._labels_examples = model.form.labels_examples
-        self.step = evaluation_step_for(model, placement, data)
+        self._runner = runner
+        self._model = model
+        self._vocabulary = vocabulary
+        self._objective = objective.of(model)
+        self.rows = rows
+        placement = runner.placement
+        batch_size = placement.round_up("batch", data.batch_size)
+        self.step = evaluation_step(
+            model, placement, batch_size, data.sequence_length, data.target_length, objective
+        )
         placement.check_names(self.step.graph.dimension_names)
         runner.hosts.check_alike({"evaluation data": rows.fingerprint})
-        if generation and isinstance(model, Generative):
-            greedy = replace(
-                generation, strategy=generation.strategy or Sampling(0), truncate=data.truncate
-            )
+        self._sampler = None
+        if generation and model.example_format.targets_are_text:
+            strategy = generation.strategy or Sampling(0)
             self._sampler = Sampler(
-                runner, model, vocabulary, greedy, data.batch_size, data.batch_tokens
+                runner,
+                model.as_token_model("decode"),
+                vocabulary,
+                replace(generation, strategy=strategy, truncate=data.truncate),
+                data.batch_size,
+                data.batch_tokens,
             )
 
     def prepare(self) -> None:
@@ -74,8 +73,12 @@ class Evaluator:
                 self._sampler.prepare(pair.inputs for pair in rows.pairs())
 
     def _figures(self, sums: Mapping[str, float]) -> dict[str, Any]:
-        examples = {"examples": int(sums["sequences"])} if self._labels_examples else {}
-        return examples | _means(sums)
+        """What is reported, from the step's outputs added up over some data."""
+        names = [key.removesuffix("/total") for key in sums if key.endswith("/total")]
+        means = {name: sums[f"{name}/total"] / max(sums[f"{name}/count"], 1) for name in names}
+        counts = dict.fromkeys(self._model.example_format.count_names, int(sums["loss/count"]))
+        derived = self._objective.derived_metrics(self._model, means)
+        return {"loss": means["loss"], **counts, **derived, **means}
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
         """The figures, or none at all if `give_up` ends it early.
@@ -83,7 +86,7 @@ class Evaluator:
         Each task of a mixture has its own too, as `name/figure`.
         """
 
-        def go_on() -> None:
+        def check_not_given_up() -> None:
             if give_up():
                 raise _GivenUp
 
@@ -95,32 +98,21 @@ class Evaluator:
                 if sums is None:
                     return {}
                 totals.update(sums)
-                figures = self._figures(sums) | self._decoded(rows, go_on)
+                figures = self._figures(sums) | self._text_metrics(rows, check_not_given_up)
                 by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
         except _GivenUp:
             return {}
         return self._figures(totals) | by_task
 
-    def _decoded(self, rows: Rows, go_on: Callable[[], None]) -> dict[str, float]:
+    def _text_metrics(self, rows: Rows, after_a_batch: Callable[[], None]) -> dict[str, float]:
+        """BLEU and its kin, from decoding the pairs of `rows`. Empty if that does not apply."""
         if self._sampler is None or not isinstance(rows, PairRows):
             return {}
+        # Its libraries take long to import.
         from mtf_lib.jobs.evaluation.text_metrics import compare_texts
 
         pairs = list(rows.pairs())
-        done = self._sampler.decode([pair.inputs for pair in pairs], 0, after_a_batch=go_on)
-        outputs = [request.candidates()[0].text for request in done]
+        prompts = [pair.inputs for pair in pairs]
+        requests = self._sampler.decode(prompts, seed=0, after_a_batch=after_a_batch)
+        outputs = [request.candidates()[0].text for request in requests]
         return compare_texts(outputs, [pair.targets for pair in pairs], self._vocabulary)
-
-
-def evaluator_for(
-    runner: Runner,
-    model: AnyModel,
-    vocabulary: Vocabulary,
-    data: Data,
-    rows: Rows,
-    generation: Generation | None = None,
-) -> Evaluator | ArrayEvaluator:
-    """A step takes a batch of `data`, so give it `Data.in_microbatches`."""
-    if isinstance(model, Model):
-        return ArrayEvaluator(runner, model, data, rows)
-    return Evaluator(runner, model, vocabulary, data, rows, generation)

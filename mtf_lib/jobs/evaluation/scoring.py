@@ -6,33 +6,33 @@ from contextlib import suppress
 
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
-from mtf_lib.data.arrangement import Arrangement
 from mtf_lib.data.corpus import Corpus
 from mtf_lib.data.pair_rows import PairRows, pair_sizes
 from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.settings import Data
 from mtf_lib.data.tokenizing import cached_corpus
 from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.steps import power_of_two, scoring_step
-from mtf_lib.models.form import Kind
-from mtf_lib.models.transformer import Transformer
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 
 _SHORTEST_ROW = 64
 
 
-def _lengths(model: Transformer, corpus: Corpus, placement: Placement) -> tuple[int, int]:
-    """Those of inputs and of targets: as the longest pair needs, as far as the model reaches."""
-    space = Arrangement(model.form, corpus.vocabulary, model.max_length).space(*pair_sizes(corpus))
-    needed = [power_of_two(max(int(sizes.max()), _SHORTEST_ROW)) for sizes in space.values()]
-    lengths = [min(placement.round_up("length", size), model.max_length) for size in needed]
+def _row_lengths(model: TokenModel, corpus: Corpus, placement: Placement) -> tuple[int, int]:
+    """The lengths of rows of inputs and of targets: as the longest pair needs, if the model can."""
+    lengths = []
+    for sizes in model.example_format.space(*pair_sizes(corpus), corpus.vocabulary).values():
+        needed = power_of_two(max(int(sizes.max()), _SHORTEST_ROW))
+        lengths.append(min(placement.round_up("length", needed), model.max_length))
     return model.max_length if model.depends_on_padding else lengths[0], lengths[-1]
 
 
-def _step(model: Transformer, placement: Placement, *shape: int) -> Step:
-    """The user has not chosen the lengths, so where the mesh does not suit them they stay whole."""
+def _step_that_fits(model: TokenModel, placement: Placement, *shape: int) -> Step:
+    """The scoring step. The user has not chosen its lengths, so if need be they stay whole."""
     if placement.ways("length") > 1:
         with suppress(UserError):
             return scoring_step(model, placement, *shape)
@@ -40,36 +40,37 @@ def _step(model: Transformer, placement: Placement, *shape: int) -> Step:
 
 
 class Scorer:
-    """Scores pairs in steps of at most as many tokens as a batch of `data` has."""
+    """Scores the pairs of `source`, in steps of at most as many tokens as a batch of `data` has."""
 
     def __init__(
-        self, runner: Runner, model: Transformer, vocabulary: Vocabulary, source: Source, data: Data
+        self, runner: Runner, model: TokenModel, vocabulary: Vocabulary, source: Source, data: Data
     ) -> None:
-        if model.form.kind is Kind.DENOISED:
-            raise UserError("A Denoiser reads no pairs, so it cannot score them.")
-        corpus, placement = cached_corpus(source, vocabulary, model.form), runner.placement
+        self._runner = runner
+        examples = model.example_format
+        corpus = cached_corpus(source, vocabulary, examples)
         corpus.report(source.notes)
         if not corpus.pair_count:
             raise UserError(
                 f"{source.name} holds no pairs. Give a table of two columns, or records with "
                 "'inputs' and 'targets' or with two --fields."
             )
-        lengths = _lengths(model, corpus, placement)
-        arrangement = Arrangement(model.form, vocabulary, *lengths, data.truncate)
-        self._runner, self._rows = runner, PairRows(corpus, arrangement, source=source)
-        fitting = max(data.batch_tokens // max(lengths), 1)
-        height = min(data.batch_size, fitting, power_of_two(len(self._rows)))
-        self.step = _step(model, placement, placement.round_up("batch", height), *lengths)
+        examples.check_reads_pairs(source.name)
+        placement = runner.placement
+        lengths = _row_lengths(model, corpus, placement)
+        row_format = RowFormat(vocabulary, *lengths, data.truncate)
+        self._rows = PairRows(corpus, examples, row_format, source=source)
+        fitting_rows = max(data.batch_tokens // max(lengths), 1)
+        rows = min(data.batch_size, fitting_rows, power_of_two(len(self._rows)))
+        self.step = _step_that_fits(model, placement, placement.round_up("batch", rows), *lengths)
         placement.check_names(self.step.graph.dimension_names)
         runner.hosts.check_alike({"pairs": self._rows.fingerprint})
 
     def __iter__(self) -> Iterator[dict[str, float]]:
+        """Each pair's `log_prob` and number of `tokens`, in order."""
+        row_numbers = iter(range(len(self._rows)))
         batches = itertools.chain.from_iterable(outputs_for(self._runner, self.step, self._rows))
-        rows = (
-            row
-            for x in batches
-            for row in zip(x["nats"].tolist(), x["tokens"].tolist(), strict=True)
-        )
-        for number, (nats, tokens) in enumerate(rows):
-            for example in range(self._rows.pairs_in(number) if number < len(self._rows) else 0):
-                yield {"log_prob": -nats[example], "tokens": tokens[example]}
+        for batch in batches:
+            # The last batch has rows of padding, for which no number is left.
+            for nats, tokens, row in zip(batch["nats"], batch["tokens"], row_numbers, strict=False):
+                for pair in range(self._rows.pairs_in(row)):
+                    yield {"log_prob": -float(nats[pair]), "tokens": int(tokens[pair])}

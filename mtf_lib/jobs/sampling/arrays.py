@@ -1,32 +1,35 @@
 """Predicting with a model of arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.step import StepGraph, building
+from mtf_lib.data.features import REAL, Feature
 from mtf_lib.data.rows import Rows
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.per_example import for_each_example
 from mtf_lib.jobs.passes import outputs_for
-from mtf_lib.models.any_model import feature_input
-from mtf_lib.models.array_model import Model, for_each_example
+from mtf_lib.jobs.steps import batch_inputs
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 
 LONE_PREDICTION = "prediction"
 
 
-class _TakenInputs(Mapping[str, mtf.Tensor]):
-    """Makes an array an input of the step only when the model takes it."""
+class _LazyInputs(Mapping[str, mtf.Tensor]):
+    """A batch that makes an array an input of the step only when the model takes it."""
 
-    def __init__(self, graph: StepGraph, model: Model, rows: int) -> None:
-        self._graph, self._rows = graph, rows
-        self._features = {feature.name: feature for feature in model.form.features}
+    def __init__(self, graph: StepGraph, features: Sequence[Feature], rows: int) -> None:
+        self._graph = graph
+        self._rows = rows
+        self._features = {feature.name: feature for feature in features}
 
     def __getitem__(self, name: str) -> mtf.Tensor:
-        if name in self._graph.inputs:
-            return self._graph.inputs[name]
-        return feature_input(self._graph, self._features[name], self._rows)
+        if name not in self._graph.inputs:
+            batch_inputs(self._graph, [self._features[name]], self._rows)
+        return self._graph.inputs[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._features)
@@ -36,16 +39,23 @@ class _TakenInputs(Mapping[str, mtf.Tensor]):
 
 
 class ArrayPredictor:
-    """`features` are the arrays that the model's `predict` reads."""
+    """Runs a model's `predict`, with whatever weights the runner holds.
 
-    def __init__(self, runner: Runner, model: Model, batch_size: int) -> None:
-        self._runner, self._batch_size = runner, runner.placement.round_up("batch", batch_size)
+    Attributes:
+        features: The arrays that `predict` reads.
+        is_lone: It returns one tensor, and no dict. The results call that LONE_PREDICTION.
+    """
+
+    def __init__(self, runner: Runner, model: BaseModel, batch_size: int) -> None:
+        self._runner = runner
+        self._batch_size = runner.placement.round_up("batch", batch_size)
+        features = [x for x in model.example_format.features(1) if x.name != REAL]
         with building(runner.placement) as graph:
-            found = model.predict(_TakenInputs(graph, model, self._batch_size))
-            self.is_lone = not isinstance(found, Mapping)
-            outputs = for_each_example(model, "predict", found, LONE_PREDICTION)
+            result = model.predict_examples(_LazyInputs(graph, features, self._batch_size))
+            self.is_lone = not isinstance(result, Mapping)
+            outputs = for_each_example(model, "predict", result, LONE_PREDICTION)
             self.step = graph.finish("prediction", outputs)
-        self.features = [x for x in model.form.features if x.name in graph.inputs]
+        self.features = [x for x in features if x.name in graph.inputs]
         if not self.features:
             raise UserError(f"{type(model).__name__}.predict reads none of its inputs.")
 

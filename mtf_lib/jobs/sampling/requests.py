@@ -1,44 +1,41 @@
 """One prompt on its way through decoding: what the model reads of it, and what comes back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from mtf_lib.data.arrangement import prompt_ids
-from mtf_lib.data.labels import Labels
+from mtf_lib.data.examples.text import Prompt, TextExamples
 from mtf_lib.data.settings import TRUNCATIONS
-from mtf_lib.data.token_ids import input_ids
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.beam_search import EMPTY, BeamSearch
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import TokenRules
-from mtf_lib.decoding.steps import Strategy
-from mtf_lib.models.form import Kind
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.decoding.steps import Strategy, checked_decoder, decodes_at_once
+from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.runners.base import Arrays
-from mtf_lib.system.checks import check_choice, check_count
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import KnownAs, OneOf, Settings, Whole
 
 MAX_NEW_TOKENS = 2**20
-USUAL_NEW_TOKENS = 128
-# The prompt and the output stand in one row.
-_IN_ONE_ROW = (Kind.CONTINUED, Kind.PREFIXED)
+DEFAULT_NEW_TOKENS = 128
 
 
 def token_rules(vocabulary: Vocabulary) -> TokenRules:
+    """Decoding may give any id that has a text, or that ends one."""
     banned = tuple(token for token in vocabulary.control_ids if token not in vocabulary.end_ids)
     return TokenRules(vocabulary.usable, vocabulary.start_id, vocabulary.end_ids, banned)
 
 
-def room_for_output(model: Transformer, prompt_length: Any) -> Any:
+def room_for_output(model: TokenModel, prompt_length: Any) -> Any:
     """How many new tokens fit the model's row. `prompt_length` is a number, or a tensor of them."""
-    return model.max_length + 1 - (prompt_length if model.form.kind in _IN_ONE_ROW else 1)
+    taken = prompt_length if model.example_format.prompt_shares_row else 1
+    return model.max_length + 1 - taken
 
 
 @dataclass(frozen=True)
-class Generation:
-    """What to generate. `for_model` fills in what is None.
+class Generation(Settings):
+    """The settings of decoding. `for_model` fills in those that are None.
 
     Attributes:
         max_new_tokens: With None it is 128, or follows the input's length in a model of pairs.
@@ -46,181 +43,190 @@ class Generation:
             'end'. With 'error' such a prompt is refused.
     """
 
-    max_new_tokens: int | None = None
+    max_new_tokens: Annotated[int, Whole(0, MAX_NEW_TOKENS), KnownAs("max_new_tokens")] | None = (
+        None
+    )
     strategy: Strategy | None = None
-    truncate: str | None = None
+    truncate: Annotated[str, OneOf(*TRUNCATIONS), KnownAs("truncate")] | None = None
 
-    def __post_init__(self) -> None:
-        check_count("max_new_tokens", self.max_new_tokens or 0, least=0, most=MAX_NEW_TOKENS)
-        check_choice("truncate", self.truncate or "end", TRUNCATIONS)
+    def for_model(self, model: TokenModel, truncate: str = "end") -> "Generation":
+        """These settings with the model's defaults.
 
-    def for_model(self, model: Transformer, truncate: str = "end") -> "Generation":
-        """A language model samples, and keeps a prompt's end. Others are greedy, and `truncate`."""
-        continues = model.form.kind is Kind.CONTINUED
+        A language model samples, and keeps a prompt's end. Others are greedy, and cut `truncate`.
+        """
+        continues = model.example_format.continues_prompt
         return Generation(
             self.max_new_tokens,
             self.strategy or Sampling(1.0 if continues else 0.0),
             self.truncate or ("start" if continues else truncate),
         )
 
-    def new_tokens(self, kind: Kind, prompt_length: int) -> int:
+    def new_tokens(self, examples: TextExamples, prompt_length: int) -> int:
+        """The most tokens to generate for a prompt of that length."""
         if self.max_new_tokens is not None:
             return self.max_new_tokens
-        if kind is Kind.CONTINUED:
-            return USUAL_NEW_TOKENS
+        if examples.continues_prompt:
+            return DEFAULT_NEW_TOKENS
         by_input = prompt_length * 3 // 2 + 10
-        return (
-            by_input if isinstance(self.strategy, BeamSearch) else max(by_input, USUAL_NEW_TOKENS)
-        )
+        if isinstance(self.strategy, BeamSearch):
+            return by_input
+        return max(by_input, DEFAULT_NEW_TOKENS)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`score` is that of beam search."""
+    """One output for a prompt. Only beam search gives it a `score`."""
 
     text: str
     score: float | None = None
 
 
+class _Output(NamedTuple):
+    """Generated ids without their end of sequence, whether they had one, and their score."""
+
+    ids: list[int]
+    ended: bool = False
+    score: float | None = None
+
+
 class Request:
-    """Is decoded in one go.
+    """A prompt, and its outputs once a decoding step has given them.
 
     Attributes:
-        wanted: How many more tokens to generate.
+        number: The prompt's place among all prompts, which seeds its sampling.
+        wanted: How many more tokens to generate. 0 once it is done.
+        generated: How many tokens earlier steps have given.
         cut: The prompt has lost tokens.
         unknown: How many of its tokens the vocabulary has no id for.
         unfinished: The output has reached its limit, and not its end.
-        cramped: It has filled the model's row before either.
+        filled_row: The output has filled the model's row before either.
     """
 
     def __init__(
         self,
         number: int,
         text: str,
-        model: Transformer,
+        model: TokenModel,
         vocabulary: Vocabulary,
         generation: Generation,
     ) -> None:
-        self.number, self.text, self.generated, self.unfinished = number, text, 0, False
-        self.cramped = False
-        self._model, self._kind, self._room = model, model.form.kind, model.max_length
-        self._vocabulary, self._generation = vocabulary, generation
-        self._outputs: list[tuple[list[int], float | None]] = [([], None)]
-        self._ids = self._encode(model)
-        self.unknown = sum(token == vocabulary.unknown_id for token in self._ids)
-        self.wanted = self._limit()
-        self.cut = self._cut()
+        self.number = number
+        self.text = text
+        self.generated = 0
+        self.unfinished = False
+        self.filled_row = False
+        self._model = model
+        self._examples = model.example_format
+        self._vocabulary = vocabulary
+        self._generation = generation
+        self._outputs = [_Output([])]
+        self._prompt = Prompt(text, self._examples.encode_prompt(text, vocabulary))
+        self.unknown = sum(token == vocabulary.unknown_id for token in self._prompt.ids)
+        self.wanted = self._token_limit()
+        self.cut = self._cut_to_fit()
 
-    def _encode(self, model: Transformer) -> list[int]:
-        (ids,) = self._vocabulary.encode_all([self.text])
-        return input_ids(ids, self._kind, self._vocabulary).tolist()
+    def _token_limit(self) -> int:
+        """The most tokens to generate in all."""
+        length = min(len(self._prompt.ids) + 1, self._model.max_length)
+        return self._generation.new_tokens(self._examples, length)
 
-    def _limit(self) -> int:
-        return self._generation.new_tokens(self._kind, min(len(self._ids) + 1, self._room))
+    def _tokens_to_keep(self) -> int:
+        """How many tokens to read of a text that is too long, which leaves room for new ones."""
+        room = self._model.max_length
+        if self._examples.prompt_shares_row:
+            return max(room // 2, room - max(self.wanted, 1))
+        return room - 1
 
-    def _kept(self) -> int:
-        """How many tokens of a text that is too long to read, leaving room for new ones."""
-        if self._kind in _IN_ONE_ROW:
-            return max(self._room // 2, self._room - max(self.wanted, 1))
-        return self._room - 1
-
-    def _cut(self) -> bool:
-        excess = len(self.window()) - self._room
+    def _cut_to_fit(self) -> bool:
+        """Shortens a prompt that is longer than the model's row, and says whether it was."""
+        ids = self._prompt.ids
+        excess = len(self.window()) - self._model.max_length
         if excess <= 0:
             return False
         if self._generation.truncate == "error":
             raise UserError(
-                f"Prompt {self.number + 1} has {len(self._ids)} tokens, and the model reads at "
-                f"most {len(self._ids) - excess}."
+                f"Prompt {self.number + 1} has {len(ids)} tokens, and the model reads at "
+                f"most {len(ids) - excess}."
             )
-        first = len(self._ids) - self._kept() if self._generation.truncate == "start" else 0
-        self._ids = self._ids[first:][: self._kept()]
+        kept = self._tokens_to_keep()
+        first = len(ids) - kept if self._generation.truncate == "start" else 0
+        self._prompt = Prompt(self.text, ids[first : first + kept], first)
         return True
 
     def window(self) -> list[int]:
-        """What the model reads next."""
-        return prompt_ids(self._kind, self._vocabulary, self._ids)
+        """The ids that the model reads in its next decoding step."""
+        return self._examples.framed(self._prompt.ids, self._vocabulary)
 
     def budget(self) -> int:
-        """How many tokens it may generate after that."""
+        """How many tokens the next decoding step may generate."""
         return min(self.wanted, room_for_output(self._model, len(self.window())))
 
-    def _without_end(self, tokens: np.ndarray, count: int) -> tuple[list[int], bool]:
+    def _output(self, tokens: np.ndarray, count: int, score: float | None = None) -> _Output:
+        """The output that is in the first `count` of `tokens`."""
         ended = int(tokens[count - 1]) in self._vocabulary.end_ids
-        return tokens[: count - ended].tolist(), ended
+        return _Output(tokens[: count - 1 if ended else count].tolist(), ended, score)
 
     def take(self, row: Arrays) -> None:
-        """Takes this request's row of a step's outputs."""
+        """Takes this request's row of a decoding step's outputs, and is then done."""
         if "score" in row:
-            found = [
-                x
-                for x in zip(row["tokens"], row["count"], row["score"].tolist(), strict=True)
-                if x[2] > EMPTY / 2
+            beams = zip(row["tokens"], row["count"], row["score"].tolist(), strict=True)
+            self._outputs = [
+                self._output(tokens, count, score)
+                for tokens, count, score in beams
+                if score > EMPTY / 2
             ]
         else:
-            found = [(row["tokens"], row["count"], None)]
-        texts = [(*self._without_end(tokens, count), score) for tokens, count, score in found]
-        self._outputs = [(ids, score) for ids, _, score in texts]
-        ended = texts[0][1]
-        self.cramped = not ended and self.budget() < self.wanted
-        self.wanted, self.unfinished = 0, not (ended or self.cramped)
-
-    def _decode(self, ids: list[int]) -> str:
-        if self._kind is Kind.CONTINUED:
-            return self._vocabulary.continuation(self._ids, ids)
-        # Sentinels mean something only as answers to those of the input.
-        sentinels = set(self._vocabulary.sentinels)
-        silent = sentinels if sentinels.isdisjoint(self._ids) else set()
-        return self._vocabulary.decode([token for token in ids if token not in silent])
+            self._outputs = [self._output(row["tokens"], int(row["count"]))]
+        ended = self._outputs[0].ended
+        self.filled_row = not ended and self.budget() < self.wanted
+        self.unfinished = not (ended or self.filled_row)
+        self.wanted = 0
 
     def candidates(self) -> list[Candidate]:
-        return [Candidate(self._decode(ids), score) for ids, score in self._outputs]
+        """The outputs as texts, the best first."""
+        return [
+            Candidate(self._examples.decode(self._prompt, x.ids, self._vocabulary), x.score)
+            for x in self._outputs
+        ]
 
 
 class SlidingRequest(Request):
-    """A language model's sample, which goes on past the model's window."""
+    """A language model's sample, which goes on past the model's row by reading its own end."""
 
     def window(self) -> list[int]:
+        """The prompt at first, and after that the end of the text so far."""
         if not self.generated:
             return super().window()
-        text = self._ids[-self._room :] + self._outputs[0][0][-self._room :]
-        return prompt_ids(self._kind, self._vocabulary, text[len(text) - self._kept() :])
+        room = self._model.max_length
+        text = self._prompt.ids[-room:] + self._outputs[0].ids[-room:]
+        return self._examples.framed(text[len(text) - self._tokens_to_keep() :], self._vocabulary)
 
     def take(self, row: Arrays) -> None:
-        ids, ended = self._without_end(row["tokens"], int(row["count"]))
-        self._outputs[0][0].extend(ids)
-        self.generated += len(ids)
-        self.wanted, self.unfinished = 0 if ended else self.wanted - len(ids), not ended
+        """Adds a step's tokens to the output. Unless it has ended, it may want more."""
+        more = self._output(row["tokens"], int(row["count"]))
+        self._outputs[0].ids.extend(more.ids)
+        self.generated += len(more.ids)
+        self.wanted = 0 if more.ended else self.wanted - len(more.ids)
+        self.unfinished = not more.ended
 
 
-class LabelRequest(Request):
-    """An encoder's input."""
+class AlignedRequest(Request):
+    """A prompt for a parallel decoder, whose output has an id for each token of the prompt."""
 
-    def _encode(self, model: Transformer) -> list[int]:
-        self._labels = Labels(model.form, self._vocabulary)
-        ids, places = self._labels.tokens(self.text)
-        self._labelled = np.isin(np.arange(len(ids) + 1), places)
-        return ids
-
-    def _limit(self) -> int:
+    def _token_limit(self) -> int:
+        """One step gives the whole output."""
         return 1
 
     def take(self, row: Arrays) -> None:
-        count, (*of_ids, of_end) = len(self._ids), self._labelled
-        kept = (
-            of_ids[len(of_ids) - count :]
-            if self._generation.truncate == "start"
-            else of_ids[:count]
-        )
-        self._outputs = [(row["tokens"][-count - 1 :][[*kept, of_end]].tolist(), None)]
+        """Takes the ids at the prompt's places, which are the last of the padded row."""
+        self._outputs = [_Output(row["tokens"][-len(self.window()) :].tolist())]
         self.wanted = 0
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._labels.text(ids)
 
-
-def request_class(model: Transformer, generation: Generation) -> type[Request]:
-    if model.form.kind is Kind.LABELLED:
-        return LabelRequest
-    slides = model.form.kind is Kind.CONTINUED and isinstance(generation.strategy, Sampling)
-    return SlidingRequest if slides else Request
+def request_class(model: TokenModel, strategy: Strategy) -> type[Request]:
+    """The kind of request that suits a model and a strategy. It is an error if none does."""
+    if decodes_at_once(checked_decoder(model, strategy)):
+        return AlignedRequest
+    if model.example_format.continues_prompt and isinstance(strategy, Sampling):
+        return SlidingRequest
+    return Request

@@ -1,123 +1,81 @@
 """The training loop: when to log, evaluate, save and stop."""
 
-import itertools
 import math
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.core.step import Step
-from mtf_lib.data.rows import Rows
-from mtf_lib.jobs.evaluation.arrays import ArrayEvaluator
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
-from mtf_lib.jobs.pace import Pace
+from mtf_lib.jobs.loaded_run import LoadedRun
+from mtf_lib.jobs.strides import Strides
+from mtf_lib.jobs.training.batches import TrainingBatches
+from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.profiling import Profiler, step_range
 from mtf_lib.jobs.training.run_folder import RunFolder
 from mtf_lib.jobs.training.saving import BackgroundSaver
 from mtf_lib.jobs.training.throughput import Speed, Speedometer
-from mtf_lib.runners.base import Arrays, Runner
-from mtf_lib.system.checks import check_count, check_switches
+from mtf_lib.runners.base import Advance, Arrays
 from mtf_lib.system.errors import Interrupted
 from mtf_lib.system.progress import Bar, log, progress_bar
 
 MAX_SKIPS_IN_A_ROW = 100
 
-
-@dataclass(frozen=True)
-class Training:
-    """How long to train, and what to do on the way. An interval of 0 means only at the end.
-
-    Attributes:
-        steps: The total, counting those of earlier launches.
-        patience: Stop after this many evaluations in a row without a new best. 0 never does.
-        init_from: The model directory whose weights a new run starts from.
-        reinitialize: Patterns of the variables that are not taken from there.
-        eval_decode: Evaluations on pairs also decode them, and compare the texts.
-        profile: The steps to trace, such as '10:12'.
-    """
-
-    steps: int = 1000
-    _: KW_ONLY
-    log_every: int = 10
-    eval_every: int = 500
-    save_every: int = 500
-    patience: int = 0
-    init_from: str | None = None
-    reinitialize: str | Sequence[str] = ()
-    eval_decode: bool = False
-    profile: str | None = None
-
-    def __post_init__(self) -> None:
-        check_switches(self)
-        for setting in "steps", "log_every", "eval_every", "save_every", "patience":
-            check_count(setting, getattr(self, setting), least=0)
-        step_range(self.profile)
-
-    def next_due(self, every: int, after: int) -> int:
-        return min((after // every + 1) * every, self.steps) if every else self.steps
-
-    def is_due(self, every: int, step: int) -> bool:
-        return self.next_due(every, step - 1) == step
+# Is given each line of metrics, and the run with the weights of that step. True ends training.
+Callback = Callable[[dict[str, Any], LoadedRun], object]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainingLoop:
-    runner: Runner
-    step: Step
-    rows: Rows
-    batch_size: int
-    seed: int
+    """Trains a run whose variables are on the devices, from `progress` to the end of `plan`."""
+
+    run: LoadedRun
+    batches: TrainingBatches
     plan: Training
     retention: Retention
-    evaluator: Evaluator | ArrayEvaluator | None
+    evaluator: Evaluator | None
     folder: RunFolder
     saver: BackgroundSaver
     progress: Progress
-    unit: str = "tokens"
+    stop: StopRequest
+    callbacks: Sequence[Callback] = ()
 
     def __post_init__(self) -> None:
-        self._pace = Pace(self.runner.hosts, "training", self.runner.least_stride)
-        self._speedometer = Speedometer(self.runner, self.step, self.unit)
+        self._runner = self.run.runner
+        self._strides = Strides(self._runner.hosts, "training", self._runner.least_stride)
+        unit = self.run.model.example_format.count_names[0]
+        self._speedometer = Speedometer(self._runner, self.batches.step, unit)
         traced = step_range(self.plan.profile)
-        self._profiler = Profiler(self.runner, self.folder.path, traced)
+        self._profiler = Profiler(self._runner, self.folder.path, traced)
         if traced and not (self.progress.step < traced[-1] and traced[0] <= self.plan.steps):
             log.warning("This launch runs none of the steps of --profile %s.", self.plan.profile)
         self._skips_in_a_row = 0
         self._stop_signal = 0
+        self._callback_has_stopped = False
         self._has_evaluated = False
+        self._line_for_callbacks: dict[str, Any] | None = None
 
-    def run(self, stop: StopRequest) -> Progress:
-        plan = self.plan
-        if self.evaluator and self.progress.step < plan.steps:
+    def train(self) -> Progress:
+        """Runs to the end, or until something stops it. The last step is saved either way."""
+        if self.evaluator and self.progress.step < self.plan.steps:
             self.evaluator.prepare()
         try:
-            with progress_bar("Training", total=plan.steps, initial=self.progress.step) as bar:
+            with progress_bar("Training", total=self.plan.steps, initial=self.progress.step) as bar:
                 if self._owes_evaluation():
-                    self._evaluate(stop)
-                while self.progress.step < plan.steps and not self._out_of_patience():
-                    end = plan.next_due(
-                        plan.eval_every if self.evaluator else 0, self.progress.step
-                    )
-                    self._train_until(end, stop, bar)
-                    # If an evaluation is to end the process, it is most likely the first.
-                    if end == self._next_save(end - 1) or not self._has_evaluated:
-                        self._save()
-                    self._evaluate(stop)
-                    if self._stop_signal:
-                        break
-                    if self.progress.best_step == end and self.retention.keep_best:
-                        self._save()
+                    self._evaluate()
+                while not (self._has_ended() or self._is_stopping()):
+                    self._train_and_evaluate(bar)
             self._save()
         finally:
             self.saver.wait()
             self._profiler.close()
-        if self._stop_signal and not self._for_the_record().final:
+        if self._stop_signal and not self._progress_to_save().final:
             raise Interrupted(
                 f"Stopped by {signal.Signals(self._stop_signal).name}, and saved step "
                 f"{self.progress.step}. Run the same command to go on.",
@@ -130,118 +88,173 @@ class TrainingLoop:
             )
         return self.progress
 
-    def _batches(self) -> Iterator[Arrays]:
-        start, places = self.progress, self.runner.local_rows(self.batch_size)
-        fixed = {"seed": np.asarray(self.seed), "total_steps": np.asarray(self.plan.steps)}
-        batches = self.rows.shuffled(self.batch_size, places, self.seed, start.rows)
-        return (x | fixed | {"step": np.asarray(n)} for n, x in enumerate(batches, start.step))
+    def _train_and_evaluate(self, bar: Bar) -> None:
+        """Trains up to the next evaluation, makes it, and saves around it as is due."""
+        end = self.plan.next_due(self.plan.eval_every if self.evaluator else 0, self.progress.step)
+        while self.progress.step < end and not self._is_stopping():
+            self._train_towards(end, bar)
+        # If an evaluation is to end the process, it is most likely the first.
+        if end == self._next_save(end - 1) or not self._has_evaluated:
+            self._save()
+        self._evaluate()
+        if self.progress.best_step == end and self.retention.keep_best:
+            self._save()
 
     def _next_save(self, after: int) -> int:
+        """The first step past `after` at which a checkpoint is due."""
         intervals = self.plan.save_every, self.retention.keep_every
         return min(self.plan.next_due(every, after) for every in intervals)
 
-    def _train_until(self, end: int, stop: StopRequest, bar: Bar) -> None:
-        batches = itertools.islice(self._batches(), end - self.progress.step)
-        with self.runner.running(self.step, batches) as advance:
-            while self.progress.step < end and not self._stop_signal:
+    def _train_towards(self, end: int, bar: Bar) -> None:
+        """Runs steps up to `end`, or up to where a callback or the objective needs the devices."""
+        pause = end
+        if self.callbacks:
+            pause = min(end, self.plan.next_due(self.plan.log_every, self.progress.step))
+        with self._saving_on_failure():
+            batches, pause = self.batches.upto(self.progress, pause)
+        with self._runner.running(self.batches.step, batches) as advance:
+            while self.progress.step < pause and not self._stop_signal:
                 next_save = self._next_save(self.progress.step)
-                goal = self._profiler.reach(self.progress.step, min(end, next_save))
-                self._speedometer.restart()
-                outputs = self._pace.advance(advance, goal - self.progress.step)
-                tokens = sum(int(output["tokens"]) for output in outputs)
-                speed = self._speedometer.reading(tokens, len(outputs), self._pace.seconds_per_step)
-                losses = [self._record(output, speed) for output in outputs]
-                words = self._speedometer.in_words(speed)
-                bar.set_postfix_str(f"loss {np.mean(losses):.4f}, {words}", False)
-                bar.update(len(outputs))
-                self.folder.flush_if_due()
-                self.saver.check()
-                self._must_stop(stop)
+                self._run_a_stride(advance, min(pause, next_save), bar)
                 if self.progress.step == next_save < end:
                     self._save()
+        self._call_callbacks()
 
-    def _record(self, output: Arrays, speed: Speed) -> float:
-        figures = {name: value.tolist() for name, value in output.items()}
-        step, skipped = self.progress.step + 1, figures.pop("skipped", None)
-        loss = figures.pop("nats") / max(figures["tokens"], 1)
+    def _run_a_stride(self, advance: Advance, goal: int, bar: Bar) -> None:
+        """Runs some steps, at most up to `goal`, and then looks at their results."""
+        goal = self._profiler.reach(self.progress.step, goal)
+        self._speedometer.restart()
+        outputs = self._strides.advance(advance, goal - self.progress.step)
+        tokens = sum(int(output["tokens"]) for output in outputs)
+        speed = self._speedometer.reading(tokens, len(outputs), self._strides.seconds_per_step)
+        losses = [self._record(output, speed) for output in outputs]
+        words = self._speedometer.in_words(speed)
+        bar.set_postfix_str(f"loss {np.mean(losses):.4f}, {words}", refresh=False)
+        bar.update(len(outputs))
+        self.folder.flush_if_due()
+        self.saver.check()
+        self._check_for_signal()
+
+    def _check_not_diverged(self, step: int, loss: float, norm: float, skipped: bool) -> None:
+        """Ends the run if a step was taken with a non-finite value, or too many were skipped."""
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise self.saver.diverged(
                 f"The {MAX_SKIPS_IN_A_ROW} steps up to step {step} were skipped"
             )
-        for name, value in ("loss", loss), ("gradient", figures["gradient_norm"]):
-            if not skipped and not math.isfinite(value):
-                raise self.saver.diverged(f"The {name} is non-finite ({value}) at step {step}")
         if skipped:
-            log.warning("Skipped step %d: gradient norm %.4g.", step, figures["gradient_norm"])
+            log.warning("Skipped step %d: gradient norm %.4g.", step, norm)
+            return
+        for name, value in ("loss", loss), ("gradient", norm):
+            if not math.isfinite(value):
+                raise self.saver.diverged(f"The {name} is non-finite ({value}) at step {step}")
 
+    def _record(self, output: Arrays, speed: Speed) -> float:
+        """Counts one step, logs its outputs if that is due, and gives its loss."""
+        figures = {name: value.tolist() for name, value in output.items()}
+        step = self.progress.step + 1
+        skipped = figures.pop("skipped", None)
+        loss = figures.pop("nats") / max(figures["tokens"], 1)
+        self._check_not_diverged(step, loss, figures["gradient_norm"], bool(skipped))
         self.progress = replace(
             self.progress,
             step=step,
-            rows=self.progress.rows + self.batch_size,
+            rows=self.progress.rows + self.batches.batch_size,
             skipped_steps=self.progress.skipped_steps + bool(skipped),
         )
         if self.plan.is_due(self.plan.log_every, step):
             if skipped is not None:
                 figures["skipped_steps"] = self.progress.skipped_steps
-            if epochs := self.rows.epochs(self.progress.rows):
+            if epochs := self.batches.rows.epochs(self.progress.rows):
                 figures["epoch"] = epochs
-            self.folder.log({"step": step, "loss": loss, **figures, **speed.figures})
+            self._log({"step": step, "loss": loss, **figures, **speed.figures})
         if step == self.plan.steps:
             log.info("Step %d: loss %.4f, %s", step, loss, self._speedometer.in_words(speed))
         return loss
 
-    def _must_stop(self, stop: StopRequest) -> bool:
-        """A signal to any host stops them all, at one step."""
-        self._stop_signal = max(self.runner.hosts.exchange("stop", stop.number))
+    def _log(self, line: dict[str, Any]) -> None:
+        """Adds a line to the run's metrics, and keeps it for the callbacks."""
+        self.folder.log(line)
+        self._line_for_callbacks = line
+
+    def _call_callbacks(self) -> None:
+        """Gives each callback the newest line of metrics, if they have not had it."""
+        line = self._line_for_callbacks
+        self._line_for_callbacks = None
+        if line is None or not self.callbacks:
+            return
+        with self._saving_on_failure():
+            answers = [callback(dict(line), self.run) for callback in self.callbacks]
+        asks_to_stop = any(answer is True or answer is np.True_ for answer in answers)
+        if any(self._runner.hosts.exchange("callbacks", asks_to_stop)):
+            log.info("A callback has ended training at step %d", self.progress.step)
+            self._callback_has_stopped = True
+
+    def _check_for_signal(self) -> bool:
+        """Whether any host has had a signal to stop. They all then stop, at one step."""
+        self._stop_signal = max(self._runner.hosts.exchange("stop", self.stop.number))
         return bool(self._stop_signal)
 
-    def _evaluate(self, stop: StopRequest) -> None:
-        if self.evaluator is None or self._stop_signal:
+    def _is_stopping(self) -> bool:
+        """Whether a signal or a callback has asked for training to stop."""
+        return bool(self._stop_signal) or self._callback_has_stopped
+
+    def _evaluate(self) -> None:
+        """Evaluates the present weights, and records the result in the metrics and the progress."""
+        if self.evaluator is None or self._is_stopping():
             return
         self.saver.wait()  # The checkpoint is complete, and its copy is out of memory.
         step = self.progress.step
-        try:
-            result = self.evaluator(lambda: self._must_stop(stop))
-        except Exception:
-            self._rescue()
-            raise
+        with self._saving_on_failure():
+            result = self.evaluator(give_up=self._check_for_signal)
         if not result:
             return
         self.progress = self.progress.evaluated(self.evaluator.rows.fingerprint, result["loss"])
-        self.folder.log({"step": step} | {f"eval_{name}": x for name, x in result.items()})
+        self._log({"step": step} | {f"eval_{name}": x for name, x in result.items()})
         log.info("Step %d: evaluation loss %.4f", step, result["loss"])
         self._has_evaluated = True
         if self.saver.saved_step == step:
             self.folder.flush()
-            self.saver.amend(self._for_the_record())
+            self.saver.amend(self._progress_to_save())
+        self._call_callbacks()
 
-    def _rescue(self) -> None:
-        """Saves the step at which an evaluation has failed, unless that takes other hosts."""
-        if self.runner.hosts.count == 1:
-            with suppress(Exception):  # The evaluation's error is the one to report.
-                self._save()
-                self.saver.wait()
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Saves the present step if the work inside fails, unless saving takes other hosts."""
+        try:
+            yield
+        except Exception:
+            if self._runner.hosts.count == 1 and self.progress.step:
+                with suppress(Exception):  # The first error is the one to report.
+                    self._save()
+                    self.saver.wait()
+            raise
 
     def _out_of_patience(self) -> bool:
+        """Whether `patience` evaluations in a row have brought no new best."""
         progress = self.progress
         if self.evaluator is None or self.evaluator.rows.fingerprint != progress.eval_data:
             return False
         return 0 < self.plan.patience <= progress.stale_evaluations
 
-    def _owes_evaluation(self) -> bool:
-        """Whether one is due at this step, and has not been made."""
-        step = self.progress.step
-        due = step and self.evaluator and self.plan.is_due(self.plan.eval_every, step)
-        return bool(due) and self.progress.evaluated_step != step
+    def _has_ended(self) -> bool:
+        """Whether the run has reached its last step, or has stopped improving."""
+        return self.progress.step >= self.plan.steps or self._out_of_patience()
 
-    def _for_the_record(self) -> Progress:
-        ended = self.progress.step >= self.plan.steps or self._out_of_patience()
-        return replace(self.progress, final=ended and not self._owes_evaluation())
+    def _owes_evaluation(self) -> bool:
+        """Whether an evaluation is due at this step, and has not been made."""
+        step = self.progress.step
+        is_due = step and self.evaluator and self.plan.is_due(self.plan.eval_every, step)
+        return bool(is_due) and self.progress.evaluated_step != step
+
+    def _progress_to_save(self) -> Progress:
+        """The progress, marked as final if nothing is left to do."""
+        return replace(self.progress, final=self._has_ended() and not self._owes_evaluation())
 
     def _save(self) -> None:
+        """Starts to save the present step, unless that is saved already."""
         if self.saver.saved_step != self.progress.step:
             # A resume keeps the lines up to its checkpoint, so they must all be there first.
             self.folder.flush()
-            self.saver.save(self._for_the_record())
+            self.saver.save(self._progress_to_save())
             self.folder.save_config()

@@ -17,21 +17,23 @@ class DivergedError(UserError):
 
 
 class BackgroundSaver:
-    """Copies the variables to the host, and writes them from there. One save runs at a time."""
+    """Copies the variables `names` to the host, and writes them from there, one save at a time."""
 
     def __init__(
         self,
         runner: Runner,
         writer: CheckpointWriter,
-        saved_step: int | None,
         names: Collection[str],
+        saved_step: int | None,
     ) -> None:
+        self._runner = runner
+        self._writer = writer
         self._names = names
-        self._runner, self._writer = runner, writer
         self._writing: Future[None] | None = None
         self.saved_step = saved_step
 
     def diverged(self, what: str) -> DivergedError:
+        """The error for a run in which `what` has happened. It says which checkpoint is left."""
         self.wait()
         kept = "No checkpoint was written"
         if self.saved_step is not None:
@@ -39,11 +41,13 @@ class BackgroundSaver:
         return DivergedError(f"{what}. {kept}. Try a lower learning rate, or Update.clip_norm.")
 
     def save(self, progress: Progress) -> None:
+        """Starts to write a checkpoint, once its values are known to be finite."""
         self.wait()
         slices = [part for part in self._runner.snapshot() if part.name in self._names]
         broken = next((part.name for part in slices if not np.isfinite(part.value).all()), None)
-        for name in filter(None, self._runner.hosts.exchange("save", broken)):
-            raise self.diverged(f"Step {progress.step} made '{name}' non-finite")
+        broken = next(filter(None, self._runner.hosts.exchange("save", broken)), None)
+        if broken:
+            raise self.diverged(f"Step {progress.step} made '{broken}' non-finite")
         writing: Future[None] = Future()
         self._writing = writing
 
@@ -69,7 +73,9 @@ class BackgroundSaver:
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        """Waits for the save that is running, if any, and raises its error."""
+        writing = self._writing
+        self._writing = None
         if writing:
             with self._runner.hosts.deadline("saving"):
                 writing.result()

@@ -1,32 +1,38 @@
 """What one step of training computes."""
 
-import functools
-from collections.abc import Collection, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated
 
-from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops, stacking
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.microbatches import Batch, summed_over_microbatches
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, StepGraph, building
+from mtf_lib.core.variable import Role
 from mtf_lib.core.variables import matching, named_by
-from mtf_lib.jobs.training.distillation import Teacher
-from mtf_lib.models.any_model import AnyModel, batch_inputs
-from mtf_lib.models.array_model import Model, training_loss
+from mtf_lib.interfaces.loss import Loss
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.objective import logged_means
+from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.jobs.steps import batch_inputs
 from mtf_lib.optim.adafactor import Adafactor
-from mtf_lib.optim.base import Clock, Optimizer
+from mtf_lib.optim.base import CheckedOptimizer, Clock, Optimizer
 from mtf_lib.optim.gradients import Gradients, apply_gradients, clip, global_norm
 from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.schedules import Schedule
-from mtf_lib.system.checks import as_list, check_count, check_method, check_number, check_part
+from mtf_lib.system.checks import as_list
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Count, InstanceOf, NonNegative, Settings
 
-_CHANGE_ARGUMENTS = ("weight", "gradient", "slots", "clock")
+# The groups of tensors that are added up over the microbatches. A key is a group and a name.
+_GRADIENT, _OUTPUT, _NEW_STATE, _MINIMIZED = "gradient", "output", "new state", "minimized"
+_Sums = dict[tuple[str, str], mtf.Tensor]
 
 
 @dataclass(frozen=True)
-class Update:
+class Update(Settings):
     """How gradients become new weights.
 
     Attributes:
@@ -36,116 +42,172 @@ class Update:
         microbatches: Compute the batch in this many parts, one after the other, to save memory.
     """
 
-    optimizer: Optimizer = Adafactor()
-    schedule: Schedule = Schedule()
+    optimizer: CheckedOptimizer = Adafactor()
+    schedule: Annotated[Schedule, InstanceOf(Schedule)] = Schedule()
     _: KW_ONLY
-    clip_norm: float | None = None
-    skip: SkipSteps | None = None
+    clip_norm: NonNegative | None = None
+    skip: Annotated[SkipSteps, InstanceOf(SkipSteps)] | None = None
     frozen: str | Sequence[str] = ()
-    microbatches: int = 1
-
-    def __post_init__(self) -> None:
-        check_method("Update.optimizer", self.optimizer, "change", *_CHANGE_ARGUMENTS)
-        check_part("Update.schedule", self.schedule, Schedule)
-        check_part("Update.skip", self.skip or SkipSteps(), SkipSteps)
-        check_number("Update.clip_norm", self.clip_norm or 0)
-        check_count("Update.microbatches", self.microbatches)
+    microbatches: Count = 1
 
 
 def frozen_names(patterns: str | Sequence[str], names: Collection[str]) -> set[str]:
-    """Those of a model's variables that `patterns` name. One may also name a teacher's."""
+    """Which of `names` the patterns of `--freeze` name. A pattern need not name any of them."""
     return {x for pattern in as_list("--freeze", patterns) for x in named_by(pattern, names)}
 
 
-def _frozen(patterns: str | Sequence[str], graph: StepGraph) -> set[str]:
+def _named_variables(setting: str, patterns: str | Sequence[str], graph: StepGraph) -> set[str]:
+    """The graph's variables that a setting's patterns name. A stack must be named whole."""
     stacks = {x.name: set(stacking.members(x.name)) for x in graph.all_variables}
-    matched = matching("--freeze", patterns, sorted(set().union(*stacks.values())))
+    matched = matching(setting, patterns, sorted(set().union(*stacks.values())))
     for members in stacks.values():
         if members & matched and members - matched:
             raise UserError(
-                f"--freeze names '{min(members & matched)}' but not '{min(members - matched)}', "
+                f"{setting} names '{min(members & matched)}' but not '{min(members - matched)}', "
                 "and a loop treats its layers alike. Set Stack.loop = False."
             )
-    return {
-        name
-        for name, members in stacks.items()
-        if members <= matched or graph.described(graph.name_to_variable[name]).frozen_model
-    }
+    return {name for name, members in stacks.items() if members <= matched}
 
 
-def _share_of(name: str, value: mtf.Tensor, share: float) -> mtf.Tensor:
-    if share == 1:
-        return value
-    if not value.dtype.is_floating:
-        raise UserError(
-            f"Update.microbatches averages what each assigns to '{name}', which is no float."
-        )
-    return value * share
+@dataclass
+class _Differentiation:
+    """Computes one microbatch's share of all that a training step needs.
+
+    Attributes:
+        optimizers: Filled with the optimizer of each weight that gets a gradient.
+    """
+
+    model: BaseModel
+    objective: LoadedObjective
+    update: Update
+    graph: StepGraph
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+
+    def _share_of(self, x: mtf.Tensor) -> mtf.Tensor:
+        """A microbatch's part of a value that is averaged over the microbatches."""
+        count = self.update.microbatches
+        return x if count == 1 else x * (1 / count)
+
+    def _weights_trained_by(self, loss: Loss, frozen: set[str]) -> list[mtf.Variable]:
+        weights = [x for x in self.graph.trainable_variables if x.name not in frozen]
+        if not weights:
+            raise UserError("--freeze leaves no weight to train.")
+        if loss.variables is None:
+            return weights
+        named = _named_variables("Loss.variables", loss.variables, self.graph)
+        return [x for x in weights if x.name in named]
+
+    def _add_gradients(self, sums: _Sums, loss: Loss, frozen: set[str]) -> mtf.Tensor:
+        """Adds one loss's gradients to `sums`, and gives the scalar that they are of."""
+        minimized = self._share_of(loss.with_auxiliary_terms())
+        optimizer = loss.optimizer or self.update.optimizer
+        weights = self._weights_trained_by(loss, frozen)
+        gradients = mtf.gradients([minimized], [weight.value for weight in weights])
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if gradient is None:
+                continue
+            if self.optimizers.setdefault(weight.name, optimizer) != optimizer:
+                raise UserError(
+                    f"Two losses with different optimizers train '{weight.name}'. Name each "
+                    "one's weights in Loss.variables."
+                )
+            key = _GRADIENT, weight.name
+            sums[key] = sums[key] + gradient if key in sums else gradient
+        return minimized
+
+    def _outputs(self, losses: Mapping[str, Loss]) -> dict[str, mtf.Tensor]:
+        """What the logs show. `nats` and `tokens` are the first loss's total and count."""
+        means = logged_means(losses)
+        main = means.pop("loss")
+        figures: dict[str, mtf.Tensor] = {}
+        for loss in losses.values():
+            figures |= {**loss.report.losses, **loss.report.metrics}
+        figures |= {name: mean.value for name, mean in means.items()}
+        shares = {name: self._share_of(mtf.to_float(x)) for name, x in figures.items()}
+        return {"nats": main.total, "tokens": main.count, **shares}
+
+    def _new_state(self, losses: Mapping[str, Loss], frozen: set[str]) -> dict[str, mtf.Tensor]:
+        """The new values of variables that no gradient trains, such as moving averages."""
+        values: dict[str, mtf.Tensor] = {}
+        for loss in losses.values():
+            values |= loss.report.updates
+        values |= self.graph.take_assignments()
+        values = {name: x for name, x in values.items() if name not in frozen}
+        for name, x in values.items():
+            if self.update.microbatches > 1 and not x.dtype.is_floating:
+                raise UserError(
+                    f"Update.microbatches averages what each assigns to '{name}', which is no "
+                    "float."
+                )
+        return {name: self._share_of(x) for name, x in values.items()}
+
+    def __call__(self, batch: Batch) -> _Sums:
+        """The microbatch's gradients, outputs, new state and minimized scalar."""
+        graph = self.graph
+        losses = self.objective.losses(self.model, batch, graph.random)
+        frozen = _named_variables("--freeze", self.update.frozen, graph)
+        frozen |= {x.name for x in graph.all_variables if graph.described(x).role is Role.FROZEN}
+        sums: _Sums = {}
+        minimized = [self._add_gradients(sums, loss, frozen) for loss in losses.values()]
+        sums[_MINIMIZED, ""] = mtf.add_n(minimized)
+        sums |= {(_OUTPUT, name): x for name, x in self._outputs(losses).items()}
+        sums |= {(_NEW_STATE, name): x for name, x in self._new_state(losses, frozen).items()}
+        return sums
 
 
-def _differentiated(
-    model: AnyModel, update: Update, teacher: Teacher | None, graph: StepGraph, batch: Batch
-) -> dict[tuple[str, str], mtf.Tensor]:
-    """A microbatch's share of the gradients, the outputs, and the new values of variables."""
-    if teacher:
-        loss = teacher.loss(model, batch)
-    elif isinstance(model, Model):
-        loss = training_loss(model, batch)
-    else:
-        loss = model.loss(batch, graph.random)
-    frozen, report, share = _frozen(update.frozen, graph), loss.report, 1 / update.microbatches
-    weights = [weight for weight in graph.trainable_variables if weight.name not in frozen]
-    if not weights:
-        raise UserError("--freeze leaves no weight to train.")
-    objective = loss.objective * share
-    found = mtf.gradients([objective], [weight.value for weight in weights])
-    moved = {**report.updates, **graph.take_assignments()}
-    figures = {
-        name: mtf.to_float(x) * share for name, x in {**report.losses, **report.metrics}.items()
-    }
-    groups = {
-        "gradient": {w.name: g for w, g in zip(weights, found, strict=True) if g is not None},
-        "output": {"nats": loss.nats, "tokens": loss.tokens, "objective": objective, **figures},
-        "update": {
-            name: _share_of(name, x, share) for name, x in moved.items() if name not in frozen
-        },
-    }
-    return {(kind, name): x for kind, group in groups.items() for name, x in group.items()}
+def _group(sums: _Sums, wanted: str) -> dict[str, mtf.Tensor]:
+    """The tensors of one group of the sums, by name."""
+    return {name: x for (group, name), x in sums.items() if group == wanted}
+
+
+def _optimized(
+    gradients: Gradients, optimizers: Mapping[str, Optimizer], clock: Clock
+) -> dict[str, mtf.Tensor]:
+    """New values for the weights and their slots, each from the weight's own optimizer."""
+    updates: dict[str, mtf.Tensor] = {}
+    for optimizer in {id(x): x for x in optimizers.values()}.values():
+        own = {x: dx for x, dx in gradients.items() if optimizers[x.name] is optimizer}
+        updates |= apply_gradients(optimizer, own, clock)
+    return updates
 
 
 def training_step(
-    model: AnyModel,
+    model: BaseModel,
     update: Update,
     placement: Placement,
     rows: int,
     length: int,
     target_length: int | None = None,
-    teacher: Teacher | None = None,
+    objective: LoadedObjective = LoadedObjective(),
 ) -> Step:
-    """Takes a batch, `seed`, `step` (the updates so far) and `total_steps`."""
+    """The step that updates a model from one batch.
+
+    Beside the batch it takes `seed`, `step`, which counts the updates so far, and `total_steps`.
+    """
     with building(placement) as graph:
-        seed, step, total = (graph.input(name) for name in ("seed", "step", "total_steps"))
+        seed = graph.input("seed")
+        step = graph.input("step")
+        total_steps = graph.input("total_steps")
         graph.random = RandomStream(seed, step)
-        sums = summed_over_microbatches(
-            update.microbatches,
-            batch_inputs(graph, model.form, rows, length, target_length),
-            functools.partial(_differentiated, model, update, teacher, graph),
-        )
-        by_name, outputs, moved = (
-            {name: x for (kind, name), x in sums.items() if kind == wanted}
-            for wanted in ("gradient", "output", "update")
-        )
+        features = model.example_format.features(length, target_length)
+        batch = batch_inputs(graph, [*features, *objective.extra_features(model)], rows)
+
+        differentiation = _Differentiation(model, objective, update, graph)
+        sums = summed_over_microbatches(update.microbatches, batch, differentiation)
+        by_name = _group(sums, _GRADIENT)
         if not by_name:
             raise UserError("The loss depends on no weight that can be trained.")
         gradients: Gradients = {graph.name_to_variable[name]: x for name, x in by_name.items()}
-        norm, objective = global_norm(gradients), outputs.pop("objective")
+        norm = global_norm(gradients)
         if update.clip_norm:
             gradients = clip(gradients, norm, update.clip_norm)
 
-        step, total = mtf.cast(step, tf.float32), mtf.cast(total, tf.float32)
-        clock = Clock(step, ops.elementwise(update.schedule, step, total))
-        updates = apply_gradients(update.optimizer, gradients, clock) | moved
+        step = mtf.to_float(step)
+        clock = Clock(step, ops.elementwise(update.schedule, step, mtf.to_float(total_steps)))
+        updates = _optimized(gradients, differentiation.optimizers, clock)
+        updates |= _group(sums, _NEW_STATE)
+        outputs = _group(sums, _OUTPUT)
         outputs |= {"gradient_norm": norm, "learning_rate": clock.learning_rate}
         if update.skip:
-            outputs["skipped"], updates = update.skip(updates, objective, norm)
+            outputs["skipped"], updates = update.skip(updates, sums[_MINIMIZED, ""], norm)
         return graph.finish("training", outputs, updates)

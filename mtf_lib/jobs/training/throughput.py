@@ -11,7 +11,12 @@ from mtf_lib.system.progress import log
 
 @dataclass(frozen=True)
 class Speed:
-    """The last two are shares: of the devices' peak rate, and of the time."""
+    """How fast some steps were.
+
+    Attributes:
+        flop_utilization: The share of the devices' peak rate that the model's products used.
+        input_wait: The share of the time for which the devices waited for data.
+    """
 
     tokens_per_second: int
     flop_utilization: float | None
@@ -19,19 +24,22 @@ class Speed:
 
     @property
     def figures(self) -> dict[str, float]:
+        """The values that are known, by their names in the logs."""
         return {name: x for name, x in asdict(self).items() if x is not None}
 
 
 class Speedometer:
-    """`unit` is what a step counts: 'tokens' or 'examples'."""
+    """Measures the speed of a training step. `unit` is what it counts: 'tokens' or 'examples'."""
 
     def __init__(self, runner: Runner, step: Step, unit: str) -> None:
-        self._wait, self._waited = runner.input_wait, runner.input_wait.seconds
+        self._wait = runner.input_wait
+        self._waited = runner.input_wait.seconds
         self._unit = unit
         self._peak = peak_flops(runner.device_kind, runner.placement.mesh.size, runner.hosts.count)
         self._flops = work_of(step).model_flops if self._peak else 0
 
     def _utilization(self, seconds_per_step: float) -> float | None:
+        """The share of the peak rate that steps this long use. None if the peak is not known."""
         if self._peak and self._flops > self._peak * seconds_per_step:
             # A CPU's peak is measured, and other work must have slowed that down.
             log.info("MFU is left out: the steps are faster than the devices' measured peak")
@@ -39,10 +47,11 @@ class Speedometer:
         return self._peak and round(self._flops / (self._peak * seconds_per_step), 4)
 
     def restart(self) -> None:
+        """Counts the wait for input from now on."""
         self._waited = self._wait.seconds
 
     def reading(self, tokens: int, steps: int, seconds_per_step: float) -> Speed:
-        """Of the steps since `restart`."""
+        """The speed of the `steps` since `restart`, which had `tokens` in all."""
         seconds = steps * seconds_per_step
         return Speed(
             round(tokens / seconds),
@@ -51,6 +60,7 @@ class Speedometer:
         )
 
     def in_words(self, speed: Speed) -> str:
+        """A speed, as the progress bar shows it."""
         used = "" if speed.flop_utilization is None else f", {speed.flop_utilization:.0%} MFU"
         return (
             f"{speed.tokens_per_second:,} {self._unit}/s{used}, {speed.input_wait:.0%} input wait"

@@ -16,19 +16,20 @@ _IN_EXPERTS = f"/{experts.SCOPE}/"
 
 
 def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
-    """Where the model has experts and the checkpoint a feed-forward layer, that fills them all."""
+    """The checkpoint's weights, with a feed-forward layer copied to all experts in its place."""
     shapes = dict(weights_only(checkpoint, variables).shapes)
-    dense = {name: name.replace(_IN_EXPERTS, "/") for name in variables if name not in shapes}
-    dense = {name: source for name, source in dense.items() if source in shapes}
-    for name, source in dense.items():
-        shape, matrix = variables[name].shape, shapes.pop(source)
-        if tuple(shape.to_integer_list[-2:]) != matrix:
+    missing = {name: name.replace(_IN_EXPERTS, "/") for name in variables if name not in shapes}
+    copied_from = {name: dense for name, dense in missing.items() if dense in shapes}
+    for name, dense in copied_from.items():
+        shape = variables[name].shape.to_integer_list
+        dense_shape = shapes.pop(dense)
+        if tuple(shape[-2:]) != dense_shape:
             raise UserError(
-                f"'{source}' in {checkpoint.folder} is {list(matrix)}, so it cannot fill experts "
-                f"of {shape.to_integer_list[-2:]}. Set d_model and expert_hidden_size to its sizes."
+                f"'{dense}' in {checkpoint.folder} is {list(dense_shape)}, so it cannot fill "
+                f"experts of {shape[-2:]}. Set d_model and expert_hidden_size to its sizes."
             )
-        shapes[name] = tuple(shape.to_integer_list)
-    layers = tuple({name.partition(_IN_EXPERTS)[0] + _IN_EXPERTS for name in dense})
+        shapes[name] = tuple(shape)
+    layers = tuple({name.partition(_IN_EXPERTS)[0] + _IN_EXPERTS for name in copied_from})
     for name in variables:
         if name.startswith(layers) and name not in shapes:
             raise UserError(
@@ -38,12 +39,11 @@ def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Stor
         log.info("Filling the experts of %d layer(s) from the feed-forward weights", len(layers))
 
     def read(name: str, index: Index) -> np.ndarray:
-        if name not in dense:
+        if name not in copied_from:
             return checkpoint.read(name, index)
-        copies = [len(range(size)[part]) for size, part in zip(shapes[name], index, strict=True)]
-        return np.ascontiguousarray(
-            np.broadcast_to(checkpoint.read(dense[name], index[-2:]), copies)
-        )
+        sizes = [len(range(size)[part]) for size, part in zip(shapes[name], index, strict=True)]
+        matrix = checkpoint.read(copied_from[name], index[-2:])
+        return np.ascontiguousarray(np.broadcast_to(matrix, sizes))
 
     return StoredVariables(shapes, read)
 
@@ -51,7 +51,7 @@ def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Stor
 def _with_fewer_positions(
     source: StoredVariables, variables: Mapping[str, Variable]
 ) -> StoredVariables:
-    """A model for shorter rows takes the first of the learned positions."""
+    """The same values, with each table of positions cut to the rows that the model has."""
     shapes = dict(source.shapes)
     for name in sorted(shapes.keys() & variables.keys()):
         if (
@@ -72,17 +72,18 @@ def _with_fewer_positions(
 def warm_start(
     checkpoint: Checkpoint, variables: Mapping[str, Variable], reinitialized: Collection[str] = ()
 ) -> StoredVariables:
-    """Says what is loaded, what starts afresh, and what of the checkpoint is not used."""
+    """What a new run takes from a checkpoint. It logs what starts afresh, and what is not used."""
     wanted = {name: x for name, x in variables.items() if name not in reinitialized}
     offered = _with_fewer_positions(_upcycled(checkpoint, wanted), wanted)
     shapes = {k: x for k, x in offered.shapes.items() if k in wanted}
     fresh = [name for name in variables if name not in shapes]
     if not shapes:
         raise UserError(f"{checkpoint.folder} has none of this model's variables.")
-    loaded, total = (sum(variables[name].shape.size for name in x) for x in (shapes, variables))
+    loaded = sum(variables[name].shape.size for name in shapes)
+    total = sum(x.shape.size for x in variables.values())
     log.info(
-        "Loading %d of the model's %d variables (%s of %s values). The optimizer starts afresh",
-        *(len(shapes), len(variables), f"{loaded:,}", f"{total:,}"),
+        f"Loading {len(shapes)} of the model's {len(variables)} variables ({loaded:,} of "
+        f"{total:,} values). The optimizer starts afresh"
     )
     if fresh:
         log.warning("%d variable(s) start afresh: %s.", len(fresh), summary(fresh))

@@ -5,6 +5,7 @@ import pytest
 
 import mtf_lib
 from mtf_lib.compat.tensorflow import tf, tf1
+from mtf_lib.data.examples.continuation import ContinuationExamples
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.runners.estimator.estimators import Tpu, make_estimator
@@ -27,7 +28,9 @@ def model_fn(mesh):
 
 @pytest.fixture
 def rows(text_file):
-    return Data(str(text_file), sequence_length=16).training_rows(ByteVocabulary())[0]
+    return Data(str(text_file), sequence_length=16).training_rows(
+        ByteVocabulary(), ContinuationExamples()
+    )[0]
 
 
 @pytest.mark.slow

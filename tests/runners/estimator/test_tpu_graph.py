@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mtf_lib.api.runtime import fed, named_arrays
+from mtf_lib.api.runtime import named_arrays, step_inputs
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.compat.estimator import iterations_variable
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import DeviceMesh, Placement
-from mtf_lib.decoding.beam_search import BeamSearch, beam_search_step
+from mtf_lib.decoding.beam_search import BeamSearch
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.generation import generation_step
 from mtf_lib.decoding.rules import GenerationShape, TokenRules
+from mtf_lib.decoding.steps import decoding_step
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.moe.experts import Experts
@@ -35,10 +35,10 @@ PLACEMENT, MODEL = Placement.parse("batch:2,model:4"), tiny_model(None, EXPERTS,
 STEPS = {
     "train": lambda: training_step(MODEL, Update(), PLACEMENT, 4, 8),
     "eval": lambda: evaluation_step(MODEL, PLACEMENT, 4, 8),
-    "infer": lambda: generation_step(
+    "infer": lambda: decoding_step(
         MODEL, PLACEMENT, GenerationShape(4, 8, 4), Sampling(), TokenRules(50)
     ),
-    "infer by beam search": lambda: beam_search_step(
+    "infer by beam search": lambda: decoding_step(
         tiny_t5(heads=4), PLACEMENT, GenerationShape(4, 8, 4), BeamSearch(), TokenRules(50)
     ),
 }
@@ -168,7 +168,7 @@ def test_the_collectives_are_exact(monkeypatch):
     for name in "CrossReplicaSum", "AllToAll", "CollectivePermute":
         monkeypatch.setattr(tf.raw_ops, name, getattr(cores, name))
     placement = Placement.parse(*test_collectives.PLACEMENT)
-    step, batch = build(fn, inputs, placement), fed(named_arrays(inputs))
+    step, batch = build(fn, inputs, placement), step_inputs(named_arrays(inputs))
 
     def on_core(replica):
         cores.here.replica, mesh_impl = replica, mesh_impls.TpuMeshImpl(placement, ASSIGNMENT)

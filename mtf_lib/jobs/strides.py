@@ -9,17 +9,25 @@ _STRIDE_SECONDS = 0.5
 _LONGEST_STRIDE = 1000
 
 
-class Pace:
-    """Keeps the devices busy for about half a second between looks at the results."""
+class Strides:
+    """Runs steps in strides that keep the devices busy for about half a second each.
+
+    Args:
+        activity: What the steps do, for the message if a host does not answer.
+        least: The fewest steps worth starting at once.
+    """
 
     def __init__(self, hosts: Hosts, activity: str, least: int = 1) -> None:
-        self._hosts, self._activity = hosts, activity
-        self._stride = self._least = least
+        self._hosts = hosts
+        self._activity = activity
+        self._least = least
+        self._stride = least
         self.seconds_per_step = 0.0
 
     def advance(self, advance: Advance, at_most: int) -> list[Arrays]:
-        """Runs the same number of steps on every host."""
-        count, start = min(self._stride, at_most), time.monotonic()
+        """Runs one stride, of the same length on every host, and gives each step's outputs."""
+        count = min(self._stride, at_most)
+        start = time.monotonic()
         with self._hosts.deadline(self._activity):
             outputs = advance(count)
             self.seconds_per_step = max(time.monotonic() - start, 1e-9) / count

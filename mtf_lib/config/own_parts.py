@@ -1,0 +1,92 @@
+"""Finding a user's own class or function again, by the name that a saved run has for it."""
+
+import ast
+import dataclasses
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mtf_lib.interfaces.remembering import RemembersArguments
+from mtf_lib.system.errors import UserError
+
+_ADVICE = "Or name the model again, with --module_import and Run.model."
+
+
+def script_name() -> str:
+    """The name by which the running program could be imported. A notebook has none: '__main__'."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return spec.name
+    path = Path(getattr(main, "__file__", ""))
+    return path.stem if path.suffix == ".py" else "__main__"
+
+
+def may_construct(cls: type) -> bool:
+    """Whether a class is a model, an objective, a layer, an optimizer or a plain record."""
+    has_method = any(name in dir(cls) for name in ("__call__", "change"))
+    is_record = dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
+    return has_method or is_record or issubclass(cls, RemembersArguments)
+
+
+def _has_main_guard(path: str) -> bool:
+    """Whether a script tests `__name__` at its top level, so that importing it runs no training."""
+    statements = ast.parse(Path(path).read_bytes()).body
+    return any(isinstance(x, ast.If) and "__name__" in ast.unparse(x.test) for x in statements)
+
+
+def _module(name: str, is_script: bool, wanted: str) -> ModuleType:
+    """The module that defines the part called `wanted`."""
+    if name in ("__main__", script_name()):
+        return sys.modules["__main__"]
+    try:
+        spec = importlib.util.find_spec(name) if is_script else None
+        if spec and spec.origin and not _has_main_guard(spec.origin):
+            raise UserError(
+                f"This run's {wanted} is defined in {spec.origin}, and importing that would run "
+                "the whole script again. Put its work under `if __name__ == '__main__':`. "
+                + _ADVICE
+            )
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(
+            f"This run's {wanted} is defined in the module '{name}', which cannot be imported "
+            f"({error}). Run this from its folder, or add that to PYTHONPATH. {_ADVICE}"
+        ) from error
+
+
+def own_part(
+    name: str,
+    arguments: Mapping[str, Any] | None = None,
+    is_script: bool = False,
+    vocab_size: int | None = None,
+) -> Any:
+    """A user's function, or with `arguments` an object of a user's class. In gin it is `OwnPart`.
+
+    Args:
+        name: Such as 'my_layers:Bottleneck'.
+        is_script: The module was the main program when the run was saved.
+        vocab_size: Not used. A model is given it, and `arguments` has it already.
+    """
+    module_name, _, qualified_name = name.partition(":")
+    if module_name.partition(".")[0] in sys.stdlib_module_names:
+        raise UserError(f"OwnPart.name is for your own code, not for '{name}'.")
+    module = _module(module_name, is_script, qualified_name)
+    part: Any = module
+    for attribute in qualified_name.split("."):
+        part = getattr(part, attribute, None)
+    # A name that the module has only imported could lead anywhere.
+    if getattr(part, "__module__", None) != module.__name__:
+        where = "in a notebook or a shell" if module_name == "__main__" else f"in '{module_name}'"
+        raise UserError(
+            f"This run's {qualified_name} was defined {where}, and is not there now. Define it "
+            f"in a module, and train from that. {_ADVICE}"
+        )
+    if arguments is None:
+        return part
+    if not (inspect.isclass(part) and may_construct(part)):
+        raise UserError(f"OwnPart.name '{name}' is no model, objective, layer or optimizer.")
+    return part(**arguments)

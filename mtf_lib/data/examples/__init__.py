@@ -1,0 +1,1 @@
+"""What an example is, for each kind of model: its arrays, and how data becomes them."""

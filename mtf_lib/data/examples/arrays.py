@@ -1,0 +1,64 @@
+"""Examples that are whatever arrays a model names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.data.arrays import ArrayRows, DatasetRows, npz_rows
+from mtf_lib.data.examples.base import Examples
+from mtf_lib.data.features import REAL, Feature
+from mtf_lib.data.images.rows import ImageRows
+from mtf_lib.data.in_memory import name_in_messages
+from mtf_lib.data.row_format import RowFormat
+from mtf_lib.data.rows import Rows
+from mtf_lib.data.tasks import DataFiles
+
+_Self = TypeVar("_Self", bound="ArrayExamples")
+
+
+@dataclass(frozen=True)
+class ArrayExamples(Examples):
+    """Each example has the same `arrays`, and a row of a batch to itself. Files are `.npz`."""
+
+    medium = "arrays"
+    description = "no text, but the arrays that a user's model names"
+
+    arrays: tuple[Feature, ...]
+
+    @property
+    def count_names(self) -> tuple[str, ...]:
+        return ("examples",)
+
+    def features(self, length: int = 1, target_length: int | None = None) -> list[Feature]:
+        return [*self.arrays, Feature(REAL, (), "bool")]
+
+    def mask(self, batch: Mapping[str, mtf.Tensor]) -> mtf.Tensor:
+        return batch[REAL]
+
+    def only(self: _Self, features: Sequence[Feature]) -> _Self:
+        return replace(self, arrays=tuple(features))
+
+    def _read(self, data: DataFiles, setting: str) -> ArrayRows | ImageRows:
+        """The rows of the files that the setting 'train' or 'evaluation' names."""
+        return npz_rows(data.listed(setting), self.arrays)
+
+    def training_rows(self, data: DataFiles, row_format: RowFormat) -> tuple[Rows, Rows | None]:
+        rows = self._read(data, "train")
+        if data.holdout and not data.evaluation:
+            return rows.holding_out(data.holdout)
+        return rows, self.held_out_rows(data, row_format)
+
+    def held_out_rows(self, data: DataFiles, row_format: RowFormat) -> Rows | None:
+        if data.evaluation:
+            return self._read(data, "evaluation")
+        if not data.holdout:
+            return None
+        _, held_out = self.training_rows(data, row_format)
+        return held_out
+
+    def rows_in_memory(
+        self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
+    ) -> Rows:
+        rows_class = ArrayRows if isinstance(given, Mapping) else DatasetRows
+        return rows_class(given, self.arrays, name_in_messages(training))

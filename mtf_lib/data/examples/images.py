@@ -1,0 +1,91 @@
+"""Examples that are a picture, and perhaps its class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mtf_lib.data.examples.arrays import ArrayExamples
+from mtf_lib.data.examples.base import Classes
+from mtf_lib.data.images.pictures import Augmentation
+from mtf_lib.data.images.rows import ImageRows
+from mtf_lib.data.images.sources import ImageSet, class_names, of_arrays, open_images
+from mtf_lib.data.in_memory import name_in_messages
+from mtf_lib.data.row_format import RowFormat
+from mtf_lib.data.rows import Rows
+from mtf_lib.data.tasks import SPLITS, DataFiles
+from mtf_lib.system.errors import UserError
+
+
+@dataclass(frozen=True)
+class ImageExamples(ArrayExamples):
+    """The first of `arrays` is the image, [rows, columns, colors]. A second is its label.
+
+    Attributes:
+        labels: The names of the classes.
+        declared_classes: The classes as the model's settings give them, if they do.
+        crop_share: An image file is scaled so that its centre has this share of its shorter side.
+    """
+
+    medium = "images"
+
+    labels: tuple[str, ...] = ()
+    declared_classes: Classes | None = None
+    crop_share: float = 1.0
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.labels
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.arrays[0].shape
+
+    def rows_of(
+        self, sets: Sequence[ImageSet], name: str, augmentation: Augmentation | None = None
+    ) -> ImageRows:
+        """A row for each image of `sets`. Messages call them `name`."""
+        return ImageRows(sets, self.arrays, self.labels, self.crop_share, name, augmentation)
+
+    def _read(self, data: DataFiles, setting: str) -> ImageRows:
+        patterns = data.listed(setting)
+        sets = open_images(patterns, SPLITS[setting])
+        return self.rows_of(sets, ", ".join(patterns), data.augmentation)
+
+    def rows_in_memory(
+        self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
+    ) -> Rows:
+        if not isinstance(given, Mapping):
+            return super().rows_in_memory(given, data, row_format, training)
+        name = name_in_messages(training)
+        images = of_arrays(given, name, "train" if training else "test")
+        return self.rows_of([images], name, data.augmentation)
+
+    def classes_for_a_new_run(
+        self, data: DataFiles, inherited: bool, suggested: Sequence[str] = ()
+    ) -> Classes | None:
+        if not self.labels:
+            return None
+        if suggested and self.declared_classes is None:
+            are_numbered = list(suggested) == list(map(str, range(len(suggested))))
+            return len(suggested) if are_numbered else list(suggested)
+        sets = open_images(data.listed("train"), "train", report=False)
+        names = class_names(sets)
+        count = max((number + 1 for images in sets for number in images.numbers), default=0)
+        if names and count:
+            raise UserError("Some of the data names its classes, and some numbers them.")
+        if self.declared_classes is not None:
+            covers_data = set(names) <= set(self.labels) if names else count == len(self.labels)
+            is_counted = isinstance(self.declared_classes, int)
+            lacks_only_names = is_counted and len(names) == len(self.labels)
+            if covers_data or not (inherited or lacks_only_names):
+                return None
+        if (len(names) or count) < 2:
+            has = f"only the class '{names[0] if names else 0}'" if names or count else "no labels"
+            raise UserError(
+                f"{', '.join(data.listed('train'))} has {has}. Put each class's images in a folder "
+                "of its own, or give an .npz an array 'label'."
+            )
+        return names or count
+
+    def traits(self) -> dict[str, object]:
+        return super().traits() | {"image_size and colors": [self.image_shape]}

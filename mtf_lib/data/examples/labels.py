@@ -1,0 +1,150 @@
+"""The examples of an encoder: texts with a class for the whole, for each word or for each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mtf_lib.data.corpus import Corpus
+from mtf_lib.data.examples.text import Prompt, Sizes, TextExamples, documents_refused
+from mtf_lib.data.features import UNSCORED, Example
+from mtf_lib.data.records import Pair
+from mtf_lib.data.row_format import RowFormat
+from mtf_lib.data.rows import Rows
+from mtf_lib.data.shard_text import TokenizedPairs
+from mtf_lib.data.span_corruption import SpanCorruption
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.system.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class LabelExamples(TextExamples):
+    """Each target stands at the place of the input token that it labels.
+
+    In a corpus, a pair's second document has a class for each token of the input and for its end
+    of sequence. It is counted from UNSCORED, since a corpus holds no negative numbers.
+
+    Attributes:
+        label_each: 'sequence', 'word' or 'token'. With 'token', the classes are the vocabulary.
+    """
+
+    stored_name = "LABELLED"
+    description = "the targets stand at the places of the input"
+    targets_are_text = False
+    prompt_shares_row = False
+    reads_prepared = False
+
+    labels: tuple[str, ...] = ()
+    label_each: str = "token"
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.labels
+
+    @property
+    def count_names(self) -> tuple[str, ...]:
+        """With one label for a sequence, the count of scored tokens is that of examples too."""
+        return ("examples", "tokens") if self.label_each == "sequence" else ("tokens",)
+
+    def traits(self) -> dict[str, object]:
+        return super().traits() | {"label_each": self.label_each}
+
+    def document_rows(
+        self, corpus: Corpus, span: range, corruption: SpanCorruption | None, row_format: RowFormat
+    ) -> Rows:
+        raise documents_refused(corpus)
+
+    @property
+    def tokenization_identity(self) -> tuple[object, ...]:
+        return self.stored_name, self.labels, self.label_each
+
+    def _ids_and_places(self, text: str, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+        """The ids of an input, and the places that have labels. One past the last is its end."""
+        if self.label_each != "word":
+            ids = vocabulary.encode(text)
+            return ids, [len(ids)] if self.label_each == "sequence" else list(range(len(ids)))
+        ids, places = [], []
+        for word in text.split():
+            places.append(len(ids))
+            ids += vocabulary.encode(f" {word}" if ids else word) or [vocabulary.eos_id]
+        return ids, places
+
+    @cached_property
+    def _class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.labels)}
+
+    def _target_classes(self, pair: Pair, vocabulary: Vocabulary) -> list[int]:
+        """The numbers of the classes that a pair's target names."""
+        if self.label_each == "token":
+            return vocabulary.encode(pair.targets)
+        names = pair.targets.split() if self.label_each == "word" else [pair.targets.strip()]
+        for name in names:
+            if name not in self._class_numbers:
+                advice = suggest(name, self.labels)
+                raise UserError(
+                    f"{pair.where}: '{name[:80]}' is not among Encoder.classes.{advice}"
+                )
+        return [self._class_numbers[name] for name in names]
+
+    def tokenize_pairs(
+        self, pairs: Sequence[Pair], vocabulary: Vocabulary, rules: int, threads: int
+    ) -> TokenizedPairs:
+        """Each input's ids, and the class at each of its places, as a corpus stores them."""
+        inputs, targets = [], []
+        for pair in pairs:
+            ids, places = self._ids_and_places(pair.inputs, vocabulary)
+            classes = self._target_classes(pair, vocabulary)
+            if len(classes) != len(places):
+                raise UserError(
+                    f"{pair.where}: the input has {len(places)} {self.label_each}(s), but the "
+                    f"target has {len(classes)}."
+                )
+            by_place = np.full(len(ids) + 1, UNSCORED)
+            by_place[places] = classes
+            inputs.append(np.array(ids, np.int32))
+            targets.append(by_place - UNSCORED)
+        return TokenizedPairs(inputs, targets, targets_are_tokens=False)
+
+    def kept_sizes(self, inputs: Sizes, targets: Sizes, row: RowFormat) -> tuple[Sizes, Sizes]:
+        """How many tokens stay of each input and target. Labels are cut later, with the input."""
+        return np.minimum(inputs, row.length - 1), targets
+
+    def space(self, inputs: Sizes, targets: Sizes, vocabulary: Vocabulary) -> dict[str, Sizes]:
+        """The places in a row that inputs of these sizes take, with their ends of sequence."""
+        return {"inputs": inputs + 1}
+
+    def _arrange(
+        self, prompt: np.ndarray, targets: np.ndarray, kept: slice, vocabulary: Vocabulary
+    ) -> Example:
+        """The prompt, and the classes of the input's tokens that were `kept` and of its end."""
+        classes = targets[:-1] + UNSCORED
+        return {"inputs": prompt, "targets": np.append(classes[kept], classes[-1])}
+
+    def encode_prompt(self, text: str, vocabulary: Vocabulary) -> list[int]:
+        ids, _ = self._ids_and_places(text, vocabulary)
+        return ids
+
+    def _in_words(self, classes: Sequence[int], vocabulary: Vocabulary) -> str:
+        """The names of some classes as one text."""
+        if self.label_each == "token":
+            return vocabulary.decode(classes)
+        return " ".join(self.labels[number] for number in classes)
+
+    def decode(self, prompt: Prompt, output: list[int], vocabulary: Vocabulary) -> str:
+        """The labels in `output`, which has a class for each of the prompt's ids and its end."""
+        whole, places = self._ids_and_places(prompt.text, vocabulary)
+        kept = range(prompt.skipped, prompt.skipped + len(prompt.ids))
+        classes = [output[place - prompt.skipped] for place in places if place in kept]
+        if len(whole) in places:
+            classes.append(output[-1])
+        return self._in_words(classes, vocabulary)
+
+    def shown_tokens(self, example: Example) -> tuple[list[int], list[bool]]:
+        """The input's tokens, and which of them have a label."""
+        return example["inputs"].tolist(), (example["targets"] != UNSCORED).tolist()
+
+    def shown_labels(self, example: Example, vocabulary: Vocabulary) -> str:
+        """The example's labels, in words."""
+        targets = example["targets"]
+        return self._in_words(targets[targets != UNSCORED].tolist(), vocabulary)

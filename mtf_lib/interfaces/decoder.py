@@ -1,0 +1,82 @@
+"""How a model gives its output for some prompts."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core import ops
+from mtf_lib.core.rows import gather_rows
+from mtf_lib.layers.context import State, Tokens
+
+
+def left_padded(index: mtf.Tensor, padding: mtf.Tensor) -> Tokens:
+    """Where the tokens at `index` stand, in rows that begin with `padding` places of padding."""
+    position = mtf.sub(index, padding, padding.shape + index.shape)
+    segment = mtf.cast(mtf.greater_equal(position, 0), tf.int32)
+    return Tokens(segment, mtf.maximum(position, 0), index)
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """A batch of prompts, padded on the left, so that each ends at the end of `length`.
+
+    Attributes:
+        ids: [batch, length].
+        padding: [batch]. How many places of each row are padding.
+        max_new_tokens: The most tokens that will be generated after them.
+        start_id: The token that an encoder-decoder's output starts from.
+    """
+
+    ids: mtf.Tensor
+    padding: mtf.Tensor
+    max_new_tokens: int
+    start_id: int
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        """Each token's `segment`, which is 0 for padding and else 1, and its `position`."""
+        return left_padded(ops.indices(self.ids.mesh, self.ids.shape[-1]), self.padding)
+
+
+class Decoder(ABC):
+    """Generates a token at a time: one pass over the prompts, and then a step for each token.
+
+    A model makes a new one for each compiled step, so `prefill` may keep on `self` any tensors
+    that `step` will only read. What changes is the state: a tuple of tensors that have `batch`
+    first, and keep their shapes. Under beam search, tokens and states have a further dimension
+    after `batch`.
+
+    Attributes:
+        whole_dimensions: A layout's rules for these do not apply, since a step has one token.
+    """
+
+    whole_dimensions: ClassVar[tuple[str, ...]] = ("length",)
+
+    @abstractmethod
+    def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
+        """The logits of the first new token, [batch, vocab], and the state for the first step."""
+
+    @abstractmethod
+    def step(
+        self, token: mtf.Tensor, generated: mtf.Tensor, state: State
+    ) -> tuple[mtf.Tensor, State]:
+        """Reads each row's newest token. Gives the logits of the next one, and the new state.
+
+        `generated` is how many new tokens there are so far, this one included.
+        """
+
+    def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
+        """Gives each beam the state of its `parent`, [batch, beams], after a step."""
+        return tuple(gather_rows(x, parent.shape[1], parent) for x in state)
+
+
+class ParallelDecoder(ABC):
+    """Gives a whole output at once, with one id for each token of the prompt."""
+
+    whole_dimensions: ClassVar[tuple[str, ...]] = ("length",)
+
+    @abstractmethod
+    def decode(self, prompts: Prompts) -> mtf.Tensor:
+        """The likeliest output, [batch, length], padded as the prompts are."""

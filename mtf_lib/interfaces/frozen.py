@@ -1,0 +1,57 @@
+"""A model of another run, which an objective reads and training never changes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.core.step import StepGraph
+from mtf_lib.core.variable import Role
+from mtf_lib.core.variables import TRAINING_ONLY, scope
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.interfaces.model import BaseModel
+
+
+@dataclass(frozen=True)
+class FrozenRun:
+    """A run's model, and the checkpoint that its weights come from.
+
+    Attributes:
+        name: What the objective calls it, such as 'teacher'.
+        own_settings: Inside this, its layers see their own run's gin bindings.
+    """
+
+    name: str
+    model: BaseModel
+    vocabulary: Vocabulary
+    checkpoint: Checkpoint
+    own_settings: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def prefix(self) -> str:
+        """What its variables have in a step, before the names that its checkpoint knows."""
+        return f"{TRAINING_ONLY}/{self.name}"
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """A frozen run within one step. Use it as in `with frozen["teacher"] as teacher:`.
+
+    The variables that are made inside are split as the trained model's are. They come from the
+    run's checkpoint, get no gradient, and are not saved.
+    """
+
+    run: FrozenRun
+    graph: StepGraph
+    _entered: ExitStack = field(default_factory=ExitStack)
+
+    def __enter__(self) -> Any:
+        self._entered.enter_context(self.run.own_settings())
+        self._entered.enter_context(scope(self.run.prefix))
+        frozen = self.graph.declaring(role=Role.FROZEN, frozen_model=self.run.name)
+        self._entered.enter_context(frozen)
+        return self.run.model
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.close()

@@ -1,0 +1,132 @@
+"""What the trainer asks of any model, and of a model of text.
+
+Users subclass these, so their members have names that a user's own are unlikely to clash with.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.microbatches import Batch
+from mtf_lib.core.random import RandomStream
+from mtf_lib.data.examples.base import Examples
+from mtf_lib.data.examples.text import TextExamples, scored_tokens
+from mtf_lib.interfaces.decoder import Decoder, ParallelDecoder
+from mtf_lib.interfaces.predictions import Predictions
+from mtf_lib.interfaces.remembering import RemembersArguments
+from mtf_lib.layers.context import Report
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Count, NonNegative, Rate, Settings
+
+if TYPE_CHECKING:
+    from mtf_lib.interfaces.objective import Objective
+
+
+class BaseModel(RemembersArguments, ABC):
+    """The root of all models. What a model cannot do, it refuses by name.
+
+    Attributes:
+        takes_vocab_size: Its constructor is given the size of the run's vocabulary.
+        may_skip_variables: Outside training it may use only some of its checkpoint's variables.
+        uses_batch_statistics: In training, an example's result depends on its batch.
+        classifies_images: `predict_examples` gives the logits of an image's classes.
+    """
+
+    takes_vocab_size: ClassVar[bool] = False
+    may_skip_variables: ClassVar[bool] = False
+    uses_batch_statistics: ClassVar[bool] = False
+    classifies_images: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def example_format(self) -> Examples:
+        """What an example is to this model."""
+
+    @abstractmethod
+    def default_objective(self) -> "Objective":
+        """What it is trained and evaluated by, unless the run names another objective."""
+
+    def make_decoder(self) -> Decoder | ParallelDecoder:
+        """A new decoder, with which it generates its output for prompts."""
+        raise UserError(
+            f"This {type(self).__name__} can be trained and evaluated, but cannot decode."
+        )
+
+    def predict_examples(self, batch: Batch) -> Any:
+        """A tensor or a dict of them, with a result for each example of a batch of arrays."""
+        raise UserError("`predict` is for a Model of arrays. For text, call `sample`.")
+
+    def as_token_model(self, purpose: str) -> "TokenModel":
+        """Itself, if it is a model of text. Otherwise an error that it cannot `purpose`."""
+        raise UserError(
+            f"{type(self).__name__} reads images or other arrays, so it cannot {purpose}."
+        )
+
+    @property
+    def shortest_row(self) -> int:
+        """The length of the shortest rows of text with which it makes all its variables, or 0."""
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenModel(Settings, BaseModel):
+    """A model of text, which predicts a token or a class at each target.
+
+    Attributes:
+        max_length: The most tokens that it reads at once.
+        label_smoothing: Applies in training only, as does `z_loss`.
+    """
+
+    takes_vocab_size = True
+
+    vocab_size: Count
+    max_length: Count
+    label_smoothing: Rate = 0.0
+    z_loss: NonNegative = 0.0
+
+    @property
+    @abstractmethod
+    def example_format(self) -> TextExamples: ...
+
+    @abstractmethod
+    def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """The forward pass over packed rows: each target's logits, and what the layers report."""
+
+    @property
+    def depends_on_padding(self) -> bool:
+        """Whether the result for an input depends on how far it is padded."""
+        return False
+
+    @property
+    def reads_longer_rows(self) -> bool:
+        """Whether it can be trained and evaluated on rows longer than `max_length`."""
+        return False
+
+    @property
+    def shortest_row(self) -> int:
+        return 1
+
+    def as_token_model(self, purpose: str) -> "TokenModel":
+        return self
+
+    def predict_targets(self, batch: Batch, random: RandomStream | None = None) -> Predictions:
+        """Runs the model on packed rows. With `random`, the source of dropout, as in training."""
+        targets: mtf.Tensor = batch["targets"]
+        length = max(batch[name].shape[-1].size for name in batch.keys() & {"targets", "source"})
+        if length > self.max_length and not self.reads_longer_rows:
+            raise UserError(
+                f"Rows of {length} tokens need more positions than {type(self).__name__}."
+                f"max_length, which is {self.max_length}."
+            )
+        logits, report = self.target_logits(batch, random)
+        return Predictions(
+            logits,
+            targets,
+            scored_tokens(batch),
+            report,
+            training=random is not None,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+        )

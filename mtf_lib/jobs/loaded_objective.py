@@ -1,0 +1,102 @@
+"""An objective together with the frozen models that it reads."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.microbatches import Batch
+from mtf_lib.core.random import RandomStream
+from mtf_lib.core.step import StepGraph
+from mtf_lib.data.features import REAL, Feature, declared_features
+from mtf_lib.interfaces.frozen import FrozenModel, FrozenRun
+from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.objective import Objective, logged_means, named_losses
+from mtf_lib.system.errors import UserError
+
+# The logs give these names to figures of their own.
+_RESERVED_NAMES = {
+    *("step", "epoch", "nats", "tokens", "examples", "learning_rate", "gradient_norm"),
+    *("skipped", "skipped_steps", "tokens_per_second", "input_wait", "flop_utilization"),
+}
+
+
+class _FrozenModels(Mapping[str, FrozenModel]):
+    """An objective's frozen models within one step. A run is opened only if its model is used."""
+
+    def __init__(self, objective: "LoadedObjective", graph: StepGraph) -> None:
+        self._runs = objective.frozen_runs
+        self._graph = graph
+
+    def __getitem__(self, name: str) -> FrozenModel:
+        return FrozenModel(self._runs[name](), self._graph)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._runs)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+
+def _masked(model: BaseModel, tensors: Batch) -> MaskedBatch:
+    """A step's inputs as an objective is given them."""
+    named = {name: x for name, x in tensors.items() if name != REAL}
+    return MaskedBatch(named, model.example_format.mask(tensors))
+
+
+@dataclass(frozen=True)
+class LoadedObjective:
+    """Calls an objective, and checks what it returns.
+
+    Attributes:
+        chosen: The run's objective. None stands for the model's own.
+        frozen_runs: For each frozen model, a function that opens its run, once.
+    """
+
+    chosen: Objective | None = None
+    frozen_runs: Mapping[str, Callable[[], FrozenRun]] = field(default_factory=dict)
+
+    def of(self, model: BaseModel) -> Objective:
+        """The objective that applies to a model."""
+        return self.chosen or model.default_objective()
+
+    def open_frozen_runs(self) -> list[FrozenRun]:
+        """The runs of all the frozen models."""
+        return [open_run() for open_run in self.frozen_runs.values()]
+
+    def extra_features(self, model: BaseModel) -> tuple[Feature, ...]:
+        """The arrays that the objective adds to each batch of training."""
+        objective = self.of(model)
+        name = type(objective).__name__
+        if objective.extra_inputs and not objective.on_policy:
+            raise UserError(f"{name}.extra_inputs come from `draw_batch`, so set on_policy = True.")
+        return declared_features(f"{name}.extra_inputs", objective.extra_inputs)
+
+    def _check_names(self, model: BaseModel, means: Mapping[str, Mean]) -> None:
+        """Refuses a figure whose name would be mixed up with one of the logs' own."""
+        source = f"{type(self.chosen).__name__}" if self.chosen else f"{type(model).__name__}.loss"
+        if taken := means.keys() & _RESERVED_NAMES:
+            raise UserError(f"{source} gives '{min(taken)}', a name that the logs use.")
+
+    def losses(self, model: BaseModel, tensors: Batch, random: RandomStream) -> dict[str, Loss]:
+        """The training losses of a batch, by name. A lone loss has the name ''."""
+        objective = self.of(model)
+        batch = _masked(model, tensors)
+        frozen = _FrozenModels(self, batch.mask.graph)
+        losses = named_losses(objective, objective.losses(model, batch, random, frozen))
+        self._check_names(model, logged_means(losses))
+        return losses
+
+    def metrics(self, model: BaseModel, tensors: Mapping[str, mtf.Tensor]) -> Mapping[str, Mean]:
+        """The averages that evaluation reports for a batch, by name."""
+        objective = self.of(model)
+        batch = _masked(model, tensors)
+        means = objective.metrics(model, batch, _FrozenModels(self, batch.mask.graph))
+        is_dict = isinstance(means, Mapping) and all(isinstance(x, Mean) for x in means.values())
+        if not (is_dict and "loss" in means):
+            raise UserError(
+                f"{type(objective).__name__}.metrics must return a dict with a Mean for each "
+                "figure, and 'loss' among them."
+            )
+        self._check_names(model, means)
+        return means

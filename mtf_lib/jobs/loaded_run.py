@@ -1,0 +1,219 @@
+"""A run's model on the devices: the one way to evaluate it, and to get outputs from it."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.core.variable import Role, Variable
+from mtf_lib.data.features import HostBatch
+from mtf_lib.data.in_memory import as_text
+from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.rows import Rows
+from mtf_lib.data.settings import Data
+from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.decoding.beam_search import LENGTH_PENALTY
+from mtf_lib.decoding.steps import Strategy, choose_strategy
+from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.jobs.evaluation.evaluator import Evaluator
+from mtf_lib.jobs.evaluation.scoring import Scorer
+from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
+from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
+from mtf_lib.jobs.sampling.drawn_batch import batch_of_pairs
+from mtf_lib.jobs.sampling.images import ImageSampler
+from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
+from mtf_lib.runners.base import Runner
+
+T = TypeVar("T")
+# A text, or under the vocabulary 'ids' a row of token ids.
+Text = str | Sequence[int]
+
+
+class LoadedRun:
+    """A model with its weights on the devices. Callbacks and objectives on policy are given one.
+
+    Args:
+        data: The shape of a training batch, and how to read data.
+        microbatches: Work outside training takes one of this many parts of a batch at a time.
+        find_checkpoints: Gives the checkpoints to take weights from, in the order to try them.
+            None if the runner holds the weights already, as it does in training.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        model: BaseModel,
+        vocabulary: Vocabulary,
+        data: Data,
+        *,
+        microbatches: int = 1,
+        seed: int = 0,
+        objective: LoadedObjective = LoadedObjective(),
+        find_checkpoints: Callable[[], Sequence[Checkpoint]] | None = None,
+    ) -> None:
+        self.runner = runner
+        self.model = model
+        self.vocabulary = vocabulary
+        self.microbatch = data.in_microbatches(microbatches)
+        self.seed = seed
+        self._data = data
+        self._objective = objective
+        self._find_checkpoints = find_checkpoints
+        self._built: dict[Hashable, Any] = {}
+        self.forget_weights()
+
+    # Weights.
+
+    def forget_weights(self) -> None:
+        """Notes that the runner's variables have changed, so that they will be restored again."""
+        self.checkpoint: Checkpoint | None = None
+        self._first_choice: Checkpoint | None = None
+        self._restored: set[str] = set()
+
+    def restore(
+        self,
+        variables: Mapping[str, Variable],
+        choices: Sequence[Checkpoint],
+        view: View | None = None,
+    ) -> Checkpoint:
+        """Puts these variables on the devices, from the first of `choices` that is intact."""
+        own = {name: x for name, x in variables.items() if x.role is not Role.FROZEN}
+        view = view or view_for(self.model)
+        self.checkpoint, _ = restore_first(self.runner, choices, own, self.vocabulary, view)
+        for name in sorted({x.frozen_model for x in variables.values() if x.frozen_model}):
+            restore_frozen(self.runner, self._objective.frozen_runs[name](), variables)
+        return self.checkpoint
+
+    def load(self, variables: Mapping[str, Variable]) -> None:
+        """Makes sure that these variables are on the devices, as the run's checkpoint has them."""
+        if self._find_checkpoints is None:
+            return
+        choices = self._find_checkpoints()
+        if choices[0] != self._first_choice:
+            self.forget_weights()
+        if not variables.keys() <= self._restored:
+            self.restore(variables, choices)
+            self._first_choice = choices[0]
+            self._restored |= variables.keys()
+
+    def variables(self) -> dict[str, np.ndarray]:
+        """A whole copy of each variable that is on the devices, the optimizer's too."""
+        return self.runner.whole_variables()
+
+    # The jobs that run on those weights.
+
+    def _built_once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave when this `key` was first asked for, so that it compiles only once."""
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
+
+    def evaluator(self, rows: Rows, generation: Generation | None = None) -> Evaluator:
+        """A new evaluator of `rows`. Its weights are still to be loaded or restored."""
+        settings = self.microbatch, rows, generation, self._objective
+        return Evaluator(self.runner, self.model, self.vocabulary, *settings)
+
+    def scorer(self, source: Source) -> Scorer:
+        """A scorer of the pairs in `source`, with its weights loaded."""
+        model = self.model.as_token_model("score pairs of texts")
+        scorer = Scorer(self.runner, model, self.vocabulary, source, self.microbatch)
+        self.load(scorer.step.variables)
+        return scorer
+
+    def sampler(self, generation: Generation) -> Sampler:
+        """A sampler of text, in batches, with its weights loaded."""
+        model = self.model.as_token_model("sample; call `predict`")
+        generation = generation.for_model(model, self._data.truncate)
+        sizes = self.microbatch.batch_size, self.microbatch.batch_tokens
+        sampler = self._built_once(
+            generation, lambda: Sampler(self.runner, model, self.vocabulary, generation, *sizes)
+        )
+        self.load(sampler.variables)
+        return sampler
+
+    def interactive_sampler(self, generation: Generation, batch_size: int) -> InteractiveSampler:
+        """A new sampler for a few prompts at a time, with its weights loaded."""
+        model = self.model.as_token_model("do this, which is for models of text")
+        generation = generation.for_model(model, self._data.truncate)
+        sampler = InteractiveSampler(self.runner, model, self.vocabulary, generation, batch_size)
+        self.load(sampler.variables)
+        return sampler
+
+    def image_sampler(self, strategy: Strategy | None, count: int) -> ImageSampler:
+        """A sampler whose batch suits `count` images, with its weights loaded."""
+        rows = min(self.microbatch.batch_size, count)
+        sampler = self._built_once(
+            ("images", strategy, rows),
+            lambda: ImageSampler(self.runner, self.model, strategy, rows),
+        )
+        self.load(sampler.step.variables)
+        return sampler
+
+    def predictor(self, count: int | None = None) -> ArrayPredictor:
+        """What runs the model's `predict`, for up to `count` examples, with its weights loaded."""
+        rows = min(self.microbatch.batch_size, count or self.microbatch.batch_size)
+        predictor = self._built_once(
+            ("predict", rows), lambda: ArrayPredictor(self.runner, self.model, rows)
+        )
+        self.load(predictor.step.variables)
+        return predictor
+
+    # The same, for a program's own data.
+
+    def evaluate(self, data: Any) -> dict[str, Any]:
+        """The objective's metrics over some data: a dict, a `tf.data.Dataset` or paths."""
+        rows = self._data.given_rows(data, self.vocabulary, self.model.example_format)
+        evaluator = self._built_once("evaluate", lambda: self.evaluator(rows))
+        evaluator.rows = rows
+        self.load(evaluator.step.variables)
+        return evaluator()
+
+    def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:
+        """What the `predict` of a `Model` gives, for every example of some data."""
+        predictor = self.predictor()
+        examples = self.model.example_format.only(predictor.features)
+        batches = list(predictor(self._data.given_rows(data, self.vocabulary, examples)))
+        results = {name: np.concatenate([x[name] for x in batches]) for name in batches[0]}
+        return results[LONE_PREDICTION] if predictor.is_lone else results
+
+    def _as_texts(self, values: Iterable[Text], what: str) -> list[str]:
+        """Strings for texts or rows of ids. A message calls the third one "`what` 3"."""
+        return [as_text(x, self.vocabulary, f"{what} {n}") for n, x in enumerate(values, 1)]
+
+    def sample(
+        self,
+        prompts: str | Iterable[Text],
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        truncate: str | None = None,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        beam_size: int = 1,
+        length_penalty: float = LENGTH_PENALTY,
+    ) -> Any:
+        """The output for a prompt, or for each of several. Rows of ids give rows of ids."""
+        strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        texts = self._as_texts(listed, "Prompt")
+        sampler = self.sampler(Generation(max_new_tokens, strategy, truncate))
+        decoded = sampler(texts, self.seed if seed is None else seed)
+        outputs = [
+            output if isinstance(prompt, str | bytes) else self.vocabulary.encode(output)
+            for prompt, output in zip(listed, decoded, strict=True)
+        ]
+        return outputs[0] if isinstance(prompts, str) else outputs
+
+    def make_batch(self, prompts: Sequence[Text], outputs: Sequence[Text]) -> HostBatch:
+        """A training batch whose row i has the input `prompts[i]`, and the target `outputs[i]`."""
+        return batch_of_pairs(
+            self._as_texts(prompts, "Prompt"),
+            self._as_texts(outputs, "Output"),
+            self.model.as_token_model("make a batch of texts").example_format,
+            self._data.row_format(self.vocabulary),
+            self._data.batch_size,
+        )

@@ -1,0 +1,81 @@
+"""Logits that are computed only when they are used, and then perhaps a few tokens at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core import ops
+from mtf_lib.core.subgraph import Tensors
+from mtf_lib.layers import chunked_loss
+from mtf_lib.layers.embedding import logits_of
+from mtf_lib.layers.losses import TokenLosses
+
+
+@dataclass(frozen=True)
+class LazyLogits:
+    """The product of `hidden` and `table`. With no table, `hidden` is the logits already.
+
+    Attributes:
+        classes: How many of the logits are real. The rest are filler.
+        table: [vocab, d_model].
+        cap: A soft cap on their size.
+        chunks: The most parts that training computes them in. None chooses by their size.
+    """
+
+    hidden: mtf.Tensor
+    classes: int
+    table: mtf.Tensor | None = None
+    cap: float | None = None
+    chunks: int | None = None
+
+    def _capped(self, logits: mtf.Tensor) -> mtf.Tensor:
+        return logits if self.cap is None else mtf.tanh(logits / self.cap) * self.cap
+
+    @cached_property
+    def value(self) -> mtf.Tensor:
+        """All the logits at once."""
+        if self.table is None:
+            return self._capped(self.hidden)
+        return self._capped(logits_of(self.hidden, self.table))
+
+    def _chunk_count(self, with_gradients: bool) -> int:
+        """How many parts to compute the logits in."""
+        if self.table is None:
+            return 1
+        if with_gradients:
+            return chunked_loss.chunk_count(self.hidden, self.table, self.chunks)
+        return chunked_loss.chunk_count_without_gradients(self.hidden, self.table, self.chunks)
+
+    def map(
+        self, fn: Callable[..., Tensors], *more: mtf.Tensor, with_gradients: bool = False
+    ) -> Tensors:
+        """`fn(logits, *more)`, for a function that treats each token by itself."""
+        count = self._chunk_count(with_gradients)
+        if count == 1:
+            return fn(self.value, *more)
+
+        def of_products(products: mtf.Tensor, *rest: mtf.Tensor) -> Tensors:
+            return fn(self._capped(products), *rest)
+
+        return chunked_loss.map_in_chunks(count, of_products, self.hidden, self.table, *more)
+
+    def summed_loss(
+        self,
+        score: Callable[[mtf.Tensor, mtf.Tensor], TokenLosses],
+        targets: mtf.Tensor,
+        mask: mtf.Tensor,
+        chunked: bool,
+    ) -> tuple[mtf.Tensor, mtf.Tensor]:
+        """The sum over `mask` of the objective of `score(logits, targets)`, and each one's nats."""
+        count = self._chunk_count(with_gradients=True) if chunked else 1
+        if count == 1:
+            losses = score(self.value, targets)
+            return mtf.reduce_sum(ops.select(mask, losses.objective, 0)), losses.nats
+
+        def of_products(products: mtf.Tensor, targets: mtf.Tensor) -> TokenLosses:
+            return score(self._capped(products), targets)
+
+        return chunked_loss.sum_in_chunks(
+            count, of_products, self.hidden, self.table, targets, mask
+        )

@@ -1,0 +1,41 @@
+"""The loss that a model of arrays computes itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mtf_lib.core.random import RandomStream
+from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.objective import Frozen, Objective
+from mtf_lib.interfaces.per_example import for_each_example
+from mtf_lib.layers.context import Report
+from mtf_lib.system.errors import UserError
+
+if TYPE_CHECKING:
+    from mtf_lib.models.array_model import Model
+
+
+def _means(model: "Model", batch: MaskedBatch, training: bool) -> tuple[dict[str, Mean], Report]:
+    """The average of each figure that the model's `loss` gives, and what its layers report."""
+    result, report = model.loss_and_report(batch, training)
+    figures = for_each_example(model, "loss", result, lone_name="loss")
+    if "loss" not in figures:
+        raise UserError(f"{type(model).__name__}.loss gives {list(figures)}, but no 'loss'.")
+    return {name: Mean.of(values, batch.mask) for name, values in figures.items()}, report
+
+
+@dataclass(frozen=True)
+class OwnLoss(Objective):
+    """Minimizes the mean over the examples of what `Model.loss` gives as 'objective', or 'loss'."""
+
+    def losses(
+        self, model: "Model", batch: MaskedBatch, random: RandomStream | None, frozen: Frozen
+    ) -> Loss:
+        means, report = _means(model, batch, training=random is not None)
+        loss = means.pop("loss")
+        minimized = means.pop("objective", loss).value
+        return Loss(loss, metrics=means, minimized=minimized, report=report)
+
+    def metrics(self, model: "Model", batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
+        means, _ = _means(model, batch, training=False)
+        return means
