@@ -42,6 +42,8 @@ class LoadedRun:
             None if the runner holds the weights already, as it does in training.
     """
 
+    model: BaseModel
+
     def __init__(
         self,
         runner: Runner,

@@ -46,6 +46,8 @@ class Slots:
         updates: The new value of each slot, by the name of its variable.
     """
 
+    variable: Variable
+
     def __init__(self, variable: Variable) -> None:
         self.variable = variable
         self.updates: dict[str, mtf.Tensor] = {}

@@ -1,11 +1,14 @@
 """The examples that are Python programs."""
 
+import ast
 import importlib
+import runpy
 import sys
 
 import numpy as np
 import pytest
 
+import mtf_lib
 from tests.commands import ROOT, losses, mtf
 
 
@@ -13,6 +16,49 @@ from tests.commands import ROOT, losses, mtf
 def example(monkeypatch):
     monkeypatch.setattr(sys, "path", [str(ROOT / "examples"), *sys.path])
     return importlib.import_module
+
+
+@pytest.fixture
+def run_script(example, monkeypatch, tmp_path, capsys):
+    """Runs an example as the main program, with `tmp_path` as its run, and gives what it prints."""
+
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda x: x.stem)
+def test_an_example_uses_only_public_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("mtf_lib"):
+            assert node.module == "mtf_lib"
+            assert {x.name for x in node.names} <= set(mtf_lib.__all__)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "mtf_lib":
+            assert node.attr in mtf_lib.__all__
+
+
+def test_two_towers_learn_to_match_pairs(run_script, example, tmp_path):
+    recall = float(run_script("two_towers").split()[-1])
+    assert recall > 0.9
+    np.savez(tmp_path / "pairs.npz", **example("two_towers").pairs(200, seed=2))
+    arguments = f"--model_dir={tmp_path}", f"--data={tmp_path}/pairs.npz", "--mesh=batch:1"
+    (unsplit,) = mtf("eval", *arguments).records
+    assert unsplit["recall"] == pytest.approx(recall, abs=1e-3)
+
+
+def test_a_recurrent_model_decodes_with_its_state(run_script, tmp_path):
+    assert run_script("recurrent_lm") == "[' is warm', ' cold', 'reen is mild']\n"
+    with mtf_lib.Predictor(tmp_path, mesh="batch:1", beam_size=2) as predictor:
+        assert predictor("blu") == "e is cold"
+
+
+def test_an_optimizer_of_ones_own_trains_until_a_callback_stops_it(run_script):
+    *_, last_sample, end = run_script("own_optimizer").splitlines()
+    assert last_sample.endswith("'row, row, row your boat'")
+    assert int(end.split()[-1]) < 200
 
 
 def test_the_net_learns_the_same_under_four_layouts(example):

@@ -12,6 +12,7 @@ from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.config.registry import CONFIGURABLES, STANDARD_MACROS
 from mtf_lib.core.layout import STANDARD_AXES, STANDARD_DIMENSIONS, Placement
+from mtf_lib.core.variable import Variable
 from mtf_lib.core.variables import Initializer
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.training.plan import Training
@@ -28,13 +29,31 @@ _MEMBERS = {
     "Context": ["cache_size", "causal", "dropout", "tokens", "training"],
     "Output": ["state", "value"],
     "Model": ["inputs", "loss", "predict"],
-    "TextModel": ["max_length", "predict", "vocab", "vocab_size"],
+    "TextModel": [
+        "make_decoder",
+        "max_length",
+        "predict",
+        "predict_targets",
+        "vocab",
+        "vocab_size",
+    ],
+    "Objective": ["draw_batch", "extra_inputs", "frozen_models", "losses", "metrics", "on_policy"],
+    "Loss": ["mean", "metrics", "minimized"],
+    "Predictions": ["classes", "cross_entropy", "log_probabilities", "logits", "mask", "report"],
+    "Decoder": ["prefill", "step"],
+    "Prompts": ["ids", "max_new_tokens", "tokens"],
+    "Slots": ["accumulate", "average", "get", "set", "variable"],
+    "LoadedRun": ["evaluate", "make_batch", "model", "predict", "sample", "variables"],
 }
 _ARGUMENTS = {
     "Context.dropout": ["x", "rate"],
     "Output": ["value", "state"],
     "TextModel": ["vocab_size", "max_length"],
-    "Context": [],
+    "Predictions.cross_entropy": [],
+    # These are given to a user's code, which does not make them.
+    **{name: [] for name in ("Context", "Predictions", "Prompts", "Slots", "Clock", "LoadedRun")},
+    # These are subclassed, and take whatever the subclass does.
+    **{name: [] for name in ("Model", "Objective", "Optimizer", "Decoder")},
 }
 
 
@@ -66,6 +85,10 @@ def python():
         if inspect.isclass(value) and not issubclass(value, Initializer):
             yield from _members(name, value)
     yield from (("Context.tokens", f".{x.name}") for x in fields(Tokens)[:2])
+    described = {x.name for x in fields(Variable)} | set(vars(Variable))
+    yield from (
+        ("Slots.variable", f".{x}") for x in ("inputs", "is_matrix", "use") if x in described
+    )
     yield from (("Trainer.train", x.name) for x in fields(Training) if x.kw_only)
     yield from (("parts", name) for name in mtf_lib.parts.__all__)
 
