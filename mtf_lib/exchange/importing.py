@@ -20,16 +20,21 @@ from mtf_lib.system.progress import log, progress_bar, summary
 
 Shapes = Mapping[str, tuple[int, ...]]
 _FINE_TUNING = "parts/fine_tuning.gin"
-_LISTED = 4
+_MAX_LISTED = 4
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """Another program's model.
+    """Another program's model, opened for importing.
 
     Attributes:
+        name: What messages call it.
+        recipe: The gin settings that describe the same model here.
+        links: Given the model that `recipe` builds, says which tensor holds each of its variables.
+        shapes: The shape of each tensor in their checkpoint, by name.
+        read: Reads a tensor by name.
         idle: Tensors that their program does not compute with, such as an optimizer's.
-        tied: Tensors that, if no link reads them, must be copies of the ones named here.
+        tied: Maps a tensor to the one that it must be a copy of, unless a link reads it.
     """
 
     name: str
@@ -53,65 +58,87 @@ def configured(
     return Configuration(gin_files, bindings, modules=modules, start=start)
 
 
-def _check_tensors(foreign: Foreign, links: Links, ours: Shapes) -> None:
-    check_links(links, ours, foreign.name)
-    wanted = {
-        tensor: links[name].their_shape(shape[expert is not None :], foreign.vocabulary.size)
-        for name, shape in ours.items()
-        for tensor, expert in links[name].names(shape)
-    }
+def _expected_shapes(links: Links, our_shapes: Shapes, vocab_size: int) -> Shapes:
+    """The tensors that their checkpoint must hold to fill our variables, and the shape of each."""
+    expected = {}
+    for name, shape in our_shapes.items():
+        for tensor, expert in links[name].names(shape):
+            part_shape = shape if expert is None else shape[1:]
+            expected[tensor] = links[name].their_shape(part_shape, vocab_size)
+    return expected
+
+
+def _mismatches(foreign: Foreign, expected: Shapes, unlinked: Sequence[str]) -> list[str]:
+    """Phrases that name the checkpoint's missing, misshapen and unexplained tensors."""
     problems = []
-    if missing := [name for name in wanted if name not in foreign.shapes]:
+    missing = [name for name in expected if name not in foreign.shapes]
+    if missing:
         problems.append(f"it lacks {summary(missing)}")
     misshapen = [
         f"its {name} is {list(foreign.shapes[name])}, not {list(shape)}"
-        for name, shape in wanted.items()
-        if foreign.shapes.get(name, shape) != shape
+        for name, shape in expected.items()
+        if name in foreign.shapes and foreign.shapes[name] != shape
     ]
-    problems += misshapen[:_LISTED] + [f"{len(misshapen) - _LISTED} more differ"] * (
-        len(misshapen) > _LISTED
-    )
-    rest = [name for name in foreign.shapes if name not in wanted]
-    if unknown := [name for name in rest if name not in foreign.idle and name not in foreign.tied]:
+    problems += misshapen[:_MAX_LISTED]
+    if len(misshapen) > _MAX_LISTED:
+        problems.append(f"{len(misshapen) - _MAX_LISTED} more differ")
+    unknown = [name for name in unlinked if name not in foreign.idle and name not in foreign.tied]
+    if unknown:
         problems.append(f"mtf_lib has no place for {summary(unknown)}")
-    problems = problems or [
+    return problems
+
+
+def _broken_ties(foreign: Foreign, unlinked: Sequence[str]) -> list[str]:
+    """Phrases that name the tensors which should be copies of another, and are not."""
+    return [
         f"its settings tie {name} to {foreign.tied[name]}, but the two differ"
-        for name in rest
+        for name in unlinked
         if name in foreign.tied
         and not np.array_equal(foreign.read(name), foreign.read(foreign.tied[name]))
     ]
+
+
+def _check_tensors(foreign: Foreign, links: Links, our_shapes: Shapes) -> None:
+    """Refuses a checkpoint whose tensors do not match our variables, and logs those left out."""
+    check_links(links, our_shapes, foreign.name)
+    expected = _expected_shapes(links, our_shapes, foreign.vocabulary.size)
+    unlinked = [name for name in foreign.shapes if name not in expected]
+    # Ties are compared by reading the tensors, which needs them all to be there.
+    problems = _mismatches(foreign, expected, unlinked) or _broken_ties(foreign, unlinked)
     if problems:
         raise UserError(f"Cannot import {foreign.name}: {'; '.join(problems)}.")
-    if rest:
+    if unlinked:
         log.info(
             "Left out %d tensor(s) that the model does not compute with: %s",
-            len(rest),
-            summary(rest),
+            len(unlinked),
+            summary(unlinked),
         )
 
 
-def _slices(foreign: Foreign, links: Links, ours: Shapes) -> Iterator[Slice]:
+def _read_slices(foreign: Foreign, links: Links, our_shapes: Shapes) -> Iterator[Slice]:
+    """Reads their tensors one at a time, each as a whole variable of ours or one expert's part."""
     for name, shape in progress_bar(
-        "Importing", iterable=ours.items(), unit=" variables", leave=False
+        "Importing", iterable=our_shapes.items(), unit=" variables", leave=False
     ):
-        for tensor, expert in links[name].names(shape):
-            start, part = ([], shape) if expert is None else ([expert], (1, *shape[1:]))
-            value = links[name].to_ours(foreign.read(tensor), shape[len(start) :])
-            yield Slice(
-                name, shape, (*start, *[0] * (len(shape) - len(start))), value.reshape(part)
-            )
+        link = links[name]
+        for tensor, expert in link.names(shape):
+            start = [0] * len(shape)
+            if expert is None:
+                value = link.to_ours(foreign.read(tensor), shape)
+            else:
+                start[0] = expert
+                value = link.to_ours(foreign.read(tensor), shape[1:])[np.newaxis]
+            yield Slice(name, shape, tuple(start), value)
 
 
 def import_model(foreign: Foreign, config: Configuration, model_dir: str) -> int:
-    """Writes it as step 0, with no optimizer. Returns the number of parameters."""
+    """Writes the model as step 0 of a run, with no optimizer. Returns its number of parameters."""
     model, placement = config.any_model(foreign.vocabulary), Placement()
     variables = model_variables(model, placement)
-    ours = {name: tuple(x.shape.to_integer_list) for name, x in variables.items()}
+    our_shapes = {name: tuple(x.shape.to_integer_list) for name, x in variables.items()}
     links = foreign.links(model)
-    _check_tensors(foreign, links, ours)
-    progress, slices = (
-        Progress(foreign.vocabulary.fingerprint, final=True),
-        _slices(foreign, links, ours),
-    )
+    _check_tensors(foreign, links, our_shapes)
+    progress = Progress(foreign.vocabulary.fingerprint, final=True)
+    slices = _read_slices(foreign, links, our_shapes)
     write_run(model_dir, foreign.vocabulary, config.text(), progress, slices)
     return parameter_count(variables)

@@ -9,19 +9,27 @@ import numpy as np
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import summary
 
-# In a name, where each expert has a tensor of its own.
+# Stands for an expert's number in a link's name, where each expert has a tensor of its own.
 EXPERT = "{expert}"
+# Values of `Link.inputs`.
+VECTOR = 0
+ALL_BUT_LAST = -1
 
 
 @dataclass(frozen=True)
 class Link:
-    """Their tensor has our values in our order, but may have merged dimensions.
+    """The tensor that holds one of our variables in their checkpoint, and how it is laid out.
+
+    Their tensor usually merges dimensions that we keep apart. Our [d_model, heads, d_kv] may be
+    their [d_model, heads * d_kv], or the transpose of that.
 
     Attributes:
-        inputs: How many of our leading dimensions make the rows of their matrix. 0 for a vector,
-            and -1 for all but the last.
-        transposed: Their matrix has those as its columns.
-        part: Which of how many equal parts of their last axis it is.
+        name: Their name for the tensor.
+        inputs: How many of our leading dimensions merge into the rows of their matrix. The rest
+            make its columns. May be `ALL_BUT_LAST`, or `VECTOR` if all merge into one axis.
+        transposed: Their matrix has rows and columns the other way round.
+        part: (index, count), where their last axis joins `count` of our variables, as GPT-2 joins
+            query, key and value.
         by_token: Our rows are the vocabulary, which we round up with filler.
         axes: If given, their tensor has our dimensions unmerged, in this order.
     """
@@ -41,31 +49,40 @@ class Link:
         for expert in range(shape[0]):
             yield self.name.replace(EXPERT, str(expert)), expert
 
-    def _matrix(self, shape: tuple[int, ...], tokens: int) -> tuple[int, ...]:
-        if not self.inputs:
+    def _merged_shape(self, shape: tuple[int, ...], vocab_size: int) -> tuple[int, ...]:
+        """Our `shape` merged into that of a vector or of [rows, columns], without filler rows."""
+        if self.inputs == VECTOR:
             return (math.prod(shape),)
-        rows = tokens if self.by_token else math.prod(shape[: self.inputs])
+        rows = vocab_size if self.by_token else math.prod(shape[: self.inputs])
         return rows, math.prod(shape[self.inputs :])
 
-    def their_shape(self, shape: tuple[int, ...], tokens: int) -> tuple[int, ...]:
+    def their_shape(self, shape: tuple[int, ...], vocab_size: int) -> tuple[int, ...]:
+        """The shape that their tensor must have, if our variable has `shape`."""
         if self.axes:
             return tuple(shape[axis] for axis in self.axes)
-        *leading, last = self._matrix(shape, tokens)[:: -1 if self.transposed else 1]
-        return *leading, last * self.part[1]
+        merged = self._merged_shape(shape, vocab_size)
+        *leading, last = reversed(merged) if self.transposed else merged
+        _, num_parts = self.part
+        return *leading, last * num_parts
 
     def to_ours(self, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        value = value.transpose(np.argsort(self.axes)) if self.axes else value
-        value = np.split(value, self.part[1], -1)[self.part[0]]
+        """Converts their tensor to the float32 value of our variable, which has `shape`."""
+        if self.axes:
+            value = value.transpose(np.argsort(self.axes))
+        index, num_parts = self.part
+        value = np.split(value, num_parts, axis=-1)[index]
         value = np.asarray(value.T if self.transposed else value, np.float32)
         if self.by_token and len(value) < shape[0]:
-            value = np.pad(value, [(0, shape[0] - len(value)), (0, 0)])
+            filler_rows = shape[0] - len(value)
+            value = np.pad(value, [(0, filler_rows), (0, 0)])
         return np.ascontiguousarray(value).reshape(shape)
 
-    def to_theirs(self, value: np.ndarray, tokens: int) -> np.ndarray:
-        """Our part of their tensor."""
-        value = (value[:tokens] if self.by_token else value).reshape(
-            self._matrix(value.shape, tokens)
-        )
+    def to_theirs(self, value: np.ndarray, vocab_size: int) -> np.ndarray:
+        """Converts our variable's value to their tensor, or to its `part` of that tensor."""
+        merged_shape = self._merged_shape(value.shape, vocab_size)
+        if self.by_token:
+            value = value[:vocab_size]
+        value = value.reshape(merged_shape)
         return np.ascontiguousarray(value.T if self.transposed else value)
 
 
@@ -73,6 +90,8 @@ class Link:
 Links = dict[str, Link]
 
 
-def check_links(links: Mapping[str, Link], ours: Mapping[str, object], other: str) -> None:
-    if unlinked := [name for name in ours if name not in links]:
+def check_links(links: Mapping[str, Link], variables: Mapping[str, object], other: str) -> None:
+    """Refuses a model with variables that have no link. `other` names their model."""
+    unlinked = [name for name in variables if name not in links]
+    if unlinked:
         raise UserError(f"{other} has no place for these variables: {summary(unlinked)}.")

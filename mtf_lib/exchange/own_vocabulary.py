@@ -10,21 +10,25 @@ _T5_SENTINELS = 100
 
 
 def fitted_vocabulary(name: str, extra_ids: int | None, size: int) -> Vocabulary:
-    """`size` is that of the model's embedding."""
-    plain = named_vocabulary(name)
+    """The vocabulary called `name`, extended to the `size` of a model's embedding.
+
+    It gets `extra_ids` sentinels, or by default T5's 100 if there is room for them. Any ids that
+    remain stand for no text.
+    """
+    base = named_vocabulary(name)
     if extra_ids is None:
-        extra_ids = _T5_SENTINELS if plain.size + _T5_SENTINELS <= size else 0
+        extra_ids = _T5_SENTINELS if base.size + _T5_SENTINELS <= size else 0
     check_count("--extra_ids", extra_ids, 0, MAX_EXTRA_IDS)
-    if plain.size + extra_ids > size:
+    if base.size + extra_ids > size:
         raise UserError(
-            f"The vocabulary {name} has {plain.size} ids and {extra_ids} sentinels, but the "
+            f"The vocabulary {name} has {base.size} ids and {extra_ids} sentinels, but the "
             f"model has only {size}."
         )
-    spare = size - plain.size - extra_ids
+    unused_ids = size - base.size - extra_ids
     log.info(
         "Vocabulary: %d ids, %d sentinels, and %d that stand for no text",
-        plain.size,
+        base.size,
         extra_ids,
-        spare,
+        unused_ids,
     )
-    return extended(plain, extra_ids, size)
+    return extended(base, extra_ids, size)

@@ -1,4 +1,4 @@
-"""Another program's settings, of which none may be passed over unawares."""
+"""Reading another program's settings so that none is dropped unnoticed, and writing ours."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ _REQUIRED: Any = object()
 
 
 class Gin(str):
-    """Gin's own syntax, where a binding's value would otherwise be a Python literal."""
+    """A binding's value that is written as it stands, such as `@Rotary()`, and not quoted."""
 
 
 @dataclass
@@ -22,24 +22,35 @@ class Recipe:
 
     @property
     def lines(self) -> list[str]:
+        """The bindings as lines of a gin file."""
         return [
-            f"{name} = {x if isinstance(x, Gin) else repr(x)}" for name, x in self.bindings.items()
+            f"{name} = {value if isinstance(value, Gin) else repr(value)}"
+            for name, value in self.bindings.items()
         ]
 
 
 class Settings:
-    """Remembers which values have been read, and which of them cannot be honoured."""
+    """The values in another program's config file, at `path`.
+
+    It remembers which have been read, so that `unread` can list the rest. It also collects the
+    values that mtf_lib cannot honour, so that `check` reports them all in one message.
+    """
 
     def __init__(
         self, path: str, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> None:
-        self.path, self.values = path, values
+        self.path = path
+        self.values = values
         self._defaults = defaults or {}
         self._read: set[str] = set()
         self._refusals: list[str] = []
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A missing setting takes its value in `defaults`. One that is None takes `default`."""
+        """A setting's value in the file, or if the file lacks it, in the program's defaults.
+
+        Where that gives nothing or None, the result is `default`. With no `default`, a setting that
+        has no entry in the program's defaults is an error.
+        """
         self._read.add(name)
         value = self.values.get(name, self._defaults.get(name))
         if value is not None:
@@ -51,19 +62,27 @@ class Settings:
         return self._defaults[name]
 
     def count(self, name: str, default: Any = _REQUIRED) -> int:
+        """Like `get`, for a setting that must be a whole number above 0."""
         value = self.get(name, default)
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
             raise UserError(f"{self.path}: '{name}' must be a whole number above 0, not {value!r}.")
         return value
 
     def refuse(self, name: str) -> None:
+        """Notes that a setting's value cannot be honoured. `check` raises the error later."""
         self._refusals.append(f"{name} = {self.values.get(name)!r}")
 
     def expect(self, name: str, value: Any) -> None:
+        """Refuses a setting unless it is absent or equals `value`."""
         if self.get(name, value) != value:
             self.refuse(name)
 
     def choice(self, name: str, choices: Mapping[Any, Any], default: Any = _REQUIRED) -> Any:
+        """Translates a setting by `choices`, which maps their values to ours.
+
+        Any other value is refused. The first choice then stands in for it, so that reading can go
+        on and find further refusals.
+        """
         value = self.get(name, default)
         for theirs, ours in choices.items():
             if value == theirs:
@@ -72,13 +91,20 @@ class Settings:
         return next(iter(choices.values()))
 
     def ignore(self, names: Iterable[str]) -> None:
+        """Marks settings as read, so that `unread` leaves them out."""
         self._read.update(names)
 
     @property
     def unread(self) -> list[str]:
-        return [name for name, x in self.values.items() if name not in self._read and x is not None]
+        """The names of the settings that have a value and that nothing has asked for."""
+        return [
+            name
+            for name, value in self.values.items()
+            if name not in self._read and value is not None
+        ]
 
     def check(self) -> None:
+        """Raises one `UserError` that lists every setting refused so far, if there is any."""
         if self._refusals:
             listed = "; ".join(dict.fromkeys(self._refusals))
             raise UserError(f"{self.path} has settings that mtf_lib cannot honour: {listed}.")

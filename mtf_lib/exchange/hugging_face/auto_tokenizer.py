@@ -17,7 +17,8 @@ from typing import Any
 
 import tokenizers
 
-TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_SETTINGS = "tokenizer_config.json"
 BYT5 = "ByT5Tokenizer"
 # The class that takes a tokenizer.json as it is. Versions 4 and 5 both know it by this name.
 GENERIC = "PreTrainedTokenizerFast"
@@ -46,7 +47,7 @@ class Probe:
 
     text: str
     ids: list[int]
-    framed_ids: list[int]
+    ids_with_special_tokens: list[int]
     decoded: str
 
 
@@ -57,6 +58,8 @@ class LoadedTokenizer:
     Attributes:
         serialized: An equivalent `tokenizer.json`, with no padding or truncation. None if the
             class is written in Python, and we know no equivalent.
+        splits_special_tokens: Whether the name of a special token in a text is read as plain text.
+        tidies_spaces: Whether decoding removes the spaces before punctuation.
         companions: Files, by name, that give this tokenizer again beside `serialized`.
     """
 
@@ -71,7 +74,10 @@ class LoadedTokenizer:
 
 
 def _byt5_equivalent(tokenizer: Any) -> tokenizers.Tokenizer:
-    """A model that knows no character, and so falls back on bytes for all of them."""
+    """A `tokenizers.Tokenizer` that gives the same ids as a ByT5Tokenizer.
+
+    Its model knows no character, and so falls back on bytes for all of them.
+    """
     added = dict(sorted(tokenizer.added_tokens_decoder.items()))
     ids = {f"<0x{byte:02X}>": byte + tokenizer.offset for byte in range(256)}
     ids |= {token.content: number for number, token in added.items()}
@@ -88,21 +94,25 @@ def _byt5_equivalent(tokenizer: Any) -> tokenizers.Tokenizer:
     return equivalent
 
 
-def _serialized(tokenizer: Any) -> str | None:
+def _to_tokenizer_json(tokenizer: Any) -> str | None:
+    """The text of an equivalent `tokenizer.json`, or None if we know of none."""
     if type(tokenizer).__name__ == BYT5:
         return _byt5_equivalent(tokenizer).to_str()
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return None
-    # They are left over from the last call before it was saved. Each call sets its own.
+    # Both are left over from the last call before it was saved. Each call sets its own.
     backend.no_padding()
     backend.no_truncation()
     return backend.to_str()
 
 
-def _probes(tokenizer: Any) -> list[Probe]:
+def _run_probes(tokenizer: Any) -> list[Probe]:
+    """What the tokenizer makes of `PROBES`, and of a text around each of its added tokens."""
     added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
-    texts = [*PROBES, *(f"{x}a {x} b{x}{x}\nc" for x in added[:_PROBED_ADDED_TOKENS])]
+    texts = list(PROBES)
+    for token in added[:_PROBED_ADDED_TOKENS]:
+        texts.append(f"{token}a {token} b{token}{token}\nc")
     probes = []
     for text in texts:
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -112,47 +122,55 @@ def _probes(tokenizer: Any) -> list[Probe]:
 
 
 def _tidies_spaces(tokenizer: Any) -> bool:
+    """Whether the tokenizer removes the spaces before punctuation when it decodes."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not isinstance(backend.model, tokenizers.models.BPE):
         return bool(tokenizer.clean_up_tokenization_spaces)
     # The spaces of byte pairs are exact, so they take a second setting.
-    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-    return bool(tokenizer.clean_up_tokenization_spaces and getattr(tokenizer, insists, False))
+    override = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    return bool(tokenizer.clean_up_tokenization_spaces and getattr(tokenizer, override, False))
 
 
 def _read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, str]:
+    """The text of each file in the folder that matches a pattern, by its relative path."""
     paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-    return {x.relative_to(folder).as_posix(): x.read_bytes().decode() for x in paths}
+    return {path.relative_to(folder).as_posix(): path.read_bytes().decode() for path in paths}
 
 
 def _loads_alike(tokenizer: Any, files: dict[str, str]) -> bool:
-    """Whether these files alone give the same tokenizer."""
+    """Whether a folder with only `files`, which maps names to texts, loads the same tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
             Path(folder, name).write_bytes(text.encode())
         try:
-            again = type(tokenizer).from_pretrained(folder, local_files_only=True)
+            reloaded = type(tokenizer).from_pretrained(folder, local_files_only=True)
         except Exception:  # Each class fails in its own way.
             return False
     return (
-        again.special_tokens_map == tokenizer.special_tokens_map
-        and again.get_vocab() == tokenizer.get_vocab()
-        and _probes(again) == _probes(tokenizer)
+        reloaded.special_tokens_map == tokenizer.special_tokens_map
+        and reloaded.get_vocab() == tokenizer.get_vocab()
+        and _run_probes(reloaded) == _run_probes(tokenizer)
     )
 
 
-def _companions(tokenizer: Any, serialized: str, folder: Path) -> dict[str, str]:
-    """The folder's own files if they still hold beside `serialized`, or else plain settings."""
-    own = _read_files(folder, (TOKENIZER_SETTINGS, *TOKEN_LISTS))
-    settings = json.loads(own.get(TOKENIZER_SETTINGS, "{}"))
+def _companion_files(tokenizer: Any, serialized: str, folder: Path) -> dict[str, str]:
+    """The files, by name, from which `transformers` loads this tokenizer beside `serialized`.
+
+    They are the folder's own if those give the same tokenizer, and otherwise new settings for the
+    generic class.
+    """
+    originals = _read_files(folder, (TOKENIZER_SETTINGS, *TOKEN_LISTS))
+    settings = json.loads(originals.get(TOKENIZER_SETTINGS, "{}"))
     # The class may have been chosen by the model_type, which an export can change.
     class_name = type(tokenizer).__name__.replace("TokenizersBackend", GENERIC)
     if str(settings.get("tokenizer_class")).removesuffix("Fast") != class_name.removesuffix("Fast"):
-        own[TOKENIZER_SETTINGS] = json.dumps(settings | {"tokenizer_class": class_name}, indent=1)
+        originals[TOKENIZER_SETTINGS] = json.dumps(
+            settings | {"tokenizer_class": class_name}, indent=1
+        )
     templates = _read_files(folder, TEMPLATES)
-    if class_name == BYT5 or _loads_alike(tokenizer, own | {TOKENIZER: serialized}):
-        return own | templates
-    plain = {
+    if class_name == BYT5 or _loads_alike(tokenizer, originals | {TOKENIZER: serialized}):
+        return originals | templates
+    generic_settings = {
         "tokenizer_class": GENERIC,
         **tokenizer.special_tokens_map,
         "additional_special_tokens": list(map(str, tokenizer.extra_special_tokens)),
@@ -160,12 +178,15 @@ def _companions(tokenizer: Any, serialized: str, folder: Path) -> dict[str, str]
         "clean_up_tokenization_spaces": tokenizer.clean_up_tokenization_spaces,
         "padding_side": tokenizer.padding_side,
     }
-    plain |= {x: settings[x] for x in ("chat_template", "model_max_length") if x in settings}
-    return {TOKENIZER_SETTINGS: json.dumps(plain, indent=1)} | templates
+    generic_settings |= {
+        name: settings[name] for name in ("chat_template", "model_max_length") if name in settings
+    }
+    return {TOKENIZER_SETTINGS: json.dumps(generic_settings, indent=1)} | templates
 
 
 @contextmanager
 def _silenced() -> Iterator[None]:
+    """Hides the warnings and logs of `transformers`."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -179,6 +200,7 @@ def _silenced() -> Iterator[None]:
 
 
 def _load_here(folder: Path) -> LoadedTokenizer:
+    """Loads the tokenizer in this process."""
     from transformers import AutoTokenizer
 
     with _silenced():
@@ -186,8 +208,8 @@ def _load_here(folder: Path) -> LoadedTokenizer:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, local_files_only=True, trust_remote_code=False
             )
-            serialized = _serialized(tokenizer)
-            probes = _probes(tokenizer) if serialized else []
+            serialized = _to_tokenizer_json(tokenizer)
+            probes = _run_probes(tokenizer) if serialized else []
         except Exception as error:  # Neither it nor `tokenizers` raises anything narrower.
             raise LoadError(f"{type(error).__name__}: {' '.join(str(error).split())}") from error
         class_name = type(tokenizer).__name__
@@ -195,18 +217,19 @@ def _load_here(folder: Path) -> LoadedTokenizer:
         if serialized and len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise LoadError(f"{class_name} finds no vocabulary there")
         return LoadedTokenizer(
-            class_name,
-            serialized,
-            tokenizer.bos_token_id,
-            tokenizer.eos_token_id,
-            bool(tokenizer.split_special_tokens),
-            _tidies_spaces(tokenizer),
-            probes,
-            _companions(tokenizer, serialized, folder) if serialized else {},
+            class_name=class_name,
+            serialized=serialized,
+            bos_id=tokenizer.bos_token_id,
+            eos_id=tokenizer.eos_token_id,
+            splits_special_tokens=bool(tokenizer.split_special_tokens),
+            tidies_spaces=_tidies_spaces(tokenizer),
+            probes=probes,
+            companions=_companion_files(tokenizer, serialized, folder) if serialized else {},
         )
 
 
 def _load_in_child(folder: Path) -> LoadedTokenizer:
+    """Loads the tokenizer by running this file as a script, which answers in a JSON file."""
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "answer.json")
         child = subprocess.run(
@@ -223,11 +246,12 @@ def _load_in_child(folder: Path) -> LoadedTokenizer:
         fields = json.loads(answer.read_text())
     if "error" in fields:
         raise LoadError(fields["error"])
-    return LoadedTokenizer(**fields | {"probes": [Probe(**x) for x in fields["probes"]]})
+    fields["probes"] = [Probe(**probe) for probe in fields["probes"]]
+    return LoadedTokenizer(**fields)
 
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
-    """Loads it offline, and runs no code of the folder.
+    """Loads a folder's tokenizer offline, and runs no code of the folder.
 
     `transformers` imports PyTorch wherever that is installed, which is slow, and puts a second set
     of native libraries beside TensorFlow's. So it gets a process of its own, in which PyTorch is
@@ -241,7 +265,9 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
 
 
 def _answer_parent(folder: str, answer: str) -> None:
-    # With mistral_common, transformers would choose a class that has no tokenizer.json.
+    """The child's work: writes the folder's tokenizer, or its error, to the file `answer`."""
+    # A module that is None in sys.modules cannot be imported. With mistral_common, transformers
+    # would choose a class that has no tokenizer.json.
     hidden: dict[str, Any] = dict.fromkeys(["torch", "mistral_common"])
     sys.modules.update(hidden)
     try:

@@ -9,10 +9,20 @@ from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.models.transformer import Transformer
 
 # They matter only to training, or to our own limits.
-_NO_MATTER = {
-    *("dropout_rate", "label_smoothing", "z_loss", "loss_chunks", "embedding_stddev"),
-    *("activation_dtype", "max_length"),
-    *("capacity_factor", "min_capacity", "group_size", "balance_loss", "noise", "jitter"),
+_IGNORED_SETTINGS = {
+    "dropout_rate",
+    "label_smoothing",
+    "z_loss",
+    "loss_chunks",
+    "embedding_stddev",
+    "activation_dtype",
+    "max_length",
+    "capacity_factor",
+    "min_capacity",
+    "group_size",
+    "balance_loss",
+    "noise",
+    "jitter",
 }
 
 
@@ -25,25 +35,27 @@ def in_gin(value: Any) -> str:
     return f"@{value.__name__}" if hasattr(value, "__name__") else f"@{type(value).__name__}()"
 
 
-def _settings(part: Any) -> dict[str, Any]:
-    """All that decides what a part computes."""
+def _effective_settings(part: Any) -> dict[str, Any]:
+    """The fields of a model or layer that decide what it computes outside training."""
     values = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
     if isinstance(part, Heads):
         values["num_kv_heads"] = part.num_kv_heads or part.num_heads
     if isinstance(part, Transformer) and not part.tie_output:
         del values["scale_tied_output"]
-    return {name: value for name, value in values.items() if name not in _NO_MATTER}
+    return {name: value for name, value in values.items() if name not in _IGNORED_SETTINGS}
 
 
-def _rounded(value: Any) -> Any:
-    """Without the error of a quotient that has gone through a config."""
+def _round_floats(value: Any) -> Any:
+    """Rounds floats to 9 digits, which hides the error of a quotient written to a config."""
     if isinstance(value, list | tuple):
-        return list(map(_rounded, value))
+        return list(map(_round_floats, value))
     return float(f"{value:.9g}") if isinstance(value, float) else value
 
 
-def _of_sublayers(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[str]:
-    our_layers, their_layers = dict(ours), dict(theirs)
+def _sublayer_differences(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[str]:
+    """Like `differences`, for the (name, layer) pairs of two blocks."""
+    our_layers = dict(ours)
+    their_layers = dict(theirs)
     for name, layer in our_layers.items():
         if name not in their_layers:
             yield f"the sublayer '{name}', {in_gin(layer)}, which the family lacks"
@@ -62,20 +74,24 @@ def _of_sublayers(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[str]:
 
 
 def differences(ours: Any, theirs: Any, setting: str = "model") -> Iterator[str]:
-    """Phrases that complete "The model has ...", by gin names. One may come more than once."""
+    """Compares our model, or a part of it, with the nearest that the family can hold.
+
+    Yields phrases that complete "The model has ...", with gin's names. One may come more than once.
+    `setting` is the gin name of the two values that are compared.
+    """
     if isinstance(ours, Stack) and isinstance(theirs, Stack):
         yield from differences(ours.num_layers, theirs.num_layers, "Stack.num_layers")
         for our_block, their_block in zip(ours.layers, theirs.layers, strict=False):
             yield from differences(our_block, their_block, "Stack.block")
     elif dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
-        their_settings = _settings(theirs)
-        for name, value in _settings(ours).items():
+        their_settings = _effective_settings(theirs)
+        for name, value in _effective_settings(ours).items():
             if isinstance(ours, Block) and name == "sublayers":
-                yield from _of_sublayers(value, their_settings[name])
+                yield from _sublayer_differences(value, their_settings[name])
             elif name in their_settings:
                 yield from differences(value, their_settings[name], f"{type(ours).__name__}.{name}")
-    elif _rounded(ours) != _rounded(theirs):
-        rest = (
-            "which the family lacks" if theirs is None else f"where the family has {in_gin(theirs)}"
-        )
-        yield f"{setting} = {in_gin(ours)}, {rest}"
+    elif _round_floats(ours) != _round_floats(theirs):
+        if theirs is None:
+            yield f"{setting} = {in_gin(ours)}, which the family lacks"
+        else:
+            yield f"{setting} = {in_gin(ours)}, where the family has {in_gin(theirs)}"

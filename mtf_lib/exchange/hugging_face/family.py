@@ -1,7 +1,7 @@
 """A family of Hugging Face models: how its `config.json` and tensors correspond to ours."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from mtf_lib.exchange.hugging_face.differences import in_gin
@@ -14,7 +14,7 @@ from mtf_lib.system.errors import UserError
 EXPORT_ADVICE = "Export it with --format saved_model."
 # The output matrix, in every family.
 OUTPUT = "lm_head.weight"
-# Theirs, and ours. Of several for one of ours, an export takes the first.
+# Their name for each activation, and ours. Where several of theirs fit, an export takes the first.
 ACTIVATIONS = {
     "relu": "relu",
     "gelu_new": "gelu",
@@ -27,24 +27,30 @@ ACTIVATIONS = {
 
 
 def their_activation(ours: str) -> str:
-    """For one that they lack, any: an export then names the difference."""
+    """Hugging Face's name for one of our activations.
+
+    One that they lack gives "relu". The export's comparison then reports the difference.
+    """
     return next((theirs for theirs, name in ACTIVATIONS.items() if name == ours), "relu")
 
 
-def first_of(stack: Stack, kind: type) -> Any:
-    """The stack's first sublayer of a kind. An export checks afterwards that the rest are alike."""
-    sublayers: Iterable[Any] = (x for block in stack.layers for _, x in block.sublayers)
-    found = next((sublayer for sublayer in sublayers if isinstance(sublayer, kind)), None)
-    if found is None:
-        held = (f"'{name}', {in_gin(x)}" for block in stack.layers for name, x in block.sublayers)
-        raise UserError(
-            f"Hugging Face's nearest family needs a {kind.__name__} as a sublayer. The model has "
-            f"only {'; '.join(dict.fromkeys(held))}. {EXPORT_ADVICE}"
-        )
-    return found
+def first_of(stack: Stack, layer_class: type) -> Any:
+    """The stack's first sublayer of a class. An export checks later that the rest are alike."""
+    sublayers = [pair for block in stack.layers for pair in block.sublayers]
+    for _, sublayer in sublayers:
+        if isinstance(sublayer, layer_class):
+            return sublayer
+    descriptions = [f"'{name}', {in_gin(sublayer)}" for name, sublayer in sublayers]
+    raise UserError(
+        f"Hugging Face's nearest family needs a {layer_class.__name__} as a sublayer. The model "
+        f"has only {'; '.join(dict.fromkeys(descriptions))}. {EXPORT_ADVICE}"
+    )
 
 
 class Family(ABC):
+    """The translation, in both directions, between one Hugging Face architecture and ours."""
+
+    # The values of `model_type` in `config.json` that it covers.
     model_types: tuple[str, ...]
     has_encoder = False
     # Patterns of tensors that checkpoints may hold, but that `transformers` does not read either.
@@ -54,22 +60,24 @@ class Family(ABC):
     tied_tensors: tuple[str, ...] = (OUTPUT,)
     # Settings that have no effect on what the model computes, in training or after.
     idle_settings: tuple[str, ...] = ()
-    # Some checkpoints' names lack this.
+    # What their tensors' names start with, though some checkpoints leave it out.
     prefix = ""
 
     @abstractmethod
-    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe: ...
+    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        """Our gin settings for a model with this `config.json` and tensors of these names."""
 
     @abstractmethod
     def links(self, model: Any) -> Links:
-        """May have more than the model has variables."""
+        """Their tensor for each variable of `model`. It may also list variables that it lacks."""
 
     @abstractmethod
     def config(self, model: Any) -> dict[str, Any]:
-        """The nearest that `config.json` comes to the model."""
+        """The values of the `config.json` that comes nearest to `model`."""
 
     @abstractmethod
-    def resembles(self, model: Transformer) -> bool: ...
+    def resembles(self, model: Transformer) -> bool:
+        """Whether this is a family to try for exporting `model`."""
 
     def ties_tensors(self, config: Settings) -> bool:
         """Whether a tensor of `tied_tensors` that a checkpoint lacks is the token embedding."""

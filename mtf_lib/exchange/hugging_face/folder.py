@@ -12,13 +12,15 @@ from safetensors import SafetensorError, safe_open
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The JSON object in a file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
     try:
@@ -30,35 +32,37 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-class Tensors:
-    """Those of `model.safetensors`, or of the shards that its index lists."""
+class SafetensorsReader:
+    """Reads tensors from `model.safetensors`, or from the shards that its index lists."""
 
     def __init__(self, folder: Path) -> None:
         shards = read_json(folder / INDEX).get("weight_map", {}).values()
-        names = (
-            [WEIGHTS] if (folder / WEIGHTS).exists() else sorted(set(map(os.path.basename, shards)))
-        )
-        if not names:
+        if (folder / WEIGHTS).exists():
+            file_names = [WEIGHTS]
+        else:
+            file_names = sorted({os.path.basename(shard) for shard in shards})
+        if not file_names:
             raise UserError(
                 f"{folder} has no {WEIGHTS}. A pytorch_model.bin is a pickle, which is never "
                 "loaded: save the model again with transformers."
             )
-        self._homes: dict[str, Path] = {}
+        self._path_of_tensor: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in map(folder.joinpath, names):
+        for path in map(folder.joinpath, file_names):
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118  It is no dict.
-                        self._homes[name], self.shapes[name] = (
-                            path,
-                            tuple(file.get_slice(name).get_shape()),
-                        )
+                        self._path_of_tensor[name] = path
+                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path}: {error}.") from error
 
     def read(self, name: str) -> np.ndarray:
+        """A tensor's value. Refuses one that is not stored as floats."""
+        path = self._path_of_tensor[name]
         # Opened anew each time, since whatever is read of a mapped file stays in memory.
-        with safe_open(self._homes[name], "numpy") as file:
-            if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
-                raise UserError(f"{name} in {self._homes[name]} is quantized, to {dtype}.")
+        with safe_open(path, "numpy") as file:
+            dtype = file.get_slice(name).get_dtype()
+            if dtype not in _FLOATS:
+                raise UserError(f"{name} in {path} is quantized, to {dtype}.")
             return file.get_tensor(name)

@@ -10,7 +10,7 @@ from mtf_lib.exchange.hugging_face.family import (
     first_of,
     their_activation,
 )
-from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.settings import Gin, Recipe, Settings
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
@@ -18,18 +18,25 @@ from mtf_lib.models.language_model import LanguageModel
 from mtf_lib.models.transformer import Transformer
 
 
-def _norm(ours: str, theirs: str) -> Links:
-    return {f"{ours}/scale": Link(f"{theirs}.weight", 0), f"{ours}/bias": Link(f"{theirs}.bias", 0)}
+def _norm_links(ours: str, theirs: str) -> Links:
+    """Links a layer norm's scale and bias, given both sides' names for the norm."""
+    return {
+        f"{ours}/scale": Link(f"{theirs}.weight", VECTOR),
+        f"{ours}/bias": Link(f"{theirs}.bias", VECTOR),
+    }
 
 
-def _affine(ours: str, theirs: str, inputs: int = 1, part: tuple[int, int] = (0, 1)) -> Links:
+def _dense_links(ours: str, theirs: str, inputs: int = 1, part: tuple[int, int] = (0, 1)) -> Links:
+    """Links a matrix and its bias. `inputs` and `part` are those of `Link`."""
     return {
         ours: Link(f"{theirs}.weight", inputs, part=part),
-        f"{ours}_bias": Link(f"{theirs}.bias", 0, part=part),
+        f"{ours}_bias": Link(f"{theirs}.bias", VECTOR, part=part),
     }
 
 
 class GPT2(Family):
+    """GPT-2: a language model with learned positions, layer norms and biases."""
+
     model_types = ("gpt2",)
     prefix = "transformer."
     embedding = "transformer.wte.weight"
@@ -46,8 +53,13 @@ class GPT2(Family):
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
         config.expect("add_cross_attention", False)
         config.expect("scale_attn_by_inverse_layer_idx", False)
-        d_model, heads = config.count("n_embd"), config.count("n_head")
-        dropout_rate, in_attention = config.get("resid_pdrop"), config.get("attn_pdrop")
+        d_model = config.count("n_embd")
+        num_heads = config.count("n_head")
+        dropout_rate = config.get("resid_pdrop")
+        attention_dropout = config.get("attn_pdrop")
+        if attention_dropout == dropout_rate:
+            attention_dropout = Gin("%dropout_rate")
+        # We have one rate for the embedding and the residuals. Left unread, another is reported.
         if config.values.get("embd_pdrop") == dropout_rate:
             config.ignore(["embd_pdrop"])
         return Recipe(
@@ -55,14 +67,12 @@ class GPT2(Family):
             {
                 "d_model": d_model,
                 "d_ff": config.count("n_inner", 4 * d_model),
-                "num_heads": heads,
-                "d_kv": d_model // heads,
+                "num_heads": num_heads,
+                "d_kv": d_model // num_heads,
                 "num_layers": config.count("n_layer"),
                 "dropout_rate": dropout_rate,
                 "activation": config.choice("activation_function", ACTIVATIONS),
-                "SelfAttention.dropout_rate": Gin("%dropout_rate")
-                if in_attention == dropout_rate
-                else in_attention,
+                "SelfAttention.dropout_rate": attention_dropout,
                 "SelfAttention.scale_logits": config.get("scale_attn_weights"),
                 "LayerNorm.epsilon": config.get("layer_norm_epsilon"),
                 "LanguageModel.max_length": config.count("n_positions"),
@@ -76,31 +86,35 @@ class GPT2(Family):
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
             "decoder/positions": Link("transformer.wpe.weight"),
-            **_norm("decoder/final_norm", "transformer.ln_f"),
+            **_norm_links("decoder/final_norm", "transformer.ln_f"),
         }
         for number in range(model.decoder.num_layers):
-            ours, theirs = f"decoder/block_{number}", f"transformer.h.{number}"
-            links |= _norm(f"{ours}/attention/norm", f"{theirs}.ln_1")
-            for place, name in enumerate(("query", "key", "value")):
-                links |= _affine(f"{ours}/attention/{name}", f"{theirs}.attn.c_attn", 1, (place, 3))
-            links |= _affine(f"{ours}/attention/output", f"{theirs}.attn.c_proj", -1)
-            links |= _norm(f"{ours}/feed_forward/norm", f"{theirs}.ln_2")
-            links |= _affine(f"{ours}/feed_forward/input", f"{theirs}.mlp.c_fc")
-            links |= _affine(f"{ours}/feed_forward/output", f"{theirs}.mlp.c_proj")
+            ours = f"decoder/block_{number}"
+            theirs = f"transformer.h.{number}"
+            links |= _norm_links(f"{ours}/attention/norm", f"{theirs}.ln_1")
+            for index, name in enumerate(("query", "key", "value")):
+                links |= _dense_links(
+                    f"{ours}/attention/{name}", f"{theirs}.attn.c_attn", part=(index, 3)
+                )
+            links |= _dense_links(f"{ours}/attention/output", f"{theirs}.attn.c_proj", ALL_BUT_LAST)
+            links |= _norm_links(f"{ours}/feed_forward/norm", f"{theirs}.ln_2")
+            links |= _dense_links(f"{ours}/feed_forward/input", f"{theirs}.mlp.c_fc")
+            links |= _dense_links(f"{ours}/feed_forward/output", f"{theirs}.mlp.c_proj")
         return links
 
     def config(self, model: LanguageModel) -> dict[str, Any]:
-        attention, layer = (first_of(model.decoder, kind) for kind in (SelfAttention, FeedForward))
+        attention = first_of(model.decoder, SelfAttention)
+        feed_forward = first_of(model.decoder, FeedForward)
         block = model.decoder.layers[0]
         return {
             "architectures": ["GPT2LMHeadModel"],
             "model_type": "gpt2",
             "n_embd": model.d_model,
-            "n_inner": layer.d_ff,
+            "n_inner": feed_forward.d_ff,
             "n_head": attention.num_heads,
             "n_layer": model.decoder.num_layers,
             "n_positions": model.max_length,
-            "activation_function": their_activation(layer.activation),
+            "activation_function": their_activation(feed_forward.activation),
             "resid_pdrop": block.dropout_rate,
             "embd_pdrop": block.dropout_rate,
             "attn_pdrop": attention.dropout_rate,

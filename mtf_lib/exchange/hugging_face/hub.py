@@ -14,6 +14,7 @@ _UNWANTED = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt"]
 
 
 def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Downloads the model's files that match `patterns`, and returns their folder in the cache."""
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -38,7 +39,10 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def download(name: str, revision: str | None) -> Path:
-    """Returns its folder in the hub's cache. The config is checked before the rest comes."""
+    """Downloads a model, and returns its folder in the hub's cache.
+
+    Its config is fetched and checked first, so that a refusal wastes no download of weights.
+    """
     log.info("Fetching %s from the Hugging Face hub", name)
     folder = _fetch(name, revision, [CONFIG])
     if not (folder / CONFIG).exists():

@@ -10,7 +10,7 @@ from mtf_lib.exchange.hugging_face.family import (
     first_of,
     their_activation,
 )
-from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.settings import Gin, Recipe, Settings
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.local import LocalAttention
@@ -31,6 +31,7 @@ _MATRICES = {
 
 
 def _rotary_bindings(config: Settings) -> dict[str, Any]:
+    """Our bindings for `Rotary`, from their settings for rotary position embeddings."""
     # The older name wins where a config has both.
     name = "rope_scaling" if config.get("rope_scaling", None) else "rope_parameters"
     values = config.get(name, {})
@@ -43,11 +44,13 @@ def _rotary_bindings(config: Settings) -> dict[str, Any]:
     if kind in ("linear", "llama3"):
         bindings["Rotary.stretch"] = rope.get("factor")
     if kind == "llama3":
-        original = "original_max_position_embeddings"
-        trained = rope.count(original, config.count("max_position_embeddings"))
-        trained = config.count(original, trained)
-        bindings["Rotary.stretch_between"] = tuple(
-            trained / rope.get(f"{end}_freq_factor") for end in ("high", "low")
+        key = "original_max_position_embeddings"
+        # The length before stretching. The top level wins over the settings of the embedding.
+        original_length = rope.count(key, config.count("max_position_embeddings"))
+        original_length = config.count(key, original_length)
+        bindings["Rotary.stretch_between"] = (
+            original_length / rope.get("high_freq_factor"),
+            original_length / rope.get("low_freq_factor"),
         )
     is_partial = rope.get("partial_rotary_factor", 1) != 1
     if kind not in ("default", "linear", "llama3") or is_partial or rope.unread:
@@ -56,19 +59,22 @@ def _rotary_bindings(config: Settings) -> dict[str, Any]:
 
 
 def _rope_scaling(rotary: Rotary) -> dict[str, Any] | None:
+    """The value of `rope_scaling` in `config.json`, or None if positions are not stretched."""
     if not rotary.stretch_between:
         return {"rope_type": "linear", "factor": rotary.stretch} if rotary.stretch != 1 else None
-    short, long = rotary.stretch_between
+    short_wavelength, long_wavelength = rotary.stretch_between
     return {
         "rope_type": "llama3",
         "factor": float(rotary.stretch),
-        "original_max_position_embeddings": round(long),
-        "high_freq_factor": round(long) / short,
-        "low_freq_factor": round(long) / long,
+        "original_max_position_embeddings": round(long_wavelength),
+        "high_freq_factor": round(long_wavelength) / short_wavelength,
+        "low_freq_factor": round(long_wavelength) / long_wavelength,
     }
 
 
 class Llama(Family):
+    """Llama and Mistral: language models with rotary positions and gated feed-forward layers."""
+
     model_types = ("llama", "mistral")
     prefix = "model."
     embedding = "model.embed_tokens.weight"
@@ -81,77 +87,87 @@ class Llama(Family):
         is_mistral = config.get("model_type") == "mistral"
         if is_mistral:
             config.expect("layer_types", None)  # With it, transformers loads another family.
-        d_model, heads = config.count("hidden_size"), config.count("num_attention_heads")
-        longest = config.count("max_position_embeddings")
+        d_model = config.count("hidden_size")
+        num_heads = config.count("num_attention_heads")
+        max_length = config.count("max_position_embeddings")
         bindings = {
             "d_model": d_model,
             "d_ff": config.count("intermediate_size"),
-            "num_heads": heads,
-            "d_kv": config.count("head_dim", d_model // heads),
+            "num_heads": num_heads,
+            "d_kv": config.count("head_dim", d_model // num_heads),
             "num_layers": config.count("num_hidden_layers"),
             "activation": config.choice("hidden_act", ACTIVATIONS),
-            "sequence_length": min(longest, 512),
+            "sequence_length": min(max_length, 512),
             "RMSNorm.epsilon": config.get("rms_norm_eps"),
             "FeedForward.use_bias": not is_mistral and config.get("mlp_bias"),
-            "LanguageModel.max_length": longest,
+            "LanguageModel.max_length": max_length,
             "LanguageModel.tie_output": config.get("tie_word_embeddings"),
             **_rotary_bindings(config),
         }
         attention = {
-            "num_kv_heads": config.count("num_key_value_heads", heads),
+            "num_kv_heads": config.count("num_key_value_heads", num_heads),
             "use_bias": not is_mistral and config.get("attention_bias"),
             "dropout_rate": config.get("attention_dropout", 0) or Gin("%dropout_rate"),
         }
-        name = "SelfAttention"
+        attention_class = "SelfAttention"
         if is_mistral and config.get("sliding_window", None) is not None:
             window = config.count("sliding_window")
-            name = "LocalAttention"
+            attention_class = "LocalAttention"
             attention |= {"radius": window, "rotary": Gin("@Rotary()"), "scale_logits": True}
             attention |= {"num_heads": Gin("%num_heads"), "d_kv": Gin("%d_kv")}
             bindings["Block.sublayers"] = Gin(
                 "[('attention', @LocalAttention()), ('feed_forward', @FeedForward())]"
             )
-        return Recipe(
-            "models/llama.gin", bindings | {f"{name}.{k}": x for k, x in attention.items()}
-        )
+        bindings |= {f"{attention_class}.{name}": value for name, value in attention.items()}
+        return Recipe("models/llama.gin", bindings)
 
     def links(self, model: LanguageModel) -> Links:
         links = {
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
-            "decoder/final_norm/scale": Link("model.norm.weight", 0),
+            "decoder/final_norm/scale": Link("model.norm.weight", VECTOR),
         }
         for number in range(model.decoder.num_layers):
-            ours, theirs = f"decoder/block_{number}", f"model.layers.{number}"
-            links[f"{ours}/attention/norm/scale"] = Link(f"{theirs}.input_layernorm.weight", 0)
+            ours = f"decoder/block_{number}"
+            theirs = f"model.layers.{number}"
+            links[f"{ours}/attention/norm/scale"] = Link(f"{theirs}.input_layernorm.weight", VECTOR)
             links[f"{ours}/feed_forward/norm/scale"] = Link(
-                f"{theirs}.post_attention_layernorm.weight", 0
+                f"{theirs}.post_attention_layernorm.weight", VECTOR
             )
-            for name, other in _MATRICES.items():
-                inputs = -1 if name.endswith("output") else 1
-                links[f"{ours}/{name}"] = Link(f"{theirs}.{other}.weight", inputs, transposed=True)
-                links[f"{ours}/{name}_bias"] = Link(f"{theirs}.{other}.bias", 0)
+            for name, their_name in _MATRICES.items():
+                inputs = ALL_BUT_LAST if name.endswith("output") else 1
+                links[f"{ours}/{name}"] = Link(
+                    f"{theirs}.{their_name}.weight", inputs, transposed=True
+                )
+                links[f"{ours}/{name}_bias"] = Link(f"{theirs}.{their_name}.bias", VECTOR)
         return links
 
     def config(self, model: LanguageModel) -> dict[str, Any]:
-        attention, layer = (first_of(model.decoder, kind) for kind in (SelfAttention, FeedForward))
+        attention = first_of(model.decoder, SelfAttention)
+        feed_forward = first_of(model.decoder, FeedForward)
         rotary = attention.rotary or Rotary()
-        kind: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-        kind |= {"attention_bias": attention.use_bias, "mlp_bias": layer.use_bias}
+        variant: dict[str, Any]
         if isinstance(attention, LocalAttention):
-            kind = {
+            variant = {
                 "architectures": ["MistralForCausalLM"],
                 "model_type": "mistral",
                 "sliding_window": attention.radius,
             }
-        return kind | {
+        else:
+            variant = {
+                "architectures": ["LlamaForCausalLM"],
+                "model_type": "llama",
+                "attention_bias": attention.use_bias,
+                "mlp_bias": feed_forward.use_bias,
+            }
+        return variant | {
             "hidden_size": model.d_model,
-            "intermediate_size": layer.d_ff,
+            "intermediate_size": feed_forward.d_ff,
             "num_attention_heads": attention.num_heads,
             "num_key_value_heads": attention.num_kv_heads or attention.num_heads,
             "head_dim": attention.d_kv,
             "num_hidden_layers": model.decoder.num_layers,
-            "hidden_act": their_activation(layer.activation),
+            "hidden_act": their_activation(feed_forward.activation),
             "max_position_embeddings": model.max_length,
             "attention_dropout": attention.dropout_rate,
             "rms_norm_eps": getattr(model.decoder.layers[0].norm, "epsilon", None),

@@ -6,7 +6,7 @@ from pathlib import Path
 from mtf_lib.exchange.hugging_face import resnet
 from mtf_lib.exchange.hugging_face.defaults import config_settings
 from mtf_lib.exchange.hugging_face.family import Family
-from mtf_lib.exchange.hugging_face.folder import CONFIG, Tensors, read_json
+from mtf_lib.exchange.hugging_face.folder import CONFIG, SafetensorsReader, read_json
 from mtf_lib.exchange.hugging_face.gpt2 import GPT2
 from mtf_lib.exchange.hugging_face.llama import Llama
 from mtf_lib.exchange.hugging_face.special_ids import ID_SETTINGS
@@ -19,23 +19,37 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 FAMILIES: tuple[Family, ...] = (Switch(), T5(), GPT2(), Llama())
-# They tell how the file was made, or are read with the tokenizer.
+# Settings that tell how the file was made, or that are read with the tokenizer.
 _BOOKKEEPING = (
-    *("architectures", "_name_or_path", "transformers_version", "transformers.js_config"),
-    *("dtype", "torch_dtype", "use_cache", "initializer_factor", "initializer_range"),
-    *("_num_labels", "id2label", "label2id", "tokenizer_class", "vocab_size"),
+    "architectures",
+    "_name_or_path",
+    "transformers_version",
+    "transformers.js_config",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "initializer_factor",
+    "initializer_range",
+    "_num_labels",
+    "id2label",
+    "label2id",
+    "tokenizer_class",
+    "vocab_size",
     *ID_SETTINGS,
 )
 
 
 def _family(config: Settings) -> Family:
-    kind = config.get("model_type")
+    """The family that covers a config's model_type."""
+    model_type = config.get("model_type")
     for family in FAMILIES:
-        if kind in family.model_types:
+        if model_type in family.model_types:
             return family
     known = ", ".join(name for family in FAMILIES for name in family.model_types)
     known += f", {resnet.MODEL_TYPE}"
-    raise UserError(f"{config.path} is of the model_type '{kind}'. These can be imported: {known}.")
+    raise UserError(
+        f"{config.path} is of the model_type '{model_type}'. These can be imported: {known}."
+    )
 
 
 def check_config(folder: Path) -> Settings:
@@ -56,6 +70,7 @@ def check_config(folder: Path) -> Settings:
 
 
 def open_hugging_face(folder: Path, name: str, vocab: str | None, extra_ids: int | None) -> Foreign:
+    """Opens a model for importing. `vocab` and `extra_ids` are the flags of those names."""
     config = check_config(folder)
     if config.unread:
         log.warning(
@@ -64,20 +79,23 @@ def open_hugging_face(folder: Path, name: str, vocab: str | None, extra_ids: int
     if config.get("model_type") == resnet.MODEL_TYPE:
         if vocab or extra_ids is not None:
             raise UserError(f"{name} reads images, so it takes no --vocab or --extra_ids.")
-        return resnet.open_resnet(folder, name, config, Tensors(folder))
+        return resnet.open_resnet(folder, name, config, SafetensorsReader(folder))
     family = _family(config)
     family.warn(config)
-    tensors = Tensors(folder)
+    tensors = SafetensorsReader(folder)
     stored = stored_names(family, config, tensors.shapes)
     recipe = family.recipe(config, stored)
     vocabulary = choose_vocabulary(folder, name, config, family.has_encoder, vocab, extra_ids)
+    idle_tensors: set[str] = set()
+    for pattern in family.idle_tensors:
+        idle_tensors.update(fnmatch.filter(stored, pattern))
     return Foreign(
-        name,
-        recipe,
-        vocabulary,
-        family.links,
-        {full: tensors.shapes[x] for full, x in stored.items()},
-        lambda tensor: tensors.read(stored[tensor]),
-        {x for pattern in family.idle_tensors for x in fnmatch.filter(stored, pattern)},
-        dict.fromkeys(family.tied_tensors, family.embedding),
+        name=name,
+        recipe=recipe,
+        vocabulary=vocabulary,
+        links=family.links,
+        shapes={tensor: tensors.shapes[stored_name] for tensor, stored_name in stored.items()},
+        read=lambda tensor: tensors.read(stored[tensor]),
+        idle=idle_tensors,
+        tied=dict.fromkeys(family.tied_tensors, family.embedding),
     )

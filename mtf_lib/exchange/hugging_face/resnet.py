@@ -4,9 +4,9 @@ import fnmatch
 from pathlib import Path
 
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
-from mtf_lib.exchange.hugging_face.folder import Tensors, read_json
+from mtf_lib.exchange.hugging_face.folder import SafetensorsReader, read_json
 from mtf_lib.exchange.importing import Foreign
-from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.links import VECTOR, Link, Links
 from mtf_lib.exchange.settings import Recipe, Settings
 from mtf_lib.models.resnet import EXPANSION, ResNet
 from mtf_lib.system.errors import UserError
@@ -29,7 +29,8 @@ _IMAGENET = {
     "image_mean": [0.485, 0.456, 0.406],
     "image_std": [0.229, 0.224, 0.225],
 }
-_OF_A_NORM = {
+# Our name for each variable of a batch norm, and theirs.
+_NORM_VARIABLES = {
     "scale": "weight",
     "bias": "bias",
     "moving_mean": "running_mean",
@@ -37,26 +38,33 @@ _OF_A_NORM = {
 }
 
 
-def _layer(ours: str, theirs: str) -> Links:
-    norm = {f"{ours}/{k}": Link(f"{theirs}.normalization.{x}", 0) for k, x in _OF_A_NORM.items()}
-    return norm | {f"{ours}/kernel": Link(f"{theirs}.convolution.weight", axes=(3, 2, 0, 1))}
+def _convolution_links(ours: str, theirs: str) -> Links:
+    """Links a convolution's kernel and its batch norm, given both sides' names for the layer."""
+    links = {
+        f"{ours}/{name}": Link(f"{theirs}.normalization.{their_name}", VECTOR)
+        for name, their_name in _NORM_VARIABLES.items()
+    }
+    # Ours is [height, width, inputs, outputs], and theirs [outputs, inputs, height, width].
+    links[f"{ours}/kernel"] = Link(f"{theirs}.convolution.weight", axes=(3, 2, 0, 1))
+    return links
 
 
-def _links(model: ResNet) -> Links:
-    links = _layer("stem", "resnet.embedder.embedder")
-    for stage, blocks in enumerate(model.stage_blocks):
-        for block in range(blocks):
+def _model_links(model: ResNet) -> Links:
+    """Their tensor for each variable that a ResNet of this depth may have."""
+    links = _convolution_links("stem", "resnet.embedder.embedder")
+    for stage, num_blocks in enumerate(model.stage_blocks):
+        for block in range(num_blocks):
             ours = f"stage_{stage}/block_{block}"
             theirs = f"resnet.encoder.stages.{stage}.layers.{block}"
-            links |= _layer(f"{ours}/shortcut", f"{theirs}.shortcut")
+            links |= _convolution_links(f"{ours}/shortcut", f"{theirs}.shortcut")
             for number in range(3):
-                links |= _layer(f"{ours}/layer_{number}", f"{theirs}.layer.{number}")
+                links |= _convolution_links(f"{ours}/layer_{number}", f"{theirs}.layer.{number}")
     links["labels"] = Link("classifier.1.weight", transposed=True)
-    return links | {"labels_bias": Link("classifier.1.bias", 0)}
+    return links | {"labels_bias": Link("classifier.1.bias", VECTOR)}
 
 
-def _preprocessing(folder: Path) -> dict[str, object]:
-    """Without their file, what is usual for ImageNet."""
+def _preprocessing_bindings(folder: Path) -> dict[str, object]:
+    """Our bindings for resizing and normalizing images: their processor's, or else ImageNet's."""
     path = folder / _PREPROCESSOR
     config = Settings(
         str(path), read_json(path), PROCESSOR_DEFAULTS if path.exists() else _IMAGENET
@@ -79,6 +87,7 @@ def _preprocessing(folder: Path) -> dict[str, object]:
 
 
 def bindings(config: Settings) -> dict[str, object]:
+    """Our bindings for the architecture and the classes in a ResNet's `config.json`."""
     config.expect("hidden_act", "relu")
     config.expect("downsample_in_first_stage", False)
     config.expect("downsample_in_bottleneck", False)
@@ -86,9 +95,10 @@ def bindings(config: Settings) -> dict[str, object]:
     bottleneck = config.choice("layer_type", {"bottleneck": True, "basic": False})
     unnamed = {str(number): f"LABEL_{number}" for number in range(config.count("num_labels", 2))}
     labels = config.get("id2label", unnamed)
+    expansion = EXPANSION if bottleneck else 1
     try:
         classes = [labels[str(number)] for number in range(len(labels))]
-        filters = [x // (EXPANSION if bottleneck else 1) for x in config.get("hidden_sizes")]
+        filters = [size // expansion for size in config.get("hidden_sizes")]
     except (KeyError, TypeError):
         raise UserError(f"{config.path} has a faulty 'id2label' or 'hidden_sizes'.") from None
     return {
@@ -101,13 +111,14 @@ def bindings(config: Settings) -> dict[str, object]:
     }
 
 
-def open_resnet(folder: Path, name: str, config: Settings, tensors: Tensors) -> Foreign:
+def open_resnet(folder: Path, name: str, config: Settings, tensors: SafetensorsReader) -> Foreign:
+    """Opens a ResNet's folder for importing."""
     return Foreign(
-        name,
-        Recipe("models/resnet50.gin", bindings(config) | _preprocessing(folder)),
-        ByteVocabulary(),
-        _links,
-        tensors.shapes,
-        tensors.read,
-        fnmatch.filter(tensors.shapes, "*.num_batches_tracked"),
+        name=name,
+        recipe=Recipe("models/resnet50.gin", bindings(config) | _preprocessing_bindings(folder)),
+        vocabulary=ByteVocabulary(),
+        links=_model_links,
+        shapes=tensors.shapes,
+        read=tensors.read,
+        idle=fnmatch.filter(tensors.shapes, "*.num_batches_tracked"),
     )

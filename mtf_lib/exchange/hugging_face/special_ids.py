@@ -11,40 +11,45 @@ from mtf_lib.system.errors import UserError
 ID_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
 
 
-def _usable_ids(config: Settings, size: int) -> dict[str, list[int]]:
-    """An id outside the embedding is a default that was never replaced, such as GPT-2's 50256."""
+def _usable_ids(config: Settings, vocab_size: int) -> dict[str, list[int]]:
+    """The ids that a config gives for each of `ID_SETTINGS`, if they are below `vocab_size`.
+
+    An id outside the embedding is a default that was never replaced, such as GPT-2's 50256.
+    """
     usable = {}
     for name in ID_SETTINGS:
-        ids = _listed(config.values.get(name))
+        ids = _as_list(config.values.get(name))
         if not all(type(token) is int for token in ids):
             raise UserError(f"{config.path}: '{name}' must be an id, not {config.values[name]!r}.")
-        if inside := [token for token in ids if 0 <= token < size]:
-            usable[name] = inside
+        in_range = [token for token in ids if 0 <= token < vocab_size]
+        if in_range:
+            usable[name] = in_range
     return usable
 
 
 @dataclass(frozen=True)
 class StatedIds:
-    """The special ids that `config.json` and `generation_config.json` state, by their settings."""
+    """The special ids in `config.json` and in `generation_config.json`, keyed by setting."""
 
     in_config: dict[str, list[int]]
     in_generation_config: dict[str, list[int]]
 
     @classmethod
     def read(cls, folder: Path, config: Settings) -> "StatedIds":
+        """Reads them from a model's `config`, and from the generation config in its folder."""
         size = config.count("vocab_size")
         path = folder / GENERATION_CONFIG
         generation_config = Settings(str(path), read_json(path))
         return cls(_usable_ids(config, size), _usable_ids(generation_config, size))
 
     def get(self, name: str) -> list[int]:
-        """As in `generate`, the generation config comes first."""
+        """The ids of one setting. The generation config wins, as it does in `generate`."""
         return self.in_generation_config.get(name) or self.in_config.get(name, [])
 
     def starts(self, has_encoder: bool) -> list[int]:
@@ -54,13 +59,13 @@ class StatedIds:
         return self.get("decoder_start_token_id") + self.get("pad_token_id")
 
     def ends(self, tokenizers_end: int | None) -> list[int]:
-        """The ids that end a sample. The tokenizer's own is first if either config has it too."""
+        """The ids that end a sample, with the tokenizer's own first if either config has it too."""
         ends = self.get("eos_token_id")
         if tokenizers_end in ends + self.in_config.get("eos_token_id", []) or not ends:
-            ends = _listed(tokenizers_end) + ends
+            ends = _as_list(tokenizers_end) + ends
         return list(dict.fromkeys(ends))
 
     @property
     def config_settings(self) -> dict[str, int | list[int]]:
-        """Those of `config.json`, as it writes them."""
-        return {name: ids if ids[1:] else ids[0] for name, ids in self.in_config.items()}
+        """The ids of `config.json` as it writes them: one alone, and several as a list."""
+        return {name: ids if len(ids) > 1 else ids[0] for name, ids in self.in_config.items()}

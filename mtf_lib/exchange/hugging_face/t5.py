@@ -10,7 +10,7 @@ from mtf_lib.exchange.hugging_face.family import (
     first_of,
     their_activation,
 )
-from mtf_lib.exchange.links import EXPERT, Link, Links
+from mtf_lib.exchange.links import ALL_BUT_LAST, EXPERT, VECTOR, Link, Links
 from mtf_lib.exchange.settings import Gin, Recipe, Settings
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.relative import RelativePositions
@@ -21,21 +21,63 @@ from mtf_lib.models.transformer import Transformer
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.progress import log
 
-_ENCODER_TABLE, _DECODER_TABLE = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+_ENCODER_TABLE = "encoder.embed_tokens.weight"
+_DECODER_TABLE = "decoder.embed_tokens.weight"
+# An expert with this capacity drops no token of any row that a model is likely to read.
 _LONGEST_ROW = 4096
+# Our names for sublayers and for their matrices, and theirs.
 _ATTENTION = {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}
-_PROJECTIONS = {name: (ours, False) for name, ours in ACTIVATIONS.items()}
-_PROJECTIONS |= {f"gated-{name}": (ours, True) for name, ours in ACTIVATIONS.items()}
-_PROJECTIONS["gated-gelu"] = "gelu", True
+_MATRICES = {"query": "q", "key": "k", "value": "v", "output": "o"}
+# Each value of their feed_forward_proj, and our (activation, gated) for it.
+_FEED_FORWARD_PROJ = {name: (ours, False) for name, ours in ACTIVATIONS.items()}
+_FEED_FORWARD_PROJ |= {f"gated-{name}": (ours, True) for name, ours in ACTIVATIONS.items()}
+_FEED_FORWARD_PROJ["gated-gelu"] = "gelu", True
 
 
-def _sparse_layers(stack: Stack) -> list[bool]:
+def _has_experts_by_block(stack: Stack) -> list[bool]:
+    """For each block of the stack, whether it holds a mixture of experts."""
     return [
-        any(isinstance(x, MixtureOfExperts) for _, x in block.sublayers) for block in stack.layers
+        any(isinstance(sublayer, MixtureOfExperts) for _, sublayer in block.sublayers)
+        for block in stack.layers
     ]
 
 
+def _attention_links(ours: str, theirs: str) -> Links:
+    """Links the four matrices of an attention layer, given both sides' names for the layer."""
+    links = {}
+    for name, their_name in _MATRICES.items():
+        inputs = ALL_BUT_LAST if name == "output" else 1
+        links[f"{ours}/{name}"] = Link(f"{theirs}.{their_name}.weight", inputs, transposed=True)
+    return links
+
+
+def _feed_forward_links(ours: str, theirs: str, gated: bool) -> Links:
+    """Links the matrices of a feed-forward layer, given both sides' names for the layer."""
+    names = {"gate": "wi_0", "input": "wi_1"} if gated else {"input": "wi"}
+    return {
+        f"{ours}/{name}": Link(f"{theirs}.{their_name}.weight", transposed=True)
+        for name, their_name in (names | {"output": "wo"}).items()
+    }
+
+
+def _switch_blocks(config: Settings, side: str, num_layers: int) -> Gin:
+    """The repeating pattern of dense and sparse blocks in a Switch Transformer's stack.
+
+    One block in every `step` has experts: the second, or each block if `step` is 1.
+    """
+    num_sparse = config.get(f"num_sparse_{side}_layers")
+    step = config.get(f"{side}_sparse_step", num_layers // num_sparse if num_sparse else num_layers)
+    period = max(min(step, num_layers, MAX_LAYERS), 1)
+    blocks = [
+        f"@{side}/sparse/Block()" if number == 1 or step == 1 else "@Block()"
+        for number in range(period)
+    ]
+    return Gin(f"[{', '.join(blocks)}]")
+
+
 class T5(Family):
+    """T5, mT5 and the models that were tuned from them."""
+
     model_types: tuple[str, ...] = ("t5", "mt5")
     has_encoder = True
     embedding = "shared.weight"
@@ -49,14 +91,18 @@ class T5(Family):
         "is_decoder",
     )
 
-    def _feed_forward(self, config: Settings) -> dict[str, Any]:
-        activation, gated = config.choice("feed_forward_proj", _PROJECTIONS)
+    def _feed_forward_bindings(self, config: Settings) -> dict[str, Any]:
+        """The values of our macros that say what kind of feed-forward layer the model has."""
+        activation, gated = config.choice("feed_forward_proj", _FEED_FORWARD_PROJ)
         if config.get("dense_act_fn", None):
             activation = config.choice("dense_act_fn", ACTIVATIONS)
         return {"activation": activation, "gated": config.get("is_gated_act", gated)}
 
     def _scales_output(self, config: Settings) -> bool:
-        """In a T5's config, tie_word_embeddings decides only this. An mT5 never scales."""
+        """Whether the decoder's output is divided by sqrt(d_model) before the logits.
+
+        In a T5's config, tie_word_embeddings decides only this. An mT5 never scales.
+        """
         scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings"))
         return scaled and config.get("model_type") != "mt5"
 
@@ -64,9 +110,9 @@ class T5(Family):
         return True
 
     def warn(self, config: Settings) -> None:
-        is_old = str(config.get("transformers_version", "")).startswith("4.")
+        is_from_version_4 = str(config.get("transformers_version", "")).startswith("4.")
         is_tied = config.values.get("tie_word_embeddings")
-        if config.get("model_type") == "mt5" and is_old and is_tied:
+        if config.get("model_type") == "mt5" and is_from_version_4 and is_tied:
             log.warning(
                 "transformers 4, which saved this mT5, scaled its tied output. Version 5 does not, "
                 "and nor does this import. To scale it, give --gin_param with "
@@ -76,15 +122,15 @@ class T5(Family):
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
         config.expect("add_cross_attention", False)
         scaled = self._scales_output(config)
-        layers = config.count("num_layers")
+        num_layers = config.count("num_layers")
         bindings = {name: config.count(name) for name in ("d_model", "d_ff", "d_kv", "num_heads")}
         return Recipe(
             "models/t5.gin",
             {
                 **bindings,
-                **self._feed_forward(config),
-                "num_layers": layers,
-                "decoder/Stack.num_layers": config.count("num_decoder_layers", layers),
+                **self._feed_forward_bindings(config),
+                "num_layers": num_layers,
+                "decoder/Stack.num_layers": config.count("num_decoder_layers", num_layers),
                 "dropout_rate": config.get("dropout_rate"),
                 "RMSNorm.epsilon": config.get("layer_norm_epsilon"),
                 "RelativePositions.num_buckets": config.get("relative_attention_num_buckets"),
@@ -94,17 +140,10 @@ class T5(Family):
             },
         )
 
-    def _feed_forward_links(self, ours: str, theirs: str, gated: bool) -> Links:
-        names = {"gate": "wi_0", "input": "wi_1"} if gated else {"input": "wi"}
-        return {
-            f"{ours}/{name}": Link(f"{theirs}.{other}.weight", transposed=True)
-            for name, other in (names | {"output": "wo"}).items()
-        }
-
     def _last_sublayer_links(self, ours: str, theirs: str, layer: Any) -> Links:
-        return self._feed_forward_links(
-            ours, f"{theirs}.DenseReluDense", getattr(layer, "gated", False)
-        )
+        """Links the sublayer that follows a block's attention, given both sides' names for it."""
+        gated = getattr(layer, "gated", False)
+        return _feed_forward_links(ours, f"{theirs}.DenseReluDense", gated)
 
     def links(self, model: EncoderDecoder) -> Links:
         links = {
@@ -115,35 +154,28 @@ class T5(Family):
             "output": Link(OUTPUT, by_token=True),
         }
         for side, stack in ("encoder", model.encoder), ("decoder", model.decoder):
-            links[f"{side}/final_norm/scale"] = Link(f"{side}.final_layer_norm.weight", 0)
+            links[f"{side}/final_norm/scale"] = Link(f"{side}.final_layer_norm.weight", VECTOR)
             links[f"{side}/relative_positions"] = Link(
                 f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
             )
             for number, block in enumerate(stack.layers):
-                for place, (name, layer) in enumerate(block.sublayers):
-                    ours, theirs = (
-                        f"{side}/block_{number}/{name}",
-                        f"{side}.block.{number}.layer.{place}",
-                    )
-                    links[f"{ours}/norm/scale"] = Link(f"{theirs}.layer_norm.weight", 0)
-                    if name not in _ATTENTION:
+                for position, (name, layer) in enumerate(block.sublayers):
+                    ours = f"{side}/block_{number}/{name}"
+                    theirs = f"{side}.block.{number}.layer.{position}"
+                    links[f"{ours}/norm/scale"] = Link(f"{theirs}.layer_norm.weight", VECTOR)
+                    if name in _ATTENTION:
+                        links |= _attention_links(ours, f"{theirs}.{_ATTENTION[name]}")
+                    else:
                         links |= self._last_sublayer_links(ours, theirs, layer)
-                        continue
-                    for matrix in "query", "key", "value", "output":
-                        links[f"{ours}/{matrix}"] = Link(
-                            f"{theirs}.{_ATTENTION[name]}.{matrix[0]}.weight",
-                            -1 if matrix == "output" else 1,
-                            True,
-                        )
         return links
 
     def _feed_forward_config(self, model: EncoderDecoder) -> dict[str, Any]:
+        """The part of `config.json` that names the architecture and its feed-forward layers."""
         layer = first_of(model.encoder, FeedForward)
         activation = their_activation(layer.activation)
-        projection = next(
-            (k for k, x in _PROJECTIONS.items() if x == (layer.activation, layer.gated)),
-            f"gated-{activation}",
-        )
+        form = (layer.activation, layer.gated)
+        matches = [name for name, their_form in _FEED_FORWARD_PROJ.items() if their_form == form]
+        projection = matches[0] if matches else f"gated-{activation}"
         return {
             "architectures": ["T5ForConditionalGeneration"],
             "model_type": "t5",
@@ -153,7 +185,8 @@ class T5(Family):
         }
 
     def config(self, model: EncoderDecoder) -> dict[str, Any]:
-        attention, block = first_of(model.encoder, SelfAttention), model.encoder.layers[0]
+        attention = first_of(model.encoder, SelfAttention)
+        block = model.encoder.layers[0]
         relative = attention.relative or RelativePositions()
         return self._feed_forward_config(model) | {
             "is_encoder_decoder": True,
@@ -174,6 +207,8 @@ class T5(Family):
 
 
 class Switch(T5):
+    """Switch Transformers: T5 with a mixture of experts in some of its blocks."""
+
     model_types: tuple[str, ...] = ("switch_transformers",)
     idle_settings: tuple[str, ...] = (
         *T5.idle_settings,
@@ -186,7 +221,7 @@ class Switch(T5):
         "num_selected_experts",
     )
 
-    def _feed_forward(self, config: Settings) -> dict[str, Any]:
+    def _feed_forward_bindings(self, config: Settings) -> dict[str, Any]:
         config.expect("is_gated_act", False)
         config.ignore(["feed_forward_proj"])
         return {"activation": config.choice("dense_act_fn", ACTIVATIONS)}
@@ -198,13 +233,15 @@ class Switch(T5):
         return config.get("tie_word_embeddings")
 
     def warn(self, config: Settings) -> None:
-        if (capacity := config.count("expert_capacity")) < _LONGEST_ROW:
+        capacity = config.count("expert_capacity")
+        if capacity < _LONGEST_ROW:
             log.warning(
                 "expert_capacity is not carried over: transformers drops a token that an expert "
                 "gets after %s others of its row, and evaluation and decoding here drop none.",
                 capacity,
             )
-        if (dtype := config.get("router_dtype", "float32")) != "float32":
+        dtype = config.get("router_dtype", "float32")
+        if dtype != "float32":
             log.warning("router_dtype = %r is not carried over: routers here use float32.", dtype)
 
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
@@ -215,35 +252,28 @@ class Switch(T5):
             "Switch.balance_loss": config.get("router_aux_loss_coef"),
             "Switch.z_loss": config.get("router_z_loss_coef"),
         }
-        has_own_table = _ENCODER_TABLE in tensors or _DECODER_TABLE in tensors
+        has_table_per_stack = _ENCODER_TABLE in tensors or _DECODER_TABLE in tensors
         # Untied, each stack has a table of its own from version 5 of transformers on.
-        if has_own_table and not self.ties_tensors(config):
+        if has_table_per_stack and not self.ties_tensors(config):
             bindings["EncoderDecoder.share_embedding"] = False
         for side in "encoder", "decoder":
-            count = bindings["decoder/Stack.num_layers" if side == "decoder" else "num_layers"]
-            sparse = config.get(f"num_sparse_{side}_layers")
-            step = config.get(f"{side}_sparse_step", count // sparse if sparse else count)
-            period = range(max(min(step, count, MAX_LAYERS), 1))
-            blocks = (
-                f"@{side}/sparse/Block()" if n == 1 or step == 1 else "@Block()" for n in period
-            )
-            bindings[f"{side}/Stack.block"] = Gin(f"[{', '.join(blocks)}]")
+            num_layers = bindings["decoder/Stack.num_layers" if side == "decoder" else "num_layers"]
+            bindings[f"{side}/Stack.block"] = _switch_blocks(config, side, num_layers)
         return Recipe("models/t5_switch.gin", bindings)
 
     def _last_sublayer_links(self, ours: str, theirs: str, layer: Any) -> Links:
         if not isinstance(layer, MixtureOfExperts):
-            return self._feed_forward_links(ours, f"{theirs}.mlp", False)
-        links = self._feed_forward_links(
-            f"{ours}/experts", f"{theirs}.mlp.experts.expert_{EXPERT}", False
+            return _feed_forward_links(ours, f"{theirs}.mlp", gated=False)
+        links = _feed_forward_links(
+            f"{ours}/experts", f"{theirs}.mlp.experts.expert_{EXPERT}", gated=False
         )
         return links | {
             f"{ours}/router/scores": Link(f"{theirs}.mlp.router.classifier.weight", transposed=True)
         }
 
     def _feed_forward_config(self, model: EncoderDecoder) -> dict[str, Any]:
-        layer = first_of(
-            model.encoder if any(_sparse_layers(model.encoder)) else model.decoder, MixtureOfExperts
-        )
+        sparse_stack = model.encoder if any(_has_experts_by_block(model.encoder)) else model.decoder
+        layer = first_of(sparse_stack, MixtureOfExperts)
         return {
             "architectures": ["SwitchTransformersForConditionalGeneration"],
             "model_type": "switch_transformers",
@@ -251,17 +281,17 @@ class Switch(T5):
             "dense_act_fn": their_activation(layer.experts.activation),
             "num_experts": layer.num_experts,
             "expert_capacity": max(model.max_length, _LONGEST_ROW),
-            "num_sparse_encoder_layers": sum(_sparse_layers(model.encoder)),
-            "num_sparse_decoder_layers": sum(_sparse_layers(model.decoder)),
+            "num_sparse_encoder_layers": sum(_has_experts_by_block(model.encoder)),
+            "num_sparse_decoder_layers": sum(_has_experts_by_block(model.decoder)),
         }
 
     def repeats(self, model: EncoderDecoder) -> list[str]:
         if model.tie_output and model.scale_tied_output:
             return []
         tables = [_ENCODER_TABLE, _DECODER_TABLE] if model.share_embedding else [self.embedding]
-        return tables + [OUTPUT] * model.tie_output
+        return [*tables, OUTPUT] if model.tie_output else tables
 
     def resembles(self, model: Transformer) -> bool:
         return isinstance(model, EncoderDecoder) and any(
-            _sparse_layers(model.encoder) + _sparse_layers(model.decoder)
+            _has_experts_by_block(model.encoder) + _has_experts_by_block(model.decoder)
         )

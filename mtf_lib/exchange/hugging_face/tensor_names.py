@@ -11,11 +11,11 @@ def stored_names(family: Family, config: Settings, stored: Iterable[str]) -> dic
     """The checkpoint's name for each tensor, by the name that the family's links use."""
     names: dict[str, str] = {}
     for name in stored:
-        is_whole = name == OUTPUT or name.startswith(family.prefix)
-        whole = name if is_whole else family.prefix + name
-        if whole in names:
-            raise UserError(f"The weights hold one tensor twice, as {names[whole]} and {name}.")
-        names[whole] = name
+        is_full_name = name == OUTPUT or name.startswith(family.prefix)
+        full_name = name if is_full_name else family.prefix + name
+        if full_name in names:
+            raise UserError(f"The weights hold one tensor twice, as {names[full_name]} and {name}.")
+        names[full_name] = name
 
     if not family.ties_tensors(config):
         if OUTPUT not in names:

@@ -21,17 +21,24 @@ from mtf_lib.system.progress import log
 
 SENTENCEPIECE_FILES = ("spiece.model", "tokenizer.model")
 _VOCABULARY_FILES = (
-    *(TOKENIZER, "tokenizer.*.json", "vocab.json", "vocab.txt", "tekken.json"),
-    *(*SENTENCEPIECE_FILES, "sentencepiece.bpe.model", "tiktoken.model"),
+    TOKENIZER,
+    "tokenizer.*.json",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+    *SENTENCEPIECE_FILES,
+    "sentencepiece.bpe.model",
+    "tiktoken.model",
 )
 _CLASSES_WITHOUT_VOCABULARY_FILE = (BYT5, "MyT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 
 
 class UnloadableTokenizerError(UserError):
-    """`transformers` has no ids to give either, so nothing contradicts a `--vocab`."""
+    """`transformers` cannot load the folder's tokenizer, so a `--vocab` may take its place."""
 
 
 def has_tokenizer(folder: Path, config: Settings) -> bool:
+    """Whether the folder has a vocabulary file, or names a tokenizer class that needs none."""
     settings = read_json(folder / TOKENIZER_SETTINGS)
     class_name = settings.get("tokenizer_class") or config.get("tokenizer_class", None)
     has_file = any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
@@ -39,6 +46,7 @@ def has_tokenizer(folder: Path, config: Settings) -> bool:
 
 
 def _load(folder: Path, name: str) -> LoadedTokenizer:
+    """Loads the folder's tokenizer with `transformers`. `name` is what messages call it."""
     if read_json(folder / TOKENIZER_SETTINGS).get("auto_map"):
         raise UserError(
             f"{name} needs code of its own, which is never run. If a class of transformers reads "
@@ -47,8 +55,8 @@ def _load(folder: Path, name: str) -> LoadedTokenizer:
     try:
         return auto_tokenizer.load_tokenizer(folder)
     except auto_tokenizer.LoadError as error:
-        found = [x.name for pattern in _VOCABULARY_FILES for x in folder.glob(pattern)]
-        files = ", ".join(found) or TOKENIZER_SETTINGS
+        present = [path.name for pattern in _VOCABULARY_FILES for path in folder.glob(pattern)]
+        files = ", ".join(present) or TOKENIZER_SETTINGS
         raise UnloadableTokenizerError(
             f"Cannot read the tokenizer in {folder} ({files}): {str(error).rstrip('.')}."
         ) from error
@@ -56,48 +64,55 @@ def _load(folder: Path, name: str) -> LoadedTokenizer:
         raise JobError(f"transformers, which loads the tokenizer, failed: {error}") from error
 
 
-def _frame(loaded: LoadedTokenizer, name: str) -> tuple[list[int], list[int]]:
+def _ids_around_text(loaded: LoadedTokenizer, name: str) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before every text, and those after it."""
-    probe = next((x for x in loaded.probes if x.ids), loaded.probes[0])
-    for place in range(len(probe.framed_ids) - len(probe.ids) + 1):
-        end = place + len(probe.ids)
-        if probe.framed_ids[place:end] == probe.ids:
-            return probe.framed_ids[:place], probe.framed_ids[end:]
+    probe = next((probe for probe in loaded.probes if probe.ids), loaded.probes[0])
+    for start in range(len(probe.ids_with_special_tokens) - len(probe.ids) + 1):
+        end = start + len(probe.ids)
+        if probe.ids_with_special_tokens[start:end] == probe.ids:
+            return probe.ids_with_special_tokens[:start], probe.ids_with_special_tokens[end:]
     raise UserError(f"{name} has a post_processor that changes the text's own tokens.")
 
 
-def _check_frame(
+def _check_ids_around_text(
     before: list[int], after: list[int], has_encoder: bool, tokenizer: Tokenizer, name: str
 ) -> None:
+    """Refuses a tokenizer that puts other tokens `before` and `after` a text than we can."""
+
+    def token_names(ids: list[int]) -> str:
+        return " ".join(str(tokenizer.id_to_token(token)) for token in ids) or "nothing"
+
     if has_encoder:
         fits = not before and len(after) == 1
-        ours = "An encoder-decoder here reads nothing before a text, and one end token after it."
+        our_rule = (
+            "An encoder-decoder here reads nothing before a text, and one end token after it."
+        )
     else:
         fits = len(before) <= 1 and len(after) <= 1
-        ours = "A language model here reads at most one start token and one end token."
+        our_rule = "A language model here reads at most one start token and one end token."
     if not fits:
-        first, last = (
-            " ".join(str(tokenizer.id_to_token(token)) for token in ids) or "nothing"
-            for ids in (before, after)
-        )
         raise UserError(
-            f"{name} has a post_processor that puts {first} before a text and {last} after it. "
-            f"{ours}"
+            f"{name} has a post_processor that puts {token_names(before)} before a text and "
+            f"{token_names(after)} after it. {our_rule}"
         )
 
 
 def _check_probes(
     vocabulary: TokenizerVocabulary,
     loaded: LoadedTokenizer,
-    frame: tuple[list[int], list[int]],
+    before: list[int],
+    after: list[int],
     name: str,
 ) -> None:
-    before, after = frame
+    """Refuses a tokenizer unless `vocabulary` encodes each probe text to the same ids.
+
+    Texts are compared both bare and with the special ids `before` and `after` them.
+    """
     for probe in loaded.probes:
         if any(token >= vocabulary.size for token in probe.ids):
             continue  # The vocabulary refuses such a text.
         ids = vocabulary.encode(probe.text)
-        for ours, theirs in (ids, probe.ids), (before + ids + after, probe.framed_ids):
+        for ours, theirs in (ids, probe.ids), (before + ids + after, probe.ids_with_special_tokens):
             if ours != theirs:
                 raise UserError(
                     f"{name}, a {loaded.class_name}, cannot be matched: it reads {probe.text!r} "
@@ -106,6 +121,7 @@ def _check_probes(
 
 
 def _compare_decoding(vocabulary: TokenizerVocabulary, loaded: LoadedTokenizer, name: str) -> None:
+    """Warns of the first probe that `vocabulary` decodes otherwise than `transformers` does."""
     for probe in loaded.probes:
         # We print sentinels, since they part the answers of a denoiser.
         if not set(probe.ids).isdisjoint(vocabulary.sentinels):
@@ -114,7 +130,11 @@ def _compare_decoding(vocabulary: TokenizerVocabulary, loaded: LoadedTokenizer, 
         if decoded != probe.decoded:
             log.warning(
                 "%s, a %s, decodes %s as %r, and mtf_lib as %r.",
-                *(name, loaded.class_name, probe.ids, probe.decoded, decoded),
+                name,
+                loaded.class_name,
+                probe.ids,
+                probe.decoded,
+                decoded,
             )
             return
 
@@ -122,16 +142,21 @@ def _compare_decoding(vocabulary: TokenizerVocabulary, loaded: LoadedTokenizer, 
 def _end_ids(
     loaded: LoadedTokenizer, after: list[int], stated: StatedIds, config: Settings
 ) -> list[int]:
-    """The first closes each text in training and scoring. Any of them ends a sample."""
+    """The ids that end a sample. The first of them also closes texts in training and scoring.
+
+    `after` holds the ids that the tokenizer appends to every text.
+    """
     ends = stated.ends(loaded.eos_id) or [config.get("eos_token_id")]
     # A token that the tokenizer itself appends is what the model was trained on.
     ends = list(dict.fromkeys(after + ends))
-    theirs = stated.get("eos_token_id")
-    if theirs and loaded.eos_id is not None and loaded.eos_id not in theirs:
+    config_ends = stated.get("eos_token_id")
+    if config_ends and loaded.eos_id is not None and loaded.eos_id not in config_ends:
         log.warning(
             "The config's eos_token_id is %s, but the tokenizer's eos_token has the id %d. "
             "Texts end with %d.",
-            *(", ".join(map(str, theirs)), loaded.eos_id, ends[0]),
+            ", ".join(map(str, config_ends)),
+            loaded.eos_id,
+            ends[0],
         )
     return ends
 
@@ -139,15 +164,17 @@ def _end_ids(
 def _start_id(
     loaded: LoadedTokenizer, before: list[int], stated: StatedIds, has_encoder: bool, size: int
 ) -> int | None:
+    """The id that the decoder reads first, or None if the model's files give no usable one."""
     if has_encoder:
-        return [*stated.starts(has_encoder), 0][0]  # T5's pad_token_id is 0 by default.
+        starts = stated.starts(has_encoder)
+        return starts[0] if starts else 0  # T5's pad_token_id is 0 by default.
     # A token that the tokenizer itself puts first is what the model reads, whatever the config has.
     choices = [*before, *stated.starts(has_encoder), loaded.bos_id]
     return next((token for token in choices if token is not None and token < size), None)
 
 
 def read_tokenizer(folder: Path, config: Settings, has_encoder: bool) -> TokenizerVocabulary:
-    """A vocabulary that gives the ids of `transformers.AutoTokenizer`, or else a refusal."""
+    """A vocabulary that gives the ids of `transformers.AutoTokenizer`. Raises if none can."""
     name = f"The tokenizer in {folder}"
     loaded = _load(folder, name)
     if loaded.serialized is None:
@@ -158,8 +185,8 @@ def read_tokenizer(folder: Path, config: Settings, has_encoder: bool) -> Tokeniz
     tokenizer = Tokenizer.from_str(loaded.serialized)
     if getattr(tokenizer.model, "dropout", None):
         raise UserError(f"{name} gives random ids. Set 'dropout' to null in {TOKENIZER}.")
-    before, after = _frame(loaded, name)
-    _check_frame(before, after, has_encoder, tokenizer, name)
+    before, after = _ids_around_text(loaded, name)
+    _check_ids_around_text(before, after, has_encoder, tokenizer, name)
 
     size = config.count("vocab_size")
     stated = StatedIds.read(folder, config)
@@ -185,6 +212,6 @@ def read_tokenizer(folder: Path, config: Settings, has_encoder: bool) -> Tokeniz
         drops_broken_bytes=loaded.class_name == BYT5,
         config_ids=stated.config_settings,
     )
-    _check_probes(vocabulary, loaded, (before, after), name)
+    _check_probes(vocabulary, loaded, before, after, name)
     _compare_decoding(vocabulary, loaded, name)
     return vocabulary

@@ -21,15 +21,15 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, summary
 
 
-def _describes(given: Vocabulary, own: TokenizerVocabulary) -> bool:
-    """Whether `--vocab` is another name for the model's own tokens."""
+def _has_same_tokens(given: Vocabulary, tokenizer: TokenizerVocabulary) -> bool:
+    """Whether the vocabulary `given` by `--vocab` has the same tokens as the model's tokenizer."""
     if isinstance(given, ByteVocabulary):
-        is_byt5 = own.drops_broken_bytes
-        return is_byt5 or all(given.encode(text) == own.encode(text) for text in PROBES)
+        is_byt5 = tokenizer.drops_broken_bytes
+        return is_byt5 or all(given.encode(text) == tokenizer.encode(text) for text in PROBES)
     pieces = SentencePieceProcessor(model_proto=given.model)
     # A tokenizer may rename the pieces that it treats as added tokens.
     return all(
-        token in own.added_tokens or pieces.id_to_piece(token) == own.token_name(token)
+        token in tokenizer.added_tokens or pieces.id_to_piece(token) == tokenizer.token_name(token)
         for token in range(given.size)
     )
 
@@ -37,6 +37,7 @@ def _describes(given: Vocabulary, own: TokenizerVocabulary) -> bool:
 def _check_special_ids(
     vocabulary: Vocabulary, vocab: str, stated: StatedIds, has_encoder: bool
 ) -> None:
+    """Refuses a `--vocab` whose start or end token is not the config's. For bytes, only warns."""
     conflicts = []
     ends = stated.get("eos_token_id")
     if ends and vocabulary.eos_id not in ends:
@@ -61,10 +62,13 @@ def _check_special_ids(
     )
 
 
-def _keeps_own_tokenizer(
-    own: TokenizerVocabulary, name: str, vocab: str | None, extra_ids: int | None
+def _keeps_tokenizer(
+    tokenizer: TokenizerVocabulary, name: str, vocab: str | None, extra_ids: int | None
 ) -> bool:
-    """False if `--extra_ids` asks for the same tokens with another number of sentinels."""
+    """Whether to use the model's tokenizer, given the flags. Refuses flags that contradict it.
+
+    It is False only if `--extra_ids` asks for the same tokens with another number of sentinels.
+    """
     if vocab is None:
         if extra_ids is not None:
             raise UserError(
@@ -72,28 +76,31 @@ def _keeps_own_tokenizer(
             )
         return True
     given = named_vocabulary(vocab)
-    if not _describes(given, own):
+    if not _has_same_tokens(given, tokenizer):
         raise UserError(
             f"--vocab {vocab} has other tokens than the tokenizer of {name}, which the model "
             "was trained with. Leave --vocab out, or remove the tokenizer's files."
         )
-    if extra_ids in (None, len(own.sentinels)):
+    if extra_ids in (None, len(tokenizer.sentinels)):
         return True
-    would_lose = any(
-        given.size <= token < own.size and token not in own.sentinels for token in own.added_tokens
+    would_lose_added_tokens = any(
+        given.size <= token < tokenizer.size and token not in tokenizer.sentinels
+        for token in tokenizer.added_tokens
     )
-    if would_lose or own.drops_broken_bytes:
+    if would_lose_added_tokens or tokenizer.drops_broken_bytes:
         raise UserError(
-            f"The tokenizer of {name} has {len(own.sentinels)} sentinels, and no place for "
+            f"The tokenizer of {name} has {len(tokenizer.sentinels)} sentinels, and no place for "
             f"--extra_ids {extra_ids}."
         )
     return False
 
 
 def _lone_sentencepiece_model(folder: Path) -> str | None:
+    """The path of the folder's SentencePiece model, if it has one and no `tokenizer.json`."""
     if (folder / TOKENIZER).exists():
         return None
-    return next((str(folder / x) for x in SENTENCEPIECE_FILES if (folder / x).exists()), None)
+    paths = [folder / name for name in SENTENCEPIECE_FILES]
+    return next((str(path) for path in paths if path.exists()), None)
 
 
 def choose_vocabulary(
@@ -104,26 +111,29 @@ def choose_vocabulary(
     vocab: str | None,
     extra_ids: int | None,
 ) -> Vocabulary:
-    """The model's own tokenizer wherever it has one. A `--vocab` must then agree with it."""
+    """The vocabulary for an imported model: its own tokenizer if it has one, or else `--vocab`.
+
+    A `--vocab` beside a tokenizer must have the same tokens.
+    """
     lone_model = _lone_sentencepiece_model(folder)
     if extra_ids is not None:
         vocab = vocab or lone_model
     if has_tokenizer(folder, config):
         try:
-            own = read_tokenizer(folder, config, has_encoder)
+            tokenizer = read_tokenizer(folder, config, has_encoder)
         except UnloadableTokenizerError as error:
             vocab = vocab or lone_model
             if not vocab:
                 raise
             log.warning("%s Using %s in its place.", error, vocab)
         else:
-            if _keeps_own_tokenizer(own, name, vocab, extra_ids):
-                if own.tokens_without_embedding:
+            if _keeps_tokenizer(tokenizer, name, vocab, extra_ids):
+                if tokenizer.tokens_without_embedding:
                     log.warning(
                         "The model has no embedding for the tokens %s. A text with one is refused.",
-                        summary(own.tokens_without_embedding),
+                        summary(tokenizer.tokens_without_embedding),
                     )
-                return own
+                return tokenizer
     if not vocab:
         raise UserError(f"{name} has no tokenizer. Give its vocabulary with --vocab.")
     vocabulary = fitted_vocabulary(vocab, extra_ids, config.count("vocab_size"))

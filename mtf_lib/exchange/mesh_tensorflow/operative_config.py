@@ -9,33 +9,39 @@ from mtf_lib.system.errors import UserError
 
 
 class _Macro(str):
-    pass
+    """The name of a macro, where a value refers to one."""
 
 
-class _AsText(ParserDelegate):
+class _ReferencesAsText(ParserDelegate):
     """Imports and calls nothing: a reference is read as '@' and its last name."""
 
     def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
         scope, _, name = scoped_configurable_name.rpartition("/")
-        return f"@{scope}{'/' * bool(scope)}{name.split('.')[-1]}"
+        last_name = name.split(".")[-1]
+        return f"@{scope}/{last_name}" if scope else f"@{last_name}"
 
     def macro(self, macro_name: str) -> _Macro:
         return _Macro(macro_name)
 
 
-def _resolved(value: Any, macros: dict[str, Any]) -> Any:
+def _expand_macros(value: Any, macros: dict[str, Any]) -> Any:
+    """Replaces each macro in a value by what it stands for, and each list by a tuple."""
     if isinstance(value, _Macro):
-        return _resolved(macros[value], macros) if value in macros else f"%{value}"
+        return _expand_macros(macros[value], macros) if value in macros else f"%{value}"
     if isinstance(value, list | tuple):
-        return tuple(_resolved(item, macros) for item in value)
+        return tuple(_expand_macros(item, macros) for item in value)
     return value
 
 
 def read_bindings(path: str) -> dict[str, Any]:
-    """By `scope/Name.parameter`, with no module and no macro. Lists become tuples."""
-    macros, bindings = {}, {}
+    """The bindings of a gin file, keyed by `scope/Name.parameter` with no module.
+
+    Macros are replaced by their values, and lists become tuples.
+    """
+    macros = {}
+    bindings = {}
     try:
-        for statement in ConfigParser(text_files.read_text(path), _AsText()):
+        for statement in ConfigParser(text_files.read_text(path), _ReferencesAsText()):
             if isinstance(statement, IncludeStatement):
                 raise UserError(
                     f"{path} includes {statement.filename}, so it is no operative config."
@@ -47,7 +53,7 @@ def read_bindings(path: str) -> dict[str, Any]:
                     bindings[name] = statement.value
                 else:
                     macros[scope + statement.selector] = statement.value
-        return {name: _resolved(value, macros) for name, value in bindings.items()}
+        return {name: _expand_macros(value, macros) for name, value in bindings.items()}
     except SyntaxError as error:
         raise UserError(f"{path}, line {error.lineno}: gin cannot read this.") from error
     except (TokenError, RecursionError) as error:

@@ -4,14 +4,19 @@ import functools
 import math
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.exchange.importing import Foreign
-from mtf_lib.exchange.links import Link, Links
+from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.mesh_tensorflow.operative_config import read_bindings
-from mtf_lib.exchange.mesh_tensorflow.settings import MODEL_PARTS, TRAINING, Naming, mesh_recipe
+from mtf_lib.exchange.mesh_tensorflow.settings import (
+    MODEL_PARTS,
+    TRAINING_ONLY,
+    StackNaming,
+    mesh_recipe,
+)
 from mtf_lib.exchange.own_vocabulary import fitted_vocabulary
 from mtf_lib.exchange.settings import Settings
 from mtf_lib.system import files
@@ -24,7 +29,10 @@ _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "key_value": "kv"}
 
 
 def checkpoint_prefix(path: str) -> str | None:
-    """`path` may be a checkpoint, one of its files, or a folder, which stands for its latest."""
+    """The prefix of the TensorFlow checkpoint that `path` stands for, or None if there is none.
+
+    `path` may be a prefix, one of a checkpoint's files, or a folder, which stands for its latest.
+    """
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
     if files.exists(f"{prefix}.index"):
         return prefix
@@ -37,98 +45,110 @@ def checkpoint_prefix(path: str) -> str | None:
 
 
 def _sublayer_links(ours: str, theirs: str, layer: Any) -> Links:
-    links = {f"{ours}/{name}": Link(f"{theirs}/{x}") for name, x in _PROJECTIONS.items()}
-    if not hasattr(layer, "d_ff"):
+    """Links the weights of an attention or feed-forward `layer`, given both sides' scopes."""
+    links = {
+        f"{ours}/{name}": Link(f"{theirs}/{their_name}")
+        for name, their_name in _PROJECTIONS.items()
+    }
+    is_attention = not hasattr(layer, "d_ff")
+    if is_attention:
         bias = Link(f"{theirs}/relative_attention_bias", transposed=True)
         return links | {
-            f"{ours}/output": Link(f"{theirs}/o", -1),
+            f"{ours}/output": Link(f"{theirs}/o", ALL_BUT_LAST),
             f"{ours}/relative_positions": bias,
         }
     names = {"gate": "wi_0", "input": "wi_1"} if layer.gated else {"input": "wi"}
-    for name, other in (names | {"output": "wo"}).items():
-        links[f"{ours}/{name}"] = Link(f"{theirs}/{other}/kernel")
-        links[f"{ours}/{name}_bias"] = Link(f"{theirs}/{other}/bias", 0)
+    for name, their_name in (names | {"output": "wo"}).items():
+        links[f"{ours}/{name}"] = Link(f"{theirs}/{their_name}/kernel")
+        links[f"{ours}/{name}_bias"] = Link(f"{theirs}/{their_name}/bias", VECTOR)
     return links
 
 
-def _links(namings: Mapping[str, Naming], tensors: Collection[str], model: Any) -> Links:
-    def table(scope: str, name: str) -> str:
-        return next((x for x in [f"shared/{name}"] if x in tensors), f"{scope}/{name}")
+def _stack_links(side: str, stack: Any, naming: StackNaming) -> Links:
+    """Links the blocks and the final norm of one stack. `side` is "encoder" or "decoder"."""
+    links = {f"{side}/final_norm/scale": Link(f"{naming.scope}/{naming.final_norm}/scale", VECTOR)}
+    for number, block in enumerate(stack.layers):
+        pairs = zip(block.sublayers, naming.layers, strict=True)
+        for position, ((name, layer), their_layer) in enumerate(pairs):
+            ours = f"{side}/block_{number}/{name}"
+            theirs = naming.sublayer_scope(number, position)
+            links[f"{ours}/norm/scale"] = Link(f"{theirs}/{naming.norm}/scale", VECTOR)
+            links |= _sublayer_links(ours, f"{theirs}/{their_layer.class_name}", layer)
+            if getattr(layer, "relative", None):
+                # They store a table that layers share under the first of those layers.
+                links.setdefault(f"{side}/relative_positions", links[f"{ours}/relative_positions"])
+    return links
+
+
+def _model_links(namings: Mapping[str, StackNaming], tensors: Collection[str], model: Any) -> Links:
+    """Links each variable of `model` to one of the checkpoint's `tensors`."""
+
+    def table_name(scope: str, name: str) -> str:
+        shared = f"shared/{name}"
+        return shared if shared in tensors else f"{scope}/{name}"
 
     links = {
         "output": Link(f"{namings['decoder'].scope}/logits/kernel", transposed=True, by_token=True)
     }
     for side, naming in namings.items():
         embedding = "embedding" if side == "decoder" else "encoder/embedding"
-        links[embedding] = Link(table(naming.scope, "embedding"), by_token=True)
-        links[f"{side}/positions"] = Link(table(naming.scope, "positional_embedding"))
-        links[f"{side}/final_norm/scale"] = Link(f"{naming.scope}/{naming.final_norm}/scale", 0)
-        for number, block in enumerate(getattr(model, side).layers):
-            for place, ((name, layer), (kind, given)) in enumerate(
-                zip(block.sublayers, naming.layers, strict=True)
-            ):
-                scope = given or f"layer_{number * len(naming.layers) + place:03d}"
-                if naming.block_scope:
-                    scope = f"block_{number:03d}/{given or f'layer_{place:03d}'}"
-                ours, theirs = f"{side}/block_{number}/{name}", f"{naming.scope}/{scope}"
-                links[f"{ours}/norm/scale"] = Link(f"{theirs}/{naming.norm}/scale", 0)
-                links |= _sublayer_links(ours, f"{theirs}/{kind}", layer)
-                if getattr(layer, "relative", None):  # A shared table is its first user's.
-                    links.setdefault(
-                        f"{side}/relative_positions", links[f"{ours}/relative_positions"]
-                    )
+        links[embedding] = Link(table_name(naming.scope, "embedding"), by_token=True)
+        links[f"{side}/positions"] = Link(table_name(naming.scope, "positional_embedding"))
+        links |= _stack_links(side, getattr(model, side), naming)
     return links
 
 
-def _account_for_the_rest(settings: Settings) -> None:
-    """Refuses what may change the model, and names what else is not carried over."""
+def _report_unread_settings(settings: Settings) -> None:
+    """Refuses the unread settings that may change the model, and warns of the other ones."""
     by_part: dict[str, list[str]] = {}
     for name in settings.unread:
         part, parameter = name.split("/")[-1].split(".")
-        if part in MODEL_PARTS and f"{part}.{parameter}" not in TRAINING:
+        if part in MODEL_PARTS and f"{part}.{parameter}" not in TRAINING_ONLY:
             settings.refuse(name)
         by_part.setdefault(part, []).append(parameter)
     settings.check()
     if by_part:
-        listed = "; ".join(f"{part}: {', '.join(dict.fromkeys(x))}" for part, x in by_part.items())
+        listed = "; ".join(
+            f"{part}: {', '.join(dict.fromkeys(parameters))}"
+            for part, parameters in by_part.items()
+        )
         log.warning("These bindings are of the training job, and are not carried over. %s.", listed)
 
 
 def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) -> Foreign:
+    """Opens a checkpoint for importing. `vocab` and `extra_ids` are the flags of those names."""
     folder = posixpath.dirname(prefix)
     path = f"{folder}/{OPERATIVE_CONFIG}"
     if not files.exists(path):
         raise UserError(f"The checkpoint {prefix} needs its {OPERATIVE_CONFIG} beside it.")
     settings = Settings(path, read_bindings(path))
     recipe, namings = mesh_recipe(settings)
-    _account_for_the_rest(settings)
+    _report_unread_settings(settings)
 
-    def reading(read: Any, name: str) -> Any:
+    def read_or_refuse(read: Callable[[str], Any], name: str) -> Any:
         try:
             return read(name)
         except (tf.errors.OpError, RuntimeError, IndexError) as error:
             raise UserError(f"Cannot read {prefix}: {files.reason(error)}.") from error
 
-    reader = reading(tf1.train.NewCheckpointReader, prefix)
-    shapes = {name: tuple(x) for name, x in sorted(reader.get_variable_to_shape_map().items())}
+    reader = read_or_refuse(tf1.train.NewCheckpointReader, prefix)
+    stored_shapes = reader.get_variable_to_shape_map()
+    shapes = {name: tuple(shape) for name, shape in sorted(stored_shapes.items())}
     for name, shape in shapes.items():
         if name.endswith("relative_attention_bias"):  # It has an axis for each dimension of heads.
             shapes[name] = (math.prod(shape[:-1]), shape[-1])
-    tables = [
-        x
-        for name, x in shapes.items()
-        if name in ("shared/embedding", f"{namings['decoder'].scope}/embedding")
-    ]
-    if not tables:
+    embedding_names = ("shared/embedding", f"{namings['decoder'].scope}/embedding")
+    embedding_shape = next((shapes[name] for name in shapes if name in embedding_names), None)
+    if embedding_shape is None:
         raise UserError(f"{prefix} has no token embedding where {path} says that it would.")
     if not vocab:
         raise UserError(f"{prefix} holds no vocabulary. Give its SentencePiece model with --vocab.")
     return Foreign(
-        prefix,
-        recipe,
-        fitted_vocabulary(vocab, extra_ids, tables[0][0]),
-        functools.partial(_links, namings, shapes),
-        shapes,
-        lambda name: reading(reader.get_tensor, name).reshape(shapes[name]),
-        set(filter(_OPTIMIZER_STATE.fullmatch, shapes)),
+        name=prefix,
+        recipe=recipe,
+        vocabulary=fitted_vocabulary(vocab, extra_ids, size=embedding_shape[0]),
+        links=functools.partial(_model_links, namings, shapes),
+        shapes=shapes,
+        read=lambda name: read_or_refuse(reader.get_tensor, name).reshape(shapes[name]),
+        idle=set(filter(_OPTIMIZER_STATE.fullmatch, shapes)),
     )

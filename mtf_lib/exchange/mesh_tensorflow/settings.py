@@ -1,7 +1,7 @@
-"""The settings of Mesh TensorFlow's Unitransformer and Bitransformer, as ours."""
+"""Translating the gin settings of Mesh TensorFlow's Unitransformer and Bitransformer to ours."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtf_lib.exchange.settings import Gin, Recipe, Settings
 from mtf_lib.system.errors import UserError
@@ -9,31 +9,35 @@ from mtf_lib.system.errors import UserError
 # A setting of one of these that is not read here might change what the model computes.
 MODEL_PARTS = frozenset(
     {
-        *(
-            "Unitransformer",
-            "Bitransformer",
-            "make_bitransformer",
-            "make_layer_stack",
-            "LayerStack",
-        ),
-        *(
-            "SelfAttention",
-            "LocalSelfAttention",
-            "EncDecAttention",
-            "DenseReluDense",
-            "VocabEmbedding",
-        ),
-        *("get_vocab_embedding_cls", "unit_scaling_convention", "sublayer_rms_norm", "attention"),
-        *("enc_dec_attention", "enc_dec_attention_bias", "attention_params"),
+        "Unitransformer",
+        "Bitransformer",
+        "make_bitransformer",
+        "make_layer_stack",
+        "LayerStack",
+        "SelfAttention",
+        "LocalSelfAttention",
+        "EncDecAttention",
+        "DenseReluDense",
+        "VocabEmbedding",
+        "get_vocab_embedding_cls",
+        "unit_scaling_convention",
+        "sublayer_rms_norm",
+        "attention",
+        "enc_dec_attention",
+        "enc_dec_attention_bias",
+        "attention_params",
     }
 )
-_ACTIVATIONS = {name: (name, False) for name in ("relu", "gelu", "swish")}
+_ACTIVATIONS = ("relu", "gelu", "swish")
+# Each way to write DenseReluDense.activation, and our (activation, gated) for it.
 _ACTIVATIONS_AND_GATES: dict[Any, tuple[str, bool]] = {
-    **_ACTIVATIONS,
-    **{(name,): form for name, form in _ACTIVATIONS.items()},
+    **{name: (name, False) for name in _ACTIVATIONS},
+    **{(name,): (name, False) for name in _ACTIVATIONS},
     **{(name, "linear"): (name, True) for name in _ACTIVATIONS},
 }
-_NORM, _DROPOUT = "@sublayer_rms_norm", "@sublayer_dropout"
+_NORM = "@sublayer_rms_norm"
+_DROPOUT = "@sublayer_dropout"
+# The one arrangement of norms, dropout and residuals that can be imported.
 _SUBLAYERS = {
     "LayerStack.sublayers_initial": (_DROPOUT,),
     "LayerStack.sublayers_per_layer": (
@@ -44,7 +48,8 @@ _SUBLAYERS = {
     ),
     "LayerStack.sublayers_final": (_NORM, _DROPOUT),
 }
-_FIXED = {
+# Settings that can be imported with only one value.
+_REQUIRED_VALUES = {
     "unit_scaling_convention.value": False,
     "VocabEmbedding.scale_variable_like_classifier_weights": False,
     "get_vocab_embedding_cls.cls": "@VocabEmbedding",
@@ -58,23 +63,20 @@ _FIXED = {
     "SelfAttention.keep_query_heads_dims": False,
     "SelfAttention.use_hyperprompt": False,
 }
-# They matter only to upstream's training, or to a feature that _FIXED keeps off.
-TRAINING = frozenset(
+# They matter only to upstream's training, or to a feature that _REQUIRED_VALUES keeps off.
+TRAINING_ONLY = frozenset(
     {
-        *(
-            "LayerStack.recompute_grads",
-            "Unitransformer.loss_denominator",
-            "Unitransformer.loss_fn",
-        ),
-        *("Unitransformer.loss_on_targets_only", "Unitransformer.token_dropout_rate"),
-        *(
-            "SelfAttention.z_loss_coeff",
-            "SelfAttention.hyperprompt_mtlshare",
-            "SelfAttention.hyperprompt_task_num",
-        ),
+        "LayerStack.recompute_grads",
+        "Unitransformer.loss_denominator",
+        "Unitransformer.loss_fn",
+        "Unitransformer.loss_on_targets_only",
+        "Unitransformer.token_dropout_rate",
+        "SelfAttention.z_loss_coeff",
+        "SelfAttention.hyperprompt_mtlshare",
+        "SelfAttention.hyperprompt_task_num",
     }
 )
-# Theirs, and our class and name for it.
+# Each of their layers, and our (class, name of the sublayer) for it.
 _LAYERS = {
     "@SelfAttention": ("SelfAttention", "attention"),
     "@LocalSelfAttention": ("LocalAttention", "attention"),
@@ -83,142 +85,183 @@ _LAYERS = {
 }
 
 
+class TheirSublayer(NamedTuple):
+    """An entry of `make_layer_stack.layers`: a class, and the name that it was given, if any."""
+
+    class_name: str
+    given_name: str | None
+
+
 @dataclass(frozen=True)
-class Naming:
-    """How one stack names its variables.
+class StackNaming:
+    """How one of their stacks names its variables.
 
     Attributes:
-        layers: For each sublayer of a block, its class, and the name that it was given, if any.
+        scope: The variable scope of the whole stack.
+        layers: The sublayers of a block.
+        block_scope: Whether each block has a scope. If not, sublayers are numbered across blocks.
+        norm: The scope of the norm inside a sublayer.
+        final_norm: The scope of the norm after the last block.
     """
 
     scope: str
-    layers: tuple[tuple[str, str | None], ...]
+    layers: tuple[TheirSublayer, ...]
     block_scope: bool
     norm: str
     final_norm: str
 
+    def sublayer_scope(self, block: int, position: int) -> str:
+        """The variable scope of the sublayer at `position` in the block with this number."""
+        number = position if self.block_scope else block * len(self.layers) + position
+        name = self.layers[position].given_name or f"layer_{number:03d}"
+        if self.block_scope:
+            return f"{self.scope}/block_{block:03d}/{name}"
+        return f"{self.scope}/{name}"
 
-class _Stack:
-    """The settings that apply in one gin scope."""
 
-    def __init__(self, settings: Settings, scope: str, ours: str) -> None:
-        self._settings, self._scope, self._ours = settings, scope, ours
+class _StackTranslator:
+    """Reads their settings for one stack, and collects ours in `bindings`.
+
+    `scope` is their gin scope for the stack, and `our_prefix` starts each of our bindings' names.
+    """
+
+    def __init__(self, settings: Settings, scope: str, our_prefix: str) -> None:
+        self._settings = settings
+        self._scope = scope
+        self._our_prefix = our_prefix
         self.bindings: dict[str, Any] = {}
 
     def _key(self, name: str) -> str:
+        """The binding that decides a setting: the one in this stack's scope, if there is one."""
         scoped = f"{self._scope}/{name}"
-        self._settings.ignore([name])
+        self._settings.ignore([name])  # An overridden binding is not one that was passed over.
         return scoped if scoped in self._settings.values else name
 
-    def get(self, name: str, default: Any) -> Any:
+    def _get(self, name: str, default: Any) -> Any:
         return self._settings.get(self._key(name), default)
 
-    def expect(self, name: str, value: Any) -> None:
-        self._settings.expect(self._key(name), value)
+    def _bind(self, our_class: str, **values: Any) -> None:
+        """Adds a binding for each parameter in `values` of one of our classes."""
+        for name, value in values.items():
+            self.bindings[f"{self._our_prefix}{our_class}.{name}"] = value
 
-    def _bind(self, part: str, **values: Any) -> None:
-        self.bindings |= {f"{self._ours}{part}.{name}": value for name, value in values.items()}
-
-    def _attention(self, theirs: str, ours: str) -> None:
+    def _bind_attention(self, their_class: str, our_class: str) -> None:
+        """Translates the settings of one kind of attention."""
         # Cross-attention passes its arguments on to self-attention, and so takes its settings.
-        own = "LocalSelfAttention" if theirs == "LocalSelfAttention" else "SelfAttention"
+        fallback_class = their_class if their_class == "LocalSelfAttention" else "SelfAttention"
 
         def setting(name: str, default: Any) -> Any:
-            return self.get(f"{theirs}.{name}", self.get(f"{own}.{name}", default))
+            fallback = self._get(f"{fallback_class}.{name}", default)
+            return self._get(f"{their_class}.{name}", fallback)
 
         options = setting("attention_kwargs", {})
         if options not in ({}, {"extra_logit": 0}):
-            self._settings.refuse(self._key(f"{own}.attention_kwargs"))
+            self._settings.refuse(self._key(f"{fallback_class}.attention_kwargs"))
         self._bind(
-            ours,
+            our_class,
             num_heads=setting("num_heads", 8),
             d_kv=setting("key_value_size", 128),
             num_kv_heads=setting("num_memory_heads", 0) or None,
             shared_kv=setting("shared_kv", False),
             dropout_rate=setting("dropout_rate", 0.0),
             extra_logit=bool(options),
-            scale_logits=not self.get("SelfAttention.fold_scaling_into_initializer", True),
+            scale_logits=not self._get("SelfAttention.fold_scaling_into_initializer", True),
         )
-        buckets = self.get("SelfAttention.relative_attention_num_buckets", 32)
-        if ours == "LocalAttention":
-            self._bind(ours, radius=setting("radius", 128))
-        if ours != "CrossAttention":
+        buckets = self._get("SelfAttention.relative_attention_num_buckets", 32)
+        if our_class == "LocalAttention":
+            self._bind(our_class, radius=setting("radius", 128))
+        if our_class != "CrossAttention":
             key = self._key("SelfAttention.relative_attention_type")
             shared = self._settings.choice(
                 key, {None: None, "bias": False, "bias_shared": True}, None
             )
-            self._bind(ours, relative=None if shared is None else Gin("@RelativePositions()"))
+            self._bind(our_class, relative=None if shared is None else Gin("@RelativePositions()"))
             self._bind("RelativePositions", num_buckets=buckets, shared=bool(shared))
 
-    def _feed_forward(self) -> None:
+    def _bind_feed_forward(self) -> None:
         key = self._key("DenseReluDense.activation")
         activation, gated = self._settings.choice(key, _ACTIVATIONS_AND_GATES, "relu")
         self._bind(
             "FeedForward",
-            d_ff=self.get("DenseReluDense.hidden_size", 4096),
+            d_ff=self._get("DenseReluDense.hidden_size", 4096),
             activation=activation,
             gated=gated,
-            use_bias=self.get("DenseReluDense.use_bias", False),
-            dropout_rate=self.get("DenseReluDense.dropout_rate", 0.0),
+            use_bias=self._get("DenseReluDense.use_bias", False),
+            dropout_rate=self._get("DenseReluDense.dropout_rate", 0.0),
         )
 
-    def _layers(self) -> list[tuple[str, str | None]]:
-        key, sublayers = self._key("make_layer_stack.layers"), {}
-        layers: list[tuple[str, str | None]] = []
+    def _bind_sublayers(self) -> list[TheirSublayer]:
+        """Translates the list of a block's sublayers, and the settings of each. Returns theirs."""
+        key = self._key("make_layer_stack.layers")
+        our_classes: dict[str, str] = {}  # By our name for the sublayer.
+        their_sublayers: list[TheirSublayer] = []
         for entry in self._settings.get(key):
+            # An entry is a reference to a class, or a tuple of one with a name.
             parts = entry if isinstance(entry, tuple) else (entry,)
-            kinds = [x for x in parts if isinstance(x, str) and x in _LAYERS]
-            names = [x for x in parts if isinstance(x, str) and not x.startswith("@")]
-            if len(kinds) != 1 or len(kinds + names) != len(parts):
+            strings = [part for part in parts if isinstance(part, str)]
+            references = [part for part in strings if part in _LAYERS]
+            given_names = [part for part in strings if not part.startswith("@")]
+            if len(references) != 1 or len(references + given_names) != len(parts):
                 self._settings.refuse(key)
                 continue
-            ours, name = _LAYERS[kinds[0]]
-            if ours == "FeedForward":
-                self._feed_forward()
+            (reference,) = references
+            their_class = reference.removeprefix("@")
+            our_class, our_name = _LAYERS[reference]
+            if our_class == "FeedForward":
+                self._bind_feed_forward()
             else:
-                self._attention(kinds[0][1:], ours)
-            sublayers[f"{name}_{len(layers)}" if name in sublayers else name] = ours
-            layers.append((kinds[0][1:], next(iter(names), None)))
-        listed = ", ".join(f"({name!r}, @{ours}())" for name, ours in sublayers.items())
+                self._bind_attention(their_class, our_class)
+            if our_name in our_classes:
+                our_name = f"{our_name}_{len(their_sublayers)}"
+            our_classes[our_name] = our_class
+            given_name = given_names[0] if given_names else None
+            their_sublayers.append(TheirSublayer(their_class, given_name))
+        listed = ", ".join(f"({name!r}, @{our_class}())" for name, our_class in our_classes.items())
         self._bind("Block", sublayers=Gin(f"[{listed}]"))
-        return layers
+        return their_sublayers
 
-    def read(self, variable_scope: str) -> Naming:
-        for name, value in _FIXED.items():
-            self.expect(name, value)
-        epsilon, norm = (
-            self.get("sublayer_rms_norm.epsilon", 1e-6),
-            self.get("sublayer_rms_norm.name", "rms_norm"),
-        )
-        norms, dropout_rate = (norm, norm), self.get("sublayer_dropout.dropout_rate", 0.0)
-        if (older_rate := self.get("LayerStack.dropout_rate", None)) is not None:
-            norms, dropout_rate = ("layer_norm", "final_layer_norm"), older_rate
-            epsilon = self.get("LayerStack.norm_epsilon", epsilon)
+    def translate(self, variable_scope: str) -> StackNaming:
+        """Fills `bindings` for the stack, and returns how their checkpoint names its variables."""
+        for name, value in _REQUIRED_VALUES.items():
+            self._settings.expect(self._key(name), value)
+        epsilon = self._get("sublayer_rms_norm.epsilon", 1e-6)
+        norm = final_norm = self._get("sublayer_rms_norm.name", "rms_norm")
+        dropout_rate = self._get("sublayer_dropout.dropout_rate", 0.0)
+        # Upstream's older interface sets dropout on the LayerStack, and names the norms otherwise.
+        legacy_rate = self._get("LayerStack.dropout_rate", None)
+        if legacy_rate is not None:
+            norm = "layer_norm"
+            final_norm = "final_layer_norm"
+            dropout_rate = legacy_rate
+            epsilon = self._get("LayerStack.norm_epsilon", epsilon)
         for name, value in _SUBLAYERS.items():
-            if self.get(name, value) != value and older_rate is None:
+            if self._get(name, value) != value and legacy_rate is None:
                 self._settings.refuse(self._key(name))
-        self._bind("Stack", num_layers=self.get("make_layer_stack.num_layers", 6))
+        self._bind("Stack", num_layers=self._get("make_layer_stack.num_layers", 6))
         self._bind("Block", dropout_rate=dropout_rate)
         self._bind("RMSNorm", epsilon=epsilon)
-        return Naming(
-            variable_scope,
-            tuple(self._layers()),
-            self.get("make_layer_stack.block_scope", True),
-            *norms,
+        return StackNaming(
+            scope=variable_scope,
+            layers=tuple(self._bind_sublayers()),
+            block_scope=self._get("make_layer_stack.block_scope", True),
+            norm=norm,
+            final_norm=final_norm,
         )
 
     def model_bindings(self) -> dict[str, Any]:
-        self.get("Unitransformer.vocab_divisor", None)  # The checkpoint's shapes tell.
+        """The settings of their Unitransformer, under the names of our model's parameters."""
+        self._get("Unitransformer.vocab_divisor", None)  # The checkpoint's shapes tell.
         return {
-            "d_model": self.get("Unitransformer.d_model", 1024),
-            "learned_positions": self.get("Unitransformer.positional_embedding", True),
-            "max_length": self.get("Unitransformer.max_length", 512),
-            "tie_output": self.get("Unitransformer.shared_embedding_and_softmax_weights", False),
-            "label_smoothing": self.get("Unitransformer.label_smoothing", 0.0),
-            "z_loss": self.get("Unitransformer.z_loss", 1e-4),
+            "d_model": self._get("Unitransformer.d_model", 1024),
+            "learned_positions": self._get("Unitransformer.positional_embedding", True),
+            "max_length": self._get("Unitransformer.max_length", 512),
+            "tie_output": self._get("Unitransformer.shared_embedding_and_softmax_weights", False),
+            "label_smoothing": self._get("Unitransformer.label_smoothing", 0.0),
+            "z_loss": self._get("Unitransformer.z_loss", 1e-4),
         }
 
 
+# Our gin macros, and how the names of the bindings that each one stands for end.
 _MACROS = {
     "d_ff": ("FeedForward.d_ff",),
     "num_heads": (".num_heads",),
@@ -228,52 +271,72 @@ _MACROS = {
 }
 
 
-def _through_macros(bindings: dict[str, Any]) -> dict[str, Any]:
-    """So that `--gin_param dropout_rate=0` has its effect on an imported model too."""
+def _route_through_macros(bindings: dict[str, Any]) -> None:
+    """Rewrites bindings to use our macros, so that `--gin_param dropout_rate=0` has its effect.
+
+    A macro takes the value of its first binding. Bindings with another value keep theirs.
+    """
     for macro, endings in _MACROS.items():
         names = [name for name in bindings if name.endswith(endings)]
         for name in names:
-            if bindings[name] == bindings.setdefault(macro, bindings[name]):
+            macro_value = bindings.setdefault(macro, bindings[name])
+            if bindings[name] == macro_value:
                 bindings[name] = Gin(f"%{macro}")
-    return bindings
 
 
-def mesh_recipe(settings: Settings) -> tuple[Recipe, dict[str, Naming]]:
-    """And the naming of each of our stacks."""
-    paired = any(name.startswith("encoder/") for name in settings.values)
+def _has_encoder(settings: Settings) -> bool:
+    """Whether the model is a Bitransformer, by its model_type or else by its gin scopes."""
+    has_encoder = any(name.startswith("encoder/") for name in settings.values)
     for part in "build_model", "MtfModel", "run":
-        if settings.get(f"{part}.model_type", None):
-            paired = settings.choice(f"{part}.model_type", {"bitransformer": True, "lm": False})
+        key = f"{part}.model_type"
+        if settings.get(key, None):
+            has_encoder = settings.choice(key, {"bitransformer": True, "lm": False})
     settings.check()
-    stacks = {"decoder": _Stack(settings, "", "")}
-    if paired:
-        stacks = {side: _Stack(settings, side, f"{side}/") for side in ("encoder", "decoder")}
-        scopes = {side: settings.get(f"make_bitransformer.{side}_name", side) for side in stacks}
+    return has_encoder
+
+
+def _check_stacks_agree(encoder: dict[str, Any], decoder: dict[str, Any], path: str) -> None:
+    """Refuses a model whose two stacks differ in a setting that ours has only once."""
+    names = ["d_model", "learned_positions"]
+    if decoder["learned_positions"]:
+        names.append("max_length")
+    for name in names:
+        if encoder[name] != decoder[name]:
+            raise UserError(
+                f"{path}: the encoder and the decoder differ in {name}, which "
+                "mtf_lib cannot honour."
+            )
+
+
+def mesh_recipe(settings: Settings) -> tuple[Recipe, dict[str, StackNaming]]:
+    """Translates an operative config.
+
+    Returns:
+        Our recipe for the model, and how their checkpoint names the variables of its "decoder"
+        and, if it has one, its "encoder".
+    """
+    has_encoder = _has_encoder(settings)
+    if has_encoder:
+        sides = ("encoder", "decoder")
+        stacks = {side: _StackTranslator(settings, side, f"{side}/") for side in sides}
+        scopes = {side: settings.get(f"make_bitransformer.{side}_name", side) for side in sides}
     else:
+        stacks = {"decoder": _StackTranslator(settings, scope="", our_prefix="")}
         scopes = {"decoder": settings.get("Unitransformer.name", "transformer")}
-    namings = {side: stack.read(scopes[side]) for side, stack in stacks.items()}
+    namings = {side: stack.translate(scopes[side]) for side, stack in stacks.items()}
 
     model = stacks["decoder"].model_bindings()
-    if paired:
+    if has_encoder:
         settings.expect("make_bitransformer.bitransformer_cls", "@Bitransformer")
-        encoder = stacks["encoder"].model_bindings()
-        for name in "d_model", "learned_positions", "max_length":
-            if encoder[name] != model[name] and (
-                name != "max_length" or model["learned_positions"]
-            ):
-                raise UserError(
-                    f"{settings.path}: the encoder and the decoder differ in {name}, which "
-                    "mtf_lib cannot honour."
-                )
+        _check_stacks_agree(stacks["encoder"].model_bindings(), model, settings.path)
         model["share_embedding"] = settings.get("Bitransformer.shared_embedding", True)
     bindings = {"d_model": model.pop("d_model"), "sequence_length": min(model["max_length"], 512)}
-    if not model["learned_positions"]:
+    if not model["learned_positions"]:  # With no table of positions, longer texts can be read.
         model["max_length"] = max(model["max_length"], 4096)
-    bindings |= {
-        f"{'EncoderDecoder' if paired else 'LanguageModel'}.{k}": x for k, x in model.items()
-    }
+    model_class = "EncoderDecoder" if has_encoder else "LanguageModel"
+    bindings |= {f"{model_class}.{name}": value for name, value in model.items()}
     for stack in stacks.values():
         bindings |= stack.bindings
-    return Recipe(
-        "models/t5.gin" if paired else "models/lm_base.gin", _through_macros(bindings)
-    ), namings
+    _route_through_macros(bindings)
+    gin_file = "models/t5.gin" if has_encoder else "models/lm_base.gin"
+    return Recipe(gin_file, bindings), namings
