@@ -59,4 +59,4 @@ class RecordIndex:
         content = files.retrying(f"read {path}", lambda: files.read_range(path, offset, size))
         if len(content) < size:
             raise UserError(f"{path} has been cut short.")
-        return tf.train.RawExample.FromString(content).features.feature
+        return tf.train.Example.FromString(content).features.feature
