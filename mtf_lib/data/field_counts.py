@@ -4,30 +4,37 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mtf_lib.data.fields import Fields, is_telling, pair_fields
+from mtf_lib.data.fields import Fields, is_example_field, pair_fields
 from mtf_lib.data.reading import RULES, Notes, Reading
 from mtf_lib.data.records import RawExample, Record, as_example
 
-_MOST_LISTED, _MOST_KEPT = 12, 1000
+_MOST_LISTED = 12
+_MOST_UNREAD_KEPT = 1000
 
 
 @dataclass
 class _Counts:
-    """Of the records that were read by the same fields. `unread` is an ordered set."""
+    """A tally of the records that were read by the same fields.
+
+    Attributes:
+        empty: For each field that was read, in how many records it was blank.
+        unread: The names of their other fields, as an ordered set.
+    """
 
     records: int = 0
     empty: Counter[str] = field(default_factory=Counter)
     unread: dict[str, None] = field(default_factory=dict)
 
 
-def _listed(names: list[str]) -> str:
+def _quote_names(names: list[str]) -> str:
+    """The first few names in quotes, and a count of the rest."""
     more = len(names) - _MOST_LISTED
     shown = ", ".join(f"'{name}'" for name in names[:_MOST_LISTED])
     return f"{shown} and {more} more" if more > 0 else shown
 
 
-def _unread(record: Record, read: list[str]) -> list[str]:
-    """The fields that are left. Of a nest that is partly read, those are its other paths."""
+def _unread_fields(record: Record, read: list[str]) -> list[str]:
+    """A record's fields other than those in `read`. If one of those is nested, it gives paths."""
     if all(name in record.values for name in read):
         return [name for name in record.values if name and name not in read]
     lowered = {name.lower() for name in read}
@@ -35,13 +42,20 @@ def _unread(record: Record, read: list[str]) -> list[str]:
 
 
 class FieldCounts:
-    """Follows one pass over some records. `what` names one that has no target: 'document'."""
+    """Tallies which fields one pass over some records reads, in order to tell the user.
 
-    def __init__(self, name: str, what: str, is_users_choice: bool) -> None:
-        self._name, self._what, self._is_users_choice = name, what, is_users_choice
+    `name` is what messages call the data, and `noun` what they call a record with no target:
+    'document' or 'prompt'. `is_users_choice` says that `--fields` chose the fields.
+    """
+
+    def __init__(self, name: str, noun: str, is_users_choice: bool) -> None:
+        self._name = name
+        self._noun = noun
+        self._is_users_choice = is_users_choice
         self._counts: dict[Fields, _Counts] = {}
 
     def add(self, record: Record, fields: Fields, texts: Mapping[str, str]) -> None:
+        """Counts a record, of which `fields` were read and gave `texts`."""
         if fields not in self._counts:
             self._counts[fields] = _Counts()
         counts = self._counts[fields]
@@ -49,18 +63,23 @@ class FieldCounts:
         for name, text in texts.items():
             if not text or text.isspace():
                 counts.empty[name] += 1
-        if len(counts.unread) < _MOST_KEPT:
-            counts.unread |= dict.fromkeys(_unread(record, fields.names))
+        if len(counts.unread) < _MOST_UNREAD_KEPT:
+            counts.unread |= dict.fromkeys(_unread_fields(record, fields.names))
 
-    def _roles(self, fields: Fields) -> str:
+    def _describe_roles(self, fields: Fields) -> str:
+        """A phrase that says what each field was read as."""
         text = f"'{fields.text}'" + (f" and then '{fields.detail}'" if fields.detail else "")
         if fields.target is None:
-            return f"{text} as the {self._what}"
+            return f"{text} as the {self._noun}"
         return f"{text} as the input, and '{fields.target}' as the target"
 
-    def _doubt(self, fields: Fields, unread: list[str]) -> str:
+    def _advice(self, fields: Fields, unread: list[str]) -> str:
         """How to choose another reading, if an unread field suggests one."""
-        if self._is_users_choice or self._what == "prompt" or not any(map(is_telling, unread)):
+        if (
+            self._is_users_choice
+            or self._noun == "prompt"
+            or not any(map(is_example_field, unread))
+        ):
             return ""
         pair = pair_fields([*fields.names, *unread], RULES) if fields.target is None else None
         if pair is None:
@@ -72,16 +91,19 @@ class FieldCounts:
         )
 
     def report(self, notes: Notes) -> None:
+        """Notes a line for each set of fields, as a warning if the choice looks wrong."""
         for fields, counts in self._counts.items():
             unread = list(counts.unread)
             empty = ", ".join(f"'{name}' in {count:,}" for name, count in counts.empty.items())
-            doubt = self._doubt(fields, unread)
+            advice = self._advice(fields, unread)
+            roles = self._describe_roles(fields)
             message = (
-                f"Read {counts.records:,} record(s) of {self._name}, with {self._roles(fields)}. "
-                f"Empty: {empty or 'none'}. Left unread: {_listed(unread) or 'none'}.{doubt}"
+                f"Read {counts.records:,} record(s) of {self._name}, with {roles}. "
+                f"Empty: {empty or 'none'}. Left unread: {_quote_names(unread) or 'none'}.{advice}"
             )
             is_half_a_pair = fields.target is not None and counts.empty.keys() - {fields.detail}
-            (notes.warning if doubt or is_half_a_pair else notes.info)(message)
+            note = notes.warning if advice or is_half_a_pair else notes.info
+            note(message)
 
     def example(self, record: Record, reading: Reading) -> RawExample:
         """Counts a record, and gives its document or pair."""

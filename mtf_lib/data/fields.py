@@ -4,19 +4,22 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+# Each list of names is in order of preference.
 INPUT_NAMES = ("inputs", "input", "prompt", "question", "text", "sentence", "source", "src")
-TARGET_NAMES = ("targets", "target", "tgt", "output", "completion", "answer", "summary", "label")
-_INSTRUCTION, _RESPONSE = "instruction", "response"
+_PLAIN_TARGET_NAMES = ("targets", "target", "tgt")
+# A label comes last, since it often stands beside a better target.
+_TEXT_TARGET_NAMES = (*_PLAIN_TARGET_NAMES, "output", "completion", "answer", "summary")
+TARGET_NAMES = (*_TEXT_TARGET_NAMES, "label")
+_INSTRUCTION = "instruction"
+_RESPONSE = "response"
 # What may follow an instruction in a prompt.
 _DETAILS = ("input", "context")
 # Beside one of these, an instruction is taken to be in the prompt already.
 _WHOLE_PROMPTS = ("inputs", "prompt", "question", "text", "sentence")
 # A 'source' often says where a record came from, so it only comes early beside a 'target'.
-_PAIRS = (("inputs", "input", "source", "src"), TARGET_NAMES[:3]), (INPUT_NAMES, TARGET_NAMES)
-# A corpus of documents often has a label or a source beside its text, so 'text' wins over those.
-_BEFORE_PAIRS = (INPUT_NAMES[:2], TARGET_NAMES[:2]), (["text"],)
+_PLAIN_INPUT_NAMES = ("inputs", "input", "source", "src")
 KNOWN_NAMES = (*INPUT_NAMES, *TARGET_NAMES, *_DETAILS, _INSTRUCTION, _RESPONSE)
-_TELLING_NAMES = {*KNOWN_NAMES, "system"} - {"source", "src"}
+_EXAMPLE_FIELD_NAMES = {*KNOWN_NAMES, "system"} - {"source", "src"}
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class Fields:
     """The names of the fields that make an example.
 
     Attributes:
-        text: That of a document, or of a pair's input.
-        target: That of a pair's target.
+        text: The field of a document, or of a pair's input.
+        target: The field of a pair's target.
         detail: What follows `text` on a new line, unless it is empty.
     """
 
@@ -35,47 +38,66 @@ class Fields:
 
     @property
     def names(self) -> list[str]:
+        """The names that are set, in the order in which their texts are read."""
         return [name for name in (self.text, self.detail, self.target) if name is not None]
 
 
 def matching(names: Iterable[str], wanted: Sequence[str]) -> str | None:
-    """The name that is the first of `wanted`, in any letter case if that is not ambiguous."""
+    """The entry of `names` that matches the earliest of `wanted`, or None.
+
+    Letter case and outer spaces are ignored, unless several entries would then match.
+    """
     names = list(names)
     for name in wanted:
         if name in names:
             return name
-        alike = [key for key in names if str(key).strip().lower() == name.lower()]
-        if len(alike) == 1:
-            return alike[0]
+        same_but_for_case = [key for key in names if str(key).strip().lower() == name.lower()]
+        if len(same_but_for_case) == 1:
+            return same_but_for_case[0]
     return None
 
 
-def _first_set(names: Sequence[str], sets: Iterable[Sequence[Sequence[str]]]) -> Fields | None:
-    """The first of `sets` for each of whose parts `names` has one of the choices."""
-    for wanted in sets:
-        matches = [matching(names, choices) for choices in wanted]
-        if None not in matches:
-            return Fields(*matches)  # type: ignore[arg-type]
-    return None
+def _find_single(names: Sequence[str], choices: Sequence[str]) -> Fields | None:
+    """The field of a document or a prompt, if `names` has one of `choices`."""
+    text = matching(names, choices)
+    return None if text is None else Fields(text)
 
 
-def is_telling(name: str) -> bool:
+def _find_pair(
+    names: Sequence[str], input_choices: Sequence[str], target_choices: Sequence[str]
+) -> Fields | None:
+    """The fields of a pair, if `names` has one of the choices for each side."""
+    text = matching(names, input_choices)
+    target = matching(names, target_choices)
+    return None if text is None or target is None else Fields(text, target)
+
+
+def is_example_field(name: str) -> bool:
     """Whether a field of this name usually holds a part of an example."""
-    return str(name).strip().lower() in _TELLING_NAMES
+    return str(name).strip().lower() in _EXAMPLE_FIELD_NAMES
 
 
 def named_fields(find: Callable[[str], str | None], wanted: Sequence[str]) -> Fields | None:
-    """Those that the user has asked for, if all are there. `find` gives a field's own name.
+    """The fields that `--fields` asks for, or None unless all are there.
 
-    The first may be two, as in `instruction+input`.
+    Args:
+        find: Gives a field's name as the record spells it, or None if it has no such field.
+        wanted: A document's field, or a pair's two. The first may join two with a plus, as in
+            `instruction+input`.
     """
-    first, *target = wanted
-    parts = [first] if find(first) else first.split("+", 1)
-    text, *detail = map(find, parts)
-    names = [*map(find, target)]
-    if text is None or None in detail + names:
-        return None
-    return Fields(text, *names or [None], *detail)
+    text_name = wanted[0]
+    detail = target = None
+    if not find(text_name) and "+" in text_name:
+        text_name, detail_name = text_name.split("+", 1)
+        detail = find(detail_name)
+        if detail is None:
+            return None
+    if len(wanted) > 1:
+        target = find(wanted[1])
+        if target is None:
+            return None
+    text = find(text_name)
+    return None if text is None else Fields(text, target, detail)
 
 
 def named_among(names: Iterable[str], wanted: Sequence[str]) -> Fields | None:
@@ -85,42 +107,47 @@ def named_among(names: Iterable[str], wanted: Sequence[str]) -> Fields | None:
 
 
 def _instruction_fields(names: Sequence[str], target: str | None) -> Fields | None:
+    """The fields of a record whose input is an 'instruction', perhaps with details after it."""
     instruction = matching(names, [_INSTRUCTION])
     has_prompt = matching(names, _WHOLE_PROMPTS) and not matching(names, ["input"])
     if instruction is None or has_prompt:
         return None
-    is_translation = target is not None and target.strip().lower() in TARGET_NAMES[:3]
+    is_translation = target is not None and target.strip().lower() in _PLAIN_TARGET_NAMES
     details = (*_DETAILS, "source", "src") if is_translation else _DETAILS
     return Fields(instruction, target, matching(names, details))
 
 
 def pair_fields(names: Iterable[str], rules: int) -> Fields | None:
-    """Those of a pair, by their usual names. Version 1 of the `rules` knows no instructions."""
+    """The fields of a pair, guessed from their names. Version 1 of `rules` has no instructions."""
     names = list(names)
-    usual = _first_set(names, _PAIRS)
+    pair = _find_pair(names, _PLAIN_INPUT_NAMES, _PLAIN_TARGET_NAMES)
+    pair = pair or _find_pair(names, INPUT_NAMES, TARGET_NAMES)
     if rules == 1:
-        return usual
-    target = matching(names, [*TARGET_NAMES[:-1], _RESPONSE, "label"])
+        return pair
+    target = matching(names, [*_TEXT_TARGET_NAMES, _RESPONSE, "label"])
     instructed = _instruction_fields(names, target) if target else None
-    return instructed or usual or _first_set(names, [(INPUT_NAMES, [_RESPONSE])])
+    return instructed or pair or _find_pair(names, INPUT_NAMES, [_RESPONSE])
 
 
 @functools.lru_cache(256)  # The records of a file mostly have the same names.
 def usual_fields(names: tuple[str, ...], rules: int) -> Fields | None:
-    """Those of a document or of a pair, by their usual names."""
-    first = _first_set(names, _BEFORE_PAIRS)
-    if first and first.target and rules > 1:
-        return _instruction_fields(names, first.target) or first
-    return first or pair_fields(names, rules)
+    """The fields of a document or of a pair, guessed from their names."""
+    pair = _find_pair(names, ("inputs", "input"), ("targets", "target"))
+    if pair is None:
+        # A corpus of documents often has a label or a source beside its text, so 'text' wins.
+        return _find_single(names, ["text"]) or pair_fields(names, rules)
+    if rules == 1:
+        return pair
+    return _instruction_fields(names, pair.target) or pair
 
 
 def prompt_fields(names: Iterable[str], wanted: Sequence[str], rules: int) -> Fields | None:
-    """The first of `wanted`, or else what would be the input of a pair."""
+    """The fields of a prompt: the first of `wanted`, or else what would be a pair's input."""
     names = list(names)
     fields = (
         (named_among(names, wanted[:1]) if wanted else None)
         or pair_fields(names, rules)
         or _instruction_fields(names, None)
-        or _first_set(names, [[INPUT_NAMES]])
+        or _find_single(names, INPUT_NAMES)
     )
     return fields and Fields(fields.text, detail=fields.detail)

@@ -12,12 +12,14 @@ def shuffled(position: int, size: int, seed: int) -> int:
     again until it lands inside.
     """
     epoch, item = divmod(position, size)
-    bits = ((size - 1).bit_length() + 1) // 2
+    half_bits = ((size - 1).bit_length() + 1) // 2
     while True:
-        left, right = divmod(item, 1 << bits)
-        for turn in range(_ROUNDS):
-            digest = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8)
-            left, right = right, left ^ int.from_bytes(digest.digest(), "little") % (1 << bits)
-        item = left << bits | right
+        left, right = divmod(item, 1 << half_bits)
+        for round_number in range(_ROUNDS):
+            key = f"{seed} {epoch} {round_number} {right}".encode()
+            digest = hashlib.blake2b(key, digest_size=8).digest()
+            mask = int.from_bytes(digest, "little") % (1 << half_bits)
+            left, right = right, left ^ mask
+        item = left << half_bits | right
         if item < size:
             return item

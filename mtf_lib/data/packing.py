@@ -6,8 +6,10 @@ documents than for a million.
 """
 
 import bisect
+import operator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,82 +20,112 @@ from mtf_lib.system.cache import cached
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class _Group:
-    """Rows that are filled alike.
+class _Run(NamedTuple):
+    """Pieces of one size that a group of rows shares out, `per_row` to each row.
 
-    For each run (first, copies), row k holds `copies` pieces from number `first + k * copies` on,
-    counting the pieces from the shortest.
+    Row k gets those from number `first + k * per_row` on, counting all pieces from the shortest.
     """
 
+    first: int
+    per_row: int
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    """A number of rows that hold pieces of the same sizes, one run for each size."""
+
     rows: int
-    runs: tuple[tuple[int, int], ...] = ()
+    runs: tuple[_Run, ...] = ()
 
-    def without_first(self, rows: int) -> "_Group":
-        runs = tuple((first + rows * copies, copies) for first, copies in self.runs)
-        return _Group(self.rows - rows, runs)
+    def without_first(self, rows: int) -> "_RowGroup":
+        """The group that is left when its first `rows` rows are split off."""
+        runs = tuple(_Run(first + rows * per_row, per_row) for first, per_row in self.runs)
+        return _RowGroup(self.rows - rows, runs)
 
 
-def _best_fit(counts: np.ndarray, length: int) -> list[_Group]:
-    """Packs `counts[size]` pieces of each size."""
-    ends = np.cumsum(counts).tolist()
-    by_room: list[tuple[int, _Group]] = []
-    for size in reversed(np.flatnonzero(counts[1:]) + 1):
-        left = int(counts[size])
-        while left:
-            at = bisect.bisect_left(by_room, size, key=lambda entry: entry[0])
-            room, group = by_room.pop(at) if at < len(by_room) else (length, _Group(left))
-            copies = min(int(room // size), left)
-            rows = min(group.rows, left // copies)
-            filled = _Group(rows, (*group.runs, (ends[size] - left, copies)))
-            bisect.insort(by_room, (room - copies * size, filled), key=lambda entry: entry[0])
-            if group.runs and rows < group.rows:
-                bisect.insort(
-                    by_room, (room, group.without_first(rows)), key=lambda entry: entry[0]
-                )
-            left -= rows * copies
-    return [group for _, group in by_room]
+class _OpenGroup(NamedTuple):
+    """A group of rows, each of which has `room` for more tokens."""
+
+    room: int
+    group: _RowGroup
+
+
+def _best_fit(counts: np.ndarray, length: int) -> list[_RowGroup]:
+    """Packs `counts[size]` pieces of each size into rows of `length`, longest pieces first.
+
+    Pieces go into the rows with the least room that still fits them, or else into new rows.
+    """
+    pieces_up_to = np.cumsum(counts).tolist()
+    room_of = operator.attrgetter("room")
+    by_room: list[_OpenGroup] = []
+    sizes = np.flatnonzero(counts[1:]) + 1
+    for size in reversed(sizes):
+        unplaced = int(counts[size])
+        while unplaced:
+            index = bisect.bisect_left(by_room, size, key=room_of)
+            are_new_rows = index == len(by_room)
+            room, group = (length, _RowGroup(unplaced)) if are_new_rows else by_room.pop(index)
+            per_row = min(int(room // size), unplaced)
+            rows = min(group.rows, unplaced // per_row)
+            run = _Run(first=pieces_up_to[size] - unplaced, per_row=per_row)
+            filled = _RowGroup(rows, (*group.runs, run))
+            bisect.insort(by_room, _OpenGroup(room - per_row * size, filled), key=room_of)
+            if not are_new_rows and rows < group.rows:
+                bisect.insort(by_room, _OpenGroup(room, group.without_first(rows)), key=room_of)
+            unplaced -= rows * per_row
+    return [entry.group for entry in by_room]
 
 
 class Packing:
-    """Rows of `length` that hold each of the corpus's tokens in `span` once."""
+    """Rows of `length` that hold each of the corpus's tokens in `span` once.
+
+    The full rows come first, in the order of their documents. The packed remainders follow.
+    """
 
     def __init__(self, corpus: Corpus, length: int, span: range) -> None:
         def fill(folder: Path) -> None:
             ends = corpus.document_ends()
             inside = ends[(span.start < ends) & (ends < span.stop)]
             bounds = np.concatenate([[span.start], inside, [span.stop]])
-            full, rest = np.divmod(np.diff(bounds), length)
+            full_rows, remainders = np.divmod(np.diff(bounds), length)
+            # Document d runs from bounds[d] to bounds[d + 1].
             np.save(folder / "bounds", bounds)
-            np.save(folder / "full_rows_before", np.concatenate([[0], np.cumsum(full)]))
-            np.save(folder / "by_remainder", np.argsort(rest, kind="stable"))
-            np.save(folder / "counts", np.bincount(rest))
+            np.save(folder / "full_rows_before", np.concatenate([[0], np.cumsum(full_rows)]))
+            # The documents in order of their remainders' sizes, and how many have each size.
+            np.save(folder / "by_remainder", np.argsort(remainders, kind="stable"))
+            np.save(folder / "counts", np.bincount(remainders))
 
         self.key = f"{VERSION}-{corpus.fingerprint}-{span.start}-{span.stop}-{length}"
         folder = cached("packings", self.key, fill)
-        self._bounds, self._full_rows_before, self._by_remainder, counts = (
-            np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
-            for name in ("bounds", "full_rows_before", "by_remainder", "counts")
-        )
+
+        def load(name: str) -> np.ndarray:
+            return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+
+        self._bounds = load("bounds")
+        self._full_rows_before = load("full_rows_before")
+        self._by_remainder = load("by_remainder")
         self._length = length
-        self._groups = _best_fit(counts, length)
-        sizes = [self._full_rows_before[-1], *(group.rows for group in self._groups)]
-        self._group_starts: list[int] = np.cumsum(sizes).tolist()
+        self._groups = _best_fit(load("counts"), length)
+        num_full_rows = self._full_rows_before[-1]
+        row_counts = [num_full_rows, *(group.rows for group in self._groups)]
+        # The first row of each group, and last the number of all rows.
+        self._group_starts: list[int] = np.cumsum(row_counts).tolist()
 
     def __len__(self) -> int:
         return self._group_starts[-1]
 
     def pieces(self, row: int) -> list[tuple[int, int]]:
         """The start and stop, in the corpus, of each piece of a row."""
-        number = bisect.bisect_right(self._group_starts, row) - 1
-        if number < 0:
+        group_number = bisect.bisect_right(self._group_starts, row) - 1
+        if group_number < 0:  # It is a full row.
             document = np.searchsorted(self._full_rows_before, row, side="right") - 1
             start = self._bounds[document] + (row - self._full_rows_before[document]) * self._length
             return [(int(start), int(start) + self._length)]
-        within = row - self._group_starts[number]
+        row_in_group = row - self._group_starts[group_number]
         pieces = []
-        for first, copies in self._groups[number].runs:
-            for document in self._by_remainder[first + within * copies :][:copies]:
+        for first, per_row in self._groups[group_number].runs:
+            for document in self._by_remainder[first + row_in_group * per_row :][:per_row]:
                 start, stop = self._bounds[document : document + 2].tolist()
-                pieces.append((stop - (stop - start) % self._length, stop))
+                remainder = (stop - start) % self._length
+                pieces.append((stop - remainder, stop))
         return pieces

@@ -23,6 +23,9 @@ class Reading:
     """The settings of `Inputs` that say how to read a file.
 
     Attributes:
+        fields: The names given by `--fields`.
+        quotes: Whether quotes in a table enclose cells ("csv") or are "text". None is a guess.
+        rules: The version of the rules to read by. See `RULES`.
         limit: Read only so many records of each pattern.
     """
 
@@ -35,22 +38,26 @@ class Reading:
 
     @property
     def text_format(self) -> TextFormat:
+        """How text files are decoded and cut into lines."""
         return TextFormat(self.encoding, any_line_end=self.rules == 1)
 
     @property
     def identity(self) -> list[str]:
         """The settings that are given, for the key of a cache."""
         settings = {name: getattr(self, name) for name in ("encoding", "sheet", "quotes", "limit")}
-        return [*self.fields, *(f"{name}={x}" for name, x in settings.items() if x is not None)]
+        given = [f"{name}={value}" for name, value in settings.items() if value is not None]
+        return [*self.fields, *given]
 
 
 class Notes:
     """Logs each message once, however often the data is read, and keeps it for later runs."""
 
     def __init__(self) -> None:
+        # The logging level of each message so far.
         self.levels: dict[str, int] = {}
 
     def add(self, level: int, message: str) -> None:
+        """Logs a message and keeps it, unless it has been added before."""
         if message not in self.levels:
             self.levels[message] = level
             log.log(level, "%s", message)

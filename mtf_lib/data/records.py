@@ -23,6 +23,8 @@ Document = Iterable[str]
 
 @dataclass(frozen=True)
 class Pair:
+    """An input text and its target. `where` says for messages where the pair stands."""
+
     inputs: str
     targets: str
     where: str = ""
@@ -35,25 +37,28 @@ _ABSENT: Any = object()
 _MOST_LISTED = 20
 
 
-def _nested(value: Any, path: str) -> Any:
-    """What a path such as `answers.text.0` leads to. A key may have dots of its own."""
+def _follow_path(value: Any, path: str) -> Any:
+    """The value at a path such as `answers.text.0`, or `_ABSENT`. A key may hold dots itself."""
     if isinstance(value, list):
         head, dot, rest = path.partition(".")
         if not (head.isdecimal() and int(head) < len(value)):
             return _ABSENT
-        return _nested(value[int(head)], rest) if dot else value[int(head)]
+        return _follow_path(value[int(head)], rest) if dot else value[int(head)]
     if not isinstance(value, Mapping):
         return _ABSENT
-    if (key := matching(value, [path])) is not None:
+    key = matching(value, [path])
+    if key is not None:
         return value[key]
-    for cut in (place for place, letter in enumerate(path) if letter == "."):
-        if (key := matching(value, [path[:cut]])) is not None:
-            return _nested(value[key], path[cut + 1 :])
+    dots = [index for index, character in enumerate(path) if character == "."]
+    for cut in dots:
+        key = matching(value, [path[:cut]])
+        if key is not None:
+            return _follow_path(value[key], path[cut + 1 :])
     return _ABSENT
 
 
 def _paths(value: Any, path: str = "") -> Iterator[str]:
-    """The paths to the plain values in a nest. A list is shown by its first entry."""
+    """The dotted path to each leaf of nested dicts and lists. A list shows its first entry."""
     if isinstance(value, Mapping) and value:
         for key, inner in value.items():
             yield from _paths(inner, f"{path}.{key}" if path else str(key))
@@ -63,13 +68,21 @@ def _paths(value: Any, path: str = "") -> Iterator[str]:
         yield path
 
 
+def _as_result_list(result: Any) -> list[Any]:
+    """What a preprocessor returned, as a list. It may return one result, several, or None."""
+    if isinstance(result, list | tuple | Iterator):
+        return list(result)
+    return [] if result is None else [result]
+
+
 @dataclass(frozen=True)
 class Record:
     """A line of JSON, a row of a table, or an example of a data set.
 
     Attributes:
-        chosen: Its fields, if the file has chosen them for all its records.
-        nulls_are_empty: It is of a format in which an empty cell is a null.
+        where: The file and line, or the like, for messages.
+        chosen: The fields to read, if the file has chosen them for all its records.
+        nulls_are_empty: Its format stores an empty cell as a null.
     """
 
     where: str
@@ -83,10 +96,14 @@ class Record:
         return list(_paths(self.values))
 
     def _value(self, name: str) -> Any:
-        return self.values[name] if name in self.values else _nested(self.values, name)
+        """The value of a field or of a nested path, or `_ABSENT`."""
+        return self.values[name] if name in self.values else _follow_path(self.values, name)
 
     def text(self, name: str, numbers_too: bool = False, optional: bool = False) -> str:
-        """The value of a field, checked to be text."""
+        """The value of a field, checked to be text.
+
+        With `numbers_too`, a number is written out. With `optional`, a null counts as empty.
+        """
         value = self._value(name)
         is_missing = value is None or (isinstance(value, float) and math.isnan(value))
         if is_missing and (optional or self.nulls_are_empty):
@@ -104,21 +121,24 @@ class Record:
             raise UserError(f"{self.where}: '{name}' holds half of a surrogate pair.") from None
         return value
 
-    def _find(self, name: str) -> str | None:
+    def _find_field(self, name: str) -> str | None:
         """A field's name as this record spells it, or the path of a nested one, if it has that."""
-        return None if self._value(name) is _ABSENT else matching(self.values, [name]) or name
+        if self._value(name) is _ABSENT:
+            return None
+        return matching(self.values, [name]) or name
 
     def fields(self, reading: Reading) -> Fields:
-        """Those that make its document or its pair."""
+        """The fields that make its document or pair: the file's choice, the user's, or a guess."""
         if self.chosen:
             return self.chosen
         if reading.fields:
-            fields = named_fields(self._find, reading.fields)
+            fields = named_fields(self._find_field, reading.fields)
         else:
             fields = usual_fields(tuple(self.values), reading.rules)
         if fields:
             return fields
-        paths, advice = self.paths[:_MOST_LISTED], "See --fields."
+        paths = self.paths[:_MOST_LISTED]
+        advice = "See --fields."
         if reading.fields:
             wanted = f"the fields {list(reading.fields)}"
         else:
@@ -128,10 +148,10 @@ class Record:
         raise UserError(f"{self.where}: expected {wanted}, but the fields are {paths}. {advice}")
 
     def prompt_fields(self, wanted: Sequence[str] = ()) -> Fields:
-        """Those that make its prompt: the first of `wanted`, if it has that."""
+        """The fields that make its prompt: the first of `wanted` if it has that, or a guess."""
         fields = (
             self.chosen
-            or (named_fields(self._find, wanted[:1]) if wanted else None)
+            or (named_fields(self._find_field, wanted[:1]) if wanted else None)
             or prompt_fields(self.values, wanted, RULES)
         )
         if fields is None:
@@ -150,19 +170,18 @@ class Record:
             texts[fields.target] = self.text(fields.target, numbers_too=True)
         return texts
 
-    def _for_a_preprocessor(self) -> dict[str, Any]:
-        """The columns of a table's pair are called `inputs` and `targets`."""
+    def _preprocessor_input(self) -> dict[str, Any]:
+        """Its values as a preprocessor gets them: a table's pair as `inputs` and `targets`."""
         renamed = {}
         if self.chosen and self.chosen.target:
-            plain = pair_fields(self.values, rules=1) or self.chosen
-            renamed = {plain.text: "inputs", plain.target: "targets"}
+            pair = pair_fields(self.values, rules=1) or self.chosen
+            renamed = {pair.text: "inputs", pair.target: "targets"}
         return {renamed.get(name, name): value for name, value in self.values.items()}
 
     def preprocessed(self, preprocessor: Preprocessor) -> Iterator[RawExample]:
+        """The examples that the user's `preprocessor` makes of this record, if any."""
         try:
-            result = preprocessor(self._for_a_preprocessor())
-            several = isinstance(result, list | tuple | Iterator)
-            results = list(result) if several else [] if result is None else [result]
+            results = _as_result_list(preprocessor(self._preprocessor_input()))
         except Exception as error:  # It is the user's code, and may raise anything.
             cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
             raise UserError(f"{self.where}: the preprocessor failed with {cause}") from error
@@ -172,9 +191,10 @@ class Record:
                     f"{self.where}: the preprocessor must give a dict, several or None, not "
                     f"{type(values).__name__}."
                 )
-            # An input that it gives is whole, even if it has passed an instruction on beside it.
-            plain = usual_fields(tuple(values), rules=1)
-            record = Record(f"{self.where}, once preprocessed", values, plain)
+            # Version 1 of the rules knows no instructions. That is right here, since an input
+            # from a preprocessor is whole, even if it has passed an instruction on beside it.
+            chosen = usual_fields(tuple(values), rules=1)
+            record = Record(f"{self.where}, once preprocessed", values, chosen)
             fields = record.fields(Reading())
             yield as_example(fields, record.texts(fields), record.where)
 
@@ -187,5 +207,6 @@ def input_text(fields: Fields, texts: Mapping[str, str]) -> str:
 
 
 def as_example(fields: Fields, texts: Mapping[str, str], where: str) -> RawExample:
+    """A document, or if `fields` has a target a pair, from the `texts` of a record's fields."""
     text = input_text(fields, texts)
     return [text] if fields.target is None else Pair(text, texts[fields.target], where)

@@ -17,14 +17,17 @@ from mtf_lib.system.cache import cached
 from mtf_lib.system.stored import DamagedError
 
 END_DTYPE = np.dtype("<i8")
-TOKENS, ENDS, _SUMS = "tokens", "ends", "sums"
+# The kinds of file, which are also their suffixes.
+TOKENS = "tokens"
+ENDS = "ends"
+_SUMS = "sums"
 _BLOCK_BYTES = 2**13
 _SUM_DTYPE = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Counts, and a digest of the shard's tokens and ends.
+    """A shard's entry in `corpus.json`: its counts, and a digest of its tokens and ends.
 
     Attributes:
         lost_characters: How often the text had each character that the vocabulary loses.
@@ -51,24 +54,30 @@ def _digest(tokens: bytes, ends: bytes) -> str:
 
 
 def _block_sums(content: bytes, digest: str) -> np.ndarray:
-    """They start from the shard's digest, so that another shard's files fail with their own."""
-    view, start = memoryview(content), zlib.crc32(digest.encode())
-    blocks = (view[n : n + _BLOCK_BYTES] for n in range(0, len(view), _BLOCK_BYTES))
-    return np.array([zlib.crc32(block, start) for block in blocks], _SUM_DTYPE)
+    """The CRC-32 of each block of `content`.
+
+    Each is seeded with the shard's digest, so that another shard's files fail even with their sums.
+    """
+    view = memoryview(content)
+    seed = zlib.crc32(digest.encode())
+    blocks = (view[start : start + _BLOCK_BYTES] for start in range(0, len(view), _BLOCK_BYTES))
+    return np.array([zlib.crc32(block, seed) for block in blocks], _SUM_DTYPE)
 
 
 def _all_sums(tokens: bytes, ends: bytes, digest: str) -> bytes:
+    """The content of a shard's `.sums` file."""
     return _block_sums(tokens, digest).tobytes() + _block_sums(ends, digest).tobytes()
 
 
-def _blocks_in(size: int) -> int:
+def _num_blocks(size: int) -> int:
+    """How many blocks `size` bytes reach into."""
     return -(-size // _BLOCK_BYTES)
 
 
 def write_shard_files(folder: str, number: int, tokens: np.ndarray, ends: np.ndarray) -> str:
-    """Returns the shard's digest."""
+    """Writes a shard's three files, and returns its digest."""
     contents = {TOKENS: tokens.tobytes(), ENDS: ends.astype(END_DTYPE).tobytes()}
-    digest = _digest(*contents.values())
+    digest = _digest(contents[TOKENS], contents[ENDS])
     contents[_SUMS] = _all_sums(contents[TOKENS], contents[ENDS], digest)
     for kind, content in contents.items():
         files.write_atomically(shard_path(folder, number, kind), content)
@@ -89,47 +98,53 @@ class ShardFiles:
         return shard_path(self.folder, self.number, kind)
 
     def size(self, kind: str) -> int:
-        """The bytes of its file of tokens, or of ends."""
+        """The size in bytes that its file of `TOKENS`, or of `ENDS`, must have."""
         if kind == TOKENS:
             return self.shard.tokens * self.dtype.itemsize
         return self.shard.documents * END_DTYPE.itemsize
 
     def damaged(self, kind: str, how: str = "has changed since it was written") -> DamagedError:
+        """The error for one of its files. `how` completes "it ..."."""
         return DamagedError(
             f"The shard {self.path(kind)} is damaged: it {how}. Delete {self.folder}, and make "
             "it again."
         )
 
-    def _whole(self, kind: str) -> bytes:
+    def _read_file(self, kind: str) -> bytes:
         content = files.read_if_present(self.path(kind))
         if content is None:
             raise self.damaged(kind, "is gone")
         return content
 
     def checked_whole(self) -> tuple[bytes, bytes]:
-        """Its tokens and its ends, compared with their digest."""
-        tokens, ends = self._whole(TOKENS), self._whole(ENDS)
+        """Reads all its tokens and all its ends, as bytes, and checks them against its digest."""
+        tokens, ends = self._read_file(TOKENS), self._read_file(ENDS)
         if _digest(tokens, ends) != self.shard.digest:
             raise self.damaged(TOKENS, f"or its .{ENDS} has changed since it was written")
         return tokens, ends
 
     def block_sums(self) -> np.ndarray:
-        """A shard that has none is read whole, once, and its sums are kept in the cache."""
+        """The checksum of each block of its tokens, and then of each block of its ends.
+
+        A shard with no `.sums` file is read whole, once, and its sums are kept in the cache.
+        """
 
         def fill(entry: Path) -> None:
             (entry / _SUMS).write_bytes(_all_sums(*self.checked_whole(), self.shard.digest))
 
         if self.has_sums:
-            content = self._whole(_SUMS)
+            content = self._read_file(_SUMS)
         else:
             key = hashlib.sha256(self.shard.digest.encode()).hexdigest()[:32]
             content = (cached("checksums", key, fill) / _SUMS).read_bytes()
-        blocks = _blocks_in(self.size(TOKENS)) + _blocks_in(self.size(ENDS))
+        blocks = _num_blocks(self.size(TOKENS)) + _num_blocks(self.size(ENDS))
         if len(content) != blocks * _SUM_DTYPE.itemsize:
             raise self.damaged(_SUMS)
         return np.frombuffer(content, _SUM_DTYPE)
 
-    def _range(self, kind: str, start: int, size: int) -> bytes:
+    def _read_range(self, kind: str, start: int, size: int) -> bytes:
+        """`size` bytes of one of its files, with retries if the storage fails."""
+
         def attempt() -> bytes:
             try:
                 return files.read_range(self.path(kind), start, size)
@@ -143,18 +158,19 @@ class ShardFiles:
     def read(self, kind: str, first: int, count: int, sums: np.ndarray) -> np.ndarray:
         """`count` tokens or ends, from number `first` on. `sums` are its `block_sums`."""
         dtype = self.dtype if kind == TOKENS else END_DTYPE
-        start, stop = first * dtype.itemsize, (first + count) * dtype.itemsize
-        first_block, stop_block = start // _BLOCK_BYTES, _blocks_in(stop)
+        start = first * dtype.itemsize
+        stop = (first + count) * dtype.itemsize
+        # Only whole blocks can be checked.
+        first_block = start // _BLOCK_BYTES
+        stop_block = _num_blocks(stop)
         offset = first_block * _BLOCK_BYTES
         size = min(stop_block * _BLOCK_BYTES, self.size(kind)) - offset
-        content = self._range(kind, offset, size)
+        content = self._read_range(kind, offset, size)
         if len(content) < size:
             raise self.damaged(kind, "is cut short")
         if kind == ENDS:
-            sums = sums[_blocks_in(self.size(TOKENS)) :]
-        if (
-            _block_sums(content, self.shard.digest).tobytes()
-            != sums[first_block:stop_block].tobytes()
-        ):
+            sums = sums[_num_blocks(self.size(TOKENS)) :]
+        actual_sums = _block_sums(content, self.shard.digest)
+        if actual_sums.tobytes() != sums[first_block:stop_block].tobytes():
             raise self.damaged(kind)
         return np.frombuffer(content, dtype, count, start - offset)

@@ -9,7 +9,7 @@ from mtf_lib.system.progress import log
 _T5_SENTINELS = 100
 
 
-def fitted_vocabulary(name: str, extra_ids: int | None, size: int) -> Vocabulary:
+def vocabulary_for_embedding(name: str, extra_ids: int | None, size: int) -> Vocabulary:
     """The vocabulary called `name`, extended to the `size` of a model's embedding.
 
     It gets `extra_ids` sentinels, or by default T5's 100 if there is room for them. Any ids that

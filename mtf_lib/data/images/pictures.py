@@ -2,26 +2,42 @@
 
 import io
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin
 
-from mtf_lib.system.checks import check_count, check_number, check_switch
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Positive, Settings, Whole
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif"),
-    *(".webp", ".tif", ".tiff", ".ppm", ".pgm"),
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
 )
 _WIDEST_CROP = 4 / 3
+# The key and the value of the PNG text that marks a file as written by us.
 _SIGNATURE = ("Software", "mtf_lib")
 
+# (width, height), as in Pillow.
 Size = tuple[int, int]
 
 
 def decoded(content: bytes, where: str) -> Image.Image:
-    """As a viewer shows it: upright, and on white where it is transparent."""
+    """Decodes an image file as a viewer shows it: upright, and on white where it is transparent.
+
+    `where` names the image in messages.
+    """
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=FORMATS))
     except Image.UnidentifiedImageError:
@@ -38,37 +54,51 @@ def decoded(content: bytes, where: str) -> Image.Image:
 
 
 def as_png(values: np.ndarray) -> bytes:
-    """From [rows, columns, colors]."""
-    file, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    """Encodes pixels of [rows, columns, colors], from 0 to 255, as a PNG that is marked as ours."""
+    file = io.BytesIO()
+    info = PngImagePlugin.PngInfo()
     info.add_text(*_SIGNATURE)
     from_array(values.astype(np.uint8)).save(file, "PNG", pnginfo=info)
     return file.getvalue()
 
 
 def is_own_png(content: bytes) -> bool:
-    """Whether `as_png` has written it."""
+    """Whether a file's content has the mark that `as_png` gives it."""
     return "\0".join(_SIGNATURE).encode() in content[:100]
 
 
 def from_array(values: np.ndarray) -> Image.Image:
+    """An image of uint8 pixels: [rows, columns], or [rows, columns, colors]."""
     return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
 
 def centre(image: Image.Image, size: Size, share: float) -> Image.Image:
-    """`size` is (columns, rows). The rounding is that of `transformers`."""
-    least = [int(side / share) for side in size]
-    tight = int(least[1] * image.width >= least[0] * image.height)
-    scaled = [max(least[tight] * side // image.size[tight], 1) for side in image.size]
-    left, top = ((whole - part) // 2 for whole, part in zip(scaled, size, strict=True))
-    if max(scaled) > 16 * max(size):  # Scaled whole, a thin strip could fill the memory.
-        box = np.array([left, top, left + size[0], top + size[1]]) * image.width / scaled[0]
-        return image.resize(size, Image.Resampling.BICUBIC, tuple(np.minimum(box, image.size * 2)))
-    image = image.resize((scaled[0], scaled[1]), Image.Resampling.BICUBIC)
-    return image.crop((left, top, left + size[0], top + size[1]))
+    """Scales an image and crops its centre to `size`, rounding as `transformers` does.
+
+    The crop covers `share` of the side that leaves the least room.
+    """
+    width, height = size
+    min_width = int(width / share)
+    min_height = int(height / share)
+    if min_height * image.width >= min_width * image.height:
+        scaled_width = max(min_height * image.width // image.height, 1)
+        scaled_height = max(min_height, 1)
+    else:
+        scaled_width = max(min_width, 1)
+        scaled_height = max(min_width * image.height // image.width, 1)
+    left = (scaled_width - width) // 2
+    top = (scaled_height - height) // 2
+    box = (left, top, left + width, top + height)
+    if max(scaled_width, scaled_height) > 16 * max(size):
+        # Scaled whole, a thin strip could fill the memory, so only the crop is scaled.
+        unscaled_box = np.array(box) * image.width / scaled_width
+        unscaled_box = np.minimum(unscaled_box, (*image.size, *image.size))
+        return image.resize(size, Image.Resampling.BICUBIC, tuple(unscaled_box))
+    return image.resize((scaled_width, scaled_height), Image.Resampling.BICUBIC).crop(box)
 
 
 @dataclass(frozen=True)
-class Augmentation:
+class Augmentation(Settings):
     """Random changes to training images, by the seed, the epoch and the image's number.
 
     Attributes:
@@ -79,25 +109,25 @@ class Augmentation:
     """
 
     flip: bool = False
-    shift: int = 0
-    least_area: float = 1.0
+    shift: Annotated[int, Whole(least=0, most=2**14)] = 0
+    least_area: Positive = 1.0
 
     def __post_init__(self) -> None:
-        check_switch("Augmentation.flip", self.flip)
-        check_count("Augmentation.shift", self.shift, 0, 2**14)
-        check_number("Augmentation.least_area", self.least_area, positive=True)
+        super().__post_init__()
         if self.least_area > 1:
             raise UserError(f"Augmentation.least_area is at most 1, not {self.least_area}.")
 
-    def part(self, image: Image.Image, size: Size, draws: np.random.RandomState) -> Image.Image:
-        area = draws.uniform(self.least_area, 1) * image.width * image.height
-        shape = _WIDEST_CROP ** draws.uniform(-1, 1)
-        sides = np.minimum(np.sqrt([area * shape, area / shape]), image.size)
-        corner = draws.uniform(size=2) * (image.size - sides)
-        far = np.minimum(corner + sides, image.size)
-        return image.resize(size, Image.Resampling.BICUBIC, (*corner, *far))
+    def part(self, image: Image.Image, size: Size, generator: np.random.RandomState) -> Image.Image:
+        """A crop of random area, aspect ratio and position, resized to `size`."""
+        area = generator.uniform(self.least_area, 1) * image.width * image.height
+        aspect_ratio = _WIDEST_CROP ** generator.uniform(-1, 1)
+        sides = np.minimum(np.sqrt([area * aspect_ratio, area / aspect_ratio]), image.size)
+        top_left = generator.uniform(size=2) * (image.size - sides)
+        bottom_right = np.minimum(top_left + sides, image.size)
+        return image.resize(size, Image.Resampling.BICUBIC, (*top_left, *bottom_right))
 
-    def moved(self, image: Image.Image, draws: np.random.RandomState) -> Image.Image:
-        left, top = draws.randint(-self.shift, self.shift + 1, 2).tolist()
+    def moved(self, image: Image.Image, generator: np.random.RandomState) -> Image.Image:
+        """The image after a random shift and, with `flip`, a random mirroring."""
+        left, top = generator.randint(-self.shift, self.shift + 1, 2).tolist()
         image = image.crop((left, top, left + image.width, top + image.height))
-        return ImageOps.mirror(image) if self.flip and draws.randint(2) else image
+        return ImageOps.mirror(image) if self.flip and generator.randint(2) else image

@@ -16,46 +16,54 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import progress_bar
 
 # A TFRecord is its length and a checksum of that, the content, and another checksum.
-_HEAD, _TAIL = struct.Struct("<Q4x"), 4
+_HEADER = struct.Struct("<Q4x")
+_FOOTER_BYTES = 4
 
 
-def _extents(path: str, count: int) -> Iterator[tuple[int, int]]:
+def _record_extents(path: str, count: int) -> Iterator[tuple[int, int]]:
+    """The offset and the size in bytes of the content of a file's first `count` TFRecords."""
     with files.opened(path) as file:
         end = 0
         for _ in range(count):
             file.seek(end)
-            (size,) = _HEAD.unpack(file.read(_HEAD.size))
-            yield end + _HEAD.size, size
-            end += _HEAD.size + size + _TAIL
+            (size,) = _HEADER.unpack(file.read(_HEADER.size))
+            yield end + _HEADER.size, size
+            end += _HEADER.size + size + _FOOTER_BYTES
 
 
 class RecordIndex:
-    """Where each example of a split stands. TensorFlow can only read such files in order."""
+    """Reads a split's examples by number, where TensorFlow can only read its files in order.
+
+    It keeps an index in the cache, with a row of (shard, offset, size) for each example.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         self._shards = dataset.shards()
         key = hashlib.sha256(f"1 {dataset.identity}".encode()).hexdigest()[:32]
-        self._places = np.load(cached("records", key, self._write) / "places.npy", "r")
+        self._locations = np.load(cached("records", key, self._write_index) / "places.npy", "r")
 
-    def _write(self, folder: Path) -> None:
-        places = []
+    def _write_index(self, folder: Path) -> None:
+        """Scans the split's files, and saves the index in `folder`."""
+        locations = []
         shards = progress_bar("Indexing", iterable=self._shards, unit=" files", leave=False)
         for number, (path, span) in enumerate(shards):
             try:
-                extents = list(_extents(path, span.stop))[span.start :]
+                extents = list(_record_extents(path, span.stop))[span.start :]
             except files.STORAGE_ERRORS as error:
                 raise files.input_error(path, error) from error
             except struct.error as error:
                 raise UserError(f"{path} is damaged: it has been cut short.") from error
-            places.append(np.array([(number, *x) for x in extents], np.int64).reshape(-1, 3))
-        np.save(folder / "places.npy", np.concatenate(places))
+            rows = [(number, offset, size) for offset, size in extents]
+            locations.append(np.array(rows, np.int64).reshape(-1, 3))
+        np.save(folder / "places.npy", np.concatenate(locations))
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._locations)
 
     def features(self, number: int) -> Any:
-        shard, offset, size = self._places[number].tolist()
-        path = self._shards[shard][0]
+        """The features of one example by name, as a `tf.train.Example` holds them."""
+        shard, offset, size = self._locations[number].tolist()
+        path, _ = self._shards[shard]
         content = files.retrying(f"read {path}", lambda: files.read_range(path, offset, size))
         if len(content) < size:
             raise UserError(f"{path} has been cut short.")

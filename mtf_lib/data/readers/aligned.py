@@ -14,14 +14,19 @@ from mtf_lib.system.errors import UserError
 
 PREFIX = "aligned:"
 # Counting the lines of more files, or of longer ones, would delay the start for a mere hint.
-_MOST_COMPARED_FILES, _MOST_COUNTED_LINES = 16, 100_000
+_MOST_COMPARED_FILES = 16
+_MOST_COUNTED_LINES = 100_000
 
 
-def _sides(pattern: str) -> tuple[str, str]:
-    """The two paths or globs. If they hold commas themselves, the cut is where both exist."""
+def _split_pattern(pattern: str) -> tuple[str, str]:
+    """The path or glob of the sources, and that of the targets.
+
+    If they hold commas themselves, the pattern is cut at the comma where both sides exist.
+    """
     text = pattern.removeprefix(PREFIX)
-    cuts = [(text[:n].strip(), text[n + 1 :].strip()) for n, x in enumerate(text) if x == ","]
-    cuts = [cut for cut in cuts if all(cut)]
+    commas = [index for index, character in enumerate(text) if character == ","]
+    cuts = [(text[:comma].strip(), text[comma + 1 :].strip()) for comma in commas]
+    cuts = [(source, target) for source, target in cuts if source and target]
     if len(cuts) == 1:
         return cuts[0]
     for source, target in cuts:
@@ -32,51 +37,61 @@ def _sides(pattern: str) -> tuple[str, str]:
 
 
 def absolute_aligned(pattern: str) -> str:
-    return PREFIX + ",".join(map(absolute_glob, _sides(pattern)))
+    """`pattern` in a form that names the same files from any folder."""
+    return PREFIX + ",".join(map(absolute_glob, _split_pattern(pattern)))
 
 
 def aligned_paths(pattern: str, notes: Notes | None = None) -> list[tuple[str, str]]:
     """Each file of sources with its file of targets. Several are matched in order of name."""
-    sources, targets = (paths_of(side, notes) for side in _sides(pattern))
+    sources, targets = (paths_of(side, notes) for side in _split_pattern(pattern))
     if len(sources) != len(targets):
         raise UserError(
             f"{pattern} names {len(sources)} file(s) of sources, and {len(targets)} of targets."
         )
-    for path in filter(holds_records, sources + targets):
-        raise UserError(f"{path} is named as a table or as JSON, but {PREFIX} reads plain text.")
+    for path in sources + targets:
+        if holds_records(path):
+            raise UserError(
+                f"{path} is named as a table or as JSON, but {PREFIX} reads plain text."
+            )
     return list(zip(sources, targets, strict=True))
 
 
 def aligned_records(source: str, target: str, reading: Reading, notes: Notes) -> Iterator[Record]:
     """A record for each line. Blank lines after the end of the other file do not count."""
-    paths, counts = (source, target), [0, 0]
-    blank, is_uneven = 0, False
-    sides = (text_files.read_lines(path, reading.text_format) for path in paths)
-    for number, lines in enumerate(itertools.zip_longest(*sides), 1):
-        counts = [number if line else count for line, count in zip(lines, counts, strict=True)]
-        given, wanted = (line[1] if line else "" for line in lines)
-        if not (given.strip() or wanted.strip()):
-            blank += 1
-        elif None in lines:
-            is_uneven = True
+    source_lines = text_files.read_lines(source, reading.text_format)
+    target_lines = text_files.read_lines(target, reading.text_format)
+    source_length = target_length = num_blank = 0
+    is_uneven = False
+    pairs = itertools.zip_longest(source_lines, target_lines)
+    for number, (source_line, target_line) in enumerate(pairs, 1):
+        inputs = targets = ""
+        if source_line:
+            source_length, inputs = source_line
+        if target_line:
+            target_length, targets = target_line
+        if not (inputs.strip() or targets.strip()):
+            num_blank += 1
+        elif source_line is None or target_line is None:
+            is_uneven = True  # Reading goes on, to count the longer file's lines.
         else:
-            yield Record(f"{source}, line {number}", {"inputs": given, "targets": wanted})
+            yield Record(f"{source}, line {number}", {"inputs": inputs, "targets": targets})
     if is_uneven:
         raise UserError(
-            f"{source} has {counts[0]:,} lines and {target} has {counts[1]:,}, so they are not "
-            "aligned."
+            f"{source} has {source_length:,} lines and {target} has {target_length:,}, so they "
+            "are not aligned."
         )
-    if blank:
-        notes.info(f"Left out {blank} line(s) that are blank in both {source} and {target}.")
+    if num_blank:
+        notes.info(f"Left out {num_blank} line(s) that are blank in both {source} and {target}.")
 
 
 def _stem(path: str) -> str:
-    """That of `train.en` and of `train.de.txt.gz` is `train`."""
+    """The path without any suffix: `train.en` and `train.de.txt.gz` both give `train`."""
     folder, name = posixpath.split(path)
     return f"{folder}/{name.partition('.')[0]}"
 
 
 def _count_lines(path: str, reading: Reading) -> int:
+    """How many of a file's first `_MOST_COUNTED_LINES` lines are not blank."""
     lines = text_files.read_lines(path, reading.text_format)
     try:
         return sum(1 for _, line in itertools.islice(lines, _MOST_COUNTED_LINES) if line.strip())
@@ -86,16 +101,16 @@ def _count_lines(path: str, reading: Reading) -> int:
 
 def note_if_aligned(paths: Sequence[str], reading: Reading, notes: Notes) -> None:
     """Warns of two files of running text that look like the two sides of a set of pairs."""
-    texts = [path for path in paths if not holds_records(path)]
-    if len(texts) > _MOST_COMPARED_FILES:
+    text_paths = [path for path in paths if not holds_records(path)]
+    if len(text_paths) > _MOST_COMPARED_FILES:
         return
-    for first, second in itertools.combinations(texts, 2):
-        if len(texts) > 2 and _stem(first) != _stem(second):
+    for first, second in itertools.combinations(text_paths, 2):
+        if len(text_paths) > 2 and _stem(first) != _stem(second):
             continue
-        lines = _count_lines(first, reading)
-        if lines == _MOST_COUNTED_LINES and _stem(first) != _stem(second):
+        num_lines = _count_lines(first, reading)
+        if num_lines == _MOST_COUNTED_LINES and _stem(first) != _stem(second):
             continue
-        if lines > 1 and lines == _count_lines(second, reading):
+        if num_lines > 1 and num_lines == _count_lines(second, reading):
             notes.warning(
                 f"{first} and {second} are read as two documents. If each line of one goes with "
                 f"that line of the other, give --data '{PREFIX}{first},{second}'."

@@ -23,13 +23,17 @@ def _is_needed(column: str, names: Sequence[str] | None) -> bool:
 
 
 def needed_columns(columns: Sequence[str], names: Sequence[str] | None) -> list[str]:
-    """Others may be pictures or vectors. If none has the names, all help to tell the user so."""
+    """The columns that hold `names`. Others, which may be pictures or vectors, go unread.
+
+    If none does, it gives all columns, so that the error can list what there is.
+    """
     return [column for column in columns if _is_needed(column, names)] or list(columns)
 
 
 def batch_records(name: str, columns: Sequence[str], batches: Iterable[Any]) -> Iterator[Record]:
-    """The rows of Arrow's batches or tables. The `columns` that those lack are None."""
-    unread, numbers = dict.fromkeys(columns), itertools.count(1)
+    """A record for each row of Arrow's batches or tables. The `columns` that they lack are None."""
+    unread = dict.fromkeys(columns)
+    numbers = itertools.count(1)
     for batch in batches:
         for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
             try:
@@ -40,24 +44,29 @@ def batch_records(name: str, columns: Sequence[str], batches: Iterable[Any]) -> 
                 yield Record(f"{name}, row {next(numbers)}", unread | values, nulls_are_empty=True)
 
 
-def _parquet(file: Any, names: Sequence[str] | None) -> tuple[list[str], Iterable[Any]]:
+def _open_parquet(file: Any, names: Sequence[str] | None) -> tuple[list[str], Iterable[Any]]:
+    """The names of all a Parquet file's columns, and batches of the ones that hold `names`."""
     import pyarrow.parquet
 
-    table = pyarrow.parquet.ParquetFile(
+    parquet_file = pyarrow.parquet.ParquetFile(
         file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
     )
-    columns = table.schema_arrow.names
+    columns = parquet_file.schema_arrow.names
     needed = needed_columns(columns, names)
     batches = (
         batch
-        for group in range(table.num_row_groups)
-        for batch in table.iter_batches(_ROWS_AT_ONCE, [group], needed, use_threads=False)
+        for group in range(parquet_file.num_row_groups)
+        for batch in parquet_file.iter_batches(_ROWS_AT_ONCE, [group], needed, use_threads=False)
     )
     return columns, batches
 
 
-def _arrow(file: Any, names: Sequence[str] | None) -> tuple[list[str], Iterable[Any]]:
-    """Feather is Arrow's format for files, and `datasets` saves its format for streams."""
+def _open_arrow(file: Any, names: Sequence[str] | None) -> tuple[list[str], Iterable[Any]]:
+    """The names of all an Arrow file's columns, and batches of the ones that hold `names`.
+
+    It reads both Arrow's format for files, or Feather, and that for streams, which `datasets`
+    saves.
+    """
     import pyarrow.ipc
 
     is_stream = file.read(len(_ARROW_FILE_MAGIC)) != _ARROW_FILE_MAGIC
@@ -78,7 +87,8 @@ def columnar_records(path: str, names: Sequence[str] | None) -> Iterator[Record]
     is_parquet = text_files.suffix(path) == ".parquet"
     with text_files.reading_bytes(path) as file:
         try:
-            columns, batches = (_parquet if is_parquet else _arrow)(file, names)
+            open_file = _open_parquet if is_parquet else _open_arrow
+            columns, batches = open_file(file, names)
             yield from batch_records(path, columns, batches)
         except pyarrow.ArrowException as error:
             kind = "Parquet" if is_parquet else "Arrow"

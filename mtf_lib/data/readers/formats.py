@@ -20,20 +20,22 @@ _WORKBOOKS = {".xlsx", ".xlsm"}
 
 
 def holds_records(path: str) -> bool:
-    """Whether it is a table or JSON. Any other file is running text."""
+    """Whether a file's name marks it as a table or as JSON. Any other file is running text."""
     return text_files.suffix(path) in {".csv", ".tsv", *_JSON, *_COLUMNAR, *_WORKBOOKS}
 
 
 def empty_file(path: str) -> UserError:
+    """The error for a data file with no text."""
     return UserError(f"The data file {path} is empty: it holds no text.")
 
 
 def running_text(path: str, reading: Reading) -> Document:
-    blank = True
+    """A text file as one document, in blocks. Raises at the end if all were blank."""
+    is_blank = True
     for block in text_files.read_blocks(path, form=reading.text_format):
-        blank = blank and block.isspace()
+        is_blank = is_blank and block.isspace()
         yield block
-    if blank:
+    if is_blank:
         raise empty_file(path)
 
 
@@ -49,7 +51,8 @@ def records_in(
 
     With `names`, other fields may be left as None, where that saves reading them.
     """
-    suffix, form = text_files.suffix(path), columns.reading.text_format
+    suffix = text_files.suffix(path)
+    text_format = columns.reading.text_format
     if suffix == ".csv":
         return table_records(path, csv_rows(path, columns, notes), columns, notes)
     if suffix == ".tsv":
@@ -59,12 +62,15 @@ def records_in(
     if suffix in _COLUMNAR:
         return columnar_records(path, names)
     if suffix in _JSON:
-        return json_records(path, form)
-    lines = text_files.read_lines(path, form)
-    return (Record(f"{path}, line {n}", {"text": line}) for n, line in lines if line.strip())
+        return json_records(path, text_format)
+    lines = text_files.read_lines(path, text_format)
+    return (
+        Record(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip()
+    )
 
 
 def _prompts_of_records(path: str, reading: Reading, notes: Notes) -> Iterator[str]:
+    """The prompt in each record of a file. After the last, it notes which fields were read."""
     counts = FieldCounts(path, "prompt", bool(reading.fields))
     names = [*reading.fields, *KNOWN_NAMES]
     for record in records_in(path, Columns(reading, prompts=True), notes, names):
@@ -78,20 +84,21 @@ def _prompts_of_records(path: str, reading: Reading, notes: Notes) -> Iterator[s
 def prompts_in(
     path: str, reading: Reading = Reading(), notes: Notes | None = None
 ) -> Iterator[str]:
-    """Each line, or the input of each record. Blank ones are left out."""
+    """The prompts in a file: each line, or the input of each record. Blank ones are left out."""
     notes = notes or Notes()
     if holds_records(path):
         texts = _prompts_of_records(path, reading, notes)
     else:
         texts = (line for _, line in text_files.read_lines(path, reading.text_format))
-    blank = count = 0
+    count = 0
+    num_blank = 0
     for text in texts:
         count += 1
         if text.strip():
             yield text
         else:
-            blank += 1
-    if blank == count:
+            num_blank += 1
+    if num_blank == count:
         raise UserError(f"{path} is empty: it holds no prompt.")
-    if blank:
-        notes.warning(f"Left out {blank} blank line(s) of {path}.")
+    if num_blank:
+        notes.warning(f"Left out {num_blank} blank line(s) of {path}.")

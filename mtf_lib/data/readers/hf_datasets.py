@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtf_lib.compat.datasets import import_datasets
 from mtf_lib.data.readers.columnar import batch_records, needed_columns
@@ -16,25 +16,34 @@ from mtf_lib.system.progress import log
 PREFIX = "hf:"
 _ROWS_AT_ONCE = 1024
 # What `save_to_disk` writes for one split, and for several.
-_SAVED = ("state.json", "dataset_dict.json")
+_SAVED_FILES = ("state.json", "dataset_dict.json")
 
 
-def _parts(pattern: str) -> tuple[str, str, str, str]:
-    """The name, the configuration, the split and the fields."""
+class _Pattern(NamedTuple):
+    """The parts of `hf:NAME:CONFIG@SPLIT#FIELDS`. One that is left out is empty."""
+
+    name: str
+    config: str
+    split: str
+    fields: str
+
+
+def _parse_pattern(pattern: str) -> _Pattern:
     rest, _, fields = pattern.removeprefix(PREFIX).partition("#")
     rest, _, split = rest.partition("@")
     name, _, config = rest.partition(":")
-    return name, config, split, fields
+    return _Pattern(name, config, split, fields)
 
 
 def local_folder(pattern: str) -> str | None:
-    """The whole path of the folder that it names, unless it names a data set on the hub."""
-    name = _parts(pattern)[0]
+    """The absolute path of the folder that `pattern` names, or None for a data set on the hub."""
+    name = _parse_pattern(pattern).name
     return files.absolute(name) if os.path.isdir(os.path.expanduser(name)) else None
 
 
 def absolute_dataset(pattern: str) -> str:
-    name = _parts(pattern)[0]
+    """`pattern` in a form that names the same data set from any folder."""
+    name = _parse_pattern(pattern).name
     return pattern.replace(PREFIX + name, PREFIX + (local_folder(pattern) or name), 1)
 
 
@@ -43,7 +52,7 @@ class HubDataset:
 
     def __init__(self, pattern: str, default_split: str) -> None:
         self._pattern = pattern
-        name, config, split, fields = _parts(absolute_dataset(pattern))
+        name, config, split, fields = _parse_pattern(absolute_dataset(pattern))
         self.fields = fields.split(",") if fields else []
         if len(self.fields) > 2:
             raise UserError(f"{pattern} names {len(self.fields)} fields, and a pair has 2.")
@@ -55,9 +64,13 @@ class HubDataset:
                 "pip install '.[datasets]'"
             ) from None
         self._split = split or default_split
-        self._dataset = self._loaded(name, config or None, is_default=not split)
+        self._dataset = self._load(name, config or None, is_default=not split)
 
-    def _chosen(self, splits: Any, is_default: bool) -> Any:
+    def _choose_split(self, splits: Any, is_default: bool) -> Any:
+        """Our split out of what `datasets` has loaded, which is one split or a dict of them.
+
+        Where the user has named no split, "test" stands in for a missing "validation".
+        """
         if not isinstance(splits, dict):
             return splits
         if is_default and self._split == "validation" and self._split not in splits:
@@ -69,30 +82,31 @@ class HubDataset:
             )
         return splits[self._split]
 
-    def _loaded(self, name: str, config: str | None, is_default: bool) -> Any:
+    def _load(self, name: str, config: str | None, is_default: bool) -> Any:
+        """Loads our split from a saved folder, a folder of data files, or the hub."""
         log.info("Loading %s", self._pattern)
         try:
-            if any(os.path.exists(f"{name}/{file}") for file in _SAVED):
-                return self._chosen(self._datasets.load_from_disk(name), is_default)
+            if any(os.path.exists(f"{name}/{file}") for file in _SAVED_FILES):
+                return self._choose_split(self._datasets.load_from_disk(name), is_default)
             if not is_default:  # It may be a slice, such as train[:1%].
                 return self._datasets.load_dataset(name, config, split=self._split)
-            return self._chosen(self._datasets.load_dataset(name, config), is_default)
+            return self._choose_split(self._datasets.load_dataset(name, config), is_default)
         except UserError:
             raise
         except Exception as error:  # The library, its parsers and the network have their own.
             is_outage = isinstance(error, OSError) and not files.is_not_found(error)
             cause = " ".join(str(error.__cause__ or error).split())
-            raise (JobError if is_outage else UserError)(
-                f"Cannot load {self._pattern}: {cause}"
-            ) from error
+            error_class = JobError if is_outage else UserError
+            raise error_class(f"Cannot load {self._pattern}: {cause}") from error
 
     @property
     def identity(self) -> str:
+        """A text that changes whenever the split's rows may have."""
         cached = (file_identity(entry["filename"]) for entry in self._dataset.cache_files)
         return "\n".join([self._pattern, self._split, str(len(self._dataset)), *cached])
 
     def records(self, names: Sequence[str] | None) -> Iterator[Record]:
-        """With the values of the columns that hold `names`. A class is given by its name."""
+        """A record for each row, with the columns that hold `names`. A class is given by name."""
         columns = self._dataset.column_names
         needed = self._dataset.select_columns(needed_columns(columns, names))
         classes = {
@@ -102,10 +116,9 @@ class HubDataset:
         }
         batches = needed.with_format("arrow").iter(_ROWS_AT_ONCE)
         for record in batch_records(self._pattern, columns, batches):
-            labels = {
-                # A test split marks its hidden labels with -1.
-                column: None if number is None or number < 0 else class_names[number]
-                for column, class_names in classes.items()
-                for number in [record.values[column]]
-            }
+            labels = {}
+            for column, class_names in classes.items():
+                number = record.values[column]
+                is_hidden = number is None or number < 0  # A test split marks its labels with -1.
+                labels[column] = None if is_hidden else class_names[number]
             yield replace(record, values={**record.values, **labels})

@@ -14,20 +14,25 @@ _ONE_A_LINE = " Write one object on each line."
 
 
 def _is_too_deep(value: Any) -> bool:
+    """Whether lists and objects are nested more than `MAX_JSON_DEPTH` deep in a parsed value."""
     level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
-        nests = [x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)]
-        if not nests:
+        containers = [item for item in level if type(item) in (dict, list)]
+        if not containers:
             return False
-        level = [x for nest in nests for x in nest]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     return True
 
 
-def _json_value(path: str, line: int, text: str, advice: str = "") -> Any:
-    """`text` begins on that line of the file."""
+def _parse_json(path: str, line: int, text: str, advice: str = "") -> Any:
+    """Parses `text`, which begins at `line` of the file. `advice` ends a syntax error's message."""
     try:
         value = json.loads(text)
-        if text.count("[") + text.count("{") <= MAX_JSON_DEPTH or not _is_too_deep(value):
+        # Counting brackets is much cheaper than walking the value.
+        may_be_too_deep = text.count("[") + text.count("{") > MAX_JSON_DEPTH
+        if not (may_be_too_deep and _is_too_deep(value)):
             return value
     except json.JSONDecodeError as error:
         raise UserError(
@@ -49,21 +54,25 @@ def _json_record(where: str, values: Any, advice: str = "") -> Record:
     return Record(where, values)
 
 
-def _is_json_array(path: str, form: TextFormat) -> bool:
-    blocks = filter(None, map(str.lstrip, text_files.read_blocks(path, form=form)))
+def _is_json_array(path: str, text_format: TextFormat) -> bool:
+    """Whether the file is a `.json` that starts with a bracket."""
+    blocks = filter(None, map(str.lstrip, text_files.read_blocks(path, form=text_format)))
     return text_files.suffix(path) == ".json" and next(blocks, "").startswith("[")
 
 
-def json_records(path: str, form: TextFormat) -> Iterator[Record]:
-    if _is_json_array(path, form):
+def json_records(path: str, text_format: TextFormat) -> Iterator[Record]:
+    """A record for each item of a file that is one array, and otherwise for each line."""
+    if _is_json_array(path, text_format):
         text = text_files.read_text(
-            path, text_files.MAX_LINE_CHARACTERS, _ONE_A_LINE, form.encoding
+            path, text_files.MAX_LINE_CHARACTERS, _ONE_A_LINE, text_format.encoding
         )
-        for number, values in enumerate(_json_value(path, 1, text), 1):
+        for number, values in enumerate(_parse_json(path, 1, text), 1):
             yield _json_record(f"{path}, item {number}", values)
         return
-    for number, line in text_files.read_lines(path, form):
+    for number, line in text_files.read_lines(path, text_format):
         if line.strip():
-            advice = _ONE_A_LINE + " Or, for one array, name the file .json." * (line[0] == "[")
-            values = _json_value(path, number, line, advice)
+            advice = _ONE_A_LINE
+            if line.startswith("["):
+                advice += " Or, for one array, name the file .json."
+            values = _parse_json(path, number, line, advice)
             yield _json_record(f"{path}, line {number}", values, advice)

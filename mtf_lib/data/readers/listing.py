@@ -24,29 +24,34 @@ def absolute_glob(pattern: str) -> str:
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern)))
 
 
-class _Walk:
-    """Lists the files under a path, by name, and keeps count of the clutter."""
+class _FolderWalker:
+    """Lists the files under a path in order of name, and collects the clutter that it skips."""
 
     def __init__(self) -> None:
         self.clutter: set[str] = set()
 
     def keeps(self, path: str) -> bool:
-        if is_clutter := _CLUTTER.fullmatch(os.path.basename(path.rstrip("/"))):
+        """Whether a path is worth reading. If not, it is added to `clutter`."""
+        if _CLUTTER.fullmatch(os.path.basename(path.rstrip("/"))):
             self.clutter.add(path)
-        return not is_clutter
+            return False
+        return True
 
     def files_under(self, path: str, seen: dict[str, str], depth: int = 0) -> Iterator[str]:
-        """`seen` has the path by which each folder was reached."""
+        """`path` itself if it is a file, and otherwise the files below it at any depth.
+
+        `seen` maps the real path of each folder so far to the path by which it was reached.
+        """
         if not files.is_folder(path):
             yield path
             return
         if depth > MAX_FOLDER_DEPTH:
             raise UserError(f"{path} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders.")
-        real = path if files.is_remote(path) else os.path.realpath(path)
-        if seen.setdefault(real, path) != path:
+        real_path = path if files.is_remote(path) else os.path.realpath(path)
+        if seen.setdefault(real_path, path) != path:
             raise UserError(
-                f"{path} and {seen[real]} are the same folder, so its files would be read again. "
-                "Remove the link."
+                f"{path} and {seen[real_path]} are the same folder, so its files would be read "
+                "again. Remove the link."
             )
         try:
             names = files.list_folder(path)
@@ -57,42 +62,56 @@ class _Walk:
                 yield from self.files_under(f"{path}/{name}", seen, depth + 1)
 
 
-def _globbed(pattern: str) -> list[str]:
+def _expand_glob(pattern: str) -> list[str]:
+    """The paths that match a glob. Raises for a folder on the way that cannot be listed."""
     if files.is_remote(pattern):
         return files.retrying(f"list {pattern}", lambda: files.gfile.glob(pattern))
-    if start := re.match(r"(.*?/)\*\*(/|$)", pattern):
+    before_double_star = re.match(r"(.*?/)\*\*(/|$)", pattern)
+    if before_double_star:
         # Python's glob would follow a circle of links, or any depth, for as long as it could.
-        for folder in glob.glob(start[1]):
-            for _ in _Walk().files_under(os.path.normpath(folder), {}):
+        # Walking the folders first refuses both.
+        for folder in glob.glob(before_double_star[1]):
+            for _ in _FolderWalker().files_under(os.path.normpath(folder), {}):
                 pass
     # It would also pass over a folder that it fails to list, where this raises.
     parts = pattern.split("/")
-    for place in (place for place, part in enumerate(parts) if glob.has_magic(part)):
-        for folder in glob.glob("/".join(parts[:place]) + "/"):
+    for depth, part in enumerate(parts):
+        if not glob.has_magic(part):
+            continue
+        for folder in glob.glob("/".join(parts[:depth]) + "/"):
             with files.reading_input(folder):
                 os.listdir(folder)
     return list(map(files.absolute, glob.glob(pattern, recursive=True)))
 
 
 def paths_of(pattern: str, notes: Notes | None = None) -> list[str]:
-    """In order of name, without hidden files and clutter."""
-    pattern, walk = absolute_glob(pattern), _Walk()
-    matches = [pattern] if files.exists(pattern) else [*filter(walk.keeps, _globbed(pattern))]
-    paths = list(dict.fromkeys(x for match in sorted(matches) for x in walk.files_under(match, {})))
+    """The files that a path, folder or glob names, by name, without hidden files and clutter."""
+    pattern = absolute_glob(pattern)
+    walker = _FolderWalker()
+    if files.exists(pattern):
+        matches = [pattern]
+    else:
+        matches = [path for path in _expand_glob(pattern) if walker.keeps(path)]
+    paths: list[str] = []
+    for match in sorted(matches):
+        paths += walker.files_under(match, seen={})
+    paths = list(dict.fromkeys(paths))
     if not paths:
         problem = "holds no file" if matches else "does not exist, and matches no file"
         raise UserError(f"The data {pattern} {problem}.")
-    if walk.clutter and notes:
+    if walker.clutter and notes:
         notes.info(
-            f"Left out {len(walk.clutter)} system file(s) of {pattern}, such as {min(walk.clutter)}"
+            f"Left out {len(walker.clutter)} system file(s) of {pattern}, "
+            f"such as {min(walker.clutter)}"
         )
     return paths
 
 
 def file_identity(path: str) -> str:
-    """Cheap to get, and changes whenever the file may have."""
+    """A text that is cheap to get, and changes whenever the file may have."""
     if files.is_remote(path):
-        if (remote := files.stat(path)) is None:
+        remote = files.stat(path)
+        if remote is None:
             raise UserError(f"The data {path} does not exist.")
         return f"{path} {remote.length} {remote.mtime_nsec}"
     if not os.path.isfile(path):

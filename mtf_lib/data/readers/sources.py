@@ -22,8 +22,10 @@ class Source:
     """Examples that can be read again and again.
 
     Attributes:
-        identity: Cheap to get, and changes whenever the examples may have.
-        notes: What reading them has shown. It is stored with their tokens.
+        name: What messages call the data.
+        identity: A text that is cheap to get, and changes whenever the examples may have.
+        examples: Starts a new pass over them.
+        notes: The messages that reading them has given, which are stored with their tokens.
     """
 
     name: str
@@ -33,18 +35,23 @@ class Source:
 
     def documents(self) -> Iterator[Document]:
         """All its text. A pair counts as two documents."""
-        for x in self.examples():
-            yield from ([x.inputs], [x.targets]) if isinstance(x, Pair) else [x]
+        for example in self.examples():
+            if isinstance(example, Pair):
+                yield [example.inputs]
+                yield [example.targets]
+            else:
+                yield example
 
     def alike_examples(self) -> Iterator[RawExample]:
-        """All pairs, or all documents."""
-        pair, documents = None, False
+        """The examples, checked to be either all pairs or all documents."""
+        pair = None
+        has_documents = False
         for example in self.examples():
             if isinstance(example, Pair):
                 pair = example
             else:
-                documents = True
-            if pair and documents:
+                has_documents = True
+            if pair and has_documents:
                 raise UserError(
                     f"The data {self.name} has both documents and pairs ({pair.where}). To train "
                     "on both, make them two of Data.tasks."
@@ -88,7 +95,7 @@ def example_bytes(example: RawExample) -> bytes:
 
 
 @dataclass(frozen=True)
-class _Opener:
+class _SourceOpener:
     """Makes a source of each pattern. `split` is the default one of a data set."""
 
     split: str
@@ -96,63 +103,72 @@ class _Opener:
     preprocessor: Preprocessor | None
     notes: Notes
 
-    def _preprocessed(self, name: str, records: Callable[[], Iterable[Record]]) -> Source:
-        """Nothing tells whether code has changed, so the identity is a digest of what it gives."""
+    def _open_preprocessed(self, name: str, records: Callable[[], Iterable[Record]]) -> Source:
+        """A source of what the user's preprocessor makes of `records`.
+
+        Nothing tells whether code has changed, so the identity is a digest of all that it gives.
+        """
         preprocessor = self.preprocessor
         assert preprocessor
 
-        def by_record() -> Iterator[list[RawExample]]:
+        def examples_by_record() -> Iterator[list[RawExample]]:
             for record in itertools.islice(records(), self.reading.limit):
                 yield list(record.preprocessed(preprocessor))
 
-        digest, left_out = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        left_out = 0
         for examples in progress_bar(
-            "Preprocessing", iterable=by_record(), unit=" records", leave=False
+            "Preprocessing", iterable=examples_by_record(), unit=" records", leave=False
         ):
-            left_out += not examples
+            if not examples:
+                left_out += 1
             for example in examples:
                 digest.update(example_bytes(example))
         if left_out:
             log.warning("The preprocessor left out %d record(s) of %s.", left_out, name)
-        return Source(name, digest.hexdigest(), lambda: itertools.chain.from_iterable(by_record()))
+        return Source(
+            name, digest.hexdigest(), lambda: itertools.chain.from_iterable(examples_by_record())
+        )
 
-    def _of_records(
+    def _open_records(
         self,
         name: str,
         identity: str,
         records: Callable[[], Iterable[Record]],
         fields: Sequence[str],
     ) -> Source:
+        """A source that reads `fields` of each record, or hands the record to the preprocessor."""
         if self.preprocessor:
-            return self._preprocessed(name, records)
+            return self._open_preprocessed(name, records)
         reading = replace(self.reading, fields=fields)
 
         def examples() -> Iterator[RawExample]:
-            first = itertools.islice(records(), reading.limit)
-            return counted_examples(name, first, reading, self.notes)
+            limited = itertools.islice(records(), reading.limit)
+            return counted_examples(name, limited, reading, self.notes)
 
         return Source(name, identity, examples)
 
-    def _of_tfds(self, pattern: str) -> Source:
+    def _open_tfds(self, pattern: str) -> Source:
         dataset = tfds.Dataset(pattern, self.split)
         if self.preprocessor:
-            return self._preprocessed(pattern, dataset.records)
+            return self._open_preprocessed(pattern, dataset.records)
         chosen = dataset.choose_features(self.reading.fields)
         identity = f"{dataset.identity} {chosen}"
-        return self._of_records(pattern, identity, lambda: dataset.records(chosen), chosen)
+        return self._open_records(pattern, identity, lambda: dataset.records(chosen), chosen)
 
-    def _of_hub_dataset(self, pattern: str) -> Source:
+    def _open_hub_dataset(self, pattern: str) -> Source:
         dataset = hf_datasets.HubDataset(pattern, self.split)
         reading = replace(self.reading, fields=dataset.fields or self.reading.fields)
         names = None if self.preprocessor else formats.wanted_names(reading)
         identity = "\n".join([dataset.identity, *reading.fields])
-        return self._of_records(pattern, identity, lambda: dataset.records(names), reading.fields)
+        return self._open_records(pattern, identity, lambda: dataset.records(names), reading.fields)
 
-    def _of_generated(self, pattern: str) -> Source:
-        records, fields = generated.generated_records(pattern, self.split), self.reading.fields
-        return self._of_records(pattern, f"{pattern} {self.split} {fields}", records, fields)
+    def _open_generated(self, pattern: str) -> Source:
+        records = generated.generated_records(pattern, self.split)
+        fields = self.reading.fields
+        return self._open_records(pattern, f"{pattern} {self.split} {fields}", records, fields)
 
-    def _of_aligned(self, pattern: str) -> Source:
+    def _open_aligned(self, pattern: str) -> Source:
         pairs = aligned.aligned_paths(pattern, self.notes)
         identities = (file_identity(path) for pair in pairs for path in pair)
 
@@ -161,30 +177,35 @@ class _Opener:
                 yield from aligned.aligned_records(source, target, self.reading, self.notes)
 
         identity = "\n".join([aligned.PREFIX, *identities, *self.reading.identity])
-        return self._of_records(pattern, identity, records, ())
+        return self._open_records(pattern, identity, records, ())
 
     def _examples_in_files(self, pattern: str, paths: Sequence[str]) -> Iterator[RawExample]:
-        """One for each record of a table or of JSON. Any other file is one document."""
+        """An example for each record of a table or of JSON. Any other file is one document."""
         reading = self.reading
         counts = FieldCounts(pattern, "document", bool(reading.fields))
 
-        def of_records(path: str) -> Iterator[RawExample]:
-            blank, names = True, formats.wanted_names(reading)
+        def examples_of_records(path: str) -> Iterator[RawExample]:
+            is_blank = True
+            names = formats.wanted_names(reading)
             for record in formats.records_in(path, Columns(reading), self.notes, names):
                 example = counts.example(record, reading)
-                blank = blank and not isinstance(example, Pair) and not "".join(example).strip()
+                if is_blank and (isinstance(example, Pair) or "".join(example).strip()):
+                    is_blank = False
                 yield example
-            if blank:
+            if is_blank:
                 raise formats.empty_file(path)
 
-        by_file = (
-            of_records(x) if formats.holds_records(x) else [formats.running_text(x, reading)]
-            for x in paths
-        )
-        yield from itertools.islice(itertools.chain.from_iterable(by_file), reading.limit)
+        def all_examples() -> Iterator[RawExample]:
+            for path in paths:
+                if formats.holds_records(path):
+                    yield from examples_of_records(path)
+                else:
+                    yield formats.running_text(path, reading)
+
+        yield from itertools.islice(all_examples(), reading.limit)
         counts.report(self.notes)
 
-    def _of_files(self, pattern: str) -> Source:
+    def _open_files(self, pattern: str) -> Source:
         paths = paths_of(pattern, self.notes)
         identity = "\n".join([*map(file_identity, paths), *self.reading.identity])
         if not self.preprocessor:
@@ -194,20 +215,21 @@ class _Opener:
             for path in paths:
                 yield from formats.records_in(path, Columns(self.reading), self.notes)
 
-        return self._preprocessed(pattern, records)
+        return self._open_preprocessed(pattern, records)
 
     def __call__(self, pattern: str) -> Source:
         openers = {
-            tfds.PREFIX: self._of_tfds,
-            hf_datasets.PREFIX: self._of_hub_dataset,
-            generated.PREFIX: self._of_generated,
-            aligned.PREFIX: self._of_aligned,
+            tfds.PREFIX: self._open_tfds,
+            hf_datasets.PREFIX: self._open_hub_dataset,
+            generated.PREFIX: self._open_generated,
+            aligned.PREFIX: self._open_aligned,
         }
         prefix, colon, _ = pattern.partition(":")
-        return openers.get(prefix + colon, self._of_files)(pattern)
+        return openers.get(prefix + colon, self._open_files)(pattern)
 
 
 def joined(parts: Sequence[Source]) -> Source:
+    """One source with the examples of all `parts`, in order."""
     others = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Source(
         parts[0].name + others,
@@ -227,14 +249,19 @@ def open_source(
         if preprocessor:
             raise UserError("A preprocessor needs data to read. Name some with --data.")
         return built_in_source()
-    opener = _Opener(split, reading, preprocessor, Notes())
+    opener = _SourceOpener(split, reading, preprocessor, Notes())
     source = joined(list(map(opener, patterns)))
     if preprocessor:  # Its data is read at each start, so there are no notes to store.
         return source
 
     def examples() -> Iterator[RawExample]:
         yield from source.examples()
-        paths = [path for x in patterns if not x.startswith(PREFIXES) for path in paths_of(x)]
+        paths = [
+            path
+            for pattern in patterns
+            if not pattern.startswith(PREFIXES)
+            for path in paths_of(pattern)
+        ]
         aligned.note_if_aligned(paths, reading, opener.notes)
 
     return replace(source, examples=examples, notes=opener.notes)

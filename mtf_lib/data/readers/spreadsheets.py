@@ -14,7 +14,8 @@ from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError, suggest
 
 # A workbook is held in memory.
-MAX_UNPACKED_BYTES, MAX_CELLS = 2**30, 2**26
+MAX_UNPACKED_BYTES = 2**30
+MAX_CELLS = 2**26
 # Excel keeps this many digits of a number.
 _DIGITS = 15
 _TOO_LARGE = "Save it as CSV, which has no such limit."
@@ -23,7 +24,7 @@ _BARE_FORMULA = re.compile(rb'<c (?![^>]*t="str")[^>]*><f>[^<]*</f>(<v ?/>|<v></
 
 
 def _as_text(value: Any) -> str:
-    """A cell's value. Its format, such as that of a currency, is not applied. An error is empty."""
+    """A cell's value as text, without its format, such as a currency's. An error is empty."""
     from openpyxl.cell.cell import ERROR_CODES
     from openpyxl.utils.escape import unescape
 
@@ -41,7 +42,8 @@ def _as_text(value: Any) -> str:
 def _filled_rows(path: str, sheet: Any) -> dict[int, list[str]]:
     """A sheet's rows by their numbers, without empty ones, each up to its last filled cell."""
     sheet.reset_dimensions()  # Some programs write wrong ones.
-    rows, cells_read = {}, 0
+    rows = {}
+    cells_read = 0
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
         cells_read += len(values) + 1
         if cells_read > MAX_CELLS:
@@ -54,8 +56,11 @@ def _filled_rows(path: str, sheet: Any) -> dict[int, list[str]]:
     return rows
 
 
-def _sheets(path: str, wanted: str | None, notes: Notes) -> dict[str, dict[int, list[str]]]:
-    """The rows of the sheet that is `wanted`, or else of each that is visible and not empty."""
+def _read_sheets(path: str, wanted: str | None, notes: Notes) -> dict[str, dict[int, list[str]]]:
+    """The filled rows of each sheet, by its title. Empty sheets are left out.
+
+    It reads the sheet that is `wanted`, or else each visible one.
+    """
     import openpyxl
 
     with text_files.reading_bytes(path) as file:
@@ -85,7 +90,8 @@ def _sheets(path: str, wanted: str | None, notes: Notes) -> dict[str, dict[int, 
                 raise UserError(
                     f"{path} has no sheet '{wanted}'.{suggest(wanted, names)} It has {names}."
                 )
-            return {x.title: rows for x in chosen if (rows := _filled_rows(path, x))}
+            sheets = {sheet.title: _filled_rows(path, sheet) for sheet in chosen}
+            return {title: rows for title, rows in sheets.items() if rows}
     except (UserError, MemoryError):
         raise
     except Exception as error:  # A faulty workbook raises anything, from zip, XML or openpyxl.
@@ -94,17 +100,25 @@ def _sheets(path: str, wanted: str | None, notes: Notes) -> dict[str, dict[int, 
         ) from error
 
 
+def _first_filled_column(cells: list[str]) -> int:
+    return next(index for index, cell in enumerate(cells) if cell)
+
+
 def workbook_rows(path: str, columns: Columns, notes: Notes) -> Iterator[Row]:
-    """Those of the first sheet that has a header that we know, or else of the first sheet."""
-    sheets = _sheets(path, columns.reading.sheet, notes)
+    """The rows of the first sheet with a header that we know, or else of the first sheet.
+
+    All are equally wide, and the empty columns on the left are dropped.
+    """
+    sheets = _read_sheets(path, columns.reading.sheet, notes)
     if not sheets:
         return
 
     def has_header(name: str) -> bool:
-        return columns.header_place(list(sheets[name].values())[:HEADER_ROWS]) is not None
+        return columns.header_index(list(sheets[name].values())[:HEADER_ROWS]) is not None
 
     name = max(sheets, key=has_header)
-    if others := [other for other in sheets if other != name]:
+    others = [other for other in sheets if other != name]
+    if others:
         notes.warning(
             f"Read the sheet '{name}' of {path}, and left {others}. To choose one, give --sheet."
         )
@@ -112,7 +126,7 @@ def workbook_rows(path: str, columns: Columns, notes: Notes) -> Iterator[Row]:
     width = max(map(len, rows.values()))
     if width * max(rows) > MAX_CELLS:
         raise UserError(f"{path} has more than the limit of {MAX_CELLS:,} cells. {_TOO_LARGE}")
-    margin = min(next(n for n, cell in enumerate(cells) if cell) for cells in rows.values())
+    margin = min(map(_first_filled_column, rows.values()))
     for number in range(min(rows), max(rows) + 1):
         cells = rows.get(number, [])
         yield number, (cells + [""] * (width - len(cells)))[margin:]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mtf_lib.data.fields import (
     Fields,
-    is_telling,
+    is_example_field,
     matching,
     named_among,
     pair_fields,
@@ -17,27 +17,34 @@ from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import Record
 from mtf_lib.system.errors import UserError
 
-HEADER_ROWS, SAMPLE_CHARACTERS = 20, 2**18
-_MOST_NAMES = 2**16
+# The header is looked for among this many rows, or this much text, at the top.
+HEADER_ROWS = 20
+SAMPLE_CHARACTERS = 2**18
+_MAX_COLUMNS = 2**16
 # What people and pandas call a column that numbers the rows.
 _INDEX_NAME = re.compile(r"(\w+[_ ])?(id|idx|index)|#|unnamed: 0", re.IGNORECASE)
 _ORIGIN_NAME = re.compile(r"url|source|path|file(name)?|meta(data)?|date|timestamp", re.IGNORECASE)
 
-# The number of its first line, and its cells.
+# The number of a row's first line in the file, and its cells.
 Row = tuple[int, list[str]]
 
 
 def is_filled(cells: Sequence[str]) -> bool:
+    """Whether a row holds anything but white space."""
     return bool("".join(cells).strip())
 
 
-def _is_about_a_row(name: str) -> bool:
+def _is_metadata(name: str) -> bool:
+    """Whether a column of this name numbers the rows, or says where they came from."""
     return bool(_INDEX_NAME.fullmatch(name) or _ORIGIN_NAME.fullmatch(name))
 
 
-def _width(cells: Sequence[str]) -> int:
-    """Without the empty columns that a spreadsheet leaves on the right."""
-    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
+def _filled_width(cells: Sequence[str]) -> int:
+    """The number of cells, without the empty ones that a spreadsheet leaves on the right."""
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,9 @@ class Columns:
         """Whether the user has named them, so that the table must have a header."""
         return bool(self.reading.fields) and not self.prompts
 
-    def _in_header(self, names: Sequence[str]) -> Fields | None:
-        if len(names) > _MOST_NAMES:  # Comparing millions of cells with every name would be slow.
+    def _known_fields(self, names: Sequence[str]) -> Fields | None:
+        """The wanted columns among `names`: those that the user named, or those of known names."""
+        if len(names) > _MAX_COLUMNS:  # Comparing millions of cells with every name would be slow.
             return None
         if self.prompts:
             return prompt_fields(names, self.reading.fields, self.reading.rules)
@@ -61,31 +69,36 @@ class Columns:
             return named_among(names, self.reading.fields)
         return pair_fields(names, self.reading.rules)
 
-    def _around_text(self, names: Sequence[str]) -> Fields | None:
-        """Documents, if a column is `text`. One after it, and no other, is likely its target."""
-        if self.prompts or self.are_named or self.reading.rules == 1 or len(names) > _MOST_NAMES:
+    def _fields_with_text(self, names: Sequence[str]) -> Fields | None:
+        """The columns to read if one is called `text`, which makes the rows documents.
+
+        If it is the first of two, and the second is no metadata, they are taken for pairs.
+        """
+        if self.prompts or self.are_named or self.reading.rules == 1 or len(names) > _MAX_COLUMNS:
             return None
         text = matching(names, ["text"])
         if text is None:
             return None
         first, *others = filter(None, names)
-        has_target = first == text and len(others) == 1 and not _is_about_a_row(others[0])
+        has_target = first == text and len(others) == 1 and not _is_metadata(others[0])
         return Fields(text, others[0] if has_target else None)
 
-    def among(self, names: Sequence[str]) -> Fields | None:
-        """The wanted ones, among the names of a header."""
-        return self._in_header(names) or self._around_text(names)
+    def choose_fields(self, names: Sequence[str]) -> Fields | None:
+        """The columns to read, given the names in a header. None if it has no such names."""
+        return self._known_fields(names) or self._fields_with_text(names)
 
-    def header_place(self, rows: Sequence[Sequence[str]]) -> int | None:
-        """Which of a table's first rows is its header, if any is."""
+    def header_index(self, rows: Sequence[Sequence[str]]) -> int | None:
+        """The index of the header among a table's first rows, or None if there is none."""
         rows = [[cell.strip() for cell in cells] for cells in rows[:HEADER_ROWS]]
-        for place, cells in enumerate(rows):
-            if self._in_header(cells):
-                return place
-        for place, cells in enumerate(rows):
+        for index, cells in enumerate(rows):
+            if self._known_fields(cells):
+                return index
+        for index, cells in enumerate(rows):
             # Below a row as wide as itself, the word 'text' is data.
-            if self._around_text(cells) and all(_width(x) < _width(cells) for x in rows[:place]):
-                return place
+            if self._fields_with_text(cells) and all(
+                _filled_width(above) < _filled_width(cells) for above in rows[:index]
+            ):
+                return index
         return None
 
 
@@ -94,25 +107,30 @@ class Table:
     """The rows of data, and what their columns are called.
 
     Attributes:
-        fields: None if the user has named them.
-        titles: How many rows stand above the header.
-        first_data: The first row, if there is no header.
+        fields: The columns to read. None if the user has named them.
+        num_title_rows: How many rows stand above the header.
+        headerless_first_row: The cells of the first row, if there is no header.
     """
 
     names: list[str]
     fields: Fields | None
     rows: Iterator[Row]
-    titles: int = 0
-    first_data: list[str] | None = None
+    num_title_rows: int = 0
+    headerless_first_row: list[str] | None = None
 
 
-def _fitted(path: str, rows: Iterable[Row], first: Row, width: int) -> Iterator[Row]:
-    """Each with `width` columns, or else as many as the `first` has."""
+def _check_widths(path: str, rows: Iterable[Row], first: Row, width: int) -> Iterator[Row]:
+    """Passes `rows` on, and refuses one whose columns do not line up with the `first` row's.
+
+    A row needs as many cells as the first, or else `width` cells and only empty ones after them.
+    """
+    first_number, first_cells = first
     for number, row in rows:
-        if len(row) != len(first[1]) and not _width(row) <= width <= len(row):
+        if len(row) != len(first_cells) and not _filled_width(row) <= width <= len(row):
             raise UserError(
-                f"{path}, line {number}: {len(row)} column(s), where line {first[0]} has "
-                f"{len(first[1])}. A field that holds the separator or a line break needs quotes."
+                f"{path}, line {number}: {len(row)} column(s), where line {first_number} has "
+                f"{len(first_cells)}. A field that holds the separator or a line break needs "
+                "quotes."
             )
         yield number, row
 
@@ -121,9 +139,10 @@ def _check_not_numbered(path: str, top: Sequence[Row]) -> None:
     """Refuses an unknown header over two columns, of which one only numbers the rows."""
     (number, header), *below = top
     for index, other in (0, 1), (1, 0):
-        name, text = header[index].strip(), header[other].strip()
+        name = header[index].strip()
+        text = header[other].strip()
         numbers = [cells[index].strip() for _, cells in below if len(cells) > index]
-        is_numbered = bool(numbers) and all(any(map(str.isdecimal, x)) for x in numbers)
+        is_numbered = bool(numbers) and all(any(map(str.isdecimal, cell)) for cell in numbers)
         if is_numbered and (not name or _INDEX_NAME.fullmatch(name)):
             raise UserError(
                 f"{path}, line {number}: this looks like a header, whose column '{name}' numbers "
@@ -132,17 +151,24 @@ def _check_not_numbered(path: str, top: Sequence[Row]) -> None:
             )
 
 
-def _without_header(path: str, top: Sequence[Row], rest: Iterable[Row], columns: Columns) -> Table:
+def _table_without_header(
+    path: str, top: Sequence[Row], rest: Iterable[Row], columns: Columns
+) -> Table:
+    """A table of two unnamed columns, or for prompts one. `top` are its first rows."""
     number, row = top[0]
-    width, least = _width(row), 1 if columns.prompts else 2
-    if width > 2 or len(row) < least:
-        advice = "name the columns to read with --fields"
+    width = _filled_width(row)
+    min_width = 1 if columns.prompts else 2
+    if width > 2 or len(row) < min_width:
+        if columns.prompts:
+            advice = "call the column of prompts input"
+        else:
+            advice = "name the columns to read with --fields"
         raise UserError(
             f"{path}, line {number}: a table of pairs has 2 columns, and this has {width}. They "
             "are parted by tabs, or in a .csv by commas or semicolons. If it begins with a header, "
-            f"{'call the column of prompts input' if columns.prompts else advice}."
+            f"{advice}."
         )
-    if width < least:
+    if width < min_width:
         raise UserError(
             f"{path}, line {number}: '{row[0][:40]}' has no target, so it looks like a title. "
             "Delete it, or if it is a pair, put the header 'input' and 'target' above it."
@@ -150,49 +176,55 @@ def _without_header(path: str, top: Sequence[Row], rest: Iterable[Row], columns:
     if width == 2 and columns.reading.rules > 1:
         _check_not_numbered(path, top)
     names = ["column 1", "column 2"][:width]
-    rows = _fitted(path, itertools.chain(top, rest), (number, row[:width]), width)
-    return Table(names, Fields(*names[:least]), rows, first_data=row[:width])
+    rows = _check_widths(path, itertools.chain(top, rest), (number, row[:width]), width)
+    return Table(names, Fields(*names[:min_width]), rows, headerless_first_row=row[:width])
 
 
-def _with_header(
-    path: str, top: Sequence[Row], place: int, rest: Iterable[Row], columns: Columns
+def _table_with_header(
+    path: str, top: Sequence[Row], header_index: int, rest: Iterable[Row], columns: Columns
 ) -> Table:
-    number, header = top[place]
-    width = _width(header)
-    if place and not columns.are_named and _width(top[0][1]) == width <= 2:
+    """A table whose header is `top[header_index]`, where `top` are its first rows."""
+    number, header = top[header_index]
+    first_number, first_cells = top[0]
+    width = _filled_width(header)
+    if header_index > 0 and not columns.are_named and _filled_width(first_cells) == width <= 2:
         raise UserError(
-            f"{path}, line {number}: this looks like a header, but line {top[0][0]} looks like "
+            f"{path}, line {number}: this looks like a header, but line {first_number} looks like "
             "data. Delete the rows above it, or if it is data too, put a header at the top."
         )
     names = [name.strip() if columns.are_named else name.strip().lower() for name in header]
-    fields = columns.among(names)
+    fields = columns.choose_fields(names)
     for name in fields.names if fields else ():
         if names.count(name) > 1:
             raise UserError(f"{path}, line {number}: two columns are named '{name}'. Rename one.")
-    rows = _fitted(path, itertools.chain(top[place + 1 :], rest), top[place], width)
-    return Table(names, None if columns.are_named else fields, rows, titles=place)
+    rows = _check_widths(
+        path, itertools.chain(top[header_index + 1 :], rest), top[header_index], width
+    )
+    return Table(names, None if columns.are_named else fields, rows, num_title_rows=header_index)
 
 
 def as_table(path: str, every_row: Iterable[Row], columns: Columns) -> Table:
-    """The header is the row that has the wanted names. Titles may stand above it."""
-    rows = (row for row in every_row if is_filled(row[1]))
-    top, size = [], 0
-    for row in itertools.islice(rows, HEADER_ROWS):
-        top.append(row)
-        size += len(row[1]) + sum(map(len, row[1]))
+    """Finds the header, which has the wanted names and may follow titles. Drops empty rows."""
+    rows = ((number, cells) for number, cells in every_row if is_filled(cells))
+    top = []
+    size = 0
+    for number, cells in itertools.islice(rows, HEADER_ROWS):
+        top.append((number, cells))
+        size += len(cells) + sum(map(len, cells))
         if size > SAMPLE_CHARACTERS:
             break
     if not top:
         return Table([], None, rows)
-    place = columns.header_place([cells for _, cells in top])
-    if place is None and not columns.are_named:
-        return _without_header(path, top, rows, columns)
-    return _with_header(path, top, place or 0, rows, columns)
+    header_index = columns.header_index([cells for _, cells in top])
+    if header_index is None and not columns.are_named:
+        return _table_without_header(path, top, rows, columns)
+    return _table_with_header(path, top, header_index or 0, rows, columns)
 
 
 def _note_no_header(path: str, first_row: list[str], notes: Notes) -> None:
+    """Says that the first row is read as data, as a warning if it has a column's usual name."""
     shown = [cell.strip()[:30] for cell in first_row]
-    note = notes.warning if any(map(is_telling, shown)) else notes.info
+    note = notes.warning if any(map(is_example_field, shown)) else notes.info
     note(
         f"The first row of {path}, {tuple(shown)}, is read as data, not a header. If it is a "
         f"header, give --fields {','.join(shown)!r}."
@@ -200,11 +232,11 @@ def _note_no_header(path: str, first_row: list[str], notes: Notes) -> None:
 
 
 def _note_if_guessed(path: str, table: Table, columns: Columns, notes: Notes) -> None:
-    """`text` beside one column of an unknown name may be documents, or a part of pairs."""
+    """Warns of `text` beside one column of an unknown name, which may be documents or pairs."""
     names = list(filter(None, table.names))
     if columns.prompts or not table.fields or len(names) != 2 or "text" not in names:
         return
-    if not pair_fields(names, columns.reading.rules) and not any(map(_is_about_a_row, names)):
+    if not pair_fields(names, columns.reading.rules) and not any(map(_is_metadata, names)):
         notes.warning(
             f"{path} is read as {'pairs' if table.fields.target else 'documents'}. For pairs, give "
             f"--fields {','.join(names)!r}, and for documents --fields text."
@@ -215,23 +247,23 @@ def table_records(
     path: str, rows: Iterable[Row], columns: Columns, notes: Notes
 ) -> Iterator[Record]:
     """A record for each row of data."""
-    empty = 0
+    num_empty = 0
 
     def counting_empty() -> Iterator[Row]:
-        nonlocal empty
-        for row in rows:
-            if len(row[1]) > 1 and not is_filled(row[1]):
-                empty += 1
-            yield row
+        nonlocal num_empty
+        for number, cells in rows:
+            if len(cells) > 1 and not is_filled(cells):
+                num_empty += 1
+            yield number, cells
 
     table = as_table(path, counting_empty(), columns)
-    if table.titles:
-        notes.warning(f"Left out {table.titles} row(s) above the header of {path}.")
-    if table.first_data:
-        _note_no_header(path, table.first_data, notes)
+    if table.num_title_rows:
+        notes.warning(f"Left out {table.num_title_rows} row(s) above the header of {path}.")
+    if table.headerless_first_row:
+        _note_no_header(path, table.headerless_first_row, notes)
     _note_if_guessed(path, table, columns, notes)
     for number, cells in table.rows:
         values = dict(zip(table.names, cells, strict=False))
         yield Record(f"{path}, line {number}", values, table.fields)
-    if empty:
-        notes.info(f"Left out {empty} empty row(s) of {path}.")
+    if num_empty:
+        notes.info(f"Left out {num_empty} empty row(s) of {path}.")

@@ -18,7 +18,8 @@ _BYT5_SIZE = 384
 _LISTS_OF_TOKENS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 
 
-def _companion(vocabulary: TokenizerVocabulary, name: str) -> dict[str, Any]:
+def _read_companion(vocabulary: TokenizerVocabulary, name: str) -> dict[str, Any]:
+    """The JSON object in one of the tokenizer's other files. Empty if missing or faulty."""
     try:
         settings = json.loads(vocabulary.companions.get(name, "{}"))
     except ValueError:
@@ -40,6 +41,7 @@ def _listed_tokens(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _start_faults(vocabulary: TokenizerVocabulary) -> Iterator[str]:
+    """Messages on a start token that prompts get and should not, or should get and do not."""
     tokenizer = Tokenizer.from_buffer(vocabulary.model)
     was_padded = tokenizer.padding is not None
     tokenizer.no_padding()
@@ -59,11 +61,12 @@ def _start_faults(vocabulary: TokenizerVocabulary) -> Iterator[str]:
 
 
 def _tokenizer_faults(vocabulary: TokenizerVocabulary) -> Iterator[str]:
+    """Messages on each setting in the tokenizer's files that the stored vocabulary ignores."""
     yield from _start_faults(vocabulary)
-    settings = _companion(vocabulary, "tokenizer_config.json")
+    settings = _read_companion(vocabulary, "tokenizer_config.json")
     listed = list(_listed_tokens(settings))
     if "added_tokens_decoder" not in settings:  # It supersedes the older file.
-        listed += _listed_tokens(_companion(vocabulary, "special_tokens_map.json"))
+        listed += _listed_tokens(_read_companion(vocabulary, "special_tokens_map.json"))
     added = set(vocabulary.added_tokens.values())
     lost = [token for token in dict.fromkeys(listed) if token not in added]
     if lost:

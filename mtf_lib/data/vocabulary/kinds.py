@@ -15,8 +15,12 @@ from mtf_lib.system.errors import UserError
 
 
 class Vocabulary(ABC):
-    """Every example is read after `start_id`, and ends with `eos_id`."""
+    """Turns text into token ids and back.
 
+    Every example is read after `start_id`, and ends with `eos_id`.
+    """
+
+    # The name under which a saved vocabulary records its class.
     kind: str
     size: int
     start_id = 0
@@ -24,6 +28,7 @@ class Vocabulary(ABC):
     unknown_id: int | None = None
     # Never a target, so never sampled.
     control_ids: tuple[int, ...] = (0,)
+    # The content of the file that defines the tokens, if there is one.
     model = b""
     # Whether a language model reads `start_id` before a prompt that is not empty.
     adds_start = True
@@ -32,16 +37,17 @@ class Vocabulary(ABC):
 
     @property
     def plain(self) -> "Vocabulary":
-        """Without what `extended` has added."""
+        """This vocabulary without the sentinels and unused ids that `extended` has added."""
         return self
 
     @property
     def usable(self) -> int:
-        """Ids from here up stand for no text."""
+        """The number of ids in use. Those from here up to `size` stand for no text."""
         return self.size
 
     @property
     def end_ids(self) -> tuple[int, ...]:
+        """All the ids that end a sample, with `eos_id` first."""
         return (self.eos_id,)
 
     @property
@@ -50,43 +56,51 @@ class Vocabulary(ABC):
         return {}
 
     @abstractmethod
-    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]: ...
+    def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        """An int32 array of ids for each text, with no start or end added."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text that `ids` stand for."""
 
     def encode(self, text: str) -> list[int]:
+        """The ids of one text, with no start or end added."""
         return self.encode_all([text])[0].tolist()
 
     def continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add to `prompt`. Decoded alone, they could lose a leading space."""
-        before, after = self.decode(prompt), self.decode([*prompt, *ids])
+        before = self.decode(prompt)
+        after = self.decode([*prompt, *ids])
         return after.removeprefix(before) if after.startswith(before) else self.decode(ids)
 
     @property
     def fingerprint(self) -> str:
-        """Names the vocabulary in messages, and differs if any token does."""
+        """A text that names the vocabulary in messages, and differs if any token does."""
         digest = f", {hashlib.sha256(self.model).hexdigest()[:16]}" if self.model else ""
         return f"{self.kind} ({self.size} ids{digest})"
 
     @property
     def record(self) -> dict[str, Any]:
-        """What is saved beside `model`."""
+        """The JSON fields that are saved beside `model`, and restore the vocabulary with it."""
         return {"kind": self.kind}
 
 
 class ByteVocabulary(Vocabulary):
-    """UTF-8 bytes, after the start and the end of sequence."""
+    """A token for each UTF-8 byte. Its id is the byte plus 2, after the start and the end."""
 
     kind = "bytes"
     _OFFSET = 2
     size = 256 + _OFFSET
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
-        return [np.frombuffer(t.encode(), np.uint8).astype(np.int32) + self._OFFSET for t in texts]
+        return [
+            np.frombuffer(text.encode(), np.uint8).astype(np.int32) + self._OFFSET for text in texts
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(i - self._OFFSET for i in ids if i >= self._OFFSET).decode(errors="replace")
+        return bytes(token - self._OFFSET for token in ids if token >= self._OFFSET).decode(
+            errors="replace"
+        )
 
 
 class IdVocabulary(Vocabulary):
@@ -101,7 +115,7 @@ class IdVocabulary(Vocabulary):
     def record(self) -> dict[str, Any]:
         return super().record | {"size": self.size}
 
-    def _ids(self, text: str) -> np.ndarray:
+    def _parse_ids(self, text: str) -> np.ndarray:
         words = text.split()
         for word in words:
             if not (word.isdecimal() and self.eos_id < int(word) < self.size):
@@ -112,13 +126,15 @@ class IdVocabulary(Vocabulary):
         return np.array(words, np.int32)
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
-        return list(map(self._ids, texts))
+        return list(map(self._parse_ids, texts))
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(f"{token} " for token in ids)
 
 
 class SentencePieceVocabulary(Vocabulary):
+    """The pieces of a SentencePiece model, given as its file's content. `name` is for messages."""
+
     kind = "sentencepiece"
 
     def __init__(self, model: bytes, name: str = "The vocabulary") -> None:
@@ -130,10 +146,13 @@ class SentencePieceVocabulary(Vocabulary):
             raise UserError(f"{name} is not a SentencePiece model.") from None
         if pieces.eos_id() < 0:
             raise UserError(f"{name} has no end-of-sequence piece. Train it with an eos_id.")
-        self.size, self.eos_id = pieces.get_piece_size(), pieces.eos_id()
+        self.size = pieces.get_piece_size()
+        self.eos_id = pieces.eos_id()
         self.unknown_id = pieces.unk_id()
-        self.control_ids = tuple(i for i in (pieces.bos_id(), pieces.pad_id()) if i >= 0)
-        self.start_id = (*self.control_ids, self.eos_id)[0]
+        self.control_ids = tuple(
+            token for token in (pieces.bos_id(), pieces.pad_id()) if token >= 0
+        )
+        self.start_id = self.control_ids[0] if self.control_ids else self.eos_id
 
     @classmethod
     def read(cls, path: str) -> "SentencePieceVocabulary":
@@ -157,17 +176,22 @@ def sentinel_name(number: int) -> str:
     return f"<extra_id_{number}>"
 
 
-class _Extended(Vocabulary):
+class _ExtendedVocabulary(Vocabulary):
+    """A `plain` vocabulary, then `extra_ids` sentinels, then unused ids up to `size`."""
+
     def __init__(self, plain: Vocabulary, extra_ids: int, size: int) -> None:
-        self._plain, self.size = plain, size
-        self.kind, self.model, self.unknown_id = plain.kind, plain.model, plain.unknown_id
-        self.start_id, self.eos_id, self.control_ids = (
-            plain.start_id,
-            plain.eos_id,
-            plain.control_ids,
-        )
+        self._plain = plain
+        self.size = size
+        self.kind = plain.kind
+        self.model = plain.model
+        self.unknown_id = plain.unknown_id
+        self.start_id = plain.start_id
+        self.eos_id = plain.eos_id
+        self.control_ids = plain.control_ids
         self.sentinels = tuple(reversed(range(plain.size, plain.size + extra_ids)))
-        self._by_name = {sentinel_name(n): token for n, token in enumerate(self.sentinels)}
+        self._sentinel_ids = {
+            sentinel_name(number): token for number, token in enumerate(self.sentinels)
+        }
 
     @property
     def plain(self) -> Vocabulary:
@@ -181,28 +205,38 @@ class _Extended(Vocabulary):
     def record(self) -> dict[str, Any]:
         return super().record | {"extra_ids": len(self.sentinels), "size": self.size}
 
-    def _with_sentinels(self, text: str) -> np.ndarray:
-        parts = re.split(r"(<extra_id_\d+>)", text)
-        ids = ([self._by_name[x]] if x in self._by_name else self._plain.encode(x) for x in parts)
-        return np.fromiter(itertools.chain.from_iterable(ids), np.int32)
+    def _encode_with_sentinels(self, text: str) -> np.ndarray:
+        """Encodes a text in which names such as <extra_id_0> stand for sentinels."""
+        ids = []
+        for part in re.split(r"(<extra_id_\d+>)", text):
+            if part in self._sentinel_ids:
+                ids.append(self._sentinel_ids[part])
+            else:
+                ids += self._plain.encode(part)
+        return np.array(ids, np.int32)
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
         encoded = zip(texts, self._plain.encode_all(texts, threads), strict=True)
         return [
-            self._with_sentinels(text) if "<extra_id_" in text else ids for text, ids in encoded
+            self._encode_with_sentinels(text) if "<extra_id_" in text else ids
+            for text, ids in encoded
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
         used = [token for token in ids if token < self.usable]
-        return "".join(
-            self._plain.decode(list(run))
-            if is_plain
-            else "".join(sentinel_name(self.usable - 1 - i) for i in run)
-            for is_plain, run in itertools.groupby(used, lambda token: token < self._plain.size)
-        )
+        texts = []
+        for is_plain, run in itertools.groupby(used, lambda token: token < self._plain.size):
+            if is_plain:
+                texts.append(self._plain.decode(list(run)))
+            else:
+                texts += [sentinel_name(self.usable - 1 - token) for token in run]
+        return "".join(texts)
 
 
 def extended(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:
-    """With sentinels after its own ids, the first one highest, and then unused ids up to `size`."""
+    """`plain` with `extra_ids` sentinels after its own ids, and then unused ids up to `size`.
+
+    As in T5, <extra_id_0> has the highest id of the sentinels.
+    """
     size = max(size, plain.size + extra_ids)
-    return plain if size == plain.size else _Extended(plain, extra_ids, size)
+    return plain if size == plain.size else _ExtendedVocabulary(plain, extra_ids, size)

@@ -1,6 +1,5 @@
 """The vocabulary of a Hugging Face `tokenizer.json`."""
 
-import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 from mtf_lib.data.vocabulary.kinds import Vocabulary, sentinel_name
 from mtf_lib.system.errors import UserError
 
+# With `tidies_spaces`, decoding drops the spaces around each of these.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -27,11 +27,23 @@ def _unknown_id(tokenizer: Tokenizer, model: bytes) -> int | None:
     return tokenizer.token_to_id(name or "<unk>")
 
 
+def _sentinel_ids(tokenizer: Tokenizer, size: int) -> tuple[int, ...]:
+    """The ids of <extra_id_0>, <extra_id_1>, ..., up to the first that has none below `size`."""
+    ids: list[int] = []
+    while True:
+        token = tokenizer.token_to_id(sentinel_name(len(ids)))
+        if token is None or token >= size:
+            return tuple(ids)
+        ids.append(token)
+
+
 class TokenizerVocabulary(Vocabulary):
-    """As in `transformers`, any token may be generated, and special ones are not printed.
+    """The tokens of a `tokenizer.json`, whose content is `model`.
+
+    As in `transformers`, any token may be generated, and special ones are not printed.
 
     Args:
-        size: That of the model's embedding, which may have rows that no token uses.
+        size: The number of rows in the model's embedding, some of which no token may use.
         tidies_spaces: Decoding drops the space before punctuation and English contractions.
         companions: The tokenizer's other files, by name, which an export gives back.
         splits_special_tokens: The name of a special token in a text is ordinary text.
@@ -77,17 +89,20 @@ class TokenizerVocabulary(Vocabulary):
         self.unknown_id = _unknown_id(tokenizer, model)
 
         added = dict(sorted(tokenizer.get_added_tokens_decoder().items()))
-        self.added_tokens: dict[int, str] = {token: x.content for token, x in added.items()}
+        self.added_tokens: dict[int, str] = {token: entry.content for token, entry in added.items()}
         ids = tokenizer.get_vocab().values()
         # A token is often added, for padding, to a model that is not then given a row for it.
         if any(token >= size and token not in added for token in ids):
             raise UserError(f"{name} has {max(ids) + 1} ids, but the model has only {size}.")
-        self.tokens_without_embedding = [x.content for token, x in added.items() if token >= size]
+        self.tokens_without_embedding = [
+            entry.content for token, entry in added.items() if token >= size
+        ]
         self._usable = max((token for token in ids if token < size), default=-1) + 1
 
-        named = map(tokenizer.token_to_id, map(sentinel_name, itertools.count()))
-        self.sentinels = tuple(itertools.takewhile(lambda x: x < size, iter(named.__next__, None)))
-        self._silent = {token for token, x in added.items() if x.special} - set(self.sentinels)
+        self.sentinels = _sentinel_ids(tokenizer, size)
+        self._unprinted_ids = {token for token, entry in added.items() if entry.special} - set(
+            self.sentinels
+        )
 
     @property
     def usable(self) -> int:
@@ -124,17 +139,19 @@ class TokenizerVocabulary(Vocabulary):
                 )
         return encoded
 
-    def _bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
+        """The byte that a token such as <0x41> stands for, or any other token's name in UTF-8."""
         name = self.token_name(token) or ""
         byte = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(byte[1]) if byte else name.encode()
 
     def decode(self, ids: Sequence[int]) -> str:
-        printed = [token for token in ids if token not in self._silent]
+        printed = [token for token in ids if token not in self._unprinted_ids]
         if self.drops_broken_bytes:
-            text = b"".join(map(self._bytes, printed)).decode(errors="ignore")
+            text = b"".join(map(self._token_bytes, printed)).decode(errors="ignore")
         else:
             text = self._tokenizer.decode(printed, skip_special_tokens=False)
-        for spaced in _SPACED if self.tidies_spaces else ():
-            text = text.replace(spaced, spaced.strip())
+        if self.tidies_spaces:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
         return text

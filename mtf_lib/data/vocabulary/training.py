@@ -21,32 +21,41 @@ _LEAST_SIZE_WITH_BYTES = 512
 
 
 def _lines(source: Source) -> Iterator[str]:
+    """The lines of all the source's text. A long one is cut into parts."""
     for document in source.documents():
         for block in document:
             yield from re.findall(f"[^\n]{{1,{_LINE_CHARACTERS}}}", block)
 
 
-def _sample(source: Source) -> list[str]:
-    """A uniform sample that is the same on every host. SentencePiece's own is not seeded."""
+def _sample_lines(source: Source) -> list[str]:
+    """A uniform sample of the lines, by reservoir sampling, that is the same on every host.
+
+    SentencePiece's own sampling is not seeded.
+    """
     kept: list[str] = []
-    draws = random.Random(0)
+    generator = random.Random(0)
     for seen, line in enumerate(_lines(source)):
         if seen < SAMPLE_LINES:
             kept.append(line)
-        elif (slot := draws.randrange(seen + 1)) < SAMPLE_LINES:
+            continue
+        slot = generator.randrange(seen + 1)
+        if slot < SAMPLE_LINES:
             kept[slot] = line
     return kept
 
 
 def train_vocabulary(source: Source, size: int) -> SentencePieceVocabulary:
-    """Byte-pair pieces that keep white space. From 512 ids up, they fall back on bytes."""
+    """Trains `size` byte-pair pieces that keep white space.
+
+    From 512 ids up, a character with no piece is spelt in bytes.
+    """
     check_count("The vocabulary's size", size, least=8, most=MAX_SIZE)
     log.info("Training a vocabulary of %d pieces on %s", size, source.name)
     with_bytes = size >= _LEAST_SIZE_WITH_BYTES
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(_sample(source)),
+            sentence_iterator=iter(_sample_lines(source)),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,

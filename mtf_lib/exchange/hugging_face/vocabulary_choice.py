@@ -15,7 +15,7 @@ from mtf_lib.exchange.hugging_face.tokenizer_reading import (
     has_tokenizer,
     read_tokenizer,
 )
-from mtf_lib.exchange.own_vocabulary import fitted_vocabulary
+from mtf_lib.exchange.own_vocabulary import vocabulary_for_embedding
 from mtf_lib.exchange.settings import Settings
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, summary
@@ -136,6 +136,6 @@ def choose_vocabulary(
                 return tokenizer
     if not vocab:
         raise UserError(f"{name} has no tokenizer. Give its vocabulary with --vocab.")
-    vocabulary = fitted_vocabulary(vocab, extra_ids, config.count("vocab_size"))
+    vocabulary = vocabulary_for_embedding(vocab, extra_ids, config.count("vocab_size"))
     _check_special_ids(vocabulary, vocab, StatedIds.read(folder, config), has_encoder)
     return vocabulary

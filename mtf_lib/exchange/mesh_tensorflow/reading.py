@@ -17,7 +17,7 @@ from mtf_lib.exchange.mesh_tensorflow.settings import (
     StackNaming,
     mesh_recipe,
 )
-from mtf_lib.exchange.own_vocabulary import fitted_vocabulary
+from mtf_lib.exchange.own_vocabulary import vocabulary_for_embedding
 from mtf_lib.exchange.settings import Settings
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
@@ -146,7 +146,7 @@ def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) 
     return Foreign(
         name=prefix,
         recipe=recipe,
-        vocabulary=fitted_vocabulary(vocab, extra_ids, size=embedding_shape[0]),
+        vocabulary=vocabulary_for_embedding(vocab, extra_ids, size=embedding_shape[0]),
         links=functools.partial(_model_links, namings, shapes),
         shapes=shapes,
         read=lambda name: read_or_refuse(reader.get_tensor, name).reshape(shapes[name]),
