@@ -7,16 +7,19 @@ from typing import Any
 from mtf_lib import __version__
 from mtf_lib.core.layout import DEFAULT_LAYOUT
 
-Add = Callable[..., Any]
+# The `add_argument` of a parser or a group. Each `_..._arguments` function declares flags with it.
+AddArgument = Callable[..., Any]
 
-_DATA = {"nargs": "+", "action": "extend", "metavar": "PATH"}
-_NAMES = {**_DATA, "metavar": "NAME", "default": []}
+# Keywords of `add_argument` that many flags share.
+_PATHS = {"nargs": "+", "action": "extend", "metavar": "PATH"}
+_NAMES = {**_PATHS, "metavar": "NAME", "default": []}
 _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
-_SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
 _SECONDS = {"type": int, "metavar": "SECONDS"}
 
+_SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
 
-def _gin_arguments(add: Add) -> None:
+
+def _gin_arguments(add: AddArgument) -> None:
     repeated = {"action": "append", "default": []}
     add(
         "--gin_file",
@@ -28,7 +31,8 @@ def _gin_arguments(add: Add) -> None:
     add("--module_import", **repeated, metavar="MODULE", help="a module with gin configurables")
 
 
-def _model_arguments(add: Add, needs_run: bool = True) -> None:
+def _model_arguments(add: AddArgument, needs_run: bool = True) -> None:
+    """The flags that choose a run, its settings and its devices. `needs_run` requires a folder."""
     add("--model_dir", required=needs_run, metavar="DIR", help="the run's folder, local or gs://")
     _gin_arguments(add)
     add("--mesh", help="such as batch:2,model:4 (default: the devices at hand, along batch)")
@@ -37,13 +41,14 @@ def _model_arguments(add: Add, needs_run: bool = True) -> None:
     add("--runner", choices=["xla", "estimator"], help="(default: xla, where it can run)")
 
 
-def _tpu_arguments(add: Add, required: bool = False) -> None:
+def _tpu_arguments(add: AddArgument, required: bool = False) -> None:
     add("--tpu", required=required, metavar="NAME", help="a Cloud TPU, grpc://HOST:PORT, or local")
     add("--tpu_zone", "--zone", metavar="ZONE")
     add("--gcp_project", "--project", metavar="PROJECT")
 
 
-def _cluster_arguments(add: Add) -> None:
+def _cluster_arguments(add: AddArgument) -> None:
+    """The flags for a job on many hosts."""
     add("--coordinator", metavar="HOST:PORT", help="of host 0; or auto, on a TPU pod or Slurm")
     add("--num_hosts", **_COUNT)
     add("--host_id", **_COUNT, help="this one's, from 0")
@@ -51,48 +56,52 @@ def _cluster_arguments(add: Add) -> None:
     add("--stall_timeout", **_SECONDS, help="that a step or a save may take (default: 1800)")
 
 
-def _estimator_arguments(add: Add) -> None:
+def _estimator_arguments(add: AddArgument) -> None:
     _tpu_arguments(add)
     add("--iterations_per_loop", **_COUNT, help="steps that a TPU runs at once (default: 100)")
 
 
-def _checkpoint_argument(add: Add) -> None:
+def _checkpoint_argument(add: AddArgument) -> None:
     add("--checkpoint", default="latest", metavar="WHICH", help="latest (default), best, or a step")
 
 
-def _vocab_argument(add: Add) -> None:
+def _vocab_argument(add: AddArgument) -> None:
     add("--vocab", help="bytes (default), a SentencePiece model, or the size of one to train")
 
 
-def _encoding_argument(add: Add) -> None:
+def _encoding_argument(add: AddArgument) -> None:
     add("--encoding", metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
 
 
-def _reading_arguments(add: Add) -> None:
+def _reading_arguments(add: AddArgument) -> None:
+    """The flags that say how to read data files."""
     add("--fields", metavar="A[,B]", help="the field or column of a document, or those of a pair")
     _encoding_argument(add)
     add("--sheet", metavar="NAME", help="of an .xlsx (default: the first with a known header)")
     add("--quotes", choices=["csv", "text"], help="whether those in a table enclose its cells")
 
 
-def _truncate_argument(add: Add, what: str) -> None:
+def _truncate_argument(add: AddArgument, what: str) -> None:
+    """`--truncate`, whose help names `what` would be cut."""
     add("--truncate", choices=["start", "end", "error"], help=f"which end to cut from {what}")
 
 
-def _pair_arguments(add: Add) -> None:
+def _pair_arguments(add: AddArgument) -> None:
+    """The flags for reading data that may be pairs, whose inputs may need cutting."""
     _reading_arguments(add)
     _truncate_argument(add, "an input that is too long (default: the run's, or end)")
 
 
-def _search_arguments(add: Add) -> None:
+def _search_arguments(add: AddArgument) -> None:
+    """The flags of decoding that do not concern random sampling."""
     add("--max_new_tokens", **_COUNT, help="(default: 128, or for pairs by the input's length)")
     add("--beam_size", **_COUNT, default=1, help="above 1, decode by beam search")
     add("--length_penalty", type=float, default=0.6, metavar="ALPHA", help="(default: 0.6)")
 
 
-def _train(add: Add) -> None:
-    add("--data", **_DATA, help=f"{_SOURCES} (default: built-in text)")
-    add("--eval_data", **_DATA, help="the same, to evaluate on")
+def _train_arguments(add: AddArgument) -> None:
+    add("--data", **_PATHS, help=f"{_SOURCES} (default: built-in text)")
+    add("--eval_data", **_PATHS, help="the same, to evaluate on")
     add("--holdout", type=float, metavar="SHARE", help="or evaluate on this last share of --data")
     _vocab_argument(add)
     add("--steps", **_COUNT, help="the total, counting earlier launches (default: 1000)")
@@ -103,13 +112,13 @@ def _train(add: Add) -> None:
     add("--profile", metavar="FIRST:LAST", help="trace these steps, for TensorBoard")
     add("--init_from", metavar="DIR", help="start from this run's weights, with a new optimizer")
     add("--teacher", metavar="DIR", help="also learn from this run's predictions")
-    add("--freeze", **_DATA | {"metavar": "NAME"}, help="variables to keep, such as 'encoder/*'")
+    add("--freeze", **_PATHS | {"metavar": "NAME"}, help="variables to keep, such as 'encoder/*'")
     add("--eval_decode", action="store_true", default=None, help="evaluate pairs by decoding too")
     _pair_arguments(add)
 
 
-def _eval(add: Add) -> None:
-    add("--data", **_DATA, help="(default: what the run evaluated on)")
+def _eval_arguments(add: AddArgument) -> None:
+    add("--data", **_PATHS, help="(default: what the run evaluated on)")
     add("--watch", action="store_true", help="evaluate each checkpoint until the run ends")
     add("--watch_timeout", **_SECONDS, default=14_400, help="to wait for one (default: 4 hours)")
     add("--no_decode", action="store_true", help="leave out the metrics of decoded pairs")
@@ -119,7 +128,7 @@ def _eval(add: Add) -> None:
     _checkpoint_argument(add)
 
 
-def _sample(add: Add) -> None:
+def _sample_arguments(add: AddArgument) -> None:
     add("--prompt", action="append", metavar="TEXT", help="may be repeated (default: none)")
     add("--input", metavar="FILE", help="prompts, one a line or record; or for arrays, an .npz")
     add("--output", metavar="FILE", help="(default: standard output); for images, a folder")
@@ -138,7 +147,7 @@ def _sample(add: Add) -> None:
     _checkpoint_argument(add)
 
 
-def _score(add: Add) -> None:
+def _score_arguments(add: AddArgument) -> None:
     add("--input", required=True, metavar="FILE", help="pairs, as --data of train takes them")
     add("--output", metavar="FILE", help="(default: standard output)")
     _pair_arguments(add)
@@ -146,8 +155,8 @@ def _score(add: Add) -> None:
     _checkpoint_argument(add)
 
 
-def _classify(add: Add) -> None:
-    add("--input", **_DATA, required=True, help="images, folders, globs, .npz or tfds:NAME")
+def _classify_arguments(add: AddArgument) -> None:
+    add("--input", **_PATHS, required=True, help="images, folders, globs, .npz or tfds:NAME")
     add("--output", metavar="FILE", help="(default: standard output)")
     add("--top_k", **_COUNT, default=1, help="the likeliest classes to print (default: 1)")
     add("--json", action="store_true", help='print a line of {"input", "output", "classes"}')
@@ -155,7 +164,7 @@ def _classify(add: Add) -> None:
     _checkpoint_argument(add)
 
 
-def _bleu(add: Add) -> None:
+def _bleu_arguments(add: AddArgument) -> None:
     add("--reference", required=True, metavar="FILE", help="the right translations, one a line")
     add("--translation", metavar="FILE", help="those to score")
     add("--input", metavar="FILE", help="or the texts for each checkpoint of a run to translate")
@@ -166,45 +175,45 @@ def _bleu(add: Add) -> None:
     _search_arguments(add)
 
 
-def _prune(add: Add) -> None:
-    shares = {**_DATA, "type": float, "metavar": "SHARE"}
+def _prune_arguments(add: AddArgument) -> None:
+    shares = {**_PATHS, "type": float, "metavar": "SHARE"}
     add("--sparsity", **shares, help="each is evaluated (default: 0, 0.1, ..., 0.9)")
     add("--by", choices=["weight", "unit"], default="weight", help="(default: weight)")
     add("--variables", **_NAMES, help="such as 'decoder/*' (default: the layers' matrices)")
     add("--keep", **_NAMES, help="variables to leave as they are")
-    add("--data", **_DATA, help="(default: what the run evaluated on, or with --output nothing)")
+    add("--data", **_PATHS, help="(default: what the run evaluated on, or with --output nothing)")
     add("--output", metavar="DIR", help="save the result of one --sparsity as a new run")
     _pair_arguments(add)
     _checkpoint_argument(add)
 
 
-def _inspect(add: Add) -> None:
+def _inspect_arguments(add: AddArgument) -> None:
     add("--variables", **_NAMES, help="such as 'optimizer/*' (default: the weights)")
     add("--json", action="store_true", help="print JSON")
     add("--prompt", metavar="TEXT", help="give the attention maps for this input")
     add("--target", metavar="TEXT", help="and this output (default: for pairs, the greedy one)")
     add("--html", metavar="FILE", help="write those maps as a page")
-    add("--data", **_DATA | {"nargs": "*"}, help="show examples of this, or of the run's own")
+    add("--data", **_PATHS | {"nargs": "*"}, help="show examples of this, or of the run's own")
     add("--examples", **_COUNT, help="how many of those (default: 5)")
     _pair_arguments(add)
     _vocab_argument(add)
     _checkpoint_argument(add)
 
 
-def _average(add: Add) -> None:
+def _average_arguments(add: AddArgument) -> None:
     add("--model_dir", required=True, metavar="DIR", help="the run's folder, local or gs://")
     add("--output", required=True, metavar="DIR", help="the new run's folder")
     add("--last", **_COUNT, help="the last N checkpoints (default: 8, or all that there are)")
     add("--checkpoints", **_COUNT, nargs="+", help="or those of these steps")
 
 
-def _presets(add: Add) -> None:
+def _presets_arguments(add: AddArgument) -> None:
     add("names", nargs="*", metavar="NAME", help="only those whose names hold one of these")
     add("--vocab", **_COUNT, default=32768, help="the ids to count with (default: 32768)")
     add("--json", action="store_true", help="print a line of JSON for each")
 
 
-def _plan(add: Add) -> None:
+def _plan_arguments(add: AddArgument) -> None:
     add("--topology", help="such as v5e-256, v5p-1024 or h100-16 (default: the devices at hand)")
     add("--memory", type=float, metavar="GIB", help="that a device has (default: its own)")
     add("--json", action="store_true", help="print one JSON object")
@@ -216,7 +225,7 @@ def _plan(add: Add) -> None:
     _model_arguments(add, needs_run=False)
 
 
-def _import(add: Add) -> None:
+def _import_arguments(add: AddArgument) -> None:
     add(
         "--from",
         dest="origin",
@@ -231,7 +240,7 @@ def _import(add: Add) -> None:
     _gin_arguments(add)
 
 
-def _export(add: Add) -> None:
+def _export_arguments(add: AddArgument) -> None:
     add("--model_dir", required=True, metavar="DIR", help="the run's folder, local or gs://")
     add("--output", required=True, metavar="DIR", help="a new or empty folder")
     add(
@@ -247,15 +256,16 @@ def _export(add: Add) -> None:
     _search_arguments(add)
 
 
-def _prepare(add: Add) -> None:
-    add("--data", **_DATA, required=True, help=_SOURCES)
+def _prepare_arguments(add: AddArgument) -> None:
+    add("--data", **_PATHS, required=True, help=_SOURCES)
     add("--output", required=True, metavar="DIR", help="later given to train as its --data")
     _reading_arguments(add)
     _vocab_argument(add)
     add("--workers", **_COUNT, default=0, help="threads that tokenize (default: one a core)")
 
 
-def _launch(parser: argparse.ArgumentParser) -> None:
+def _launch_arguments(parser: argparse.ArgumentParser) -> None:
+    """The targets of `mtf launch`, `local` and `tpu`, each with its flags."""
     targets = parser.add_subparsers(dest="target", required=True, metavar="TARGET")
     local = targets.add_parser("local", help="several hosts on this machine", allow_abbrev=False)
     local.add_argument("--hosts", type=int, required=True, metavar="N")
@@ -264,7 +274,7 @@ def _launch(parser: argparse.ArgumentParser) -> None:
     )
 
     tpu = targets.add_parser("tpu", help="a Cloud TPU", allow_abbrev=False)
-    add: Add = tpu.add_argument
+    add: AddArgument = tpu.add_argument
     _tpu_arguments(add, required=True)
     add("--runner", choices=["xla", "estimator"], help="(default: the command's, or xla)")
     add("--wait", **_SECONDS, default=1800, help="for the TPU to be ready (default: 1800)")
@@ -281,6 +291,7 @@ def _launch(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of `mtf` and all its commands."""
     parser = argparse.ArgumentParser(
         prog="mtf",
         description="Train, evaluate and sample models on any mesh of devices.",
@@ -292,28 +303,42 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    for name, summary, own_arguments in (
-        ("train", "Train a model, or resume its training.", _train),
-        ("eval", "Print the loss and other metrics on some data, as JSON.", _eval),
-        ("sample", "Continue prompts, decode inputs, or draw images.", _sample),
-        ("score", "Print the log-probability of each pair's target, as JSON.", _score),
-        ("classify", "Print the likeliest classes of images.", _classify),
-        ("bleu", "Print the BLEU of a file, or of each checkpoint of a run.", _bleu),
-        ("prune", "Set the smallest weights to zero, and evaluate or save that.", _prune),
-        ("inspect", "Show a run's settings and variables, its attention, or its data.", _inspect),
+    # These commands run a model, and so share the flags for placing it.
+    for name, summary, add_command_arguments in (
+        ("train", "Train a model, or resume its training.", _train_arguments),
+        ("eval", "Print the loss and other metrics on some data, as JSON.", _eval_arguments),
+        ("sample", "Continue prompts, decode inputs, or draw images.", _sample_arguments),
+        ("score", "Print the log-probability of each pair's target, as JSON.", _score_arguments),
+        ("classify", "Print the likeliest classes of images.", _classify_arguments),
+        ("bleu", "Print the BLEU of a file, or of each checkpoint of a run.", _bleu_arguments),
+        ("prune", "Set the smallest weights to zero, and evaluate or save that.", _prune_arguments),
+        (
+            "inspect",
+            "Show a run's settings and variables, its attention, or its data.",
+            _inspect_arguments,
+        ),
     ):
-        sub = command(name, summary)
-        own_arguments(sub.add_argument)
-        sub.set_defaults(vocab=None)
+        subparser = command(name, summary)
+        add_command_arguments(subparser.add_argument)
+        subparser.set_defaults(vocab=None)
         needs_run = name not in ("bleu", "inspect")
-        _model_arguments(sub.add_argument_group("model and placement").add_argument, needs_run)
-        _cluster_arguments(sub.add_argument_group("many hosts, under xla").add_argument)
-        _estimator_arguments(sub.add_argument_group("a TPU, under estimator").add_argument)
-    _plan(command("plan", "Tell what a training job would cost, and whether it fits.").add_argument)
-    _presets(command("presets", "List Tensor2Tensor's presets, with their sizes.").add_argument)
-    _average(command("average", "Make a run of the mean of some checkpoints.").add_argument)
-    _prepare(command("prepare", "Tokenize a corpus once, into shards.").add_argument)
-    _import(command("import", "Make a run of a pretrained model.").add_argument)
-    _export(command("export", "Write a run as a Hugging Face model or a SavedModel.").add_argument)
-    _launch(command("launch", "Run a command on many hosts."))
+        _model_arguments(
+            subparser.add_argument_group("model and placement").add_argument, needs_run
+        )
+        _cluster_arguments(subparser.add_argument_group("many hosts, under xla").add_argument)
+        _estimator_arguments(subparser.add_argument_group("a TPU, under estimator").add_argument)
+
+    plan = command("plan", "Tell what a training job would cost, and whether it fits.")
+    _plan_arguments(plan.add_argument)
+    presets = command("presets", "List Tensor2Tensor's presets, with their sizes.")
+    _presets_arguments(presets.add_argument)
+    average = command("average", "Make a run of the mean of some checkpoints.")
+    _average_arguments(average.add_argument)
+    prepare = command("prepare", "Tokenize a corpus once, into shards.")
+    _prepare_arguments(prepare.add_argument)
+    import_ = command("import", "Make a run of a pretrained model.")
+    _import_arguments(import_.add_argument)
+    export = command("export", "Write a run as a Hugging Face model or a SavedModel.")
+    _export_arguments(export.add_argument)
+    _launch_arguments(command("launch", "Run a command on many hosts."))
     return parser

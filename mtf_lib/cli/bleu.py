@@ -21,49 +21,58 @@ from mtf_lib.system.stored import DamagedError
 from mtf_lib.tools.bleu import aligned_lines, bleu
 
 
-def _of_a_run(options: Namespace) -> None:
+def _score_checkpoints(options: Namespace) -> None:
+    """Translates `--input` with each checkpoint of a run, or the chosen one, and prints BLEU.
+
+    The translations are kept in the run's folder, so that a later call only scores them.
+    """
     sources, references = aligned_lines(options.input, options.reference, encoding=options.encoding)
     strategy = choose_strategy(beam_size=options.beam_size, length_penalty=options.length_penalty)
-    which, options.checkpoint = options.checkpoint, options.checkpoint or "latest"
+    is_one_checkpoint = bool(options.checkpoint)
+    options.checkpoint = options.checkpoint or "latest"
     model_dir = trained_run(options)
     config = configure(options, {}, model_dir)
     vocabulary = config.vocabulary()
     model = config.model(vocabulary)
     generation = Generation(options.max_new_tokens, strategy or Sampling(0), config.data.truncate)
-    facts = sources, references, generation, options.tokenize, options.gin_file, options.gin_param
-    folder = f"{model_dir}/bleu-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]}"
+    # Other texts or settings get another folder.
+    key = sources, references, generation, options.tokenize, options.gin_file, options.gin_param
+    folder = f"{model_dir}/bleu-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
     files.make_folder(folder)
 
     with (
         started_runner(options, config) as runner,
         closing(MetricsLog(folder, math.inf)) as results,
     ):
-        size = config.microbatch.batch_size, config.microbatch.batch_tokens
-        sampler = Sampler(runner, model, vocabulary, generation, *size)
+        batch_size = config.microbatch.batch_size
+        batch_tokens = config.microbatch.batch_tokens
+        sampler = Sampler(runner, model, vocabulary, generation, batch_size, batch_tokens)
 
         def translate(checkpoint: Checkpoint, path: str) -> None:
             restore_first(runner, [checkpoint], sampler.variables, vocabulary)
-            lines = [" ".join(x.splitlines()) + "\n" for x in sampler(sources, config.run.seed)]
+            outputs = sampler(sources, config.run.seed)
+            lines = [" ".join(output.splitlines()) + "\n" for output in outputs]
             if runner.hosts.leads:
                 files.write_atomically(path, "".join(lines))
 
-        choices = agreed_candidates(runner, model_dir, options.checkpoint)
-        for checkpoint in choices[:1] if which else choices[::-1]:
+        newest_first = agreed_candidates(runner, model_dir, options.checkpoint)
+        for checkpoint in newest_first[:1] if is_one_checkpoint else reversed(newest_first):
             path = f"{folder}/step-{checkpoint.step:08d}.txt"
-            is_new = not runner.hosts.exchange("bleu", files.exists(path))[0]
+            # All hosts must translate together, so they all go by what the leader sees.
+            exists_for_leader, *_ = runner.hosts.exchange("bleu", files.exists(path))
+            is_new = not exists_for_leader
             try:
                 if is_new:
                     translate(checkpoint, path)
             except DamagedError as error:
-                if which:
+                if is_one_checkpoint:
                     raise
                 log.warning("Passed over step %d. %s", checkpoint.step, error)
                 continue
             if runner.hosts.leads:
                 translations = [line.strip() for _, line in text_files.read_lines(path)]
-                record = {"step": checkpoint.step} | bleu(
-                    translations, references, options.tokenize
-                )
+                scores = bleu(translations, references, options.tokenize)
+                record = {"step": checkpoint.step} | scores
                 print(as_json(record), flush=True)
                 if is_new:
                     results.add(record)
@@ -72,6 +81,7 @@ def _of_a_run(options: Namespace) -> None:
 
 
 def run(options: Namespace) -> None:
+    """Prints the BLEU of `--translation`, or of a run's translations of `--input`."""
     for path in filter(None, (options.input, options.translation, options.reference)):
         if holds_records(path):
             raise UserError(
@@ -87,7 +97,7 @@ def run(options: Namespace) -> None:
         )
         print(as_json(bleu(translations, references, options.tokenize)))
     elif options.model_dir and options.input and not options.translation:
-        _of_a_run(options)
+        _score_checkpoints(options)
     else:
         raise UserError(
             "Give --translation FILE, or else --model_dir and the --input to translate."

@@ -7,7 +7,9 @@ from contextlib import suppress
 from mtf_lib.system.progress import Bar, log
 
 
-class _AboveTheBar(logging.Handler):
+class _ConsoleHandler(logging.Handler):
+    """Writes log messages to standard error, above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         line = prefix + record.getMessage()
@@ -19,6 +21,7 @@ class _AboveTheBar(logging.Handler):
 
 
 def show_log() -> None:
-    log.handlers = [_AboveTheBar()]
+    """Sends our log, from the level INFO up, to standard error and nowhere else."""
+    log.handlers = [_ConsoleHandler()]
     log.propagate = False
     log.setLevel(logging.INFO)

@@ -18,13 +18,16 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 
-def _open(options: Namespace) -> Foreign:
-    name, path = options.origin, files.absolute(options.origin)
+def _open_model(options: Namespace) -> Foreign:
+    """Opens what `--from` names: a Hugging Face folder, a Mesh TensorFlow run, or a hub model."""
+    name = options.origin
+    path = files.absolute(name)
     if options.revision and (files.exists(path) or checkpoint_prefix(path)):
         raise UserError(f"{name} is not on the hub, so it takes no --revision.")
     if not files.is_remote(path) and Path(path, CONFIG).exists():
         return open_hugging_face(Path(path), name, options.vocab, options.extra_ids)
-    if prefix := checkpoint_prefix(path):
+    prefix = checkpoint_prefix(path)
+    if prefix:
         return open_mesh_checkpoint(prefix, options.vocab, options.extra_ids)
     if files.exists(path):
         raise UserError(
@@ -33,17 +36,17 @@ def _open(options: Namespace) -> Foreign:
         )
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"{name} does not exist.")
-    return open_hugging_face(
-        download(name, options.revision), name, options.vocab, options.extra_ids
-    )
+    folder = download(name, options.revision)
+    return open_hugging_face(folder, name, options.vocab, options.extra_ids)
 
 
 def run(options: Namespace) -> None:
+    """Writes the model that `--from` names as a new run in `--model_dir`."""
     model_dir = files.absolute(options.model_dir)
     if files.is_same_file(options.origin, model_dir):
         raise UserError(f"{model_dir} is the model to import. Choose another --model_dir.")
     check_unused(model_dir)
-    foreign = _open(options)
+    foreign = _open_model(options)
     config = configured(foreign.recipe, options.gin_file, options.gin_param, options.module_import)
     parameters = import_model(foreign, config, model_dir)
     log.info("Imported %s parameters. The run is in %s", f"{parameters:,}", model_dir)

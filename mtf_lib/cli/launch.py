@@ -23,14 +23,15 @@ _LONGEST_PAUSE_SECONDS = 60
 
 @dataclass(frozen=True)
 class _Launch:
-    """One attempt: wait for the machines, set them up, and run the job's commands together."""
+    """How to start a job: `wait` for the machines, run `setup`, then run `commands` together."""
 
     commands: Callable[[], list[Command]]
     setup: list[Command] = field(default_factory=list)
     wait: Callable[[], None] = lambda: None
 
 
-def _local(options: Namespace, job: Namespace) -> _Launch:
+def _local_launch(options: Namespace) -> _Launch:
+    """A launch of several hosts as processes on this machine."""
     check_count("--hosts", options.hosts, most=MAX_LOCAL_HOSTS)
     check_count("--gpus_per_host", options.gpus_per_host, least=0, most=64)
     return _Launch(
@@ -38,9 +39,10 @@ def _local(options: Namespace, job: Namespace) -> _Launch:
     )
 
 
-def _waiting(options: Namespace, status: Callable[[], cloud_tpu.Status]) -> Callable[[], None]:
+def _tpu_waiter(options: Namespace, status: Callable[[], cloud_tpu.Status]) -> Callable[[], None]:
+    """A function that waits for the TPU to be ready, and runs `--on_preemption` if it is gone."""
     try:
-        revive = shlex.split(options.on_preemption or "")
+        revive_command = shlex.split(options.on_preemption or "")
     except ValueError as error:
         raise UserError(f"Cannot read --on_preemption: {error}.") from error
     until_ready = functools.partial(cloud_tpu.wait_until_ready, options.tpu, status, options.wait)
@@ -49,22 +51,26 @@ def _waiting(options: Namespace, status: Callable[[], cloud_tpu.Status]) -> Call
         try:
             until_ready()
         except cloud_tpu.TpuGoneError:
-            if not revive:
+            if not revive_command:
                 raise
-            log.info("The TPU is gone. Running: %s", Command(revive))
-            run_together([Command(revive)])
+            log.info("The TPU is gone. Running: %s", Command(revive_command))
+            run_together([Command(revive_command)])
             until_ready()
 
     return wait
 
 
-def _tpu(options: Namespace, job: Namespace) -> _Launch:
+def _tpu_launch(options: Namespace, job: Namespace) -> _Launch:
+    """A launch on a Cloud TPU. `job` holds the parsed flags of the command to run.
+
+    Under xla the command runs on each of the TPU's workers, and under estimator it runs here.
+    """
     cluster = Cluster(tpu=options.tpu, tpu_zone=options.tpu_zone, gcp_project=options.gcp_project)
     if "estimator" not in (options.runner, job.runner):
         gcloud = launchers.Gcloud(cluster)
         setup = [gcloud.on_every_worker(options.setup)] if options.setup else []
         command = gcloud.job(options.job, options.python, options.workdir)
-        return _Launch(lambda: [command], setup, _waiting(options, gcloud.status))
+        return _Launch(lambda: [command], setup, _tpu_waiter(options, gcloud.status))
     if options.setup or options.workdir or "xla" in (options.runner, job.runner):
         raise UserError(
             "The estimator runner runs here, so --setup, --workdir and xla do not apply."
@@ -72,12 +78,12 @@ def _tpu(options: Namespace, job: Namespace) -> _Launch:
     commands = [launchers.estimator_command(options.job, cluster)]
     if not cloud_tpu.is_named(cluster.tpu):
         return _Launch(lambda: commands)
-    wait = _waiting(options, lambda: cloud_tpu.client_status(cloud_tpu.make_client(cluster)))
+    wait = _tpu_waiter(options, lambda: cloud_tpu.client_status(cloud_tpu.make_client(cluster)))
     return _Launch(lambda: commands, wait=wait)
 
 
 def _attempt(launch: _Launch, is_restart: bool) -> tuple[int, bool]:
-    """The job's status, and whether it was this process that was told to stop."""
+    """Runs the job once. Returns its exit status, and whether a signal told us to stop."""
     try:
         launch.wait()
     except JobError as error:
@@ -85,7 +91,8 @@ def _attempt(launch: _Launch, is_restart: bool) -> tuple[int, bool]:
         return FAILED, False
     if is_restart:  # If only the connection was lost, the workers are still running.
         run_together([command.stop for command in launch.commands() if command.stop])
-    if status := run_together(launch.setup):
+    status = run_together(launch.setup)
+    if status:
         return status, False
     with StopRequest() as stop:
         status = run_together(launch.commands(), stop)
@@ -93,21 +100,23 @@ def _attempt(launch: _Launch, is_restart: bool) -> tuple[int, bool]:
 
 
 def run(options: Namespace) -> int:
+    """Launches a command, restarts it after failures as allowed, and returns its last status."""
     check_count("--max_restarts", options.max_restarts, least=0)
     job = build_parser().parse_args(options.job)
     if not hasattr(job, "coordinator"):
         raise UserError(f"`mtf {job.command}` runs in one process, so it is not launched.")
-    launch = {"local": _local, "tpu": _tpu}[options.target](options, job)
+    launch = _local_launch(options) if options.target == "local" else _tpu_launch(options, job)
     if options.dry_run:
         print(*launch.setup, *launch.commands(), sep="\n")
         return 0
-    for restart in range(1, options.max_restarts + 2):
-        status, stopped = _attempt(launch, restart > 1)
-        final = status in (0, BAD_INPUT, SIGNALLED + signal.SIGINT)
-        if final or stopped or restart > options.max_restarts:
-            break
+    restarts = 0
+    while True:
+        status, was_stopped = _attempt(launch, is_restart=restarts > 0)
+        is_final = status in (0, BAD_INPUT, SIGNALLED + signal.SIGINT)
+        if is_final or was_stopped or restarts == options.max_restarts:
+            return status
+        restarts += 1
         log.info(
-            "The job ended with status %d. Restart %d of %d", status, restart, options.max_restarts
+            "The job ended with status %d. Restart %d of %d", status, restarts, options.max_restarts
         )
-        time.sleep(min(restart - 1, _LONGEST_PAUSE_SECONDS))
-    return status
+        time.sleep(min(restarts - 1, _LONGEST_PAUSE_SECONDS))

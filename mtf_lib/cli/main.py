@@ -14,14 +14,15 @@ from mtf_lib.system.progress import log
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+    """Runs the command in `arguments`, or in `sys.argv`, and returns its exit status."""
     options = build_parser().parse_args(arguments)
     show_log()
     try:
-        quiet = options.command == "launch" or getattr(options, "host_id", None)
-        if "tensorflow" not in sys.modules and not quiet:
+        # `launch` loads no TensorFlow, and of many hosts only the first speaks.
+        is_quiet = options.command == "launch" or getattr(options, "host_id", None)
+        if "tensorflow" not in sys.modules and not is_quiet:
             log.info("Loading TensorFlow")
-        module = options.command + "_" * keyword.iskeyword(options.command)
+        module = f"{options.command}_" if keyword.iskeyword(options.command) else options.command
         return importlib.import_module(f"mtf_lib.cli.{module}").run(options) or 0
     except (UserError, JobError) as error:
         log.error("Error: %s", error)
@@ -39,5 +40,6 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
+    """The entry point of the `mtf` program."""
     keep_freed_memory()
     sys.exit(run())

@@ -16,7 +16,14 @@ from mtf_lib.system.checks import as_list
 from mtf_lib.system.errors import UserError
 
 # The files of a model directory that the run needs.
-_OF_A_RUN = ("config.gin", "vocab.json", "vocab.model", "metrics.jsonl", "checkpoint", "lease.json")
+_RUN_FILES = (
+    "config.gin",
+    "vocab.json",
+    "vocab.model",
+    "metrics.jsonl",
+    "checkpoint",
+    "lease.json",
+)
 # What the pages of `mtf plan` and of `mtf inspect` begin with.
 _OWN_PAGE = re.compile(
     rb'<!doctype html>\s*<html lang="en"><meta charset="utf-8">(<meta name="viewport"[^>]*>\s*)?'
@@ -24,17 +31,20 @@ _OWN_PAGE = re.compile(
 )
 
 
-def _inputs(options: Namespace) -> Iterator[str]:
+def _files_read(options: Namespace) -> Iterator[str]:
     """The files that a command reads."""
     for pattern in as_list("--input", options.input):
         yield from input_files(pattern)
     for name in options.gin_file:
         yield from parsing.files_of(name)
-    modules = (sys.modules.get(name) for name in options.module_import)
-    yield from filter(None, (getattr(module, "__file__", None) for module in modules))
-    yield from filter(None, [options.vocab])
+    for name in options.module_import:
+        module_path = getattr(sys.modules.get(name), "__file__", None)
+        if module_path:
+            yield module_path
+    if options.vocab:
+        yield options.vocab
     model_dir = files.absolute(options.model_dir)
-    yield from (f"{model_dir}/{name}" for name in _OF_A_RUN)
+    yield from (f"{model_dir}/{name}" for name in _RUN_FILES)
     for step in files.list_folder(f"{model_dir}/checkpoints"):
         folder = f"{model_dir}/checkpoints/{step}"
         yield from (f"{folder}/{name}" for name in files.list_folder(folder))
@@ -46,7 +56,7 @@ def check_output(options: Namespace) -> None:
         return
     if not files.exists(files.absolute(options.output)):
         return
-    for path in _inputs(options):
+    for path in _files_read(options):
         if files.is_same_file(options.output, path):
             raise UserError(f"--output would overwrite {path}, which this command reads.")
 
@@ -64,7 +74,8 @@ def check_page(path: str | None) -> None:
 
 
 @contextmanager
-def _writing(path: str) -> Iterator[Callable[[str], Any]]:
+def _open_output(path: str) -> Iterator[Callable[[str], Any]]:
+    """Gives a function that writes text to `path`, compressed if it ends in .gz or .zst."""
     try:
         with ExitStack() as stack:
             file = stack.enter_context(files.gfile.GFile(files.absolute(path), "wb"))
@@ -79,18 +90,22 @@ def _writing(path: str) -> Iterator[Callable[[str], Any]]:
 
 
 def write_file(path: str, content: str) -> None:
-    with _writing(path) as write:
+    """Writes a text to `path`, compressed if it ends in .gz or .zst."""
+    with _open_output(path) as write:
         write(content)
 
 
 @contextmanager
 def results_file(options: Namespace, runner: Runner) -> Iterator[Callable[[str], None]]:
-    """Writes lines to `--output` or to standard output, on the leading host."""
+    """Gives a function that writes a line to `--output`, or else to standard output.
+
+    On any host but the leader, the function does nothing.
+    """
     if not runner.hosts.leads:
         yield lambda _: None
     elif options.output is None:
         yield lambda line: print(line, flush=True)
     else:
         check_output(options)
-        with _writing(options.output) as write:
+        with _open_output(options.output) as write:
             yield lambda line: write(line + "\n")

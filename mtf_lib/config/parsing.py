@@ -30,19 +30,24 @@ MAX_REFERENCES = 2**16
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
-_BINDING = re.compile(r"^([\w/.]+) = (.*(?:\n .*)*)", re.MULTILINE)
-_INCLUDE = re.compile(r"""^[ \t]*include[ \t]*(['"])([^\n]+?)\1[ \t]*(#.*)?$""", re.MULTILINE)
+# A binding in `gin.config_str()`, whose value may go on over indented lines.
+_BINDING = re.compile(r"^(?P<name>[\w/.]+) = (?P<value>.*(?:\n .*)*)", re.MULTILINE)
+_INCLUDE = re.compile(
+    r"""^[ \t]*include[ \t]*(['"])(?P<file>[^\n]+?)\1[ \t]*(#.*)?$""", re.MULTILINE
+)
+# Strings and comments.
 _NOT_CODE = re.compile(r"""'[^'\\\n]*(?:\\.[^'\\\n]*)*'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|#.*""")
-_UNREADABLE = SyntaxError, tokenize.TokenError
+_SYNTAX_ERRORS = SyntaxError, tokenize.TokenError
 
 
 def search_current_folder() -> None:
-    """For modules, as `python -m` would."""
+    """Lets modules be imported from the current folder, as `python -m` would."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def import_module(name: str) -> None:
+    """Imports a user's module, so that its gin configurables are registered."""
     try:
         importlib.import_module(name)
     except (ImportError, ValueError, TypeError) as error:
@@ -50,53 +55,70 @@ def import_module(name: str) -> None:
 
 
 def _advice(message: str) -> str:
+    """A sentence of advice to follow one of gin's error messages, or an empty string."""
     if message.startswith("No module named"):
         return " Run this from the module's folder, or add that to PYTHONPATH."
-    if match := re.search(r"[Cc]onfigurable matching (?:reference )?'@?([\w./]+)", message):
-        return suggest(match[1].split("/")[-1], CONFIGURABLES)
-    if match := re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", message):
-        cls = CONFIGURABLES.get(match[1])
-        return suggest(match[2], [field.name for field in dataclasses.fields(cls)] if cls else [])
+    unknown = re.search(r"[Cc]onfigurable matching (?:reference )?'@?([\w./]+)", message)
+    if unknown:
+        unscoped_name = unknown[1].split("/")[-1]
+        return suggest(unscoped_name, CONFIGURABLES)
+    misspelt = re.search(r"'(\w+)' doesn't have a parameter named '(\w+)'", message)
+    if misspelt:
+        class_name, parameter = misspelt.groups()
+        cls = CONFIGURABLES.get(class_name)
+        return suggest(parameter, [field.name for field in dataclasses.fields(cls)] if cls else [])
     return ""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Piece:
-    """Gin text without includes. `first_line` is None if it is not from a file."""
+class _Fragment:
+    """A stretch of gin text between includes.
+
+    `where` is its file or flag, and `first_line` its line in that file, or None for a flag.
+    """
 
     text: str
     where: str
     first_line: int | None
 
-    def place(self, line: int | None) -> str:
+    def location(self, line: int | None) -> str:
+        """Where a `line` of this text stands, for a message."""
         if not (self.first_line and line):
             return self.where
         return f"{self.where}, line {self.first_line + line - 1}"
 
 
-def _check_tokens(piece: _Piece) -> None:
-    """Gin would recurse into any depth, and follow an include that `_INCLUDE` has missed."""
-    depth, previous = 0, ""
-    with suppress(*_UNREADABLE):  # Gin names those.
-        for token in tokenize.generate_tokens(io.StringIO(piece.text).readline):
-            if token.type == tokenize.OP:
-                depth += (token.string in "([{") - (token.string in ")]}")
+def _check_tokens(fragment: _Fragment) -> None:
+    """Refuses a value that is nested too deeply, and an include that is not on its own line.
+
+    Gin would recurse into any depth, and follow an include that `_INCLUDE` has missed.
+    """
+    depth = 0
+    previous = ""
+    with suppress(*_SYNTAX_ERRORS):  # Gin reports those itself.
+        for token in tokenize.generate_tokens(io.StringIO(fragment.text).readline):
+            line, _ = token.start
+            if token.type == tokenize.OP and token.string in "([{":
+                depth += 1
+            elif token.type == tokenize.OP and token.string in ")]}":
+                depth -= 1
             if depth > MAX_VALUE_DEPTH:
                 raise UserError(
-                    f"{piece.place(token.start[0])}: this value is nested too deeply. The limit "
+                    f"{fragment.location(line)}: this value is nested too deeply. The limit "
                     f"is {MAX_VALUE_DEPTH}."
                 )
             if previous == "include" and token.type == tokenize.STRING:
-                place = piece.place(token.start[0])
-                raise UserError(f"{place}: write include 'FILE' on a line of its own.")
+                location = fragment.location(line)
+                raise UserError(f"{location}: write include 'FILE' on a line of its own.")
             previous = token.string
 
 
-def _parse(piece: _Piece) -> None:
-    _check_tokens(piece)
+def _parse(fragment: _Fragment) -> None:
+    """Applies a fragment's bindings. Gin's errors become messages with the file and line."""
+    _check_tokens(fragment)
     try:
-        gin.parse_config(piece.text)
-    except (*_UNREADABLE, ValueError, ImportError, RecursionError, TypeError) as error:
+        gin.parse_config(fragment.text)
+    except (*_SYNTAX_ERRORS, ValueError, ImportError, RecursionError, TypeError) as error:
         if isinstance(error, SyntaxError):
             line = error.lineno
             cause = f"gin cannot read this ({error.msg.splitlines()[0].rstrip('.')})"
@@ -104,32 +126,41 @@ def _parse(piece: _Piece) -> None:
         else:
             match = re.search(r"line (\d+)", str(error))
             line = int(match[1]) if match else None
-            cause, advice = str(error).splitlines()[0].rstrip("."), _advice(str(error))
-        raise UserError(f"{piece.place(line)}: {cause}.{advice}") from error
+            cause = str(error).splitlines()[0].rstrip(".")
+            advice = _advice(str(error))
+        raise UserError(f"{fragment.location(line)}: {cause}.{advice}") from error
 
 
-def _find(name: str, beside: str | None) -> str:
-    places = [f"{os.path.dirname(beside)}/{name}"] if beside and not os.path.isabs(name) else []
-    places += [files.absolute(name), str(SHIPPED / name), str(SHIPPED.parent / name)]
-    for path in places:
-        if (status := files.stat(path)) and not status.is_directory:
+def _find_file(name: str, included_by: str | None) -> str:
+    """A gin file's path: beside the file that includes it, in the current folder, or shipped."""
+    candidates = [files.absolute(name), str(SHIPPED / name), str(SHIPPED.parent / name)]
+    if included_by and not os.path.isabs(name):
+        candidates.insert(0, f"{os.path.dirname(included_by)}/{name}")
+    for path in candidates:
+        status = files.stat(path)
+        if status and not status.is_directory:
             return path
     shipped = [path.relative_to(SHIPPED).as_posix() for path in SHIPPED.glob("*/*.gin")]
-    origin = f", which {beside} includes," if beside else ""
+    origin = f", which {included_by} includes," if included_by else ""
     raise UserError(f"The gin file {name}{origin} does not exist.{suggest(name, shipped)}")
 
 
-class _Includes:
+class _IncludeResolver:
     """Follows includes, all of them before any parsing, so that too many are refused at once.
 
     Gin's own reader would trip over a byte order mark, and has no limits.
     """
 
     def __init__(self) -> None:
-        self._count = self._characters = 0
+        self._count = 0
+        self._characters = 0
 
-    def of_file(self, name: str, including: tuple[str, ...] = ()) -> Iterator[_Piece]:
-        path = _find(name, including[-1] if including else None)
+    def split_file(self, name: str, including: tuple[str, ...] = ()) -> Iterator[_Fragment]:
+        """The fragments of a file and of all that it includes, in order.
+
+        `including` is the chain of files that has led here, outermost first.
+        """
+        path = _find_file(name, including[-1] if including else None)
         chain = (*including, path)
         if path in including or len(including) > MAX_INCLUDE_DEPTH:
             raise UserError(
@@ -137,59 +168,85 @@ class _Includes:
                 f"{' -> '.join(chain)}."
             )
         text = text_files.read_text(path, MAX_CHARACTERS)
-        self._count += bool(including)
+        if including:
+            self._count += 1
         self._characters += len(text)
         if self._count > MAX_INCLUDES or self._characters > MAX_CHARACTERS:
             raise UserError(
                 f"{chain[0]} includes more than the limit of {MAX_INCLUDES:,} files or "
                 f"{MAX_CHARACTERS:,} characters, where a file counts each time."
             )
-        yield from self.of_text(_Piece(text, path, 1), chain)
+        yield from self.split_text(_Fragment(text, path, 1), chain)
 
-    def of_text(self, whole: _Piece, including: tuple[str, ...] = ()) -> Iterator[_Piece]:
-        start, line = 0, whole.first_line
+    def split_text(self, whole: _Fragment, including: tuple[str, ...] = ()) -> Iterator[_Fragment]:
+        """Cuts a text at its includes, and puts the fragments of those files in their place."""
+        start = 0
+        line = whole.first_line
         for match in _INCLUDE.finditer(whole.text):
             before = whole.text[start : match.start()]
-            yield _Piece(before, whole.where, line)
-            yield from self.of_file(match[2], including)
-            start, line = match.end(), line and line + before.count("\n")
-        yield _Piece(whole.text[start:], whole.where, line)
+            yield _Fragment(before, whole.where, line)
+            yield from self.split_file(match["file"], including)
+            start = match.end()
+            if line is not None:
+                line += before.count("\n")
+        yield _Fragment(whole.text[start:], whole.where, line)
 
 
 def parse_binding(binding: str) -> None:
+    """Applies one `--gin_param`."""
     shown = binding if len(binding) <= 200 else f"{binding[:200]}..."
-    for piece in list(_Includes().of_text(_Piece(binding.strip(), f"--gin_param {shown!r}", None))):
-        _parse(piece)
+    whole = _Fragment(binding.strip(), f"--gin_param {shown!r}", first_line=None)
+    for fragment in list(_IncludeResolver().split_text(whole)):
+        _parse(fragment)
 
 
 def parse_text(text: str, path: str) -> None:
-    """For a file that has been read already."""
-    for piece in list(_Includes().of_text(_Piece(text, path, 1), (path,))):
-        _parse(piece)
+    """Applies the bindings in `text`, which has been read from the file at `path`."""
+    for fragment in list(_IncludeResolver().split_text(_Fragment(text, path, 1), (path,))):
+        _parse(fragment)
 
 
 def files_of(name: str) -> set[str]:
     """A gin file's path, and those of the files that it includes."""
-    return {piece.where for piece in _Includes().of_file(name)}
+    return {fragment.where for fragment in _IncludeResolver().split_file(name)}
 
 
 def parse_file(name: str) -> None:
-    """Looks beside the including file, then in the current folder, then among the shipped files."""
-    for piece in list(_Includes().of_file(name)):
-        _parse(piece)
+    """Applies a gin file, from the current folder or else from among the shipped files."""
+    for fragment in list(_IncludeResolver().split_file(name)):
+        _parse(fragment)
 
 
 def bound_texts() -> dict[str, str]:
     """Each binding and macro, with its value as gin writes it."""
-    found = _BINDING.findall(gin.config_str())
-    return {name: " ".join(value.lstrip("\\").split()) for name, value in found}
+    bindings = _BINDING.findall(gin.config_str())
+    return {name: " ".join(value.lstrip("\\").split()) for name, value in bindings}
 
 
 def unbind(pattern: str) -> None:
     """Drops the bindings whose names match. Gin has no call for that."""
-    text = _BINDING.sub(lambda x: "" if re.fullmatch(pattern, x[1]) else x[0], gin.config_str())
+    text = _BINDING.sub(
+        lambda binding: "" if re.fullmatch(pattern, binding["name"]) else binding.group(),
+        gin.config_str(),
+    )
     gin.clear_config()
     gin.parse_config(text)
+
+
+def _check_scopes(bindings: Collection[str], code: str) -> None:
+    """Refuses a binding whose scope no reference in the gin `code` opens."""
+    # A reference's scope replaces the one around it. Bindings for its outer parts apply too.
+    opened: set[str] = set()
+    for path in re.findall(r"@([\w/]+)/", code):
+        parts = path.split("/")
+        opened.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    for name in sorted(bindings):
+        scope, _, _ = name.rpartition("/")
+        if scope and scope not in opened:
+            raise UserError(
+                f"The gin binding '{name}' has no effect: no reference such as "
+                f"@{scope}/... opens its scope.{suggest(scope, opened)}"
+            )
 
 
 def unused_macros(inherited: Collection[str] = ()) -> set[str]:
@@ -197,35 +254,35 @@ def unused_macros(inherited: Collection[str] = ()) -> set[str]:
 
     What is `inherited` from a saved run may have lost its use, and is no mistake.
     """
-    text, bound = gin.config_str(), set(bound_texts())
-    code = _NOT_CODE.sub("", text)
-    defined, used = (
-        {name for name in bound if "." not in name},
-        set(re.findall(r"%([\w/.]+)", code)),
-    )
-    for name in sorted(defined - used - STANDARD_MACROS - set(inherited)):
+    bound = set(bound_texts())
+    code = _NOT_CODE.sub("", gin.config_str())
+    defined = {name for name in bound if "." not in name}
+    used = set(re.findall(r"%([\w/.]+)", code))
+    never_used = defined - used - STANDARD_MACROS - set(inherited)
+    if never_used:
+        name = min(never_used)
         advice = suggest(name, used | STANDARD_MACROS)
         raise UserError(f"The gin macro '{name}' is set, but nothing uses it.{advice}")
-    for name in sorted(name for name in used - defined if "." not in name):
+    never_set = [name for name in used - defined if "." not in name]
+    if never_set:
+        name = min(never_set)
         raise UserError(f"The gin macro '%{name}' is used, but never set.{suggest(name, defined)}")
-    # A reference's scope replaces the one around it. Bindings for its outer parts apply too.
-    paths = (path.split("/") for path in re.findall(r"@([\w/]+)/", code))
-    scopes = {"/".join(parts[: n + 1]) for parts in paths for n in range(len(parts))}
-    for name in sorted(bound - defined - set(inherited)):
-        if (scope := name.rpartition("/")[0]) and scope not in scopes:
-            raise UserError(
-                f"The gin binding '{name}' has no effect: no reference such as "
-                f"@{scope}/... opens its scope.{suggest(scope, scopes)}"
-            )
+    _check_scopes(bound - defined - set(inherited), code)
     return defined - used
 
 
 def check_references() -> None:
-    """Gin works a reference out anew at each use, so a few lines could take for ever."""
+    """Refuses a value that leads to too many macros and references, or too long a chain of them.
+
+    Gin works a reference out anew at each use, so a few lines could take for ever.
+    """
+    # For each macro and each configurable, the macros and configurables that its values use.
     uses: dict[str, list[str]] = {}
     for name, text in bound_texts().items():
-        found = re.findall(r"%([\w/.]+)|@([\w/.]+)\(", _NOT_CODE.sub("", text))
-        uses.setdefault(name.rpartition(".")[0] or name, []).extend(map("".join, found))
+        configurable, _, _ = name.rpartition(".")
+        matches = re.findall(r"%([\w/.]+)|@([\w/.]+)\(", _NOT_CODE.sub("", text))
+        names_used = [macro or reference for macro, reference in matches]
+        uses.setdefault(configurable or name, []).extend(names_used)
     counts: dict[str, int] = {}
     depths: dict[str, int] = {}
     with suppress(graphlib.CycleError):  # A scope may break a circle. If not, `configuring` tells.
@@ -240,25 +297,29 @@ def check_references() -> None:
 
 
 def warn_of_scoped(given: Collection[str]) -> None:
-    """A binding with a scope beats one without, even one that comes later."""
+    """Warns of each binding in `given` that one with a scope beats, though that came earlier."""
     others = [name for name in bound_texts() if name not in given]
     for name in sorted(given):
-        if stronger := [other for other in others if other.endswith(f"/{name}")]:
+        stronger = [other for other in others if other.endswith(f"/{name}")]
+        if stronger:
             log.warning("The gin binding '%s' does not replace %s.", name, ", ".join(stronger))
 
 
 def bind_defaults() -> None:
-    """Those that have been used. They get no scope, so that any later binding replaces them."""
-    for found in ConfigParser(gin.operative_config_str(), ReferenceMaker()):
-        if isinstance(found, BindingStatement) and found.arg_name:
-            name = f"{found.scope}/{found.selector}".lstrip("/")
-            if found.arg_name not in gin.get_bindings(name, resolve_references=False):
-                gin.bind_parameter(f"{found.selector}.{found.arg_name}", found.value)
+    """Binds the default of each parameter that has been used, so that it is saved with the run.
+
+    They get no scope, so that any later binding replaces them.
+    """
+    for statement in ConfigParser(gin.operative_config_str(), ReferenceMaker()):
+        if isinstance(statement, BindingStatement) and statement.arg_name:
+            name = f"{statement.scope}/{statement.selector}".lstrip("/")
+            if statement.arg_name not in gin.get_bindings(name, resolve_references=False):
+                gin.bind_parameter(f"{statement.selector}.{statement.arg_name}", statement.value)
 
 
 @contextmanager
 def configuring() -> Iterator[None]:
-    """Around calls to configurables. Gin adds lines of its own to what they raise."""
+    """Turns errors from calls to configurables into a `UserError`, without gin's added lines."""
     try:
         yield
     except RecursionError:
