@@ -24,8 +24,8 @@ def as_json(record: Mapping[str, Any]) -> str:
     return json.dumps(finite, ensure_ascii=False).translate(_LINE_BREAKS)
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
-    """A line's figures. Empty if it is none of ours."""
+def _parse_line(line: bytes) -> dict[str, Any]:
+    """The record on a line of `metrics.jsonl`. Empty unless it is an object with a step."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -34,79 +34,98 @@ def _parsed(line: bytes) -> dict[str, Any]:
 
 
 def read_metrics(folder: str) -> list[dict[str, Any]]:
+    """The records in a folder's `metrics.jsonl`, without any line that is not one."""
     content = files.read_if_present(f"{folder}/{METRICS_FILE}") or b""
-    return list(filter(None, map(_parsed, content.splitlines())))
+    return list(filter(None, map(_parse_line, content.splitlines())))
 
 
-def _summary(record: Mapping[str, Any]) -> Any:
+def _scalar_summary(record: Mapping[str, Any]) -> Any:
+    """A record as a TensorBoard summary. A list gives a scalar for each entry: name/0, name/1."""
     scalars: dict[str, float] = {}
     for name, value in record.items():
         if isinstance(value, list):
             scalars |= {f"{name}/{number}": item for number, item in enumerate(value)}
         elif name != "step":
             scalars[name] = value
-    return tf1.Summary(value=[tf1.Summary.Value(tag=k, simple_value=v) for k, v in scalars.items()])
+    return tf1.Summary(
+        value=[tf1.Summary.Value(tag=tag, simple_value=scalar) for tag, scalar in scalars.items()]
+    )
 
 
 class MetricsLog:
-    """Holds the lines up to step `since`. Later ones are of steps that will be run again.
+    """Appends records of metrics to a folder's `metrics.jsonl` and to its TensorBoard events.
 
-    Without `keeps_evaluation`, so is the evaluation of that very step.
+    Opening it drops the lines after step `since`, whose steps will be run again. Without
+    `keeps_evaluation`, it also drops the evaluation of that very step.
+
+    Attributes:
+        last_step: The highest step in the file when it was opened, or -1.
     """
 
     def __init__(self, folder: str, since: float, keeps_evaluation: bool = True) -> None:
-        self._folder, self._path = folder, f"{folder}/{METRICS_FILE}"
+        self._folder = folder
+        self._path = f"{folder}/{METRICS_FILE}"
+        # The records that are not yet written, each after the time at which it was added.
         self._pending: list[tuple[float, Mapping[str, Any]]] = []
-        self._flushed = time.monotonic()
+        self._last_flush_time = time.monotonic()
 
-        def stays(line: bytes) -> bool:
-            record = _parsed(line)
+        def is_kept(line: bytes) -> bool:
+            record = _parse_line(line)
             if not line.endswith(b"\n") or record.get("step", 0) > since:
                 return False
             return keeps_evaluation or "eval_loss" not in record or record["step"] < since
 
         lines = (files.read_if_present(self._path) or b"").splitlines(keepends=True)
-        kept = list(filter(stays, lines))
-        if dropped := len(lines) - len(kept):
+        kept = list(filter(is_kept, lines))
+        dropped = len(lines) - len(kept)
+        if dropped:
             log.info("Dropped %d line(s) of %s from after the checkpoint", dropped, METRICS_FILE)
             files.write_atomically(self._path, b"".join(kept))
-        self._size = sum(map(len, kept))
+        self._bytes_written = sum(map(len, kept))
         self._append_failed = False
-        self.last_step = max((_parsed(line).get("step", -1) for line in kept), default=-1)
-        self._events: Any = None
+        self.last_step = max((_parse_line(line).get("step", -1) for line in kept), default=-1)
+        self._event_writer: Any = None
         self._restart_step = int(since) + 1 if since < math.inf else None
 
     def add(self, record: Mapping[str, Any]) -> None:
+        """Queues a record, which must have a "step", for the next `flush`."""
         self._pending.append((time.time(), record))
 
     @property
     def due(self) -> bool:
+        """Whether to flush now: records are waiting, and any remote storage has had its pause."""
         pause = _REMOTE_FLUSH_SECONDS if files.is_remote(self._path) else 0
-        return bool(self._pending) and time.monotonic() - self._flushed >= pause
+        return bool(self._pending) and time.monotonic() - self._last_flush_time >= pause
 
     def flush(self) -> None:
+        """Writes the queued records, with retries if the storage fails."""
         if self._pending:
             files.retrying(f"write {self._path}", self._append_lines)
             files.retrying(f"write TensorBoard events in {self._folder}", self._append_events)
             self._pending.clear()
-            self._flushed = time.monotonic()
+            self._last_flush_time = time.monotonic()
 
     def _append_lines(self) -> None:
+        """Appends the queued records to the file. It is safe to call again after a failure."""
         content = "".join(as_json(record) + "\n" for _, record in self._pending).encode()
         if self._append_failed:  # It may have left a part of itself.
             written = files.read_if_present(self._path) or b""
-            if len(written) > self._size:
-                files.write_atomically(self._path, written[: self._size])
+            if len(written) > self._bytes_written:
+                files.write_atomically(self._path, written[: self._bytes_written])
         self._append_failed = True
         with files.gfile.GFile(self._path, "ab") as file:
             file.write(content)
         self._append_failed = False
-        self._size += len(content)
+        self._bytes_written += len(content)
 
     def _append_events(self) -> None:
-        writer, self._events = self._events, None  # After a failure, a new file is begun.
+        """Writes the queued records as TensorBoard events."""
+        # The writer is put back only on success, so that after a failure a new file is begun.
+        writer = self._event_writer
+        self._event_writer = None
         events = [
-            tf1.Event(wall_time=t, step=r["step"], summary=_summary(r)) for t, r in self._pending
+            tf1.Event(wall_time=wall_time, step=record["step"], summary=_scalar_summary(record))
+            for wall_time, record in self._pending
         ]
         if writer is None:
             writer = event_writer(self._folder)
@@ -116,9 +135,10 @@ class MetricsLog:
         for event in events:
             writer.write(event.SerializeToString())
         writer.flush()
-        self._events, self._restart_step = writer, None
+        self._event_writer = writer
+        self._restart_step = None
 
     def close(self) -> None:
         self.flush()
-        if self._events is not None:
-            files.retrying(f"write TensorBoard events in {self._folder}", self._events.close)
+        if self._event_writer is not None:
+            files.retrying(f"write TensorBoard events in {self._folder}", self._event_writer.close)

@@ -10,19 +10,27 @@ from mtf_lib.checkpoint.slices import small_parts
 
 
 def statistics(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    parts = []
+    """A variable's dtype, size, mean, standard deviation, extremes, and share of zeros.
+
+    It is read in parts, so it need not fit in memory.
+    """
+    by_part = []
     for index in small_parts(checkpoint.shapes[name]):
-        x = checkpoint.read(name, index)
-        moments = x.mean(dtype=np.float64), x.var(dtype=np.float64)
-        parts.append([x.size, *moments, x.min(), x.max(), np.mean(x == 0)])
-    sizes, means, variances, lows, highs, zeros = np.array(parts, np.float64).T
+        part = checkpoint.read(name, index)
+        part_mean = part.mean(dtype=np.float64)
+        part_variance = part.var(dtype=np.float64)
+        zero_share = np.mean(part == 0)
+        by_part.append([part.size, part_mean, part_variance, part.min(), part.max(), zero_share])
+    sizes, means, variances, lows, highs, zero_shares = np.array(by_part, np.float64).T
     mean = np.average(means, weights=sizes)
+    # The variance within the parts, plus that between them.
+    variance = np.average(variances + (means - mean) ** 2, weights=sizes)
     return {
-        "dtype": x.dtype.name,
+        "dtype": part.dtype.name,
         "size": int(sizes.sum()),
         "mean": float(mean),
-        "stddev": math.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes)),
+        "stddev": math.sqrt(variance),
         "min": float(lows.min()),
         "max": float(highs.max()),
-        "zeros": float(np.average(zeros, weights=sizes)),
+        "zeros": float(np.average(zero_shares, weights=sizes)),
     }

@@ -13,21 +13,24 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
-def _spaced(letter: str) -> str:
-    if unicodedata.category(letter)[0] not in "LMN":
+def _with_word_breaks(character: str) -> str:
+    """A character as it is, or with the spaces that make `str.split` part words there."""
+    is_part_of_word = unicodedata.category(character).startswith(("L", "M", "N"))
+    if not is_part_of_word:  # It is no letter, mark or number.
         return " "
     # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-    return f" {letter} " if unicodedata.east_asian_width(letter) == "W" else letter
+    return f" {character} " if unicodedata.east_asian_width(character) == "W" else character
 
 
-class _Words(Tokenizer):
-    """As the library's own, which knows only ASCII, but in any script."""
+class _AnyScriptTokenizer(Tokenizer):
+    """Splits words for ROUGE as the library's own tokenizer does, but not only in ASCII."""
 
     def tokenize(self, text: str) -> list[str]:
-        return "".join(map(_spaced, text.lower())).split()
+        return "".join(map(_with_word_breaks, text.lower())).split()
 
 
-def _errors_per_item(outputs: Sequence[Sequence], references: Sequence[Sequence]) -> float:
+def _edit_rate(outputs: Sequence[Sequence], references: Sequence[Sequence]) -> float:
+    """The total edit distance from outputs to references, over the references' total length."""
     edits = sum(map(Levenshtein.distance, outputs, references))
     return edits / max(sum(map(len, references)), 1)
 
@@ -35,17 +38,28 @@ def _errors_per_item(outputs: Sequence[Sequence], references: Sequence[Sequence]
 def compare_texts(
     outputs: Sequence[str], references: Sequence[str], vocabulary: Vocabulary
 ) -> dict[str, float]:
-    """BLEU and ROUGE are out of 100. White space at either end of a text does not count."""
-    outputs, references = ([text.strip() for text in x] for x in (outputs, references))
+    """Exact match, edit distance in tokens, word error rate, BLEU and ROUGE, by name.
+
+    BLEU and ROUGE are out of 100. White space at either end of a text does not count.
+    """
+
+    def tokens(texts: Sequence[str]) -> list[list[int]]:
+        return [ids.tolist() for ids in vocabulary.encode_all(texts)]
+
+    def words(texts: Sequence[str]) -> list[list[str]]:
+        return [text.split() for text in texts]
+
+    outputs = [text.strip() for text in outputs]
+    references = [text.strip() for text in references]
     pairs = list(zip(outputs, references, strict=True))
-    scorer = RougeScorer(_ROUGES, tokenizer=_Words())
-    rouges = [scorer.score(reference, output) for output, reference in pairs]
-    tokens = ([ids.tolist() for ids in vocabulary.encode_all(x)] for x in (outputs, references))
-    words = ([text.split() for text in x] for x in (outputs, references))
-    return {
+    metrics = {
         "exact_match": sum(output == reference for output, reference in pairs) / len(pairs),
-        "edit_distance": _errors_per_item(*tokens),
-        "word_error_rate": _errors_per_item(*words),
+        "edit_distance": _edit_rate(tokens(outputs), tokens(references)),
+        "word_error_rate": _edit_rate(words(outputs), words(references)),
         "bleu": sacrebleu.corpus_bleu(outputs, [references], force=True).score,
-        **{name: 100 * sum(x[name].fmeasure for x in rouges) / len(pairs) for name in _ROUGES},
     }
+    scorer = RougeScorer(_ROUGES, tokenizer=_AnyScriptTokenizer())
+    rouge_by_pair = [scorer.score(reference, output) for output, reference in pairs]
+    for name in _ROUGES:
+        metrics[name] = 100 * sum(rouge[name].fmeasure for rouge in rouge_by_pair) / len(pairs)
+    return metrics

@@ -13,23 +13,28 @@ POLL_SECONDS = 2.0
 
 
 def _is_final(checkpoint: Checkpoint) -> bool:
+    """Whether training ended with this checkpoint. A damaged one is taken not to be the last."""
     try:
         return checkpoint.progress.final
     except DamagedError:
         return False
 
 
-def _wait(model_dir: str, after: float, timeout: float) -> int | None:
-    """The first step saved after `after`. None if the run is over, or has been idle too long."""
-    end, announced = time.monotonic() + timeout, False
+def _wait_for_step(model_dir: str, after: float, timeout: float) -> int | None:
+    """Waits for a checkpoint after step `after`, and returns the step of the first.
+
+    Returns None if the run is over, or if none has come within `timeout` seconds.
+    """
+    deadline = time.monotonic() + timeout
+    announced = False
     while True:
-        found = checkpoints(model_dir)
-        for checkpoint in found:
+        saved = checkpoints(model_dir)
+        for checkpoint in saved:
             if checkpoint.step > after:
                 return checkpoint.step
-        if found and _is_final(found[-1]) and not is_leased(model_dir):
+        if saved and _is_final(saved[-1]) and not is_leased(model_dir):
             return None
-        if time.monotonic() >= end:
+        if time.monotonic() >= deadline:
             log.warning("No new checkpoint in %s for %g s.", model_dir, timeout)
             return None
         if not announced:
@@ -39,15 +44,20 @@ def _wait(model_dir: str, after: float, timeout: float) -> int | None:
 
 
 def wait_for_a_checkpoint(model_dir: str, timeout: float) -> None:
-    _wait(model_dir, -1, timeout)
+    """Returns once the run has any checkpoint, or after `timeout` seconds."""
+    _wait_for_step(model_dir, after=-1, timeout=timeout)
 
 
 def new_checkpoints(
     model_dir: str, after: float, timeout: float, hosts: Hosts
 ) -> Iterator[Checkpoint]:
+    """Each checkpoint after step `after`, as it appears, until the run ends or a wait times out.
+
+    The leading host watches the folder, and tells the others.
+    """
     while True:
-        step = _wait(model_dir, after, timeout) if hosts.leads else None
-        step = hosts.exchange("watch", step, patient=True)[0]
+        step = _wait_for_step(model_dir, after, timeout) if hosts.leads else None
+        step, *_ = hosts.exchange("watch", step, patient=True)  # The leader's comes first.
         if step is None:
             return
         yield Checkpoint(model_dir, step)

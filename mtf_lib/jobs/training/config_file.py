@@ -16,26 +16,28 @@ def _checksum(bindings: str) -> str:
 
 
 def with_header(bindings: str) -> str:
-    """The whole text of the file."""
+    """The whole text of a `config.gin` that holds `bindings`."""
     return f"{_TITLE} {FORMAT_VERSION}\n{_CHECKSUM} {_checksum(bindings)}\n\n{bindings}"
 
 
 def is_foreign(model_dir: str) -> bool:
-    """Whether the folder has a file of this name that no run wrote."""
+    """Whether the folder has a `config.gin` that no run wrote."""
     content = files.read_if_present(f"{model_dir}/{CONFIG_FILE}")
     return content is not None and _TITLE.encode() not in content
 
 
 def read_config(model_dir: str) -> str | None:
-    """The checked text of the file. A run that was trained from Python has none."""
+    """The checked text of a run's `config.gin`, or None, as for a run trained from Python."""
     path = f"{model_dir}/{CONFIG_FILE}"
     content = files.read_if_present(path)
     if content is None:
         return None
     text = text_files.decoded(path, content)
-    if title := re.search(rf"^{_TITLE} (\d+)", text, re.MULTILINE):
-        stored.check_version(path, int(title[1]), FORMAT_VERSION)
-    if not re.search(r"^\s*[^#\s]", text, re.MULTILINE):
+    version = re.search(rf"^{_TITLE} (\d+)", text, re.MULTILINE)
+    if version:
+        stored.check_version(path, int(version[1]), FORMAT_VERSION)
+    has_bindings = re.search(r"^\s*[^#\s]", text, re.MULTILINE)
+    if not has_bindings:
         raise stored.DamagedError(f"{path} is damaged: it binds nothing.")
     checksum = re.search(rf"^{_CHECKSUM} ?(.*)", text, re.MULTILINE)
     if checksum and checksum[1].strip() != _checksum(text[checksum.end() :]):

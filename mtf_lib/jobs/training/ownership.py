@@ -12,7 +12,7 @@ from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 
 
-def _record(path: str) -> dict[str, object]:
+def _read_record(path: str) -> dict[str, object]:
     """The fields of a versioned record, unchecked. Empty for any other file."""
     try:
         fields = json.loads(files.read_if_present(path) or "{}")
@@ -22,19 +22,26 @@ def _record(path: str) -> dict[str, object]:
 
 
 def _foreign_files(model_dir: str) -> list[str]:
-    """Those that a new run would replace. A run writes its lease first, and then `vocab.json`."""
+    """The names of the files in a folder that no run wrote, and that a new run would replace.
+
+    A run writes its lease first, and then `vocab.json`. So without that record, nothing but a lease
+    can be a run's.
+    """
     names = files.list_folder(model_dir)
-    kind = _record(f"{model_dir}/{saved.RECORD_FILE}").get("kind")
+    vocabulary_kind = _read_record(f"{model_dir}/{saved.RECORD_FILE}").get("kind")
     foreign = []
-    if kind is None:
+    if vocabulary_kind is None:
         foreign += [saved.RECORD_FILE, METRICS_FILE, STATE_FILE]
-        if "holder" not in _record(f"{model_dir}/{LEASE_FILE}"):
+        if "holder" not in _read_record(f"{model_dir}/{LEASE_FILE}"):
             foreign.append(LEASE_FILE)
-    if kind not in saved.KINDS_WITH_A_MODEL:
+    if vocabulary_kind not in saved.KINDS_WITH_A_MODEL:
         foreign.append(saved.MODEL_FILE)
     foreign = [name for name in foreign if name in names]
-    if kind is None:
-        foreign += [x.folder.removeprefix(f"{model_dir}/") for x in begun_checkpoints(model_dir)]
+    if vocabulary_kind is None:
+        foreign += [
+            checkpoint.folder.removeprefix(f"{model_dir}/")
+            for checkpoint in begun_checkpoints(model_dir)
+        ]
     return foreign
 
 

@@ -19,22 +19,27 @@ from mtf_lib.system.errors import UserError
 
 
 class RunFolder:
-    """While entered, this job is the directory's only trainer. `config` is saved with the run."""
+    """A model directory, held by its lease so that this job is its only trainer while entered.
+
+    `config` is the text to save as `config.gin`. On any host but the leader, the methods write
+    nothing.
+    """
 
     def __init__(self, path: str, hosts: Hosts, config: str | None) -> None:
         check_model_dir(path)
-        self.path, self._hosts = path, hosts
+        self.path = path
+        self._hosts = hosts
         self._lease = Lease(path)
         self._metrics: MetricsLog | None = None
-        self._config = config if hosts.leads else None
+        self._unsaved_config = config if hosts.leads else None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "RunFolder":
         with ExitStack() as stack:
             if self._hosts.leads:
-                check_may_train_in(self.path, saves_config=self._config is not None)
+                check_may_train_in(self.path, saves_config=self._unsaved_config is not None)
                 stack.enter_context(self._lease)
-            self._hosts.exchange("folder")
+            self._hosts.exchange("folder")  # The others wait for the leader to make it.
             if not files.is_folder(self.path):
                 raise UserError(
                     f"Host {self._hosts.index} cannot see {self.path}. The model directory must be "
@@ -44,7 +49,10 @@ class RunFolder:
         return self
 
     def begin(self, resumed: Progress | None, vocabulary: Vocabulary) -> None:
-        """Forgets any metrics of steps, and of an evaluation, that will be run again."""
+        """Opens the log of metrics, and for a new run saves the vocabulary and the settings.
+
+        The log forgets any steps after `resumed`, and any evaluation, that will be run again.
+        """
         if not self._hosts.leads:
             return
         if resumed is None:
@@ -55,16 +63,21 @@ class RunFolder:
         self._metrics = MetricsLog(self.path, step, keeps_evaluation=is_evaluated)
 
     def save_config(self) -> None:
-        """A resumed run's settings replace the saved ones only once they have led to a save."""
-        if self._config is not None:
-            files.write_atomically(f"{self.path}/{CONFIG_FILE}", self._config)
-            self._config = None
+        """Writes `config.gin`, the first time that it is called.
+
+        A resumed run calls it at its first save, so that settings which fail replace nothing.
+        """
+        if self._unsaved_config is not None:
+            files.write_atomically(f"{self.path}/{CONFIG_FILE}", self._unsaved_config)
+            self._unsaved_config = None
 
     def log(self, record: Mapping[str, Any]) -> None:
+        """Queues a record of metrics for the next `flush`."""
         if self._metrics:
             self._metrics.add(record)
 
     def flush(self) -> None:
+        """Writes the queued metrics, after checking that this job still holds the lease."""
         if self._metrics:
             self._lease.check()
             self._metrics.flush()
@@ -87,7 +100,7 @@ def write_run(
     progress: Progress,
     slices: Iterable[Slice],
 ) -> None:
-    """A new run of one checkpoint, whose weights were not trained here."""
+    """Writes a new run of one checkpoint, whose weights were not trained here."""
     with RunFolder(model_dir, Hosts(), config) as folder:
         check_unused(model_dir)
         folder.begin(None, vocabulary)
