@@ -44,10 +44,12 @@ class Shard:
 
 
 def shard_path(folder: str, number: int, kind: str) -> str:
+    """The path of a shard's file of one `kind`, such as `TOKENS`."""
     return f"{folder}/{number:06d}.{kind}"
 
 
 def _digest(tokens: bytes, ends: bytes) -> str:
+    """A shard's digest, from the contents of its two files."""
     digest = hashlib.sha256(tokens)
     digest.update(ends)
     return digest.hexdigest()[:32]
@@ -118,7 +120,8 @@ class ShardFiles:
 
     def checked_whole(self) -> tuple[bytes, bytes]:
         """Reads all its tokens and all its ends, as bytes, and checks them against its digest."""
-        tokens, ends = self._read_file(TOKENS), self._read_file(ENDS)
+        tokens = self._read_file(TOKENS)
+        ends = self._read_file(ENDS)
         if _digest(tokens, ends) != self.shard.digest:
             raise self.damaged(TOKENS, f"or its .{ENDS} has changed since it was written")
         return tokens, ends

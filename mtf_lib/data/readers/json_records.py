@@ -49,6 +49,7 @@ def _parse_json(path: str, line: int, text: str, advice: str = "") -> Any:
 
 
 def _json_record(where: str, values: Any, advice: str = "") -> Record:
+    """A record of a parsed value, which must be a JSON object."""
     if not isinstance(values, dict):
         raise UserError(f'{where}: expected an object such as {{"text": "..."}}.{advice}')
     return Record(where, values)

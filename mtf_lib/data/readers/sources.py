@@ -72,8 +72,9 @@ def input_files(pattern: str) -> list[str]:
     """The files that `pattern` names. Those in a library's own cache are not known."""
     if pattern.startswith(aligned.PREFIX):
         return [path for pair in aligned.aligned_paths(pattern) for path in pair]
-    if pattern.startswith(hf_datasets.PREFIX) and (folder := hf_datasets.local_folder(pattern)):
-        return paths_of(folder)
+    if pattern.startswith(hf_datasets.PREFIX):
+        folder = hf_datasets.local_folder(pattern)
+        return paths_of(folder) if folder else []
     return [] if pattern.startswith(PREFIXES) else paths_of(pattern)
 
 
@@ -149,6 +150,7 @@ class _SourceOpener:
         return Source(name, identity, examples)
 
     def _open_tfds(self, pattern: str) -> Source:
+        """A source for a `tfds:` pattern."""
         dataset = tfds.Dataset(pattern, self.split)
         if self.preprocessor:
             return self._open_preprocessed(pattern, dataset.records)
@@ -157,6 +159,7 @@ class _SourceOpener:
         return self._open_records(pattern, identity, lambda: dataset.records(chosen), chosen)
 
     def _open_hub_dataset(self, pattern: str) -> Source:
+        """A source for an `hf:` pattern."""
         dataset = hf_datasets.HubDataset(pattern, self.split)
         reading = replace(self.reading, fields=dataset.fields or self.reading.fields)
         names = None if self.preprocessor else formats.wanted_names(reading)
@@ -164,11 +167,13 @@ class _SourceOpener:
         return self._open_records(pattern, identity, lambda: dataset.records(names), reading.fields)
 
     def _open_generated(self, pattern: str) -> Source:
+        """A source for a `generated:` pattern."""
         records = generated.generated_records(pattern, self.split)
         fields = self.reading.fields
         return self._open_records(pattern, f"{pattern} {self.split} {fields}", records, fields)
 
     def _open_aligned(self, pattern: str) -> Source:
+        """A source for an `aligned:` pattern."""
         pairs = aligned.aligned_paths(pattern, self.notes)
         identities = (file_identity(path) for pair in pairs for path in pair)
 
@@ -206,6 +211,7 @@ class _SourceOpener:
         counts.report(self.notes)
 
     def _open_files(self, pattern: str) -> Source:
+        """A source for a path, a folder or a glob."""
         paths = paths_of(pattern, self.notes)
         identity = "\n".join([*map(file_identity, paths), *self.reading.identity])
         if not self.preprocessor:

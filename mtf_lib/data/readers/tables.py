@@ -135,19 +135,23 @@ def _check_widths(path: str, rows: Iterable[Row], first: Row, width: int) -> Ite
         yield number, row
 
 
+def _has_digit(cell: str) -> bool:
+    return any(map(str.isdecimal, cell))
+
+
 def _check_not_numbered(path: str, top: Sequence[Row]) -> None:
     """Refuses an unknown header over two columns, of which one only numbers the rows."""
     (number, header), *below = top
     for index, other in (0, 1), (1, 0):
         name = header[index].strip()
-        text = header[other].strip()
-        numbers = [cells[index].strip() for _, cells in below if len(cells) > index]
-        is_numbered = bool(numbers) and all(any(map(str.isdecimal, cell)) for cell in numbers)
+        other_name = header[other].strip()
+        column = [cells[index] for _, cells in below if len(cells) > index]
+        is_numbered = bool(column) and all(map(_has_digit, column))
         if is_numbered and (not name or _INDEX_NAME.fullmatch(name)):
             raise UserError(
                 f"{path}, line {number}: this looks like a header, whose column '{name}' numbers "
-                f"the rows. For documents, give --fields '{text[:40]}'. If the rows are pairs, "
-                "put the header 'input' and 'target' at the top."
+                f"the rows. For documents, give --fields '{other_name[:40]}'. If the rows are "
+                "pairs, put the header 'input' and 'target' at the top."
             )
 
 
@@ -176,8 +180,9 @@ def _table_without_header(
     if width == 2 and columns.reading.rules > 1:
         _check_not_numbered(path, top)
     names = ["column 1", "column 2"][:width]
+    fields = Fields("column 1") if columns.prompts else Fields("column 1", "column 2")
     rows = _check_widths(path, itertools.chain(top, rest), (number, row[:width]), width)
-    return Table(names, Fields(*names[:min_width]), rows, headerless_first_row=row[:width])
+    return Table(names, fields, rows, headerless_first_row=row[:width])
 
 
 def _table_with_header(
@@ -194,7 +199,8 @@ def _table_with_header(
         )
     names = [name.strip() if columns.are_named else name.strip().lower() for name in header]
     fields = columns.choose_fields(names)
-    for name in fields.names if fields else ():
+    names_to_read = fields.names if fields else []
+    for name in names_to_read:
         if names.count(name) > 1:
             raise UserError(f"{path}, line {number}: two columns are named '{name}'. Rename one.")
     rows = _check_widths(

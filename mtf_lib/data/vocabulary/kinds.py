@@ -116,6 +116,7 @@ class IdVocabulary(Vocabulary):
         return super().record | {"size": self.size}
 
     def _parse_ids(self, text: str) -> np.ndarray:
+        """The ids that a text spells out. Refuses a word that is no ordinary id."""
         words = text.split()
         for word in words:
             if not (word.isdecimal() and self.eos_id < int(word) < self.size):
@@ -156,6 +157,7 @@ class SentencePieceVocabulary(Vocabulary):
 
     @classmethod
     def read(cls, path: str) -> "SentencePieceVocabulary":
+        """Loads a SentencePiece model from a file."""
         try:
             return cls(files.read_bytes(path), path)
         except files.STORAGE_ERRORS as error:
@@ -223,6 +225,7 @@ class _ExtendedVocabulary(Vocabulary):
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with sentinels by their names, and without unused ids."""
         used = [token for token in ids if token < self.usable]
         texts = []
         for is_plain, run in itertools.groupby(used, lambda token: token < self._plain.size):

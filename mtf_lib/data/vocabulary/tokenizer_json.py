@@ -114,6 +114,7 @@ class TokenizerVocabulary(Vocabulary):
 
     @property
     def record(self) -> dict[str, Any]:
+        """The arguments that restore this vocabulary. Optional ones are saved only if set."""
         names = "size", "start_id", "end_ids", "adds_start", "tidies_spaces", "companions"
         record = super().record | {name: getattr(self, name) for name in names}
         optional = "splits_special_tokens", "drops_broken_bytes", "config_ids"
@@ -128,6 +129,7 @@ class TokenizerVocabulary(Vocabulary):
         return self.added_tokens
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        """The ids of each text. Refuses a token for which the model has no embedding."""
         encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
         encoded = [np.array(encoding.ids, np.int32) for encoding in encodings]
         if self.tokens_without_embedding:
@@ -146,6 +148,7 @@ class TokenizerVocabulary(Vocabulary):
         return bytes.fromhex(byte[1]) if byte else name.encode()
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without any special tokens other than sentinels."""
         printed = [token for token in ids if token not in self._unprinted_ids]
         if self.drops_broken_bytes:
             text = b"".join(map(self._token_bytes, printed)).decode(errors="ignore")

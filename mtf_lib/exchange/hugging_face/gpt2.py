@@ -51,6 +51,7 @@ class GPT2(Family):
     )
 
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        """Our gin settings for a GPT-2's `config.json`."""
         config.expect("add_cross_attention", False)
         config.expect("scale_attn_by_inverse_layer_idx", False)
         d_model = config.count("n_embd")
@@ -82,6 +83,7 @@ class GPT2(Family):
         )
 
     def links(self, model: LanguageModel) -> Links:
+        """Their tensor for each variable. One of theirs, `c_attn`, joins query, key and value."""
         links = {
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
@@ -103,6 +105,7 @@ class GPT2(Family):
         return links
 
     def config(self, model: LanguageModel) -> dict[str, Any]:
+        """The values of the GPT-2 `config.json` that comes nearest to `model`."""
         attention = first_of(model.decoder, SelfAttention)
         feed_forward = first_of(model.decoder, FeedForward)
         block = model.decoder.layers[0]
@@ -124,4 +127,5 @@ class GPT2(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
+        """Whether `model` is a language model with learned positions."""
         return isinstance(model, LanguageModel) and model.learned_positions

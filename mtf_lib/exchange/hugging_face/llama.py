@@ -82,6 +82,7 @@ class Llama(Family):
     idle_settings = ("pretraining_tp", "is_llama_config")
 
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        """Our gin settings for a `config.json`. A sliding window becomes `LocalAttention`."""
         config.expect("rope_interleaved", False)
         config.expect("partial_rotary_factor", 1)
         is_mistral = config.get("model_type") == "mistral"
@@ -122,6 +123,7 @@ class Llama(Family):
         return Recipe("models/llama.gin", bindings)
 
     def links(self, model: LanguageModel) -> Links:
+        """Their tensor for each variable that the model may have."""
         links = {
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
@@ -143,6 +145,7 @@ class Llama(Family):
         return links
 
     def config(self, model: LanguageModel) -> dict[str, Any]:
+        """The nearest `config.json` to `model`: a Mistral's if its attention is local."""
         attention = first_of(model.decoder, SelfAttention)
         feed_forward = first_of(model.decoder, FeedForward)
         rotary = attention.rotary or Rotary()
@@ -177,4 +180,5 @@ class Llama(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
+        """Whether `model` is a language model without learned positions."""
         return isinstance(model, LanguageModel) and not model.learned_positions

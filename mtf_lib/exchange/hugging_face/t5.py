@@ -107,9 +107,11 @@ class T5(Family):
         return scaled and config.get("model_type") != "mt5"
 
     def ties_tensors(self, config: Settings) -> bool:
+        """A T5's missing tables are always the shared embedding, whatever its config says."""
         return True
 
     def warn(self, config: Settings) -> None:
+        """Warns of an mT5 whose output was scaled by the `transformers` that saved it."""
         is_from_version_4 = str(config.get("transformers_version", "")).startswith("4.")
         is_tied = config.values.get("tie_word_embeddings")
         if config.get("model_type") == "mt5" and is_from_version_4 and is_tied:
@@ -120,6 +122,7 @@ class T5(Family):
             )
 
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        """Our gin settings for a T5's `config.json`, and the names of its `tensors`."""
         config.expect("add_cross_attention", False)
         scaled = self._scales_output(config)
         num_layers = config.count("num_layers")
@@ -146,6 +149,7 @@ class T5(Family):
         return _feed_forward_links(ours, f"{theirs}.DenseReluDense", gated)
 
     def links(self, model: EncoderDecoder) -> Links:
+        """Their tensor for each variable that the model may have."""
         links = {
             "embedding": Link(
                 self.embedding if model.share_embedding else _DECODER_TABLE, by_token=True
@@ -185,6 +189,7 @@ class T5(Family):
         }
 
     def config(self, model: EncoderDecoder) -> dict[str, Any]:
+        """The values of the `config.json` that comes nearest to `model`."""
         attention = first_of(model.encoder, SelfAttention)
         block = model.encoder.layers[0]
         relative = attention.relative or RelativePositions()
@@ -203,6 +208,7 @@ class T5(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
+        """Whether `model` is an encoder-decoder."""
         return isinstance(model, EncoderDecoder)
 
 
@@ -222,17 +228,20 @@ class Switch(T5):
     )
 
     def _feed_forward_bindings(self, config: Settings) -> dict[str, Any]:
+        """Our macro for the activation. These models have no gated feed-forward layers."""
         config.expect("is_gated_act", False)
         config.ignore(["feed_forward_proj"])
         return {"activation": config.choice("dense_act_fn", ACTIVATIONS)}
 
     def _scales_output(self, config: Settings) -> bool:
+        """Whether the decoder's output is scaled before the logits, as it is when tied."""
         return config.get("tie_word_embeddings")
 
     def ties_tensors(self, config: Settings) -> bool:
         return config.get("tie_word_embeddings")
 
     def warn(self, config: Settings) -> None:
+        """Warns of settings of routing that are not carried over."""
         capacity = config.count("expert_capacity")
         if capacity < _LONGEST_ROW:
             log.warning(
@@ -245,6 +254,7 @@ class Switch(T5):
             log.warning("router_dtype = %r is not carried over: routers here use float32.", dtype)
 
     def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+        """T5's gin settings, with those of the experts and of the blocks that hold them."""
         config.expect("router_bias", False)
         bindings = super().recipe(config, tensors).bindings | {
             "num_experts": config.count("num_experts"),
@@ -262,6 +272,7 @@ class Switch(T5):
         return Recipe("models/t5_switch.gin", bindings)
 
     def _last_sublayer_links(self, ours: str, theirs: str, layer: Any) -> Links:
+        """Links a dense feed-forward layer, or else a router and a tensor for each expert."""
         if not isinstance(layer, MixtureOfExperts):
             return _feed_forward_links(ours, f"{theirs}.mlp", gated=False)
         links = _feed_forward_links(
@@ -272,6 +283,7 @@ class Switch(T5):
         }
 
     def _feed_forward_config(self, model: EncoderDecoder) -> dict[str, Any]:
+        """The part of `config.json` that names the architecture and its experts."""
         sparse_stack = model.encoder if any(_has_experts_by_block(model.encoder)) else model.decoder
         layer = first_of(sparse_stack, MixtureOfExperts)
         return {
@@ -286,12 +298,14 @@ class Switch(T5):
         }
 
     def repeats(self, model: EncoderDecoder) -> list[str]:
+        """The tensors to fill with the token embedding, where their config cannot tie them."""
         if model.tie_output and model.scale_tied_output:
             return []
         tables = [_ENCODER_TABLE, _DECODER_TABLE] if model.share_embedding else [self.embedding]
         return [*tables, OUTPUT] if model.tie_output else tables
 
     def resembles(self, model: Transformer) -> bool:
+        """Whether `model` is an encoder-decoder with experts in any block."""
         return isinstance(model, EncoderDecoder) and any(
             _has_experts_by_block(model.encoder) + _has_experts_by_block(model.decoder)
         )

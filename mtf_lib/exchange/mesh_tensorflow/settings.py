@@ -138,6 +138,7 @@ class _StackTranslator:
         return scoped if scoped in self._settings.values else name
 
     def _get(self, name: str, default: Any) -> Any:
+        """The value of one of their settings in this stack."""
         return self._settings.get(self._key(name), default)
 
     def _bind(self, our_class: str, **values: Any) -> None:
@@ -179,6 +180,7 @@ class _StackTranslator:
             self._bind("RelativePositions", num_buckets=buckets, shared=bool(shared))
 
     def _bind_feed_forward(self) -> None:
+        """Translates the settings of their DenseReluDense."""
         key = self._key("DenseReluDense.activation")
         activation, gated = self._settings.choice(key, _ACTIVATIONS_AND_GATES, "relu")
         self._bind(
