@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -94,6 +95,7 @@ class Predictor:
                 devices.prepare(run.predictor().step)
                 self._answer = lambda given, _: run.predict(given)
             self._cleanup = stack.pop_all()
+        weakref.finalize(self, self._cleanup.close)
 
     @overload
     def __call__(self, texts: str, seed: int | None = None) -> str: ...  # type: ignore[overload-overlap]

@@ -1,6 +1,7 @@
 """Running any function of `mesh_tensorflow` tensors on a mesh."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -111,6 +112,8 @@ class OnDevices:
         check_count("seed", seed, least=0)
         self._seed = seed
         self._cleanup = ExitStack()
+        # One that is never closed must not wait until the interpreter has taken its modules apart.
+        weakref.finalize(self, self._cleanup.close)
         self._devices: Runner | None = self._cleanup.enter_context(_started(mesh, layout, runner))
 
     @property

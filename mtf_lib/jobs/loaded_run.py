@@ -125,14 +125,18 @@ class LoadedRun:
         self.load(scorer.step.variables)
         return scorer
 
-    def sampler(self, generation: Generation) -> Sampler:
-        """A sampler of text, in batches, with its weights loaded."""
+    def unloaded_sampler(self, generation: Generation) -> Sampler:
+        """A sampler of text, in batches. Its weights are still to be loaded or restored."""
         model = self.model.as_token_model("sample; call `predict`")
         generation = generation.for_model(model, self._data.truncate)
         sizes = self.microbatch.batch_size, self.microbatch.batch_tokens
-        sampler = self._built_once(
+        return self._built_once(
             generation, lambda: Sampler(self.runner, model, self.vocabulary, generation, *sizes)
         )
+
+    def sampler(self, generation: Generation) -> Sampler:
+        """A sampler of text, in batches, with its weights loaded."""
+        sampler = self.unloaded_sampler(generation)
         self.load(sampler.variables)
         return sampler
 

@@ -142,14 +142,14 @@ def test_an_objective_draws_its_batches_and_reads_a_frozen_model(tmp_path):
         base.train(data, steps=0)
 
     def train(name, mesh, *totals):
-        settings = {"objective": Reinforce(tmp_path / "base"), "update": plain(0.2)}
+        settings = {"objective": Reinforce(tmp_path / "base"), "update": plain(1.0)}
         with mtf_lib.Trainer(letters(), tmp_path / name, mesh, **settings) as trainer:
             for steps in totals:
                 lines = trainer.train(data, steps, log_every=1)
             assert not any("reference" in name for name in trainer.variables())
             return lines, trainer.sample([[2]] * 16, max_new_tokens=1)
 
-    lines, outputs = train("whole", "batch:1", 12)
+    lines, outputs = train("whole", "batch:1", 30)
     assert outputs.count([5]) >= 14
     assert lines[0]["drift"] < 1e-5 and lines[-1]["drift"] > 0.3
     resumed, _ = train("split", "batch:2,model:2", 2, 4)

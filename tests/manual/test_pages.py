@@ -55,7 +55,9 @@ def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
     assert mtf("sample", "--model_dir=runs/own", "--mesh=model:2", "--max_new_tokens=2").status == 0
 
 
-@pytest.mark.parametrize("name", ["concepts", slow("python")])
+@pytest.mark.parametrize(
+    "name", ["concepts", slow("python"), slow("extending"), slow("contributing")]
+)
 def test_a_pages_python_runs(name, monkeypatch):
     """The snippets hold their own assertions."""
     monkeypatch.setattr(gin, "configurable", lambda cls: cls)  # Its names are for the process.
