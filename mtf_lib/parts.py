@@ -10,10 +10,13 @@ from mtf_lib.layers.attention.image import BlockAttention, TileAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.rotary import Rotary
+from mtf_lib.layers.block import Block
 from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
-from mtf_lib.layers.stack import Block, Stack
+from mtf_lib.layers.residual import PostNorm, PreNorm, Sandwich
+from mtf_lib.layers.sinusoids import Sinusoids
+from mtf_lib.layers.stack import Stack
 from mtf_lib.layers.universal import UniversalStack
 from mtf_lib.models.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise
 from mtf_lib.models.encoder import Encoder
@@ -65,14 +68,18 @@ __all__ = [
     "ModelNoise",
     "NoTokenLeftBehind",
     "NoisyTopK",
+    "PostNorm",
+    "PreNorm",
     "PrefixLanguageModel",
     "RMSNorm",
     "RelativePositions",
     "ResNet",
     "Retention",
     "Rotary",
+    "Sandwich",
     "Schedule",
     "SelfAttention",
+    "Sinusoids",
     "SkipSteps",
     "SpanCorruption",
     "Stack",

@@ -1,4 +1,10 @@
-"""Attention within packed examples as one operation, so that a runner can give it a kernel."""
+"""Attention within packed examples as one operation, so that a runner can give it a kernel.
+
+The plain forms here take queries, keys and values of [rows, length, heads, d_kv], and segments of
+[rows, length]. Each head of keys serves a group of consecutive heads of queries. In their einsums,
+b is the row, t the query's token, s the key's, k the keys' head, g the head in its group, and d
+is d_kv. A runner finds its kernels by the names `attention` and `attention_gradient`.
+"""
 
 import math
 
@@ -6,24 +12,31 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.kernels import call_kernel
 
-# The plain forms take [rows, length, heads, d_kv]. Each key serves a run of the queries' heads.
+
+def _group_heads(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    """Reshapes queries to [rows, length, heads of `key`, heads of a group, d_kv]."""
+    rows, length, key_heads, d_kv = key.shape
+    return tf.reshape(query, [rows, length, key_heads, -1, d_kv])
 
 
-def _grouped(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(query, [*key.shape[:3], -1, query.shape[-1]])
-
-
-def _weights(query: tf.Tensor, key: tf.Tensor, segment: tf.Tensor, causal: bool) -> tf.Tensor:
-    logits = tf.cast(tf.einsum("btkgd,bskd->bkgts", _grouped(query, key), key), tf.float32)
-    visible, index = tf.equal(segment[:, :, None], segment[:, None]), tf.range(key.shape[1])
-    visible = visible & (index[:, None] >= index) if causal else visible
+def _attention_weights(
+    query: tf.Tensor, key: tf.Tensor, segment: tf.Tensor, causal: bool
+) -> tf.Tensor:
+    """The softmax of the masked logits, in float32, with the axes b, k, g, t and s."""
+    logits = tf.cast(tf.einsum("btkgd,bskd->bkgts", _group_heads(query, key), key), tf.float32)
+    visible = tf.equal(segment[:, :, None], segment[:, None])
+    if causal:
+        _, length = segment.shape
+        index = tf.range(length)
+        visible &= index[:, None] >= index
     return tf.nn.softmax(tf.where(visible[:, None, None], logits, tf.float32.min))
 
 
 def attention(
     query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, segment: tf.Tensor, causal: bool
 ) -> tf.Tensor:
-    weights = tf.cast(_weights(query, key, segment, causal), value.dtype)
+    """`softmax(query . key) . value` within each segment, in the shape of `query`."""
+    weights = tf.cast(_attention_weights(query, key, segment, causal), value.dtype)
     return tf.reshape(tf.einsum("bkgts,bskd->btkgd", weights, value), query.shape)
 
 
@@ -35,52 +48,70 @@ def attention_gradient(
     dy: tf.Tensor,
     causal: bool,
 ) -> tuple[tf.Tensor, ...]:
-    weights, dy = _weights(query, key, segment, causal), _grouped(dy, key)
-    slopes = tf.cast(tf.einsum("btkgd,bskd->bkgts", dy, value), tf.float32)
-    slopes = weights * (slopes - tf.reduce_sum(weights * slopes, -1, keepdims=True))
-    weights, slopes = tf.cast(weights, dy.dtype), tf.cast(slopes, dy.dtype)
-    return (
-        tf.reshape(tf.einsum("bkgts,bskd->btkgd", slopes, key), query.shape),
-        tf.einsum("bkgts,btkgd->bskd", slopes, _grouped(query, key)),
-        tf.einsum("bkgts,btkgd->bskd", weights, dy),
-    )
+    """The gradients of the queries, keys and values, from `dy`, that of `attention`'s result."""
+    weights = _attention_weights(query, key, segment, causal)
+    dy = _group_heads(dy, key)
+    d_weights = tf.cast(tf.einsum("btkgd,bskd->bkgts", dy, value), tf.float32)
+    d_logits = weights * (d_weights - tf.reduce_sum(weights * d_weights, -1, keepdims=True))
+    weights = tf.cast(weights, dy.dtype)
+    d_logits = tf.cast(d_logits, dy.dtype)
+    d_query = tf.reshape(tf.einsum("bkgts,bskd->btkgd", d_logits, key), query.shape)
+    d_key = tf.einsum("bkgts,btkgd->bskd", d_logits, _group_heads(query, key))
+    d_value = tf.einsum("bkgts,btkgd->bskd", weights, dy)
+    return d_query, d_key, d_value
 
 
-def _with_one_heads_axis(part: tf.Tensor) -> tf.Tensor:
+def _merge_head_axes(part: tf.Tensor) -> tf.Tensor:
+    """Reshapes [rows, length, *heads, d_kv] to one axis of heads. Segments stay as they are."""
     if part.shape.rank == 2:
         return part
-    return tf.reshape(part, [*part.shape[:2], math.prod(part.shape[2:-1]), part.shape[-1]])
+    rows, length, *heads, d_kv = part.shape
+    return tf.reshape(part, [rows, length, math.prod(heads), d_kv])
 
 
 class FusedAttention(mtf.Operation):
-    """Takes queries, keys and values of [batch, length, *heads, d_kv], and each token's segment.
+    """Attention over whole rows, or its gradient, as one operation.
 
-    Given the gradient of that result too, it gives the gradients of the first three.
+    Its inputs are queries, keys and values of [batch, length, *heads, d_kv], and segments of
+    [batch, length]. Its output has the shape of the queries. Given that output's gradient as a
+    fifth input, it has three outputs instead: the gradients of the queries, keys and values.
     """
 
     is_product = True
 
     def __init__(self, *inputs: mtf.Tensor, causal: bool) -> None:
         super().__init__(list(inputs), name="attention")
-        self._causal, self.is_gradient = causal, len(inputs) > 4
-        like = inputs[:3] if self.is_gradient else inputs[:1]
-        self._outputs = [mtf.Tensor(self, x.shape, x.dtype, index=n) for n, x in enumerate(like)]
-        self._unsplittable_dims = frozenset(inputs[0].shape[n].name for n in (1, -1))
+        query, key, value, _segment, *dy = inputs
+        self._causal = causal
+        self.is_gradient = bool(dy)
+        shaped_like = [query, key, value] if self.is_gradient else [query]
+        self._outputs = [
+            mtf.Tensor(self, x.shape, x.dtype, index=index) for index, x in enumerate(shaped_like)
+        ]
+        _batch, length, *_heads, d_kv = query.shape
+        self._unsplittable_dims = frozenset([length.name, d_kv.name])
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
         if self.is_gradient:
             raise NotImplementedError("Fused attention has no second derivative.")
-        return [*FusedAttention(*self.inputs, *grad_ys, causal=self._causal).outputs, None]
+        d_query, d_key, d_value = FusedAttention(
+            *self.inputs, *grad_ys, causal=self._causal
+        ).outputs
+        return [d_query, d_key, d_value, None]
 
-    def _local(self, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        flat = list(map(_with_one_heads_axis, parts))
-        specs = tuple(map(tf.TensorSpec.from_tensor, flat[: len(self.outputs)]))
-        plain = attention_gradient if self.is_gradient else attention
-        found = call_kernel(plain, flat, specs, causal=self._causal)
-        return tuple(tf.reshape(y, x.shape) for y, x in zip(found, parts, strict=False))
+    def _on_one_device(self, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Maps one device's slices of the inputs to its slices of the outputs."""
+        arguments = [_merge_head_axes(part) for part in parts]
+        # Each output has the shape of the input at the same place.
+        specs = tuple(tf.TensorSpec.from_tensor(x) for x in arguments[: len(self.outputs)])
+        plain_form = attention_gradient if self.is_gradient else attention
+        results = call_kernel(plain_form, arguments, specs, causal=self._causal)
+        return tuple(tf.reshape(y, x.shape) for y, x in zip(results, parts, strict=False))
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        mesh_impl = lowering.mesh_impl(self)
-        results = mesh_impl.slicewise(self._local, *(lowering.tensors[x] for x in self.inputs))
+        slices = [lowering.tensors[x] for x in self.inputs]
+        results = lowering.mesh_impl(self).slicewise(self._on_one_device, *slices)
+        query, *_ = self.inputs
         for output, result in zip(self.outputs, results, strict=True):
-            ops.lower_as_sum(lowering, output, result, self.inputs[0].shape)
+            # Keys that all heads share get a part of their gradient from each device.
+            ops.lower_as_sum(lowering, output, result, query.shape)

@@ -8,8 +8,10 @@ from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.subgraph import Hoisted
+from mtf_lib.layers.attention.mask import Mask
+from mtf_lib.layers.tokens import Tokens, as_memory
 
-# While decoding, each has the dimension `batch` first.
+# What a sublayer keeps from one decoding step to the next. Each has the dimension `batch` first.
 State = tuple[mtf.Tensor, ...]
 
 
@@ -18,50 +20,36 @@ class FixedState(tuple[mtf.Tensor, ...]):
 
 
 class GrowingState(tuple[mtf.Tensor, ...]):
-    """Of [..., memory_length, d_kv]. A step writes the slot of its token's index, and no other."""
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """Where tokens stand.
-
-    Attributes:
-        segment: Which example of its row a token belongs to: 1, 2, ..., and 0 for padding.
-        position: Its place in that example, from 0.
-        index: Its place in the row.
-        prefix: 1 if all the tokens of its example see it, even in a causal model.
-    """
-
-    segment: mtf.Tensor
-    position: mtf.Tensor
-    index: mtf.Tensor
-    prefix: mtf.Tensor | None = None
-
-    def mapped(self, fn: Callable[[mtf.Tensor], mtf.Tensor], index: mtf.Tensor) -> "Tokens":
-        prefix = None if self.prefix is None else fn(self.prefix)
-        return Tokens(fn(self.segment), fn(self.position), index, prefix)
+    """A state of [..., memory_length, size], in which a step writes only its own token's slot."""
 
 
 @dataclass(frozen=True)
 class EncoderOutput:
-    """An encoder's result along `length`, and the segments of its tokens along `memory_length`."""
+    """What a decoder's cross-attention reads.
+
+    Attributes:
+        value: The encoder's result, [batch, length, d_model].
+        segment: The example that each of its tokens belongs to, [batch, memory_length].
+    """
 
     value: mtf.Tensor
     segment: mtf.Tensor
 
 
-class Shared:
-    """What the layers of one stack compute only once, in the stack's own variable scope."""
+class SharedTensors:
+    """Tensors that the layers of one stack compute only once, in the stack's variable scope."""
 
     def __init__(self) -> None:
         self._scope = tf1.get_variable_scope()
-        self._made: dict[Hashable, mtf.Tensor] = {}
+        self._tensors: dict[Hashable, mtf.Tensor] = {}
 
-    def once(self, key: Hashable, make: Callable[[], mtf.Tensor]) -> mtf.Tensor:
-        if key not in self._made:
+    def compute_once(self, key: Hashable, compute: Callable[[], mtf.Tensor]) -> mtf.Tensor:
+        """The tensor kept under `key`. The first layer to ask for it has it computed."""
+        if key not in self._tensors:
             with tf1.variable_scope(self._scope):
-                self._made[key] = Hoisted(make()).outputs[0]
-        return self._made[key]
+                # That layer may be in a loop or be recomputed, where no other could reach it.
+                self._tensors[key] = Hoisted(compute()).outputs[0]
+        return self._tensors[key]
 
 
 @dataclass(frozen=True)
@@ -85,7 +73,7 @@ class Context:
     causal: bool = True
     encoded: EncoderOutput | None = None
     grid: tuple[mtf.Dimension, mtf.Dimension] | None = None
-    shared: Shared = field(default_factory=Shared)
+    shared: SharedTensors = field(default_factory=SharedTensors)
 
     @classmethod
     def of_rows(
@@ -99,6 +87,7 @@ class Context:
         prefix: mtf.Tensor | None = None,
         encoded: EncoderOutput | None = None,
     ) -> "Context":
+        """The context of a pass over whole rows, from tensors of [batch, length] as in `Tokens`."""
         index = ops.indices(segment.mesh, segment.shape.get_dim_by_name("length"))
         tokens = Tokens(segment, position, index, prefix)
         memory = tokens.mapped(as_memory, as_memory(index))
@@ -114,32 +103,27 @@ class Context:
         return not self.causal or self.memory.prefix is not None
 
     def visible(self, tokens: Tokens, memory: Tokens) -> mtf.Tensor:
-        """Which of `memory` each of `tokens` may attend to."""
-        related = mtf.equal(tokens.segment, memory.segment)
-        if not self.causal:
-            return related
-        allowed = mtf.greater_equal(tokens.index, memory.index)
-        if memory.prefix is not None:
-            allowed = mtf.logical_or(allowed, mtf.not_equal(memory.prefix, 0))
-        return mtf.logical_and(related, allowed)
+        """For each of `tokens` and each of `memory`, whether the first may attend to the second."""
+        return Mask(tokens, memory, self.causal).visible()
 
     def dropout(self, x: mtf.Tensor, rate: float, keep: mtf.Tensor | None = None) -> mtf.Tensor:
-        """`keep` is a mask to use in the place of a new one."""
+        """In training, zeroes the share `rate` of `x` and scales the rest up to keep the mean.
+
+        Args:
+            keep: Which elements survive. By default that is drawn here.
+        """
         if self.random is None or rate == 0:
             return x
         if keep is None:
             keep = self.random.bernoulli("dropout", x.shape.dims, 1 - rate)
         # In bfloat16 the factor itself would be rounded, and bias the result.
-        return mtf.cast(ops.select(keep, mtf.cast(x, tf.float32) / (1 - rate), 0), x.dtype)
-
-
-def as_memory(x: mtf.Tensor) -> mtf.Tensor:
-    return mtf.rename_dimension(x, "length", "memory_length")
+        scaled = mtf.cast(x, tf.float32) / (1 - rate)
+        return mtf.cast(ops.select(keep, scaled, 0), x.dtype)
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a layer has for the trainer, by names that hold its scope.
+    """What a layer has for the trainer, by names that hold its scope. `a | b` merges two.
 
     Attributes:
         losses: Scalars that are added to the objective, and logged.
@@ -160,14 +144,16 @@ class Report:
 
     @property
     def tensors(self) -> list[mtf.Tensor]:
+        """The losses, metrics and updates as one flat list."""
         return [*self.losses.values(), *self.metrics.values(), *self.updates.values()]
 
     def holding(self, tensors: Iterable[mtf.Tensor]) -> "Report":
-        """The same names for other `tensors`."""
-        rest = iter(tensors)
-        return Report(
-            *({k: next(rest) for k in x} for x in (self.losses, self.metrics, self.updates))
-        )
+        """A report with the same names and other values, given in the order of `self.tensors`."""
+        remaining = iter(tensors)
+        losses = {name: next(remaining) for name in self.losses}
+        metrics = {name: next(remaining) for name in self.metrics}
+        updates = {name: next(remaining) for name in self.updates}
+        return Report(losses, metrics, updates)
 
 
 @dataclass(frozen=True)
@@ -180,5 +166,7 @@ class Output:
 
 
 class Sublayer(Protocol):
+    """A layer that a `Block` can hold, such as attention or a feed-forward network."""
+
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         """Maps `x`, whose last dimension is `d_model`, to a tensor of the same shape."""

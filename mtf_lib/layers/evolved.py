@@ -1,6 +1,7 @@
 """The sublayers that the Evolved Transformer (So et al., 2019) adds."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
@@ -9,15 +10,10 @@ from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.feed_forward import ACTIVATIONS
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.norms import LayerNorm, Norm
-from mtf_lib.system.checks import (
-    check_callable,
-    check_choice,
-    check_count,
-    check_number,
-    check_part,
-    check_switches,
-)
+from mtf_lib.layers.tokens import Tokens
+from mtf_lib.system.checks import check_choice
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import InstanceOf, Positive, Rate, Settings, Whole
 
 MAX_WINDOW = 256
 
@@ -27,103 +23,110 @@ class GatedLinearUnit:
     """`(x W_value + b) * sigmoid(x W_gate + c)`."""
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        outputs = mtf.Dimension("_units", x.shape[-1].size)
-        value, gate = (
-            linear(x, k, [x.shape[-1]], [outputs], use_bias=True) for k in ("value", "gate")
-        )
+        d_model = x.shape[-1]
+        units = mtf.Dimension("_units", d_model.size)
+        value = linear(x, "value", [d_model], [units], use_bias=True)
+        gate = linear(x, "gate", [d_model], [units], use_bias=True)
         return Output(mtf.reshape(value * mtf.sigmoid(gate), x.shape))
 
 
+def _neighbour(x: mtf.Tensor, distance: int, tokens: Tokens, state: State) -> mtf.Tensor:
+    """For each token, the input `distance` tokens earlier, or zeros if that is another example's.
+
+    A negative distance looks ahead. In a decoding step the earlier inputs are `state`.
+    """
+    if distance == 0:
+        return x
+    in_same_example = mtf.greater_equal(tokens.position, distance)
+    if state:
+        return ops.select(in_same_example, state[distance - 1], 0)
+    length = x.shape.get_dim_by_name("length")
+    if distance < 0:
+        later_segment = mtf.shift(tokens.segment, distance, length, wrap=False)
+        in_same_example = mtf.equal(later_segment, tokens.segment)
+    return ops.select(in_same_example, mtf.shift(x, distance, length, wrap=False), 0)
+
+
 @dataclass(frozen=True)
-class ConvolutionBranch:
-    """Along a token's own example: over its last `window` tokens, or in an encoder around it.
+class ConvolutionBranch(Settings):
+    """A convolution within an example: over the last `window` tokens, or in an encoder around each.
 
     Attributes:
         width: Its outputs, as a multiple of `d_model`.
         separable: Each feature is convolved by itself, and then they are mixed.
     """
 
-    window: int = 1
-    width: float = 1.0
+    window: Annotated[int, Whole(most=MAX_WINDOW)] = 1
+    width: Positive = 1.0
     _: KW_ONLY
     separable: bool = False
     activation: str | None = None
 
     def __post_init__(self) -> None:
-        check_switches(self)
-        check_count("ConvolutionBranch.window", self.window, most=MAX_WINDOW)
-        check_number("ConvolutionBranch.width", self.width, positive=True)
-        check_choice("ConvolutionBranch.activation", self.activation or "relu", ACTIVATIONS)
+        super().__post_init__()
+        if self.activation:
+            check_choice("ConvolutionBranch.activation", self.activation, ACTIVATIONS)
 
-    def outputs(self, d_model: mtf.Dimension) -> int:
+    def output_size(self, d_model: mtf.Dimension) -> int:
         return max(round(self.width * d_model.size), 1)
-
-    def _neighbours(self, x: mtf.Tensor, context: Context, state: State) -> list[mtf.Tensor]:
-        """The latest first. Those of other examples are zeros."""
-        tokens, ahead = context.tokens, 0 if context.causal else self.window // 2
-        found = []
-        for back in range(-ahead, self.window - ahead):
-            if back == 0:
-                found.append(x)
-                continue
-            is_own = mtf.greater_equal(tokens.position, back)
-            if state:
-                other = state[back - 1]
-            else:
-                length = x.shape.get_dim_by_name("length")
-                other = mtf.shift(x, back, length, wrap=False)
-                if back < 0:
-                    is_own = mtf.equal(
-                        mtf.shift(tokens.segment, back, length, False), tokens.segment
-                    )
-            found.append(ops.select(is_own, other, 0))
-        return found
 
     def __call__(
         self, x: mtf.Tensor, outputs: mtf.Dimension, context: Context, state: State
     ) -> Output:
-        """Its state is its last `window - 1` inputs."""
-        features, near = x.shape[-1], self._neighbours(x, context, state)
+        """Maps [..., features] to [..., outputs]. Its state is its last `window - 1` inputs."""
+        ahead = 0 if context.causal else self.window // 2
+        distances = range(-ahead, self.window - ahead)
+        inputs = [_neighbour(x, distance, context.tokens, state) for distance in distances]
+        y = self._convolve(inputs, outputs)
+        if self.activation:
+            y = ACTIVATIONS[self.activation](y)
+        if not context.cache_size:
+            return Output(y)
+        still_needed = inputs[:-1]
+        if not state:  # This is the pass over the prompts, and decoding goes on from their end.
+            length = x.shape.get_dim_by_name("length")
+            still_needed = [ops.last(earlier, length) for earlier in still_needed]
+        return Output(y, tuple(still_needed))
+
+    def _convolve(self, inputs: list[mtf.Tensor], outputs: mtf.Dimension) -> mtf.Tensor:
+        """Applies the kernel to the `window` inputs of each token, of which the latest is first."""
+        latest = inputs[0]
+        features = latest.shape[-1]
         window = mtf.Dimension("_window", self.window)
-        if self.separable:
-            taps = weight(x.mesh, "taps", [window, features], Normal(self.window**-0.5), x.dtype)
-            y = mtf.add_n([a * b for a, b in zip(near, mtf.unstack(taps, window), strict=True)])
-            y = linear(y, "kernel", [features], [outputs], use_bias=True)
-        else:
-            y = mtf.stack(near, window.name, x.shape.ndims - 1)
-            y = linear(y, "kernel", [window, features], [outputs], use_bias=True)
-        kept = near[:-1] if context.cache_size else []
-        if not state:
-            kept = [ops.last(z, z.shape.get_dim_by_name("length")) for z in kept]
-        return Output(ACTIVATIONS[self.activation](y) if self.activation else y, tuple(kept))
+        if not self.separable:
+            stacked = mtf.stack(inputs, window.name, latest.shape.ndims - 1)
+            return linear(stacked, "kernel", [window, features], [outputs], use_bias=True)
+        initializer = Normal(self.window**-0.5)
+        taps = weight(latest.mesh, "taps", [window, features], initializer, latest.dtype)
+        terms = [x * tap for x, tap in zip(inputs, mtf.unstack(taps, window), strict=True)]
+        return linear(mtf.add_n(terms), "kernel", [features], [outputs], use_bias=True)
 
 
-def _fitted(x: mtf.Tensor, features: mtf.Dimension) -> mtf.Tensor:
-    """With zeros after its own features."""
-    own = x.shape[-1]
-    x = mtf.pad(x, [0, features.size - own.size], own.name) if own.size < features.size else x
+def _pad_features(x: mtf.Tensor, features: mtf.Dimension) -> mtf.Tensor:
+    """Turns the last dimension of `x` into `features`, by adding zeros at its end."""
+    old_features = x.shape[-1]
+    missing = features.size - old_features.size
+    if missing > 0:
+        x = mtf.pad(x, [0, missing], old_features.name)
     return mtf.reshape(x, [*x.shape.dims[:-1], features])
 
 
 @dataclass(frozen=True)
-class BranchedConvolutions:
+class BranchedConvolutions(Settings):
     """`merge(norm(wide(x) + narrow(x)))`. The narrower of two terms is filled up with zeros.
 
     The outputs of `wide` are the dimension `d_ff`.
     """
 
-    wide: ConvolutionBranch
-    narrow: ConvolutionBranch
-    merge: ConvolutionBranch
+    wide: Annotated[ConvolutionBranch, InstanceOf(ConvolutionBranch)]
+    narrow: Annotated[ConvolutionBranch, InstanceOf(ConvolutionBranch)]
+    merge: Annotated[ConvolutionBranch, InstanceOf(ConvolutionBranch)]
     _: KW_ONLY
     norm: Norm = LayerNorm()
-    dropout_rate: float = 0.0
+    dropout_rate: Rate = 0.0
 
     def __post_init__(self) -> None:
-        for setting in "wide", "narrow", "merge":
-            check_part(f"BranchedConvolutions.{setting}", getattr(self, setting), ConvolutionBranch)
-        check_callable("BranchedConvolutions.norm", self.norm, "x")
-        check_number("BranchedConvolutions.dropout_rate", self.dropout_rate, below=1)
+        super().__post_init__()
         if self.narrow.width > self.wide.width or self.merge.width > 1:
             raise UserError(
                 "In BranchedConvolutions, `narrow` is at most as wide as `wide`, and `merge` has a "
@@ -131,18 +134,24 @@ class BranchedConvolutions:
             )
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        d_model, new_state = x.shape[-1], list[mtf.Tensor]()
+        """Maps [..., d_model] to the same. Its state is those of the three convolutions, joined."""
+        d_model = x.shape[-1]
+        new_state: list[mtf.Tensor] = []
 
-        def convolved(name: str, y: mtf.Tensor, dimension: str) -> mtf.Tensor:
-            layer: ConvolutionBranch = getattr(self, name)
-            own = state[len(new_state) :][: layer.window - 1]
+        def convolve(
+            name: str, branch: ConvolutionBranch, y: mtf.Tensor, outputs_name: str
+        ) -> mtf.Tensor:
+            start = len(new_state)
+            branch_state = state[start : start + branch.window - 1]
+            outputs = mtf.Dimension(outputs_name, branch.output_size(d_model))
             with scope(name):
-                found = layer(y, mtf.Dimension(dimension, layer.outputs(d_model)), context, own)
-            new_state.extend(found.state)
-            return found.value
+                output = branch(y, outputs, context, branch_state)
+            new_state.extend(output.state)
+            return output.value
 
-        wide = context.dropout(convolved("wide", x, "d_ff"), self.dropout_rate)
-        narrow = context.dropout(convolved("narrow", x, "_narrow"), self.dropout_rate)
+        wide = context.dropout(convolve("wide", self.wide, x, "d_ff"), self.dropout_rate)
+        narrow = context.dropout(convolve("narrow", self.narrow, x, "_narrow"), self.dropout_rate)
         with scope("inner_norm"):
-            y = self.norm(wide + _fitted(narrow, wide.shape[-1]))
-        return Output(_fitted(convolved("merge", y, "_narrow"), d_model), tuple(new_state))
+            y = self.norm(wide + _pad_features(narrow, wide.shape[-1]))
+        merged = convolve("merge", self.merge, y, "_narrow")
+        return Output(_pad_features(merged, d_model), tuple(new_state))

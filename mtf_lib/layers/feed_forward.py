@@ -3,28 +3,35 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.linear import linear
-from mtf_lib.system.checks import check_choice, check_count, check_number, check_switches
+from mtf_lib.system.settings import Count, OneOf, Rate, Settings
+
+# Maps the last dimension of a tensor, by the weight of the given name, to the given dimension.
+Projection = Callable[[mtf.Tensor, str, mtf.Dimension], mtf.Tensor]
 
 
 def _exact_gelu(x: mtf.Tensor) -> mtf.Tensor:
-    def share_below(z: tf.Tensor) -> tf.Tensor:
+    """`x` times the standard normal distribution function at `x`."""
+
+    def normal_cdf(z: tf.Tensor) -> tf.Tensor:
         return (1 + tf.math.erf(z / math.sqrt(2))) / 2
 
-    def backward(z: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        return dy * (share_below(z) + z * tf.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+    def forward(z: tf.Tensor) -> tf.Tensor:
+        return z * normal_cdf(z)
 
-    return ops.elementwise(
-        lambda z: z * share_below(z), x, gradient=lambda dy: [ops.elementwise(backward, x, dy)]
-    )
+    def backward(z: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+        return dy * (normal_cdf(z) + z * tf.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+
+    return ops.elementwise(forward, x, gradient=lambda dy: [ops.elementwise(backward, x, dy)])
 
 
 def _relu(x: mtf.Tensor) -> mtf.Tensor:
-    """Its gradient reads its result, which the next product keeps anyway."""
+    """`max(x, 0)`, whose gradient reads the result and not `x`: the next product keeps that."""
     y = ops.elementwise(tf.nn.relu, x, gradient=lambda dy: [ops.select(mtf.greater(y, 0), dy, 0)])
     return y
 
@@ -34,47 +41,40 @@ ACTIVATIONS = {"relu": _relu, "gelu": mtf.gelu, "gelu_exact": _exact_gelu, "swis
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwoLayers:
-    """`activation(x W_in) W_out`, or if gated, `(activation(x W_gate) * x W_in) W_out`."""
+class MLP(Settings):
+    """The formula that `FeedForward` and the experts share.
 
-    activation: str = "relu"
+    It is `activation(x W_in) W_out`, or if gated, `(activation(x W_gate) * x W_in) W_out`.
+    """
+
+    activation: Annotated[str, OneOf(*ACTIVATIONS)] = "relu"
     gated: bool = False
-    dropout_rate: float = 0.0
+    dropout_rate: Rate = 0.0
 
-    def __post_init__(self) -> None:
-        check_switches(self)
-        name = type(self).__name__
-        check_choice(f"{name}.activation", self.activation, ACTIVATIONS)
-        check_number(f"{name}.dropout_rate", self.dropout_rate, below=1)
-
-    def _through(
-        self,
-        x: mtf.Tensor,
-        hidden: mtf.Dimension,
-        linear: Callable[[mtf.Tensor, str, mtf.Dimension], mtf.Tensor],
-        context: Context,
+    def _apply_mlp(
+        self, x: mtf.Tensor, hidden: mtf.Dimension, project: Projection, context: Context
     ) -> mtf.Tensor:
-        """`linear(x, name, outputs)` maps the last dimension of `x` by the weight of that name."""
+        """Maps [..., d_model] to [..., hidden] and back, with `project` for each linear map."""
         activation = ACTIVATIONS[self.activation]
-        y = linear(x, "input", hidden)
-        y = y * activation(linear(x, "gate", hidden)) if self.gated else activation(y)
-        return linear(context.dropout(y, self.dropout_rate), "output", x.shape[-1])
+        y = project(x, "input", hidden)
+        if self.gated:
+            y *= activation(project(x, "gate", hidden))
+        else:
+            y = activation(y)
+        y = context.dropout(y, self.dropout_rate)
+        return project(y, "output", x.shape[-1])
 
 
 @dataclass(frozen=True)
-class FeedForward(TwoLayers):
+class FeedForward(MLP):
     """Two linear maps of each token, with `d_ff` hidden units between them."""
 
-    d_ff: int
+    d_ff: Count
     _: KW_ONLY
     use_bias: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("FeedForward.d_ff", self.d_ff)
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         def project(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
             return linear(y, name, [y.shape[-1]], [outputs], use_bias=self.use_bias)
 
-        return Output(self._through(x, mtf.Dimension("d_ff", self.d_ff), project, context))
+        return Output(self._apply_mlp(x, mtf.Dimension("d_ff", self.d_ff), project, context))

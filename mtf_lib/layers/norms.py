@@ -2,40 +2,44 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.variables import Constant, weight
-from mtf_lib.system.checks import check_number
+from mtf_lib.system.settings import NonNegative, Settings, Takes
 
-Norm = Callable[[mtf.Tensor], mtf.Tensor]
+# Any function from a tensor to one of the same shape can be a norm.
+Norm = Annotated[Callable[[mtf.Tensor], mtf.Tensor], Takes("x")]
 
 
-def _scaled_to_unit_rms(x: mtf.Tensor, epsilon: float) -> mtf.Tensor:
+def _rms_norm(x: mtf.Tensor, epsilon: float) -> mtf.Tensor:
+    """`x` over its root mean square along the last dimension, times a learned `scale`."""
     features = x.shape[-1]
     mean_square = mtf.reduce_mean(mtf.square(x), reduced_dim=features)
-    return x * mtf.rsqrt(mean_square + epsilon) * weight(x.mesh, "scale", [features], Constant(1))
+    normalized = x * mtf.rsqrt(mean_square + epsilon)
+    return normalized * weight(x.mesh, "scale", [features], Constant(1))
 
 
 @dataclass(frozen=True)
-class RMSNorm:
-    epsilon: float = 1e-6
+class RMSNorm(Settings):
+    """`scale * x / sqrt(mean(x^2) + epsilon)`, with a learned scale for each feature."""
 
-    def __post_init__(self) -> None:
-        check_number("RMSNorm.epsilon", self.epsilon)
+    epsilon: NonNegative = 1e-6
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
-        return mtf.cast(_scaled_to_unit_rms(mtf.cast(x, tf.float32), self.epsilon), x.dtype)
+        normalized = _rms_norm(mtf.cast(x, tf.float32), self.epsilon)
+        return mtf.cast(normalized, x.dtype)
 
 
 @dataclass(frozen=True)
-class LayerNorm:
-    epsilon: float = 1e-6
+class LayerNorm(Settings):
+    """`scale * (x - mean) / sqrt(variance + epsilon) + bias`, both learned for each feature."""
 
-    def __post_init__(self) -> None:
-        check_number("LayerNorm.epsilon", self.epsilon)
+    epsilon: NonNegative = 1e-6
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
         features = x.shape[-1]
         y = mtf.cast(x, tf.float32)
-        y = _scaled_to_unit_rms(y - mtf.reduce_mean(y, reduced_dim=features), self.epsilon)
-        return mtf.cast(y + weight(x.mesh, "bias", [features], Constant(0)), x.dtype)
+        centered = y - mtf.reduce_mean(y, reduced_dim=features)
+        y = _rms_norm(centered, self.epsilon) + weight(x.mesh, "bias", [features], Constant(0))
+        return mtf.cast(y, x.dtype)

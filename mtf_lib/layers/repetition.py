@@ -16,13 +16,13 @@ from mtf_lib.system.errors import UserError
 Layer = Callable[[mtf.Tensor], tuple[mtf.Tensor, Report]]
 
 # Fewer are built about as fast one by one.
-_LEAST_TURNS_TO_SKETCH = 4
+_LEAST_CYCLES_TO_SKETCH = 4
 _sketching = ContextVar("sketching", default=False)
 
 
 @contextmanager
 def sketching() -> Iterator[None]:
-    """Deep stacks loop whatever their settings, so that their graphs are quick to build."""
+    """Makes deep stacks loop whatever their settings, so that their graphs are quick to build."""
     token = _sketching.set(True)
     try:
         yield
@@ -30,85 +30,130 @@ def sketching() -> Iterator[None]:
         _sketching.reset(token)
 
 
-def _with_assignments(layer: Layer, x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
-    """An `mtf.assign` cannot reach out of a subgraph, but a report can."""
-    first = len(x.graph.operations)
+def _apply_and_report_assignments(layer: Layer, x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
+    """Applies a layer, and turns each `mtf.assign` that it makes into an update in its report.
+
+    An assignment cannot reach out of a subgraph, but a report can.
+    """
+    first_operation = len(x.graph.operations)
     y, report = layer(x)
-    report |= Report(updates=x.graph.take_assignments(first))
+    report |= Report(updates=x.graph.take_assignments(first_operation))
+    layer_scope = scoped_name("")
     for name in report.updates:
-        if not name.startswith(scoped_name("")):
+        if not name.startswith(layer_scope):
             raise UserError(
-                f"The layer {scoped_name('')} changes '{name}', which is not its own. That cannot "
+                f"The layer {layer_scope} changes '{name}', which is not its own. That cannot "
                 "go with Stack.loop, Stack.recompute or a 'stored.' layout."
             )
     return y, report
 
 
-def _recomputed(layer: Layer, x: mtf.Tensor, keep_products: bool) -> tuple[mtf.Tensor, Report]:
+def _apply_as_subgraph(
+    layer: Layer, x: mtf.Tensor, keep_products: bool
+) -> tuple[mtf.Tensor, Report]:
+    """Applies a layer so that its gradient computes it again, apart from any products kept."""
     report = Report()
 
-    def flat(x: mtf.Tensor) -> Tensors:
+    def flat_outputs(x: mtf.Tensor) -> Tensors:
         nonlocal report
-        y, report = _with_assignments(layer, x)
+        y, report = _apply_and_report_assignments(layer, x)
         return [y, *report.tensors]
 
-    body = Subgraph.trace(flat, x)
+    body = Subgraph.trace(flat_outputs, x)
     # Waiting for `x` keeps the compiler from gathering every layer's weights at the start.
     after = x if x.graph.placement.stores_finer else None
-    y, *rest = Call(body, [x], keep_products, after).outputs
-    return y, report.holding(rest)
+    y, *reported = Call(body, [x], keep_products, after).outputs
+    return y, report.holding(reported)
 
 
-def _by_layer(stacks: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
-    found: dict[str, mtf.Tensor] = {}
-    for name, x in stacks.items():
-        if stacking.is_stack(name):
-            found |= dict(zip(stacking.members(name), mtf.unstack(x, x.shape[0]), strict=True))
-        else:  # As when layers report under one name outside a loop, the last one's stands.
-            found[name] = ops.last(x, x.shape[0])
-    return found
-
-
-def _looped(
-    x: mtf.Tensor, cycle: Sequence[Layer], turns: int, keep_products: bool
+def _apply_one_by_one(
+    x: mtf.Tensor, layers: Mapping[int, Layer], recompute: bool
 ) -> tuple[mtf.Tensor, Report]:
+    """Applies layers outside any loop, each in the scope of its number."""
+    as_subgraphs = (recompute or x.graph.placement.stores_finer) and not is_recording()
+    report = Report()
+    for number, layer in layers.items():
+        with scope(f"block_{number}"):
+            if as_subgraphs:
+                x, layer_report = _apply_as_subgraph(layer, x, keep_products=not recompute)
+            else:
+                x, layer_report = layer(x)
+        report |= layer_report
+    return x, report
+
+
+def _unstack_by_layer(stacks: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
+    """Splits what a loop reported along its first dimension, under each layer's own name."""
+    by_layer: dict[str, mtf.Tensor] = {}
+    for name, stack in stacks.items():
+        layers = stack.shape[0]
+        if stacking.is_stack(name):
+            by_layer.update(zip(stacking.members(name), mtf.unstack(stack, layers), strict=True))
+        else:  # As when layers report under one name outside a loop, the last one's stands.
+            by_layer[name] = ops.last(stack, layers)
+    return by_layer
+
+
+def _apply_in_loop(
+    x: mtf.Tensor, cycle: Sequence[Layer], numbers: range, keep_products: bool
+) -> tuple[mtf.Tensor, Report]:
+    """Applies the layers with these `numbers`, in a loop that runs `cycle` once an iteration."""
     report = Report()
 
-    def one_cycle(turn: Iteration, carried: Tensors) -> LoopValues:
+    def one_cycle(iteration: Iteration, carried: Tensors) -> LoopValues:
         nonlocal report
         (y,) = carried
-        with y.graph.looping(turn):
-            for place, layer in enumerate(cycle):
-                with scope(f"block_{stacking.span(range(place, turns * len(cycle), len(cycle)))}"):
-                    y, more = _with_assignments(layer, y)
-                report |= more
+        with y.graph.looping(iteration):
+            for offset, layer in enumerate(cycle):
+                with scope(f"block_{stacking.span(numbers[offset :: len(cycle)])}"):
+                    y, layer_report = _apply_and_report_assignments(layer, y)
+                report |= layer_report
         return LoopValues([y], stacked=report.tensors)
 
-    found = repeat(x.mesh, mtf.Dimension(stacking.LAYERS, turns), one_cycle, [x], keep_products)
-    stacks = report.holding(found.stacked)
-    (y,) = found.carried
-    return y, Report(_by_layer(stacks.losses), _by_layer(stacks.metrics), stacks.updates)
+    iterations = mtf.Dimension(stacking.LAYERS, len(numbers) // len(cycle))
+    results = repeat(x.mesh, iterations, one_cycle, [x], keep_products)
+    (y,) = results.carried
+    stacks = report.holding(results.stacked)
+    losses = _unstack_by_layer(stacks.losses)
+    metrics = _unstack_by_layer(stacks.metrics)
+    # Updates stay stacked, as the variables that they are for do.
+    return y, Report(losses, metrics, stacks.updates)
 
 
-def through_layers(
-    x: mtf.Tensor, cycle: Sequence[Layer], count: int, recompute: bool, loop: bool
+def _should_loop(graph: mtf.Graph, cycles: int, requested: bool) -> bool:
+    """Whether that many whole cycles of layers go into a loop."""
+    is_in_a_loop = graph.layer is not None
+    if cycles < 2 or is_in_a_loop or is_recording():
+        return False
+    return requested or (_sketching.get() and cycles >= _LEAST_CYCLES_TO_SKETCH)
+
+
+def apply_layers(
+    x: mtf.Tensor,
+    *,
+    leading: Sequence[Layer],
+    cycle: Sequence[Layer],
+    count: int,
+    recompute: bool,
+    loop: bool,
 ) -> tuple[mtf.Tensor, Report]:
-    """Applies `count` layers, taken from `cycle` in turn, in the scopes `block_0`, `block_1`, ...
+    """Applies `count` layers in the scopes `block_0`, `block_1`, ..., and merges their reports.
+
+    First come the `leading` layers, and then those of `cycle` in turn. Only whole cycles loop.
 
     Without `recompute`, a loop keeps the results of its products and computes only what is cheap
     again. So does a layer whose weights are stored split, so that it can let go of them meanwhile.
     """
-    turns, done, report = count // len(cycle), 0, Report()
-    loop = loop or (_sketching.get() and turns >= _LEAST_TURNS_TO_SKETCH)
-    in_subgraphs = (recompute or x.graph.placement.stores_finer) and not is_recording()
-    if loop and not is_recording() and turns > 1 and x.graph.layer is None:
-        (x, report), done = _looped(x, cycle, turns, not recompute), turns * len(cycle)
-    for number in range(done, count):
-        layer = cycle[number % len(cycle)]
-        with scope(f"block_{number}"):
-            if in_subgraphs:
-                x, more = _recomputed(layer, x, keep_products=not recompute)
-            else:
-                x, more = layer(x)
-        report |= more
-    return x, report
+    x, report = _apply_one_by_one(x, dict(enumerate(leading)), recompute)
+
+    numbers = range(len(leading), count)
+    cycles = len(numbers) // len(cycle)
+    if _should_loop(x.graph, cycles, loop):
+        in_loop = cycles * len(cycle)
+        x, loop_report = _apply_in_loop(x, cycle, numbers[:in_loop], keep_products=not recompute)
+        report |= loop_report
+        numbers = numbers[in_loop:]
+
+    remaining = {number: cycle[step % len(cycle)] for step, number in enumerate(numbers)}
+    x, remaining_report = _apply_one_by_one(x, remaining, recompute)
+    return x, report | remaining_report

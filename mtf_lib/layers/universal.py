@@ -1,30 +1,74 @@
 """The Universal Transformer (Dehghani et al., 2018), with Graves's adaptive halting (2016)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, scope, scoped_name, weight
+from mtf_lib.layers.block import Cache, StackOutput
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.linear import linear
-from mtf_lib.layers.stack import Cache, Stack, StackOutput
-from mtf_lib.system.checks import check_number
+from mtf_lib.layers.stack import Stack
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import NonNegative, Number
 
-_LONGEST_WAVE = 10_000.0
+_MAX_TIMESCALE = 10_000.0
 
 
-def _coordinates(position: mtf.Tensor, step: int, features: mtf.Dimension) -> mtf.Tensor:
-    """Sines in the even features and cosines in the odd ones, of the position and of the step."""
+def _coordinate_embedding(position: mtf.Tensor, step: int, d_model: mtf.Dimension) -> mtf.Tensor:
+    """Sinusoids of the position plus those of the step: sines in even features, cosines in odd."""
 
-    def waves(place: tf.Tensor, feature: tf.Tensor) -> tf.Tensor:
-        rate = _LONGEST_WAVE ** (-tf.cast(feature // 2 * 2, tf.float32) / features.size)
-        first, second = tf.cast(place, tf.float32) * rate, step * rate
-        is_even = tf.equal(feature % 2, 0)
-        return tf.where(is_even, tf.sin(first) + tf.sin(second), tf.cos(first) + tf.cos(second))
+    def embed(positions: tf.Tensor, feature: tf.Tensor) -> tf.Tensor:
+        frequency = _MAX_TIMESCALE ** (-tf.cast(feature // 2 * 2, tf.float32) / d_model.size)
+        position_angle = tf.cast(positions, tf.float32) * frequency
+        step_angle = step * frequency
+        sines = tf.sin(position_angle) + tf.sin(step_angle)
+        cosines = tf.cos(position_angle) + tf.cos(step_angle)
+        return tf.where(tf.equal(feature % 2, 0), sines, cosines)
 
-    return ops.elementwise(waves, position, ops.indices(position.mesh, features), dtype=tf.float32)
+    return ops.elementwise(embed, position, ops.indices(position.mesh, d_model), dtype=tf.float32)
+
+
+def _merge_step_reports(reports: Sequence[Report]) -> Report:
+    """One report for all steps: the sum of each loss, and the last step's metrics and updates."""
+    last = reports[-1]
+    losses = {name: mtf.add_n([x.losses[name] for x in reports]) for name in last.losses}
+    return replace(last, losses=losses)
+
+
+class _Halting:
+    """What adaptive halting keeps for each token, from step to step.
+
+    Attributes:
+        running: Whether the token has yet to halt.
+        total: The sum of the weights of its states so far, which is 1 once it has halted.
+        mean: The weighted sum of those states, [..., d_model].
+        steps: How many steps it has taken.
+        ponder_cost: That number plus its last state's weight, through which it has a gradient.
+    """
+
+    def __init__(self, x: mtf.Tensor) -> None:
+        per_token = x.shape - x.shape[-1]
+        self.total = mtf.zeros(x.mesh, per_token)
+        self.ponder_cost = mtf.zeros(x.mesh, per_token)
+        self.steps = mtf.zeros(x.mesh, per_token)
+        self.running = mtf.equal(self.total, 0)
+        self.mean = mtf.zeros(x.mesh, x.shape)
+
+    def add_step(self, x: mtf.Tensor, probability: mtf.Tensor, threshold: float) -> None:
+        """Counts the states `x`. A token whose probabilities now reach `threshold` halts."""
+        remainder = -self.total + 1
+        goes_on = mtf.less(self.total + probability, threshold)
+        share = ops.select(self.running, ops.select(goes_on, probability, remainder), 0)
+        cost = ops.select(goes_on, self.total * 0, remainder) + 1
+        self.ponder_cost += ops.select(self.running, cost, 0)
+        self.steps += mtf.to_float(self.running)
+        self.total += share
+        self.mean += mtf.to_float(x) * share
+        self.running = mtf.logical_and(self.running, goes_on)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,62 +85,61 @@ class UniversalStack(Stack):
 
     loop: bool = field(default=False, init=False)
     halting: bool = True
-    threshold: float = 0.99
-    ponder_loss: float = 0.01
+    threshold: Annotated[float, Number(below=1, positive=True)] = 0.99
+    ponder_loss: NonNegative = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_number("UniversalStack.threshold", self.threshold, below=1, positive=True)
-        check_number("UniversalStack.ponder_loss", self.ponder_loss)
-        if len(self._blocks) > 1:
+        if len(self._cycle) > 1:
             raise UserError("A UniversalStack takes one block.")
+        if self._leading:
+            raise UserError("A UniversalStack repeats one block, so it takes no first_blocks.")
 
-    def _step(self, x: mtf.Tensor, step: int, context: Context, cache: Cache) -> StackOutput:
-        x += mtf.cast(_coordinates(context.tokens.position, step, x.shape[-1]), x.dtype)
-        if context.cache_size is None:
-            return self._rows(x, context, 1)
-        with scope("block_0"):
-            return self._blocks[0](x, context, cache)
+    def _apply_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
+        new_cache: Cache = ()
+        reports = []
+        halting = _Halting(x)
+        for step in range(self.num_layers):
+            output = self._apply_step(x, step, context, cache[len(new_cache) :])
+            new_cache += output.cache
+            reports.append(output.report)
+            if self.halting:
+                x = ops.select(halting.running, output.value, x)
+                is_last = step == self.num_layers - 1
+                threshold = 0.0 if is_last else self.threshold  # Every token halts in the end.
+                halting.add_step(x, self._halting_probability(x), threshold)
+            else:
+                x = output.value
+
+        report = _merge_step_reports(reports)
+        if not self.halting:
+            return StackOutput(x, new_cache, report)
+        if context.training:
+            report |= self._ponder_report(halting, context)
+        return StackOutput(mtf.cast(halting.mean, x.dtype), new_cache, report)
+
+    def _apply_step(self, x: mtf.Tensor, step: int, context: Context, cache: Cache) -> StackOutput:
+        """Tells `x` its position and the number of the step, and applies the block once."""
+        coordinates = _coordinate_embedding(context.tokens.position, step, x.shape[-1])
+        return self._apply_layers(x + mtf.cast(coordinates, x.dtype), context, cache, count=1)
 
     def _halting_probability(self, x: mtf.Tensor) -> mtf.Tensor:
-        features = x.shape[-1]
+        """For each token of `x`, a learned probability that its state is final, in float32."""
+        (block,) = self._cycle
         with scope("halting"):
-            with scope("norm"):
-                x = mtf.to_float(self._blocks[0].norm(x))
-            logit = linear(x, "vector", [features], [])
+            normalized = mtf.to_float(block.named_norm(x))
+            logit = linear(normalized, "vector", [x.shape[-1]], [])
             return mtf.sigmoid(logit + weight(x.mesh, "bias", [], Constant(0)))
 
-    def _through_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
-        states, reports, places = Cache(), list[Report](), x.shape - x.shape[-1]
-        total, ponder, steps = (mtf.zeros(x.mesh, places) for _ in range(3))
-        running, mean = mtf.equal(total, 0), mtf.zeros(x.mesh, x.shape)
-        for step in range(self.num_layers):
-            found = self._step(x, step, context, cache[len(states) :])
-            states, reports = states + found.cache, [*reports, found.report]
-            if not self.halting:
-                x = found.value
-                continue
-            x, remainder = ops.select(running, found.value, x), -total + 1
-            probability = self._halting_probability(x)
-            goes_on = mtf.less(total + probability, self.threshold * (step + 1 < self.num_layers))
-            share = ops.select(running, ops.select(goes_on, probability, remainder), 0)
-            ponder += ops.select(running, ops.select(goes_on, total * 0, remainder) + 1, 0)
-            steps += mtf.to_float(running)
-            total, mean = total + share, mean + mtf.to_float(x) * share
-            running = mtf.logical_and(running, goes_on)
+    def _ponder_report(self, halting: _Halting, context: Context) -> Report:
+        """The ponder loss and the mean number of steps, over the tokens that are not padding."""
+        is_real = mtf.broadcast(mtf.not_equal(context.tokens.segment, 0), halting.steps.shape)
+        count = divisor(mtf.reduce_sum(mtf.to_int32(is_real)))
 
-        losses = {k: mtf.add_n([r.losses[k] for r in reports]) for k in reports[0].losses}
-        report = replace(reports[-1], losses=losses)
-        if not self.halting:
-            return StackOutput(x, states, report)
-        if context.training:
-            report |= self._pondering(ponder, steps, context)
-        return StackOutput(mtf.cast(mean, x.dtype), states, report)
+        def mean(x: mtf.Tensor) -> mtf.Tensor:
+            return mtf.reduce_sum(ops.select(is_real, x, 0)) / count
 
-    def _pondering(self, ponder: mtf.Tensor, steps: mtf.Tensor, context: Context) -> Report:
-        real = mtf.broadcast(mtf.not_equal(context.tokens.segment, 0), ponder.shape)
-        count = divisor(mtf.reduce_sum(mtf.to_int32(real)))
-        ponder, steps = (mtf.reduce_sum(ops.select(real, x, 0)) / count for x in (ponder, steps))
         return Report(
-            {scoped_name("ponder_loss"): ponder * self.ponder_loss}, {scoped_name("steps"): steps}
+            losses={scoped_name("ponder_loss"): mean(halting.ponder_cost) * self.ponder_loss},
+            metrics={scoped_name("steps"): mean(halting.steps)},
         )

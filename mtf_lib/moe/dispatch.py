@@ -1,6 +1,9 @@
 """Taking tokens to their experts and back: into buffers of fixed capacity, or dropless.
 
-Either gives each token the gated sum of the outputs of the experts that serve it.
+Either maps `x` of [*groups, _group, d_model] to the same shape, and gives each token the gated sum
+of the outputs of the experts that serve it. Both number the choices along one dimension, `_queue`,
+token by token, and note for each row of an expert's input which choice it holds, or -1 for none.
+
 Only this module and the layer's grouping look at the mesh, and only to decide what to send.
 """
 
@@ -19,117 +22,167 @@ from mtf_lib.moe.routing import Routing
 Dimensions = Sequence[mtf.Dimension]
 
 
-def _shards(x: mtf.Tensor, dim: mtf.Dimension) -> list[mtf.Dimension]:
-    """A dimension for each mesh axis that splits `dim`."""
-    placement = x.graph.placement
-    axes = placement.axes(dim.name)
+def _device_dims(graph: mtf.Graph, dims: Dimensions) -> list[mtf.Dimension]:
+    """For each mesh axis that splits one of `dims`, a dimension that counts its devices."""
+    placement = graph.placement
+    axes = [axis for dim in dims for axis in placement.axes(dim.name)]
     return [mtf.Dimension(ON_AXIS + axis, placement.mesh.ways([axis])) for axis in axes]
 
 
-def _merged(name: str, dims: Dimensions) -> mtf.Dimension:
+def _merge_dims(name: str, dims: Dimensions) -> mtf.Dimension:
+    """One dimension that is as large as all of `dims` together."""
     return mtf.Dimension(name, mtf.Shape(dims).size)
 
 
-def _weighted(y: mtf.Tensor, gate: mtf.Tensor) -> mtf.Tensor:
+def _token_of_choice(choice: mtf.Tensor, choices: mtf.Dimension) -> mtf.Tensor:
+    """The token that made the choice with that number along `_queue`. -1 stays -1."""
+    return ops.elementwise(lambda number: number // choices.size, choice)
+
+
+def _apply_gate(y: mtf.Tensor, gate: mtf.Tensor) -> mtf.Tensor:
+    """`y * gate`, computed in float32, in the type of `y`."""
     return mtf.cast(mtf.cast(y, tf.float32) * gate, y.dtype)
 
 
-def with_capacity(
-    x: mtf.Tensor, routing: Routing, experts: Experts, grid: Dimensions, context: Context
+def _choice_in_each_slot(
+    routing: Routing, queue: mtf.Dimension, all_experts: mtf.Dimension, slots: mtf.Dimension
 ) -> mtf.Tensor:
-    """Fills [experts, *groups, slots], and trades the groups' split for the experts'."""
+    """Inverts a routing: the number of the choice in each of [all_experts, *groups, slots]."""
+    *groups, _group, _choices = routing.expert.shape.dims
+    all_slots = _merge_dims("_places", [all_experts, slots])
+    slot = ops.select(routing.served, routing.expert * slots.size + routing.slot, -1)
+    slot = mtf.reshape(slot, [*groups, queue])
+    # Counting from 1 while scattering leaves an empty slot with -1 afterwards.
+    numbers = mtf.broadcast(ops.indices(slot.mesh, queue) + 1, slot.shape)
+    choice = add_rows(numbers, all_slots, slot, mtf.Shape([*groups, all_slots])) - 1
+    choice = mtf.reshape(choice, [*groups, all_experts, slots])
+    return mtf.transpose(choice, [all_experts, *groups, slots])
+
+
+def with_capacity(
+    x: mtf.Tensor, routing: Routing, experts: Experts, expert_dims: Dimensions, context: Context
+) -> mtf.Tensor:
+    """Applies the experts to buffers of [experts, *groups, slots, d_model].
+
+    The buffers are filled where the tokens are. Reshaping them then trades the split of the groups
+    for that of the experts, which is an all-to-all.
+    """
     *groups, group, d_model = x.shape.dims
     choices = routing.expert.shape[-1]
-    everyone, capacity = _merged("_experts", grid), mtf.Dimension("_slots", routing.capacity)
-    queue, places = _merged("_queue", [group, choices]), _merged("_places", [everyone, capacity])
-
-    place = ops.select(routing.served, routing.expert * capacity.size + routing.slot, -1)
-    place = mtf.reshape(place, [*groups, queue])
-    numbers = mtf.broadcast(ops.indices(x.mesh, queue) + 1, place.shape)
-    occupant = add_rows(numbers, places, place, mtf.Shape([*groups, places])) - 1
-    occupant = mtf.reshape(occupant, [*groups, everyone, capacity])
-    occupant = mtf.transpose(occupant, [everyone, *groups, capacity])
-    token = ops.elementwise(lambda number: number // choices.size, occupant)
+    queue = _merge_dims("_queue", [group, choices])
+    slots = mtf.Dimension("_slots", routing.capacity)
+    choice = _choice_in_each_slot(routing, queue, _merge_dims("_experts", expert_dims), slots)
+    token = _token_of_choice(choice, choices)
 
     def multiply(rows: mtf.Tensor, matrices: mtf.Tensor) -> mtf.Tensor:
         return mtf.einsum([rows, matrices], [*rows.shape.dims[:-1], matrices.shape[-1]])
 
-    taken = [shard for dim in grid for shard in _shards(x, dim)]
-    senders = [mtf.Dimension(SENT + d.name, d.size) if d in taken else d for d in groups]
-    sent = gather_rows(x, group, token)
-    y = experts(mtf.reshape(sent, [*grid, *senders, capacity, d_model]), grid, multiply, context)
-    gate = gather_rows(mtf.reshape(routing.gate, place.shape), queue, occupant)
-    return add_rows(_weighted(mtf.reshape(y, sent.shape), gate), group, token, x.shape)
+    # A mesh axis that splits the experts cannot split the groups too, so these get another name.
+    expert_devices = _device_dims(x.graph, expert_dims)
+    senders = [
+        mtf.Dimension(SENT + dim.name, dim.size) if dim in expert_devices else dim for dim in groups
+    ]
+    buffers = gather_rows(x, group, token)
+    at_experts = mtf.reshape(buffers, [*expert_dims, *senders, slots, d_model])
+    outputs = mtf.reshape(experts(at_experts, expert_dims, multiply, context), buffers.shape)
+    gate = gather_rows(mtf.reshape(routing.gate, [*groups, queue]), queue, choice)
+    return add_rows(_apply_gate(outputs, gate), group, token, x.shape)
 
 
-def _sorted_by_expert(
-    expert: mtf.Tensor, held: mtf.Tensor, shape: mtf.Shape
+def _experts_by_device(graph: mtf.Graph, expert_dims: Dimensions) -> list[mtf.Dimension]:
+    """Cuts each of `expert_dims` into the devices that split it, and the experts on each."""
+    dims = []
+    for dim in expert_dims:
+        devices = _device_dims(graph, [dim])
+        per_device = mtf.Dimension(f"_own_{dim.name}", dim.size // mtf.Shape(devices).size)
+        dims += [*devices, per_device]
+    return dims
+
+
+def _sort_by_expert(
+    expert: mtf.Tensor, local_experts: mtf.Tensor, rows_shape: mtf.Shape
 ) -> tuple[mtf.Tensor, mtf.Tensor]:
-    """The choices that go to each device's experts, in order, and how many go to each."""
-    groups, queue = expert.shape.dims[:-1], expert.shape[-1]
+    """On each device, lists the choices that go to its experts, in a run for each expert.
 
-    def matches(wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.equal(tf.reshape(wanted, [-1, 1]), tf.reshape(own, [-1])), tf.int32)
+    Args:
+        expert: That of each choice, or -1 if it is not served, [*groups, _queue].
+        local_experts: The numbers of the experts, split as their weights are.
 
-    def count(wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        sizes = tf.reduce_sum(matches(wanted, own), 0)
-        return tf.reshape(sizes, [*wanted.shape[:-1], *own.shape])
+    Returns:
+        The number of the choice in each row of `rows_shape`, and the length of each expert's run.
+    """
+    *groups, queue = expert.shape.dims
 
-    def order(wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        hits = matches(wanted, own)
-        start = tf.cumsum(tf.reduce_sum(hits, 0), exclusive=True)
-        row = tf.reduce_sum(hits * (start + tf.cumsum(hits, 0)), 1) - 1
+    def matches(chosen: tf.Tensor, local: tf.Tensor) -> tf.Tensor:
+        """[choices, local experts]: 1 where a choice goes to an expert."""
+        return tf.cast(tf.equal(tf.reshape(chosen, [-1, 1]), tf.reshape(local, [-1])), tf.int32)
+
+    def run_lengths(chosen: tf.Tensor, local: tf.Tensor) -> tf.Tensor:
+        lengths = tf.reduce_sum(matches(chosen, local), 0)
+        return tf.reshape(lengths, [*chosen.shape[:-1], *local.shape])
+
+    def choice_in_each_row(chosen: tf.Tensor, local: tf.Tensor) -> tf.Tensor:
+        hits = matches(chosen, local)
+        run_start = tf.cumsum(tf.reduce_sum(hits, 0), exclusive=True)
+        # A choice for another device's expert gets the row -1, which the scatter passes over.
+        row = tf.reduce_sum(hits * (run_start + tf.cumsum(hits, 0)), 1) - 1
         numbers = tf.math.unsorted_segment_sum(tf.range(queue.size) + 1, row, queue.size) - 1
-        return tf.reshape(numbers, [1] * (shape.ndims - 1) + [queue.size])
+        return tf.reshape(numbers, [1] * (rows_shape.ndims - 1) + [queue.size])
 
-    sizes_shape = mtf.Shape([*groups, *held.shape])
+    inputs = [expert, local_experts]
+    lengths_shape = mtf.Shape([*groups, *local_experts.shape])
     return (
-        ops.on_slices(order, [expert, held], shape, tf.int32, name="order"),
-        ops.on_slices(count, [expert, held], sizes_shape, tf.int32, name="sizes"),
+        ops.on_slices(choice_in_each_row, inputs, rows_shape, tf.int32, name="order"),
+        ops.on_slices(run_lengths, inputs, lengths_shape, tf.int32, name="sizes"),
     )
 
 
 def dropless(
-    x: mtf.Tensor, routing: Routing, experts: Experts, grid: Dimensions, context: Context
+    x: mtf.Tensor, routing: Routing, experts: Experts, expert_dims: Dimensions, context: Context
 ) -> mtf.Tensor:
-    """Shows the tokens to all devices that share the experts out. Each works on its own experts'.
+    """Applies the experts to every choice that is made, with no buffers that could fill up.
 
-    Any expert may be chosen by every token, so no smaller exchange of fixed size would do.
+    The devices that share the experts out gather each other's tokens, and each computes the choices
+    of its own experts. Any expert may be chosen by every token, so no smaller exchange of fixed
+    size would do.
     """
-    *layout, d_model = x.shape.dims
+    *token_dims, d_model = x.shape.dims
     choices = routing.expert.shape[-1]
-    shards, local_grid = [], []
-    for dim in grid:
-        own = _shards(x, dim)
-        shards += own
-        local_grid += [*own, mtf.Dimension(f"_own_{dim.name}", dim.size // mtf.Shape(own).size)]
-    apart = [dim for dim in layout if dim.name.startswith(ON_AXIS) and dim not in shards]
-    together = [dim for dim in layout if dim not in apart]
-    tokens, queue = _merged("_tokens", together), _merged("_queue", [*together, choices])
+    expert_devices = _device_dims(x.graph, expert_dims)
+    by_device = _experts_by_device(x.graph, expert_dims)
+    # Along a mesh axis that splits only the tokens, nothing is exchanged.
+    still_split = [d for d in token_dims if d.name.startswith(ON_AXIS) and d not in expert_devices]
+    gathered = [dim for dim in token_dims if dim not in still_split]
+    tokens = _merge_dims("_tokens", gathered)
+    queue = _merge_dims("_queue", [*gathered, choices])
 
-    def shown(y: mtf.Tensor, *merged: mtf.Dimension) -> mtf.Tensor:
-        return mtf.reshape(mtf.transpose(y, [*apart, *together, y.shape[-1]]), [*apart, *merged])
+    def all_gather(y: mtf.Tensor, *merged: mtf.Dimension) -> mtf.Tensor:
+        """Reshapes [*token_dims, last] to [*still_split, *merged]."""
+        y = mtf.transpose(y, [*still_split, *gathered, y.shape[-1]])
+        return mtf.reshape(y, [*still_split, *merged])
 
-    expert = shown(ops.select(routing.served, routing.expert, -1), queue)
-    held = mtf.reshape(ops.indices(x.mesh, _merged("_experts", grid)), local_grid)
-    rows = mtf.Shape([*apart, *shards, mtf.Dimension("_rows", queue.size)])
-    occupant, sizes = _sorted_by_expert(expert, held, rows)
-    token = ops.elementwise(lambda number: number // choices.size, occupant)
+    expert = all_gather(ops.select(routing.served, routing.expert, -1), queue)
+    local_experts = mtf.reshape(
+        ops.indices(x.mesh, _merge_dims("_experts", expert_dims)), by_device
+    )
+    rows_shape = mtf.Shape([*still_split, *expert_devices, mtf.Dimension("_rows", queue.size)])
+    choice, run_lengths = _sort_by_expert(expert, local_experts, rows_shape)
+    token = _token_of_choice(choice, choices)
 
     if context.random and experts.dropout_rate:
         # A row's place depends on the mesh, so its dropout is keyed on whose choice it holds.
-        numbers = context.random.numbered(_merged("_numbers", routing.expert.shape.dims))
-        numbers = shown(mtf.reshape(numbers, routing.expert.shape), queue)
-        context = replace(
-            context, random=context.random.keyed(gather_rows(numbers, queue, occupant))
-        )
+        numbers = context.random.numbered(_merge_dims("_numbers", routing.expert.shape.dims))
+        numbers = all_gather(mtf.reshape(numbers, routing.expert.shape), queue)
+        random = context.random.keyed(gather_rows(numbers, queue, choice))
+        context = replace(context, random=random)
 
-    def multiply(y: mtf.Tensor, matrices: mtf.Tensor) -> mtf.Tensor:
-        own = mtf.reshape(matrices, [*local_grid, *matrices.shape.dims[-2:]])
-        return product_by_runs(y, own, sizes)
+    def multiply(rows: mtf.Tensor, matrices: mtf.Tensor) -> mtf.Tensor:
+        *_, inputs, outputs = matrices.shape
+        local_matrices = mtf.reshape(matrices, [*by_device, inputs, outputs])
+        return product_by_runs(rows, local_matrices, run_lengths)
 
-    everything = shown(x, tokens, d_model)
-    y = experts(gather_rows(everything, tokens, token), grid, multiply, context)
-    gate = gather_rows(shown(routing.gate, queue), queue, occupant)
-    total = add_rows(_weighted(y, gate), tokens, token, everything.shape)
-    return mtf.transpose(mtf.reshape(total, [*apart, *together, d_model]), x.shape)
+    all_tokens = all_gather(x, tokens, d_model)
+    y = experts(gather_rows(all_tokens, tokens, token), expert_dims, multiply, context)
+    gate = gather_rows(all_gather(routing.gate, queue), queue, choice)
+    total = add_rows(_apply_gate(y, gate), tokens, token, all_tokens.shape)
+    return mtf.transpose(mtf.reshape(total, [*still_split, *gathered, d_model]), x.shape)

@@ -1,26 +1,29 @@
 """The sublayer that stands in for a feed-forward one."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.layout import GROUPS, ON_AXIS
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.context import Context, Output, Report, State, Sublayer
-from mtf_lib.layers.stack import check_output, check_sublayer
+from mtf_lib.layers.sublayer_checks import IS_SUBLAYER, check_output
 from mtf_lib.moe import balance, dispatch
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routing import Router, Routing, RoutingInput
-from mtf_lib.system.checks import check_count, check_number, check_part
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Count, InstanceOf, KnownAs, Positive, Settings, Whole
 
 MAX_EXPERTS = 2**16
 
 
 @dataclass(frozen=True)
-class MixtureOfExperts:
-    """A token that no expert serves gives zeros, and so keeps only its residual.
+class MixtureOfExperts(Settings):
+    """Sends each token to a few of many feed-forward networks, and adds up their gated outputs.
+
+    A token that no expert serves gives zeros, and so keeps only its residual.
 
     Attributes:
         capacity_factor: In training, each expert has `factor * group / num_experts` slots for
@@ -31,87 +34,91 @@ class MixtureOfExperts:
         shared: A sublayer that every token passes through as well.
     """
 
-    num_experts: int
-    experts: Experts
-    router: Router = TopK()
+    num_experts: Annotated[int, Whole(most=MAX_EXPERTS), KnownAs("num_experts")]
+    experts: Annotated[Experts, InstanceOf(Experts)]
+    router: Annotated[Router, InstanceOf(Router)] = TopK()
     _: KW_ONLY
-    capacity_factor: float | None = 1.25
-    eval_capacity_factor: float | None = None
-    min_capacity: int = 4
-    group_size: int = 1024
-    shared: Sublayer | None = None
+    capacity_factor: Positive | None = 1.25
+    eval_capacity_factor: Positive | None = None
+    min_capacity: Count = 4
+    group_size: Count = 1024
+    shared: Annotated[Sublayer, IS_SUBLAYER] | None = None
 
     def __post_init__(self) -> None:
-        check_count("num_experts", self.num_experts, most=MAX_EXPERTS)
-        check_part("MixtureOfExperts.experts", self.experts, Experts)
-        check_part("MixtureOfExperts.router", self.router, Router)
-        if self.shared is not None:
-            check_sublayer("MixtureOfExperts.shared", self.shared)
-        for setting in "min_capacity", "group_size":
-            check_count(f"MixtureOfExperts.{setting}", getattr(self, setting))
-        for setting in "capacity_factor", "eval_capacity_factor":
-            if getattr(self, setting) is not None:
-                check_number(f"MixtureOfExperts.{setting}", getattr(self, setting), positive=True)
-        self.router.expert_dimensions(self.num_experts)
+        super().__post_init__()
+        self.router.expert_dimensions(self.num_experts)  # Refuses a number that it cannot use.
 
     @property
     def depends_on_padding(self) -> bool:
         """Whether, outside training, a row's result depends on how far it is padded."""
-        own = self.router.needs_capacity or self.eval_capacity_factor is not None
-        return own or getattr(self.shared, "depends_on_padding", False)
+        has_capacity = self.router.needs_capacity or self.eval_capacity_factor is not None
+        return has_capacity or getattr(self.shared, "depends_on_padding", False)
 
     def _capacity_factor(self, context: Context) -> float | None:
+        """The capacity factor for this pass, or None if it is dropless."""
         decoding = context.cache_size is not None
         factor = self.capacity_factor if context.training else self.eval_capacity_factor
         if not self.router.needs_capacity:
             return None if decoding else factor
         factor = factor or self.capacity_factor
         if decoding or factor is None:
-            cannot = "decode one token at a time" if decoding else "be dropless"
+            impossible = "decode one token at a time" if decoding else "be dropless"
             raise UserError(
                 f"The router {type(self.router).__name__} fills a capacity from a whole group of "
-                f"tokens, so it cannot {cannot}."
+                f"tokens, so it cannot {impossible}."
             )
         return factor
 
-    def _groups(self, x: mtf.Tensor, context: Context) -> list[mtf.Dimension]:
-        """[*groups, group]. The mesh decides where groups are held, but not what they hold."""
-        batch, length = x.shape[0], mtf.Shape(x.shape.dims[1:-1]).size
-        size = ops.largest_divisor(length, self.group_size)
-        if context.training and size == length:
-            size *= ops.largest_divisor(batch.size, self.group_size // length)
-        count, placement, dims = batch.size * length // size, x.graph.placement, []
+    def _group_dims(self, x: mtf.Tensor, context: Context) -> list[mtf.Dimension]:
+        """The dimensions [*groups, _group] into which the tokens of `x` are cut for routing.
+
+        The mesh decides where groups are held, but not what they hold.
+        """
+        batch, *row_dims, _d_model = x.shape
+        row_length = mtf.Shape(row_dims).size
+        size = ops.largest_divisor(row_length, self.group_size)
+        if context.training and size == row_length:
+            rows_per_group = ops.largest_divisor(batch.size, self.group_size // row_length)
+            size *= rows_per_group
+        num_groups = batch.size * row_length // size
+        placement = x.graph.placement
+        device_dims = []
         for axis in placement.axes(batch.name):
-            ways = placement.mesh.ways([axis])
-            if count % ways:  # Too few groups to go round, so these devices all get them.
+            devices = placement.mesh.ways([axis])
+            if num_groups % devices:  # Too few groups to go round, so these devices all get them.
                 break
-            dims.append(mtf.Dimension(ON_AXIS + axis, ways))
-            count //= ways
-        return [*dims, mtf.Dimension(GROUPS, count), mtf.Dimension("_group", size)]
+            device_dims.append(mtf.Dimension(ON_AXIS + axis, devices))
+            num_groups //= devices
+        return [*device_dims, mtf.Dimension(GROUPS, num_groups), mtf.Dimension("_group", size)]
 
     def route(self, x: mtf.Tensor, context: Context) -> tuple[mtf.Tensor, RoutingInput, Routing]:
-        """`x` in groups, what the router was asked, and what it decided."""
-        groups = self._groups(x, context)
-        segment = mtf.broadcast(context.tokens.segment, x.shape.dims[:-1])
-        real = mtf.not_equal(mtf.reshape(segment, groups), 0)
-        everyone = mtf.Dimension("_experts", self.num_experts)
+        """Runs the router. Returns `x` in groups, what the router was told, and what it decided."""
+        *token_dims, d_model = x.shape
+        group_dims = self._group_dims(x, context)
+        segment = mtf.broadcast(context.tokens.segment, token_dims)
         request = RoutingInput(
-            real, everyone, self._capacity_factor(context), self.min_capacity, context
+            is_real=mtf.not_equal(mtf.reshape(segment, group_dims), 0),
+            experts=mtf.Dimension("_experts", self.num_experts),
+            capacity_factor=self._capacity_factor(context),
+            min_capacity=self.min_capacity,
+            context=context,
         )
-        grouped = mtf.reshape(x, [*groups, x.shape[-1]])
+        grouped = mtf.reshape(x, [*group_dims, d_model])
         with scope("router"), x.graph.declaring(prunable=False):
-            return grouped, request, self.router(mtf.cast(grouped, tf.float32), request)
+            routing = self.router(mtf.cast(grouped, tf.float32), request)
+        return grouped, request, routing
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        grid = self.router.expert_dimensions(self.num_experts)
-        x.graph.placement.check_shapes([grid])
+        """Maps [batch, ..., d_model] to the same. Its only state is that of `shared`."""
+        expert_dims = self.router.expert_dimensions(self.num_experts)
+        x.graph.placement.check_shapes([expert_dims])
         grouped, request, routing = self.route(x, context)
-        send = dispatch.with_capacity if routing.capacity else dispatch.dropless
-        y = send(grouped, routing, self.experts, grid, context)
+        apply_experts = dispatch.with_capacity if routing.capacity else dispatch.dropless
+        y = apply_experts(grouped, routing, self.experts, expert_dims, context)
         if routing.addend is not None:
             y += mtf.cast(routing.addend, y.dtype)
         y = mtf.reshape(y, x.shape)
-        report = _report(request, routing) if context.training else Report()
+        report = _routing_report(request, routing) if context.training else Report()
         if self.shared is None:
             return Output(y, report=report)
         with scope("shared"):
@@ -120,23 +127,34 @@ class MixtureOfExperts:
         return Output(y + shared.value, shared.state, report | shared.report)
 
 
-def _report(request: RoutingInput, routing: Routing) -> Report:
-    real, p = request.real, routing.probabilities
-    served = mtf.reduce_sum(mtf.cast(routing.served, tf.float32), output_shape=real.shape)
-    entropy = mtf.reduce_sum(
-        -p * mtf.log(ops.select(mtf.greater(p, 0), p, 1)), output_shape=real.shape
-    )
+def _routing_metrics(request: RoutingInput, routing: Routing) -> dict[str, mtf.Tensor]:
+    """The figures that show whether routing is healthy, over the tokens that are not padding."""
+    is_real = request.is_real
+    num_served = mtf.reduce_sum(mtf.cast(routing.served, tf.float32), output_shape=is_real.shape)
+    is_dropped = mtf.cast(mtf.equal(num_served, 0), tf.float32)
+    probabilities = routing.probabilities
+    # A probability of 0 adds nothing to the entropy, but its logarithm would make that NaN.
+    logarithms = mtf.log(ops.select(mtf.greater(probabilities, 0), probabilities, 1))
+    entropy = mtf.reduce_sum(-probabilities * logarithms, output_shape=is_real.shape)
+    load = balance.expert_load(routing.expert, routing.served, request.experts)
     metrics = {
-        "dropped": balance.mean_where(mtf.cast(mtf.equal(served, 0), tf.float32), real),
-        "experts_per_token": balance.mean_where(served, real),
-        "entropy": balance.mean_where(entropy, real),
-        "load": balance.normalized(balance.tally(routing.expert, routing.served, request.experts)),
+        "dropped": balance.mean_where(is_dropped, is_real),
+        "experts_per_token": balance.mean_where(num_served, is_real),
+        "entropy": balance.mean_where(entropy, is_real),
+        "load": balance.divide_by_sum(load),
     }
     if routing.asked is not None:
-        asked = mtf.reduce_sum(mtf.to_float(real) * routing.asked)
-        granted = mtf.reduce_sum(ops.select(real, served, 0))
+        asked = mtf.reduce_sum(mtf.to_float(is_real) * routing.asked)
+        granted = mtf.reduce_sum(ops.select(is_real, num_served, 0))
         metrics["dropped_choices"] = (asked - granted) / mtf.maximum(asked, 1.0)
-    losses, metrics = (
-        {scoped_name(k): x for k, x in named.items()} for named in (routing.losses, metrics)
+    return metrics
+
+
+def _routing_report(request: RoutingInput, routing: Routing) -> Report:
+    """The router's losses and updates and the metrics of routing, under the layer's scope."""
+    metrics = _routing_metrics(request, routing)
+    return Report(
+        losses={scoped_name(name): loss for name, loss in routing.losses.items()},
+        metrics={scoped_name(name): metric for name, metric in metrics.items()},
+        updates=routing.updates,
     )
-    return Report(losses, metrics, routing.updates)

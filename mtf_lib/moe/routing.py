@@ -13,24 +13,19 @@ from mtf_lib.layers.context import Context
 from mtf_lib.system.errors import UserError
 
 NO_SLOT = -1
-MAX_CHOICES = 64
-
-
-def choices_dimension(count: int) -> mtf.Dimension:
-    return mtf.Dimension("_choices", count)
 
 
 @dataclass(frozen=True)
 class RoutingInput:
-    """What a router is told.
+    """What a router is told, beside the tokens' features.
 
     Attributes:
-        real: False for padding, which takes no slot and counts in no loss.
-        experts: All of them, never split.
+        is_real: For each token. False for padding, which takes no slot and counts in no loss.
+        experts: A dimension that counts all of them, and is never split.
         capacity_factor: None if no token may be dropped.
     """
 
-    real: mtf.Tensor
+    is_real: mtf.Tensor
     experts: mtf.Dimension
     capacity_factor: float | None
     min_capacity: int
@@ -38,27 +33,33 @@ class RoutingInput:
 
     @property
     def group(self) -> mtf.Dimension:
-        return self.real.shape[-1]
+        """The dimension of the tokens within a group."""
+        return self.is_real.shape[-1]
 
     @property
     def capacity(self) -> int | None:
-        """The slots that each expert has for each group."""
+        """The slots that each expert has for each group, or None if there is no limit."""
         if self.capacity_factor is None:
             return None
-        return self.slots_for(self.group.size, self.experts.size, self.capacity_factor)
+        return self.capacity_for(self.group.size, self.experts.size, self.capacity_factor)
 
-    def slots_for(self, tokens: int, experts: int, factor: float) -> int:
-        return max(min(tokens, int(tokens * factor / experts)), self.min_capacity)
+    def capacity_for(self, tokens: int, experts: int, factor: float) -> int:
+        """`factor` times an expert's even share of the tokens, but at least `min_capacity`."""
+        share = int(tokens * factor / experts)
+        return max(min(share, tokens), self.min_capacity)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Routing:
-    """What a router decides, for each choice of each token.
+    """What a router decides.
 
     Attributes:
-        slot: Its place in the expert's buffer, or NO_SLOT if it is not served. Without a
-            `capacity` only that difference matters.
-        probabilities: Over the experts, for the entropy in the metrics.
+        expert: For each choice of each token, the number of its expert.
+        gate: For each choice, the weight of that expert's output.
+        slot: For each choice, its place in the expert's buffer, or NO_SLOT if it is not served.
+            Without a `capacity` only that difference matters.
+        capacity: The slots that each expert has for each group. None is dropless.
+        probabilities: For each token, over the experts, for the entropy in the metrics.
         losses: Scalars to add to the objective, already weighted.
         updates: New values for variables that no gradient trains.
         addend: Added to the layer's output, for each token.
@@ -78,28 +79,26 @@ class Routing:
 
     @property
     def served(self) -> mtf.Tensor:
+        """For each choice, whether its expert computes it."""
         return mtf.not_equal(self.slot, NO_SLOT)
 
 
-def count_choices(made: mtf.Tensor) -> mtf.Tensor:
-    """For each token, how many of its choices are true in `made`."""
-    choices = made.shape.get_dim_by_name(choices_dimension(0).name)
-    return mtf.reduce_sum(mtf.to_float(made), reduced_dim=choices)
-
-
 class Router:
+    """The base of all routers, which decide what experts serve a token, and with what weights."""
+
     # Whether it has no meaning without a capacity, so that it can neither be dropless nor decode.
     needs_capacity: ClassVar[bool] = False
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
-        """`x` is float32, with the dimensions of `request.real` and `d_model`."""
+        """Routes tokens whose features, `x`, are float32 of [*groups, _group, d_model]."""
         raise NotImplementedError
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
-        """How the experts are arranged. Refuses a number of them that it cannot route to."""
+        """The dimensions along which `count` experts stand. Refuses a count that it cannot use."""
         return [mtf.Dimension("experts", count)]
 
     def check_choices(self, setting: str, choices: int, experts: int) -> None:
+        """Refuses a `setting` that asks for more choices than there are experts."""
         if choices > experts:
             raise UserError(
                 f"{type(self).__name__}.{setting} is {choices}, but there are only {experts} "
@@ -107,6 +106,7 @@ class Router:
             )
 
     def check_lookahead(self, allowed: bool, request: RoutingInput) -> None:
+        """Refuses a causal model, unless `allowed`. A router that reads later tokens calls it."""
         if request.context.causal and not allowed:
             name = type(self).__name__
             raise UserError(

@@ -1,141 +1,135 @@
-"""Choosing experts, and queueing for their slots. Ties go to the lower expert or earlier token."""
+"""Giving choices their slots in the experts' buffers. Ties go to the earlier token.
 
-from collections.abc import Callable, Sequence
+The functions named `assign_...` differ in the order in which choices queue. Each takes:
+
+    expert: The expert of each choice, [*groups, _group, _choices].
+    wanted: Whether the choice is made at all. It is broadcast to that shape.
+    capacity: The slots that each expert has for each group. None serves every choice.
+
+They return each choice's slot, or NO_SLOT if it is not wanted or its expert is full.
+"""
+
+from collections.abc import Callable
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.moe.routing import NO_SLOT, choices_dimension
+from mtf_lib.moe.routing import NO_SLOT
 
 
-def best(scores: mtf.Tensor, count: int) -> mtf.Tensor:
-    """The indices of the `count` highest along the last dimension, the highest first."""
-    last = scores.shape[-1]
-
-    def local(part: tf.Tensor) -> tf.Tensor:
-        found = []
-        for _ in range(count):
-            found.append(tf.argmax(part, -1, tf.int32)[..., None])
-            part = tf.where(tf.equal(tf.range(last.size), found[-1]), float("-inf"), part)
-        return tf.concat(found, -1)
-
-    shape = scores.shape - last + choices_dimension(count)
-    return ops.on_slices(local, [scores], shape, tf.int32, name="best", whole=[last])
-
-
-def indicator(index: mtf.Tensor, dim: mtf.Dimension) -> mtf.Tensor:
-    """Float32 with the dimensions of `index` and then `dim`: 1 where they agree."""
-    return ops.on_slices(
-        lambda part: tf.one_hot(part, dim.size), [index], index.shape + dim, tf.float32, name="is"
-    )
-
-
-def chosen(values: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
-    """The entries of the last dimension of `values` that `index` names."""
-    picked = ops.select(mtf.cast(indicator(index, values.shape[-1]), tf.bool), values, 0)
-    return mtf.reduce_sum(picked, output_shape=index.shape)
-
-
-def nth(x: mtf.Tensor, rank: int) -> mtf.Tensor:
-    """One of each token's choices."""
-    choices = x.shape[-1]
-    return mtf.reshape(mtf.slice(x, rank, 1, choices.name), x.shape - choices)
-
-
-def stacked(choices: Sequence[mtf.Tensor]) -> mtf.Tensor:
-    return mtf.stack(list(choices), choices_dimension(0).name, choices[0].shape.ndims)
-
-
-def ranks(keys: tf.Tensor) -> tf.Tensor:
-    """Each entry's place when the last dimension is sorted from the highest down."""
+def descending_ranks(keys: tf.Tensor) -> tf.Tensor:
+    """Each entry's place when the last axis is sorted from the highest down."""
     size = keys.shape[-1]
-    return tf.math.top_k(-tf.math.top_k(keys, size).indices, size).indices
+    order = tf.math.top_k(keys, size).indices
+    # Sorting a permutation upwards gives its inverse.
+    return tf.math.top_k(-order, size).indices
 
 
-def queue(expert: tf.Tensor, wanted: tf.Tensor, experts: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Along the last dimension: who stands in each expert's queue, and how many stand before."""
-    stands = tf.one_hot(tf.where(wanted, expert, -1), experts, dtype=tf.int32)
-    return stands, tf.cumsum(stands, -2, exclusive=True)
+def _queues(expert: tf.Tensor, wanted: tf.Tensor, num_experts: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Lines the choices along the last axis up at their experts.
+
+    Returns two tensors of [..., choices, experts]: 1 where a choice is in an expert's queue, and
+    how many earlier choices are in that queue.
+    """
+    in_queue = tf.one_hot(tf.where(wanted, expert, -1), num_experts, dtype=tf.int32)
+    return in_queue, tf.cumsum(in_queue, -2, exclusive=True)
 
 
-def _assign(
-    local: Callable[..., tf.Tensor],
+def _slot_if_room(place: tf.Tensor, wanted: tf.Tensor, capacity: int | None) -> tf.Tensor:
+    """A choice's place in its queue is its slot, if the expert has that many."""
+    return tf.where(wanted & (place < capacity), place, NO_SLOT)
+
+
+def _first_come_first_served(
+    expert: tf.Tensor, wanted: tf.Tensor, num_experts: int, capacity: int | None
+) -> tf.Tensor:
+    """The slots of choices that queue in the order of the last axis."""
+    in_queue, ahead = _queues(expert, wanted, num_experts)
+    return _slot_if_room(tf.reduce_sum(in_queue * ahead, -1), wanted, capacity)
+
+
+def _flatten_choices(part: tf.Tensor) -> tf.Tensor:
+    """Reshapes [*groups, tokens, choices] to [groups, tokens * choices]."""
+    *_, tokens, choices = part.shape
+    return tf.reshape(part, [-1, tokens * choices])
+
+
+def _assign_on_each_device(
+    assign: Callable[..., tf.Tensor],
     capacity: int | None,
     expert: mtf.Tensor,
     wanted: mtf.Tensor,
     *more: mtf.Tensor,
 ) -> mtf.Tensor:
+    """Runs `assign(expert, wanted, *more)` on slices. Without a capacity there is no queue."""
     wanted = ops.elementwise(
-        lambda x, y: tf.broadcast_to(y, x.shape), expert, wanted, dtype=tf.bool
+        lambda like, part: tf.broadcast_to(part, like.shape), expert, wanted, dtype=tf.bool
     )
     if capacity is None:
-        return ops.elementwise(lambda x: tf.where(x, 0, NO_SLOT), wanted, dtype=tf.int32)
-    return ops.on_slices(local, [expert, wanted, *more], expert.shape, tf.int32, name="slots")
+        return ops.elementwise(lambda part: tf.where(part, 0, NO_SLOT), wanted, dtype=tf.int32)
+    return ops.on_slices(assign, [expert, wanted, *more], expert.shape, tf.int32, name="slots")
 
 
-def _if_room(place: tf.Tensor, wanted: tf.Tensor, capacity: int | None) -> tf.Tensor:
-    return tf.where(wanted & (place < capacity), place, NO_SLOT)
-
-
-def rank_by_rank(
+def assign_by_rank(
     expert: mtf.Tensor,
     wanted: mtf.Tensor,
-    experts: int,
+    num_experts: int,
     capacity: int | None,
-    one_each: bool = False,
+    one_per_token: bool = False,
 ) -> mtf.Tensor:
-    """Slots go to all first choices in token order, then to the second choices, and so on.
+    """Gives slots to all first choices in token order, then to the second choices, and so on.
 
-    With `one_each`, a token that has a slot asks for no other.
+    With `one_per_token`, a token that has a slot asks for no other.
     """
 
-    def local(choices: tf.Tensor, wishes: tf.Tensor) -> tf.Tensor:
-        slots, taken, waiting = [], 0, True
-        for choice, wish in zip(
-            tf.unstack(choices, axis=-1), tf.unstack(wishes, axis=-1), strict=True
-        ):
-            wish &= waiting
-            stands, before = queue(choice, wish, experts)
-            slots.append(_if_room(tf.reduce_sum(stands * (before + taken), -1), wish, capacity))
-            taken += tf.reduce_sum(stands, -2, keepdims=True)
-            if one_each:
-                waiting = wish & tf.equal(slots[-1], NO_SLOT)
+    def assign(expert: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+        slots = []
+        queue_lengths = 0
+        still_asking = True
+        by_rank = zip(tf.unstack(expert, axis=-1), tf.unstack(wanted, axis=-1), strict=True)
+        for choice, is_wanted in by_rank:
+            is_wanted &= still_asking
+            in_queue, ahead = _queues(choice, is_wanted, num_experts)
+            place = tf.reduce_sum(in_queue * (ahead + queue_lengths), -1)
+            slot = _slot_if_room(place, is_wanted, capacity)
+            slots.append(slot)
+            queue_lengths += tf.reduce_sum(in_queue, -2, keepdims=True)
+            if one_per_token:
+                still_asking = is_wanted & tf.equal(slot, NO_SLOT)
         return tf.stack(slots, -1)
 
-    return _assign(local, capacity, expert, wanted)
+    return _assign_on_each_device(assign, capacity, expert, wanted)
 
 
-def _in_order(choice: tf.Tensor, wish: tf.Tensor, experts: int, capacity: int | None) -> tf.Tensor:
-    stands, before = queue(choice, wish, experts)
-    return _if_room(tf.reduce_sum(stands * before, -1), wish, capacity)
-
-
-def _flat(part: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(part, [-1, part.shape[-2] * part.shape[-1]])
-
-
-def token_by_token(
-    expert: mtf.Tensor, wanted: mtf.Tensor, experts: int, capacity: int | None
+def assign_by_token(
+    expert: mtf.Tensor, wanted: mtf.Tensor, num_experts: int, capacity: int | None
 ) -> mtf.Tensor:
-    """Slots go to all of a token's choices before the next token's, so none depends on a later."""
+    """Gives slots to all of a token's choices before the next's, so none depends on a later one."""
 
-    def local(choices: tf.Tensor, wishes: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(
-            _in_order(_flat(choices), _flat(wishes), experts, capacity), choices.shape
+    def assign(expert: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+        slots = _first_come_first_served(
+            _flatten_choices(expert), _flatten_choices(wanted), num_experts, capacity
         )
+        return tf.reshape(slots, expert.shape)
 
-    return _assign(local, capacity, expert, wanted)
+    return _assign_on_each_device(assign, capacity, expert, wanted)
 
 
-def by_priority(
-    expert: mtf.Tensor, wanted: mtf.Tensor, priority: mtf.Tensor, experts: int, capacity: int | None
+def assign_by_priority(
+    expert: mtf.Tensor,
+    wanted: mtf.Tensor,
+    priority: mtf.Tensor,
+    num_experts: int,
+    capacity: int | None,
 ) -> mtf.Tensor:
-    """A full expert keeps the choices with the highest `priority`."""
+    """Gives slots to the choices with the highest `priority` first, wherever they stand."""
 
-    def local(choices: tf.Tensor, wishes: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-        keys = _flat(keys)
-        order = tf.math.top_k(keys, keys.shape[-1]).indices
-        choice, wish = (tf.gather(_flat(x), order, batch_dims=1) for x in (choices, wishes))
-        slots = tf.gather(_in_order(choice, wish, experts, capacity), ranks(keys), batch_dims=1)
-        return tf.reshape(slots, choices.shape)
+    def assign(expert: tf.Tensor, wanted: tf.Tensor, priority: tf.Tensor) -> tf.Tensor:
+        priority = _flatten_choices(priority)
+        order = tf.math.top_k(priority, priority.shape[-1]).indices
+        sorted_expert = tf.gather(_flatten_choices(expert), order, batch_dims=1)
+        sorted_wanted = tf.gather(_flatten_choices(wanted), order, batch_dims=1)
+        sorted_slots = _first_come_first_served(sorted_expert, sorted_wanted, num_experts, capacity)
+        slots = tf.gather(sorted_slots, descending_ranks(priority), batch_dims=1)
+        return tf.reshape(slots, expert.shape)
 
-    return _assign(local, capacity, expert, wanted, priority)
+    return _assign_on_each_device(assign, capacity, expert, wanted, priority)

@@ -12,7 +12,7 @@ from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.layers.context import Encoded, Output
+from mtf_lib.layers.context import EncoderOutput, Output
 from mtf_lib.layers.embedding import Embedding, logits_of
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
@@ -25,7 +25,7 @@ STACK = Stack(Block([("a", SelfAttention(2, 4)), ("b", FeedForward(8))], dropout
 
 
 def cross_attention(x, context):
-    encoded = Encoded(mtf.square(x), context.memory.segment)
+    encoded = EncoderOutput(mtf.square(x), context.memory.segment)
     return CrossAttention(4, 4, dropout_rate=0.2)(x, replace(context, encoded=encoded))
 
 

@@ -1,14 +1,32 @@
 """Attention to means of consecutive tokens."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, NamedTuple
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.attention.heads import Heads
-from mtf_lib.layers.context import Context, Output, State, Tokens, as_memory
-from mtf_lib.system.checks import check_count
+from mtf_lib.layers.attention.key_values import KeyValues
+from mtf_lib.layers.attention.mask import Mask
+from mtf_lib.layers.context import Context, Output, State
+from mtf_lib.layers.tokens import Tokens, as_memory
+from mtf_lib.system.settings import Whole
 
 MAX_FACTOR = 256
+
+
+class _Pools(NamedTuple):
+    """The pools that queries may attend to, along `memory_length`.
+
+    Attributes:
+        last_tokens: The token at which each pool ends, which decides who sees it.
+        state: For decoding, the sum of the inputs in the open pool, and then the keys and values.
+    """
+
+    key_values: KeyValues
+    last_tokens: Tokens
+    state: State = ()
 
 
 @dataclass(frozen=True)
@@ -20,61 +38,78 @@ class CompressedAttention(Heads):
     """
 
     _: KW_ONLY
-    factor: int = 4
+    factor: Annotated[int, Whole(most=MAX_FACTOR)] = 4
     extra_logit: bool = field(default=True, init=False)  # The first tokens see no pool.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("CompressedAttention.factor", self.factor, most=MAX_FACTOR)
-
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        kv, memory, state = self._step(x, context, state) if state else self._rows(x, context)
-        attended = self.attend(self.query(x), kv, context.visible(context.tokens, memory), context)
-        return Output(self.output(attended, x.shape[-1]), state)
+        pools = self._add_to_pools(x, context, state) if state else self._pool_rows(x, context)
+        mask = Mask(context.tokens, pools.last_tokens, context.causal)
+        attended = self._attend(self.project_query(x), pools.key_values, mask, context)
+        return Output(self.project_output(attended, x.shape[-1]), pools.state)
 
     def _place_in_pool(self, tokens: Tokens) -> mtf.Tensor:
         return mtf.mod(tokens.position, self.factor)
 
-    def _rows(self, x: mtf.Tensor, context: Context) -> tuple[State, Tokens, State]:
-        tokens, (length,) = context.tokens, context.tokens.index.shape
+    def _to_slots(self, x: mtf.Tensor, ends_pool: mtf.Tensor) -> mtf.Tensor:
+        """Shortens `length` by `factor`, keeping `x` at the tokens that end a pool.
+
+        A slot in which no pool ends has zeros.
+        """
+        length = x.shape.get_dim_by_name("length")
+        slots = mtf.Dimension("length", math.ceil(length.size / self.factor))
+        pool = mtf.Dimension("_pool", self.factor)
+        x = ops.select(ends_pool, x, 0)
+        missing = slots.size * pool.size - length.size
+        if missing:
+            x = mtf.pad(x, [0, missing], "length")
+        x = mtf.replace_dimensions(x, x.shape.get_dim_by_name("length"), [slots, pool])
+        return mtf.reduce_sum(x, reduced_dim=pool)
+
+    def _pool_rows(self, x: mtf.Tensor, context: Context) -> _Pools:
+        """Makes the pools of whole rows, [batch, length, d_model]."""
+        tokens = context.tokens
+        (length,) = tokens.index.shape
         place = self._place_in_pool(tokens)
-        total = x
-        for back in range(1, self.factor):
-            earlier = mtf.shift(x, back, length, wrap=False)
-            total += ops.select(mtf.greater_equal(place, back), earlier, 0)
-        ends = mtf.logical_and(mtf.equal(place, self.factor - 1), mtf.not_equal(tokens.segment, 0))
+        pool_sum = x  # For each token, the sum of its pool up to it.
+        for distance in range(1, self.factor):
+            earlier = mtf.shift(x, distance, length, wrap=False)
+            pool_sum += ops.select(mtf.greater_equal(place, distance), earlier, 0)
+        is_last = mtf.equal(place, self.factor - 1)
+        ends_pool = mtf.logical_and(is_last, mtf.not_equal(tokens.segment, 0))
 
-        def in_slots(y: mtf.Tensor) -> mtf.Tensor:
-            y = ops.select(ends, y, 0)
-            if spare := -length.size % self.factor:
-                y = mtf.pad(y, [0, spare], "length")
-            slots = mtf.Dimension("length", (length.size + spare) // self.factor)
-            pool = mtf.Dimension("_pool", self.factor)
-            y = mtf.replace_dimensions(y, y.shape.get_dim_by_name("length"), [slots, pool])
-            return mtf.reduce_sum(y, reduced_dim=pool)
+        def to_memory(y: mtf.Tensor) -> mtf.Tensor:
+            return as_memory(self._to_slots(y, ends_pool))
 
-        kv = self.as_memory(self.keys_and_values(in_slots(total) / self.factor))
-        pools = tokens.mapped(in_slots, in_slots(mtf.broadcast(tokens.index, ends.shape)))
-        memory = pools.mapped(as_memory, as_memory(pools.index))
+        means = self._to_slots(pool_sum, ends_pool) / self.factor
+        key_values = self.project_key_values(means).as_memory()
+        index = mtf.broadcast(tokens.index, ends_pool.shape)
+        last_tokens = tokens.mapped(to_memory, to_memory(index))
         if context.cache_size is None:
-            return kv, memory, ()
-        room = [0, -(-context.cache_size // self.factor) - kv[0].shape[-2].size]
-        cache = tuple(mtf.pad(y, room, "memory_length") for y in kv)
-        return kv, memory, (ops.last(total, length), *cache)
+            return _Pools(key_values, last_tokens)
+        cache = key_values.pad_to(math.ceil(context.cache_size / self.factor))
+        return _Pools(key_values, last_tokens, (ops.last(pool_sum, length), *cache.tensors))
 
-    def _step(self, x: mtf.Tensor, context: Context, state: State) -> tuple[State, Tokens, State]:
-        """The state is the sum of the open pool, and then the keys and values."""
-        tokens, (total, *cache) = context.tokens, state
-        total = ops.select(mtf.not_equal(self._place_in_pool(tokens), 0), total, 0) + x
-        start = ops.elementwise(tf.subtract, tokens.index, tokens.position)
-        end = ops.elementwise(
-            lambda first, slot: slot * self.factor + (first - 1) % self.factor,
-            start,
-            ops.indices(x.mesh, cache[0].shape[-2]),
+    def _add_to_pools(self, x: mtf.Tensor, context: Context, state: State) -> _Pools:
+        """Adds one token of each row to its open pool, and caches that pool if it is now full."""
+        token = context.tokens
+        pool_sum, *cached = state
+        cache = KeyValues.from_tensors(cached)
+        continues_pool = mtf.not_equal(self._place_in_pool(token), 0)
+        pool_sum = ops.select(continues_pool, pool_sum, 0) + x
+
+        def index_of_last_token(start: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
+            return slot * self.factor + (start - 1) % self.factor
+
+        example_start = ops.elementwise(tf.subtract, token.index, token.position)
+        slots = ops.indices(x.mesh, cache.memory_length)
+        last_index = ops.elementwise(index_of_last_token, example_start, slots)
+        is_unchanged = mtf.not_equal(last_index, token.index)
+        new = self.project_key_values(pool_sum / self.factor)
+        cache = KeyValues.from_tensors(
+            ops.select(is_unchanged, old, entry)
+            for old, entry in zip(cache.tensors, new.tensors, strict=True)
         )
-        still_open = mtf.not_equal(end, tokens.index)
-        new = self.keys_and_values(total / self.factor)
-        kv = tuple(ops.select(still_open, *pair) for pair in zip(cache, new, strict=True))
-        position = end - start
-        real = mtf.cast(mtf.greater_equal(position, 0), tf.int32)
-        return kv, Tokens(real, position, end), (total, *kv)
+        position = last_index - example_start
+        # A row has one example while decoding, and all before it is padding.
+        segment = mtf.cast(mtf.greater_equal(position, 0), tf.int32)
+        return _Pools(cache, Tokens(segment, position, last_index), (pool_sum, *cache.tensors))

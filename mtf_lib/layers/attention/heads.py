@@ -1,21 +1,41 @@
-"""What every kind of attention shares: its heads, their projections, and the weighted sum."""
+"""What every kind of attention layer shares: its settings, and the projections of its heads."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops
-from mtf_lib.layers.attention.recording import record
-from mtf_lib.layers.context import Context, State, as_memory
+from mtf_lib.core.variables import scope
+from mtf_lib.layers.attention.attend import Bias, attend
+from mtf_lib.layers.attention.key_values import HEADS, HEADS_PER_GROUP, KeyValues
+from mtf_lib.layers.attention.mask import Mask
+from mtf_lib.layers.context import Context
 from mtf_lib.layers.linear import linear
-from mtf_lib.system.checks import check_count, check_number, check_switches
+from mtf_lib.layers.norms import Norm
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Constraint, Count, Positive, Rate, Settings
+
+PROJECTIONS = ("query", "key", "value", "output")
+
+
+class _NamesProjections(Constraint):
+    """True for all projections, False for none, or a list of their names."""
+
+    def check(self, setting: str, value: Any) -> None:
+        is_list = isinstance(value, list | tuple) and all(name in PROJECTIONS for name in value)
+        if not (is_list or isinstance(value, bool)):
+            names = ", ".join(map(repr, PROJECTIONS))
+            raise UserError(
+                f"{setting} must be True or False, or a list from {names}, not {value!r}."
+            )
 
 
 @dataclass(frozen=True)
-class Heads:
-    """Settings of all attention layers.
+class Heads(Settings):
+    """The base of all attention layers.
 
     Attributes:
+        d_kv: The size of each head's queries and keys, and by default of its values.
         num_kv_heads: None gives each query head its own keys and values. 1 is multi-query
             attention, whose one head is replicated. Otherwise each serves a group of query
             heads, and the groups are what the dimension `heads` counts and a layout splits.
@@ -23,86 +43,131 @@ class Heads:
             instead, as in Mesh TensorFlow and T5.
         shared_kv: One projection gives both keys and values, which halves the cache.
         extra_logit: A logit of 0 joins the softmax, so that a head may attend to nothing.
+        use_bias: Which projections have a bias: all, none, or those in a list.
+        dropout_rate: Applies to the attention weights.
+        qk_norm: Normalizes each head's queries and keys, before `scale_logits` and rotary
+            positions. All the heads share one set of weights for queries, and one for keys.
+        soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`, before any bias or mask.
+        d_value: The size of each head's values, if it is not `d_kv`.
     """
 
-    num_heads: int
-    d_kv: int
-    num_kv_heads: int | None = None
+    num_heads: Count
+    d_kv: Count
+    num_kv_heads: Count | None = None
     _: KW_ONLY
     scale_logits: bool = False
     shared_kv: bool = False
     extra_logit: bool = False
-    use_bias: bool = False
-    dropout_rate: float = 0.0
+    use_bias: Annotated[bool | Sequence[str], _NamesProjections()] = False
+    dropout_rate: Rate = 0.0
+    qk_norm: Norm | None = None
+    soft_cap: Positive | None = None
+    d_value: Count | None = None
 
     def __post_init__(self) -> None:
-        check_switches(self)
-        name = type(self).__name__
-        check_count(f"{name}.num_heads", self.num_heads)
-        check_count(f"{name}.d_kv", self.d_kv)
-        check_number(f"{name}.dropout_rate", self.dropout_rate, below=1)
-        if self.num_kv_heads is not None:
-            check_count(f"{name}.num_kv_heads", self.num_kv_heads)
-            if self.num_heads % self.num_kv_heads:
-                raise UserError(
-                    f"{name}.num_kv_heads ({self.num_kv_heads}) must divide "
-                    f"num_heads ({self.num_heads})."
-                )
+        super().__post_init__()
+        if self.num_kv_heads is not None and self.num_heads % self.num_kv_heads:
+            raise UserError(
+                f"{type(self).__name__}.num_kv_heads ({self.num_kv_heads}) must divide "
+                f"num_heads ({self.num_heads})."
+            )
+        if self.shared_kv:
+            self._check_keys_can_be_values()
+
+    def _check_keys_can_be_values(self) -> None:
+        """Refuses the settings that tell keys from values, which `shared_kv` makes one tensor."""
+        refusal = f"{type(self).__name__}.shared_kv cannot go with"
+        if self.qk_norm is not None:
+            raise UserError(f"{refusal} qk_norm, which normalizes only the keys.")
+        if self._value_dim != self._key_dim:
+            raise UserError(f"{refusal} a d_value ({self.d_value}) other than d_kv ({self.d_kv}).")
+        if self.has_bias("key") != self.has_bias("value"):
+            raise UserError(f"{refusal} a use_bias that has only one of 'key' and 'value'.")
+
+    def has_bias(self, projection: str) -> bool:
+        """Whether `use_bias` gives a bias to the projection of that name."""
+        if isinstance(self.use_bias, bool):
+            return self.use_bias
+        return projection in self.use_bias
 
     @property
     def kv_heads(self) -> list[mtf.Dimension]:
+        """The dimension that counts the heads of keys and values, unless there is only one."""
         groups = self.num_kv_heads or self.num_heads
-        return [mtf.Dimension("heads", groups)] if groups > 1 else []
+        return [mtf.Dimension(HEADS, groups)] if groups > 1 else []
 
     @property
     def query_heads(self) -> list[mtf.Dimension]:
+        """The dimensions that count the heads of queries: two if they are grouped, else one."""
         groups = self.num_kv_heads or self.num_heads
         if groups in (1, self.num_heads):
-            return [mtf.Dimension("heads", self.num_heads)]
-        return [*self.kv_heads, mtf.Dimension("heads_per_group", self.num_heads // groups)]
+            return [mtf.Dimension(HEADS, self.num_heads)]
+        return [*self.kv_heads, mtf.Dimension(HEADS_PER_GROUP, self.num_heads // groups)]
 
-    def _project(
-        self, x: mtf.Tensor, name: str, heads: list[mtf.Dimension], gain: float = 1
-    ) -> mtf.Tensor:
-        outputs = [*heads, mtf.Dimension("d_kv", self.d_kv)]
-        return linear(x, name, [x.shape[-1]], outputs, gain=gain, use_bias=self.use_bias)
+    @property
+    def _key_dim(self) -> mtf.Dimension:
+        return mtf.Dimension("d_kv", self.d_kv)
 
-    def query(self, x: mtf.Tensor) -> mtf.Tensor:
+    @property
+    def _value_dim(self) -> mtf.Dimension:
+        """The last dimension of values. It needs a name of its own only for a size of its own."""
+        if self.d_value in (None, self.d_kv):
+            return self._key_dim
+        return mtf.Dimension("d_value", self.d_value)
+
+    def _apply_qk_norm(self, x: mtf.Tensor, scope_name: str) -> mtf.Tensor:
+        if self.qk_norm is None:
+            return x
+        with scope(scope_name):
+            return self.qk_norm(x)
+
+    def project_query(self, x: mtf.Tensor) -> mtf.Tensor:
+        """Maps [..., d_model] to queries of [..., *heads, d_kv], which carry the logits' scale."""
         scale = self.d_kv**-0.5
-        if self.scale_logits:
-            return self._project(x, "query", self.query_heads) * scale
-        return self._project(x, "query", self.query_heads, scale)
-
-    def keys_and_values(self, x: mtf.Tensor) -> State:
-        """The keys come first and the values last. If they are shared there is just one."""
-        names = ["key_value"] if self.shared_kv else ["key", "value"]
-        return tuple(self._project(x, name, self.kv_heads) for name in names)
-
-    def as_memory(self, kv: State) -> State:
-        """[batch, heads, memory_length, d_kv], in which each head's product is one matrix."""
-        batch, *rest = kv[0].shape - self.kv_heads
-        return tuple(as_memory(mtf.transpose(x, [batch, *self.kv_heads, *rest])) for x in kv)
-
-    def attend(
-        self,
-        query: mtf.Tensor,
-        kv: State,
-        visible: mtf.Tensor,
-        context: Context,
-        bias: mtf.Tensor | None = None,
-    ) -> mtf.Tensor:
-        *leading, memory_length, d_kv = kv[0].shape
-        arranged = mtf.transpose(
-            query, list(dict.fromkeys([*leading, *self.query_heads, *query.shape]))
+        gain = 1 if self.scale_logits else scale
+        outputs = [*self.query_heads, self._key_dim]
+        query = linear(
+            x, "query", [x.shape[-1]], outputs, gain=gain, use_bias=self.has_bias("query")
         )
-        logits = ops.product(arranged, kv[0], arranged.shape - d_kv + memory_length)
-        if bias is not None:
-            logits += mtf.cast(bias, logits.dtype)
-        weights = ops.softmax(logits, visible, self.extra_logit)
-        record(self, weights)
-        weights = context.dropout(weights, self.dropout_rate)
-        return mtf.transpose(ops.product(weights, kv[-1], arranged.shape), query.shape)
+        query = self._apply_qk_norm(query, "query_norm")
+        # The scale comes last, since a norm would undo it.
+        return query * scale if self.scale_logits else query
 
-    def output(self, attended: mtf.Tensor, d_model: mtf.Dimension) -> mtf.Tensor:
-        inputs = [*self.query_heads, attended.shape[-1]]
-        return linear(attended, "output", inputs, [d_model], use_bias=self.use_bias)
+    def project_key_values(self, x: mtf.Tensor) -> KeyValues:
+        """Maps [..., d_model] to keys and values of [..., heads, size]."""
+
+        def project(name: str, size: mtf.Dimension, use_bias: bool) -> mtf.Tensor:
+            return linear(x, name, [x.shape[-1]], [*self.kv_heads, size], use_bias=use_bias)
+
+        if self.shared_kv:
+            both = project("key_value", self._key_dim, self.has_bias("key"))
+            return KeyValues(both, both)
+        key = project("key", self._key_dim, self.has_bias("key"))
+        value = project("value", self._value_dim, self.has_bias("value"))
+        return KeyValues(self._apply_qk_norm(key, "key_norm"), value)
+
+    def project_output(self, attended: mtf.Tensor, d_model: mtf.Dimension) -> mtf.Tensor:
+        """Maps the heads' results, [..., *heads, size], to [..., d_model]."""
+        inputs = [*self.query_heads, self._value_dim]
+        return linear(attended, "output", inputs, [d_model], use_bias=self.has_bias("output"))
+
+    def _bias(self, context: Context) -> Bias | None:
+        """What this kind of layer adds to its logits, if anything."""
+        return None
+
+    def _attend(
+        self, query: mtf.Tensor, key_values: KeyValues, mask: Mask, context: Context
+    ) -> mtf.Tensor:
+        """Calls `attend` with this layer's settings."""
+        return attend(
+            query,
+            key_values.key,
+            key_values.value,
+            mask,
+            context,
+            logit_cap=self.soft_cap,
+            bias=self._bias(context),
+            extra_logit=self.extra_logit,
+            dropout_rate=self.dropout_rate,
+            layer=self,
+        )

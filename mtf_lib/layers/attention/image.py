@@ -2,45 +2,65 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.halos import with_halo
+from mtf_lib.layers.attention.key_values import KeyValues, without_repeats
 from mtf_lib.layers.attention.local import NearbyAttention
-from mtf_lib.layers.context import Context, State
+from mtf_lib.layers.attention.mask import Window
+from mtf_lib.layers.context import Context
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Constraint, Count
 
 
-def _grid(layer: NearbyAttention, context: Context) -> list[mtf.Dimension]:
+def _image_grid(layer: NearbyAttention, context: Context) -> tuple[mtf.Dimension, mtf.Dimension]:
+    """The rows and the columns of the image. Refuses a `layer` that is in a model of text."""
     if context.grid is None:
         raise UserError(
             f"{type(layer).__name__} belongs in an ImageTransformer. For text, use LocalAttention."
         )
-    return list(context.grid)
+    return context.grid
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockAttention(NearbyAttention):
     """An image's values stand in blocks of `size`. Each sees its own block and the one before."""
 
-    size: int = 128
+    size: Count = 128
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("BlockAttention.size", self.size)
+    def _window(self, context: Context) -> Window:
+        _image_grid(self, context)
 
-    def _is_near(self, query: tf.Tensor, key: tf.Tensor, context: Context) -> tf.Tensor:
-        _grid(self, context)
-        return key // self.size >= query // self.size - 1
+        def is_near(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            return key // self.size >= query // self.size - 1
+
+        return is_near
 
     def _reach(self, context: Context) -> int:
         return 2 * self.size
 
-    def _rows(self, query: mtf.Tensor, kv: State, context: Context) -> mtf.Tensor:
+    def _uses_blocks(self, context: Context) -> bool:
         (length,) = context.tokens.index.shape
-        if length.size % self.size or length.size <= 2 * self.size:
-            return super()._rows(query, kv, context)
-        return self._in_blocks(query, kv, context, self.size, self.size, 0)
+        return length.size % self.size == 0 and length.size > 2 * self.size
+
+    def _attend_in_blocks(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context
+    ) -> mtf.Tensor:
+        return self._attend_with_halos(
+            query, key_values, context, block_size=self.size, before=self.size, after=0
+        )
+
+
+class _RowsAndColumns(Constraint):
+    """Two whole numbers."""
+
+    def check(self, setting: str, value: Any) -> None:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise UserError(f"{setting} takes rows and columns, not {value!r}.")
+        for size in value:
+            check_count(f"Each of {setting}", size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,55 +71,77 @@ class TileAttention(NearbyAttention):
         size: The rows and columns of a tile. Each colour of a pixel has a column of its own.
     """
 
-    size: Sequence[int] = (16, 16)
+    size: Annotated[Sequence[int], _RowsAndColumns()] = (16, 16)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.size, list | tuple) or len(self.size) != 2:
-            raise UserError(f"TileAttention.size takes rows and columns, not {self.size!r}.")
-        for size in self.size:
-            check_count("Each of TileAttention.size", size)
+    def _window(self, context: Context) -> Window:
+        _, columns = _image_grid(self, context)
+        tile_height, tile_width = self.size
 
-    def _is_near(self, query: tf.Tensor, key: tf.Tensor, context: Context) -> tf.Tensor:
-        width, (high, wide) = _grid(self, context)[1].size, self.size
-        down = query // width // high - key // width // high
-        across = query % width // wide - key % width // wide
-        return (down <= 1) & (tf.abs(across) <= 1)
+        def tile_row(index: tf.Tensor) -> tf.Tensor:
+            return index // columns.size // tile_height
+
+        def tile_column(index: tf.Tensor) -> tf.Tensor:
+            return index % columns.size // tile_width
+
+        def is_near(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            tiles_down = tile_row(query) - tile_row(key)
+            tiles_across = tile_column(query) - tile_column(key)
+            return (tiles_down <= 1) & (tf.abs(tiles_across) <= 1)
+
+        return is_near
 
     def _reach(self, context: Context) -> int:
-        return 2 * self.size[0] * _grid(self, context)[1].size
+        _, columns = _image_grid(self, context)
+        tile_height, _ = self.size
+        return 2 * tile_height * columns.size
 
-    def _rows(self, query: mtf.Tensor, kv: State, context: Context) -> mtf.Tensor:
-        grid, places = _grid(self, context), context.tokens.index.shape
-        if places.size < mtf.Shape(grid).size:  # The start of decoding.
-            return super()._rows(query, kv, context)
-        if any(dim.size % size for dim, size in zip(grid, self.size, strict=True)):
+    def _uses_blocks(self, context: Context) -> bool:
+        """Tiles need the whole image, and decoding starts from only a part of it."""
+        rows, columns = _image_grid(self, context)
+        return context.tokens.index.shape.size >= rows.size * columns.size
+
+    def _count_tiles(self, context: Context) -> tuple[int, int]:
+        """How many tiles the image has down and across. Refuses a size that does not divide it."""
+        rows, columns = _image_grid(self, context)
+        tile_height, tile_width = self.size
+        if rows.size % tile_height or columns.size % tile_width:
             raise UserError(
-                f"TileAttention.size, {list(self.size)}, must divide the image's {grid[0].size} "
-                f"rows and its {grid[1].size} columns, counting each colour as one."
+                f"TileAttention.size, {list(self.size)}, must divide the image's {rows.size} "
+                f"rows and its {columns.size} columns, counting each colour as one."
             )
-        high, wide = map(mtf.Dimension, ("_tile_rows", "_tile_columns"), self.size)
-        rows = mtf.Dimension("rows", grid[0].size // high.size)
-        columns = mtf.Dimension("columns", grid[1].size // wide.size)
-        near = mtf.Dimension("memory_length", 2 * high.size * 3 * wide.size)
+        return rows.size // tile_height, columns.size // tile_width
+
+    def _attend_in_blocks(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context
+    ) -> mtf.Tensor:
+        """Lets each tile attend to six: its own and the one above, and those beside these two."""
+        # These two count tiles, under the names by which a layout splits an image.
+        rows, columns = map(mtf.Dimension, ("rows", "columns"), self._count_tiles(context))
+        height, width = map(mtf.Dimension, ("_tile_rows", "_tile_columns"), self.size)
+        window = mtf.Dimension("memory_length", 2 * height.size * 3 * width.size)
+        image_dims = context.tokens.index.shape.dims  # Either `length`, or rows and columns.
 
         def in_tiles(x: mtf.Tensor) -> mtf.Tensor:
-            return mtf.replace_dimensions(x, places.dims, [rows, high, columns, wide])
+            return mtf.replace_dimensions(x, image_dims, [rows, height, columns, width])
 
-        def around(x: mtf.Tensor, leading: Sequence[mtf.Dimension] = ()) -> mtf.Tensor:
-            """The tiles below come later, so they are left out."""
-            trailing = x.shape - places - list(leading)
-            x = mtf.transpose(in_tiles(x), [*leading, rows, columns, high, wide, *trailing])
-            x = with_halo(x, rows, high, high.size, 0)
-            x = with_halo(x, columns, wide, wide.size, wide.size)
-            return mtf.reshape(x, [*leading, rows, columns, near, *trailing])
-
-        def by_tile(x: mtf.Tensor) -> mtf.Tensor:
+        def tiles_first(x: mtf.Tensor) -> mtf.Tensor:
             x = in_tiles(x)
-            return mtf.transpose(x, list(dict.fromkeys([x.shape[0], rows, columns, *x.shape])))
+            return mtf.transpose(x, without_repeats([x.shape[0], rows, columns, *x.shape]))
 
-        tokens = context.tokens.mapped(by_tile, by_tile(context.tokens.index))
-        memory = context.tokens.mapped(around, around(context.tokens.index))
-        kv = tuple(around(x, [query.shape[0], *self.kv_heads]) for x in kv)
-        attended = self._read(by_tile(query), kv, context, tokens, memory)
-        return mtf.reshape(mtf.transpose(attended, in_tiles(query).shape), query.shape)
+        def in_windows(x: mtf.Tensor, leading: Sequence[mtf.Dimension] = ()) -> mtf.Tensor:
+            trailing = x.shape - image_dims - list(leading)
+            x = mtf.transpose(in_tiles(x), [*leading, rows, columns, height, width, *trailing])
+            # The tiles below come later, so they are left out.
+            x = with_halo(x, rows, height, height.size, 0)
+            x = with_halo(x, columns, width, width.size, width.size)
+            return mtf.reshape(x, [*leading, rows, columns, window, *trailing])
+
+        queries = context.tokens.mapped(tiles_first, tiles_first(context.tokens.index))
+        keys = context.tokens.mapped(in_windows, in_windows(context.tokens.index))
+        mask = self._mask(queries, keys, context)
+        batch, *_, d_kv = query.shape
+        windows = key_values.mapped(lambda x: in_windows(x, [batch, *self.kv_heads]))
+        attended = self._attend(tiles_first(query), windows, mask, context)
+        d_value = attended.shape[-1]
+        attended = mtf.transpose(attended, in_tiles(query).shape - d_kv + d_value)
+        return mtf.reshape(attended, query.shape - d_kv + d_value)

@@ -8,77 +8,117 @@ import numpy as np
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.halos import with_halo
-from mtf_lib.layers.attention.full import SelfAttention, written
-from mtf_lib.layers.context import Context, State, Tokens
-from mtf_lib.system.checks import check_count
+from mtf_lib.layers.attention.full import SelfAttention
+from mtf_lib.layers.attention.key_values import KeyValues
+from mtf_lib.layers.attention.mask import Window
+from mtf_lib.layers.attention.recording import is_recording
+from mtf_lib.layers.context import Context, State
+from mtf_lib.layers.tokens import Tokens
+from mtf_lib.system.settings import Count
 
 _MOST_BLOCKS_IN_A_HALO = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class NearbyAttention(SelfAttention, ABC):
-    """Whole rows are computed in blocks with a halo. Decoding keeps a ring buffer."""
+    """The base of the layers in which a token sees only those near it.
+
+    Where it pays, rows are cut into blocks, and each block attends to itself and to a margin
+    around it, its halo. Decoding keeps the latest keys and values in a ring buffer.
+    """
 
     @abstractmethod
-    def _is_near(self, query: tf.Tensor, key: tf.Tensor, context: Context) -> tf.Tensor:
-        """Whether a token at the index `query` may see one at `key`, causality aside."""
+    def _window(self, context: Context) -> Window:
+        """The rule for which keys are near enough to be seen, causality aside."""
 
     @abstractmethod
     def _reach(self, context: Context) -> int:
         """How many of the last tokens, itself included, hold all that a token can see."""
 
-    def _visible(self, context: Context, tokens: Tokens, memory: Tokens) -> mtf.Tensor:
-        return ops.elementwise(
-            lambda seen, key, query: seen & self._is_near(query, key, context),
-            context.visible(tokens, memory),
-            memory.index,
-            tokens.index,
-        )
+    @abstractmethod
+    def _uses_blocks(self, context: Context) -> bool:
+        """Whether to cut these rows into blocks. If not, the window masks whole rows."""
 
-    def _in_blocks(
-        self, query: mtf.Tensor, kv: State, context: Context, size: int, before: int, after: int
+    @abstractmethod
+    def _attend_in_blocks(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context
     ) -> mtf.Tensor:
-        """Indices count from the start of a block's halo."""
+        """Computes attention within rows block by block, with no logits between distant tokens."""
+
+    def _attend_within_rows(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context
+    ) -> mtf.Tensor:
+        if is_recording() or not self._uses_blocks(context):
+            return super()._attend_within_rows(query, key_values, context)
+        return self._attend_in_blocks(query, key_values, context)
+
+    def _attend_with_halos(
+        self,
+        query: mtf.Tensor,
+        key_values: KeyValues,
+        context: Context,
+        *,
+        block_size: int,
+        before: int,
+        after: int,
+    ) -> mtf.Tensor:
+        """Lets each block of `length` attend to itself, and to that many tokens on either side."""
         (length,) = context.tokens.index.shape
-        blocks, block = mtf.Dimension("length", length.size // size), mtf.Dimension("_block", size)
+        blocks = mtf.Dimension("length", length.size // block_size)
+        block = mtf.Dimension("_block", block_size)
+        window = mtf.Dimension("memory_length", before + block_size + after)
 
         def in_blocks(x: mtf.Tensor) -> mtf.Tensor:
             return mtf.replace_dimensions(x, length, [blocks, block])
 
         def in_windows(x: mtf.Tensor) -> mtf.Tensor:
             windows = with_halo(in_blocks(x), blocks, block, before, after)
-            return mtf.rename_dimension(windows, block.name, "memory_length")
+            return mtf.rename_dimension(windows, block.name, window.name)
 
-        window = mtf.Dimension("memory_length", before + size + after)
-        tokens = context.tokens.mapped(in_blocks, ops.indices(query.mesh, block) + before)
-        memory = context.tokens.mapped(in_windows, ops.indices(query.mesh, window))
-        order = [query.shape[0], *self.kv_heads, blocks, window, query.shape[-1]]
-        kv = tuple(mtf.transpose(in_windows(x), order) for x in kv)
-        return mtf.reshape(self._read(in_blocks(query), kv, context, tokens, memory), query.shape)
+        def heads_in_windows(x: mtf.Tensor) -> mtf.Tensor:
+            batch, *_, size = x.shape
+            return mtf.transpose(in_windows(x), [batch, *self.kv_heads, blocks, window, size])
 
-    def _first_state(self, kv: State, context: Context) -> State:
-        *leading, memory, d_kv = kv[0].shape
-        ring = mtf.Dimension("memory_length", min(self._reach(context), context.cache_size or 0))
-        last = memory.size - 1
-        held = np.maximum(last - (last - np.arange(ring.size)) % ring.size, 0)
-        shape = mtf.Shape([*leading, ring, d_kv])
+        # Indices count from the start of a block's halo, so that they are the same in all blocks.
+        queries = context.tokens.mapped(in_blocks, ops.indices(query.mesh, block) + before)
+        keys = context.tokens.mapped(in_windows, ops.indices(query.mesh, window))
+        mask = self._mask(queries, keys, context)
+        windows = key_values.mapped(heads_in_windows)
+        attended = self._attend(in_blocks(query), windows, mask, context)
+        return mtf.reshape(attended, [*query.shape.dims[:-1], attended.shape[-1]])
 
-        def to_ring(part: tf.Tensor) -> tf.Tensor:
-            return tf.gather(part, held, axis=len(leading))
+    def _start_cache(self, prompt: KeyValues, cache_size: int, context: Context) -> State:
+        """A ring buffer of the prompts' last tokens. The one at index i has the slot i % size."""
+        ring = mtf.Dimension("memory_length", min(self._reach(context), cache_size))
+        last_index = prompt.memory_length.size - 1
+        age = (last_index - np.arange(ring.size)) % ring.size
+        # A slot that no token has reached yet is masked, so it may hold any.
+        index_in_slot = np.maximum(last_index - age, 0)
 
-        return tuple(ops.on_slices(to_ring, [x], shape, x.dtype, name="ring") for x in kv)
+        def to_ring(x: mtf.Tensor) -> mtf.Tensor:
+            *leading, _memory_length, size = x.shape
+            return ops.on_slices(
+                lambda part: tf.gather(part, index_in_slot, axis=len(leading)),
+                [x],
+                mtf.Shape([*leading, ring, size]),
+                x.dtype,
+                name="ring",
+            )
 
-    def _step(
-        self, query: mtf.Tensor, kv: State, context: Context, state: State
-    ) -> tuple[mtf.Tensor, State]:
-        tokens, ring = context.tokens, state[0].shape[-2]
-        state = written(state, kv, mtf.mod(tokens.index, ring.size))
-        age = mtf.mod(tokens.index - ops.indices(query.mesh, ring), ring.size)
-        position = ops.elementwise(tf.subtract, tokens.position, age)
-        memory = Tokens(
-            mtf.cast(mtf.greater_equal(position, 0), tf.int32), position, tokens.index - age
-        )
-        return self._read(query, state, context, tokens, memory), state
+        return prompt.mapped(to_ring).tensors
+
+    def _add_to_cache(
+        self, cache: KeyValues, new: KeyValues, context: Context
+    ) -> tuple[KeyValues, Tokens]:
+        """Overwrites the oldest slot. Returns the new ring buffer, and the tokens that it holds."""
+        token = context.tokens
+        ring = cache.memory_length
+        cache = cache.write(new, mtf.mod(token.index, ring.size))
+        age = mtf.mod(token.index - ops.indices(token.index.mesh, ring), ring.size)
+        position = ops.elementwise(tf.subtract, token.position, age)
+        # A row has one example while decoding, and all before it is padding.
+        segment = mtf.cast(mtf.greater_equal(position, 0), tf.int32)
+        return cache, Tokens(segment, position, token.index - age)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,23 +128,43 @@ class LocalAttention(NearbyAttention):
     Its cost is linear in the length.
     """
 
-    radius: int = 128
+    radius: Count = 128
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("LocalAttention.radius", self.radius)
+    def _window(self, context: Context) -> Window:
+        def is_near(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            return (key - query > -self.radius) & (key - query <= self.radius)
 
-    def _is_near(self, query: tf.Tensor, key: tf.Tensor, context: Context) -> tf.Tensor:
-        return (key - query > -self.radius) & (key - query <= self.radius)
+        return is_near
 
     def _reach(self, context: Context) -> int:
         return self.radius
 
-    def _rows(self, query: mtf.Tensor, kv: State, context: Context) -> mtf.Tensor:
+    def _block_size(self, context: Context) -> int:
+        """The largest that divides the length and is within the radius.
+
+        The mesh has no say in it, since dropout depends on it.
+        """
         (length,) = context.tokens.index.shape
-        # The mesh has no say in the size, since dropout depends on it.
-        size = ops.largest_divisor(length.size, self.radius)
-        after = self.radius * context.bidirectional
-        if self.radius + size + after >= length.size or size * _MOST_BLOCKS_IN_A_HALO < self.radius:
-            return super()._rows(query, kv, context)
-        return self._in_blocks(query, kv, context, size, self.radius, after)
+        return ops.largest_divisor(length.size, self.radius)
+
+    def _lookahead(self, context: Context) -> int:
+        """How many later tokens a token can see."""
+        return self.radius if context.bidirectional else 0
+
+    def _uses_blocks(self, context: Context) -> bool:
+        (length,) = context.tokens.index.shape
+        block_size = self._block_size(context)
+        window_size = self.radius + block_size + self._lookahead(context)
+        return window_size < length.size and self.radius <= block_size * _MOST_BLOCKS_IN_A_HALO
+
+    def _attend_in_blocks(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context
+    ) -> mtf.Tensor:
+        return self._attend_with_halos(
+            query,
+            key_values,
+            context,
+            block_size=self._block_size(context),
+            before=self.radius,
+            after=self._lookahead(context),
+        )

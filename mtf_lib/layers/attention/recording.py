@@ -11,7 +11,12 @@ from mtf_lib.core.variables import scoped_name
 
 @dataclass(frozen=True)
 class Recorded:
-    """`weights` are [batch, *heads, length, memory_length]."""
+    """The attention weights of one layer.
+
+    Attributes:
+        name: The layer's variable scope.
+        weights: [batch, *heads, length, memory_length], before dropout.
+    """
 
     name: str
     layer: object
@@ -23,7 +28,10 @@ _records: ContextVar[list[Recorded] | None] = ContextVar("records", default=None
 
 @contextmanager
 def recording() -> Iterator[list[Recorded]]:
-    """Inside, every layer attends in its plain form, and no stack loops or recomputes."""
+    """Collects the weights of each attention layer that is built inside, in the list it yields.
+
+    Meanwhile every layer attends in its plain form, and no stack loops or recomputes.
+    """
     records: list[Recorded] = []
     token = _records.set(records)
     try:
@@ -37,5 +45,7 @@ def is_recording() -> bool:
 
 
 def record(layer: object, weights: mtf.Tensor) -> None:
-    if (records := _records.get()) is not None:
+    """Adds a layer's weights to the recording, if one is being made."""
+    records = _records.get()
+    if records is not None:
         records.append(Recorded(scoped_name("").rstrip("/"), layer, weights))

@@ -2,150 +2,241 @@
 
 Each device keeps its queries while the blocks of keys and values go round. The softmax is added
 up block by block, and the gradient computes each block again, so no device holds a whole row.
+
+Here the dimension `length` counts the blocks, one for each device. Within a block, queries stand
+along `_block` and keys along `memory_length`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.repeat import Iteration, LoopValues, repeat, zeros_like
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
-from mtf_lib.layers.attention.heads import Heads
-from mtf_lib.layers.context import Context, State, Tokens
+from mtf_lib.layers.attention.key_values import KeyValues, head_dims
+from mtf_lib.layers.attention.mask import Mask
+from mtf_lib.layers.context import Context
+from mtf_lib.layers.tokens import Tokens
 
-# Which of the memory each token may attend to, and a bias for the logits.
-MaskAndBias = tuple[mtf.Tensor, mtf.Tensor | None]
-
-
-def has_split_length(x: mtf.Tensor) -> bool:
-    return "length" in x.shape.dimension_names and x.graph.placement.ways("length") > 1
+# Maps queries, keys and the mask between them to logits.
+LogitsFormula = Callable[[mtf.Tensor, mtf.Tensor, Mask], mtf.Tensor]
 
 
-def _in_blocks(x: mtf.Tensor, blocks: mtf.Dimension, name: str) -> mtf.Tensor:
+class _SoftmaxSums(NamedTuple):
+    """A softmax over some of the keys, before its division. All are float32, for each query.
+
+    Attributes:
+        peak: The largest logit so far.
+        total: The sum of the weights `exp(logit - peak)`.
+        weighted_values: The sum of the values, times those weights.
+    """
+
+    peak: mtf.Tensor
+    total: mtf.Tensor
+    weighted_values: mtf.Tensor
+
+
+def _in_blocks(x: mtf.Tensor, blocks: mtf.Dimension, within: str) -> mtf.Tensor:
+    """Cuts `length` into `blocks` and a dimension named `within`."""
     length = x.shape.get_dim_by_name("length")
     x.graph.placement.check_shapes([[length]])
-    return mtf.replace_dimensions(
-        x, length, [blocks, mtf.Dimension(name, length.size // blocks.size)]
-    )
+    block = mtf.Dimension(within, length.size // blocks.size)
+    return mtf.replace_dimensions(x, length, [blocks, block])
 
 
-def _passed_on(blocks: mtf.Dimension, tensors: Tensors) -> list[mtf.Tensor]:
+def _heads_in_blocks(x: mtf.Tensor, blocks: mtf.Dimension, within: str) -> mtf.Tensor:
+    """Rearranges [batch, length, *heads, size] as [batch, *heads, blocks, within, size]."""
+    x = _in_blocks(x, blocks, within)
+    batch, *_, size = x.shape
+    return mtf.transpose(x, [batch, *head_dims(x), blocks, x.shape.get_dim_by_name(within), size])
+
+
+def _pass_to_next_device(blocks: mtf.Dimension, tensors: Tensors) -> list[mtf.Tensor]:
     return [mtf.shift(x, 1, blocks, wrap=True) for x in tensors]
 
 
-def attend_in_a_ring(
-    heads: Heads,
-    query: mtf.Tensor,
-    kv: State,
-    context: Context,
-    source: Tokens,
-    sight: Callable[[Tokens, Tokens], MaskAndBias],
+def _key_labels(mask: Mask) -> list[mtf.Tensor]:
+    """What a mask reads of its keys, along `length`: the segment, the index and any prefix."""
+    if mask.same_tokens:
+        keys = mask.queries
+    else:
+
+        def along_length(x: mtf.Tensor) -> mtf.Tensor:
+            return mtf.rename_dimension(x, "memory_length", "length")
+
+        length = mtf.Dimension("length", mask.keys.index.shape.size)
+        keys = mask.keys.mapped(along_length, ops.indices(mask.keys.index.mesh, length))
+    if keys.prefix is None:
+        return [keys.segment, keys.index]
+    return [keys.segment, keys.index, keys.prefix]
+
+
+def _tokens_of_labels(
+    segment: mtf.Tensor, index: mtf.Tensor, prefix: mtf.Tensor | None = None
+) -> Tokens:
+    """The inverse of `_key_labels`. No mask reads positions, so the index stands in for them."""
+    return Tokens(segment, index, index, prefix)
+
+
+def _hide(logits: mtf.Tensor, visible: mtf.Tensor) -> mtf.Tensor:
+    """The logits in float32, with the lowest float where they are not `visible`."""
+    return ops.elementwise(
+        lambda logit, is_visible: tf.where(is_visible, logit, tf.float32.min),
+        mtf.cast(logits, tf.float32),
+        visible,
+        # A hidden logit has the weight 0, so its gradient is 0 already.
+        gradient=lambda dy: [dy, None],
+    )
+
+
+def _dropout_of_block(
+    weights: mtf.Tensor, rate: float, row_mask: Mask, block_mask: Mask, context: Context
 ) -> mtf.Tensor:
-    """As `heads.attend`. `kv` and their tokens, `source`, are along `length` too."""
+    """Drops those weights of one block that dropout over whole rows would drop."""
+    if context.random is None or rate == 0:
+        return weights
+    (length,) = row_mask.queries.index.shape
+    (memory_length,) = row_mask.keys.index.shape
+    indices = {length: block_mask.queries.index, memory_length: block_mask.keys.index}
+    whole_dims = [weights.shape[0], *head_dims(weights), length, memory_length]
+    keep = context.random.bernoulli("dropout", whole_dims, 1 - rate, indices)
+    return context.dropout(weights, rate, keep)
+
+
+def attend_in_a_ring(
+    query: mtf.Tensor,
+    key_values: KeyValues,
+    mask: Mask,
+    context: Context,
+    logits_of: LogitsFormula,
+    extra_logit: bool,
+    dropout_rate: float,
+) -> mtf.Tensor:
+    """Computes `attend` for queries, keys and values of [batch, length, *heads, size]."""
     blocks = mtf.Dimension("length", query.graph.placement.ways("length"))
-    leading, d_kv = [query.shape[0], *heads.kv_heads], query.shape[-1]
-    rows = list(dict.fromkeys([*leading, *heads.query_heads]))
+    d_kv = query.shape[-1]
+    d_value = key_values.value.shape[-1]
 
-    def arranged(x: mtf.Tensor, first: Sequence[mtf.Dimension], name: str) -> mtf.Tensor:
-        x = _in_blocks(x, blocks, name)
-        return mtf.transpose(x, [*first, blocks, x.shape.get_dim_by_name(name), d_kv])
-
-    def own(x: mtf.Tensor) -> mtf.Tensor:
+    def in_query_blocks(x: mtf.Tensor) -> mtf.Tensor:
         return _in_blocks(x, blocks, "_block")
 
-    tokens, queries = (
-        context.tokens.mapped(own, own(context.tokens.index)),
-        arranged(query, rows, "_block"),
-    )
-    labels = [source.segment, source.index, *filter(None, [source.prefix])]
-    travelling = [arranged(x, leading, "memory_length") for x in kv]
-    travelling += [_in_blocks(x, blocks, "memory_length") for x in labels]
-    (length,), (memory_length,) = context.tokens.index.shape, source.index.shape
+    query_tokens = mask.queries.mapped(in_query_blocks, in_query_blocks(mask.queries.index))
+    queries = _heads_in_blocks(query, blocks, "_block")
+    per_query = queries.shape - d_kv
+    floats = [_heads_in_blocks(x, blocks, "memory_length") for x in key_values.tensors]
+    labels = [_in_blocks(x, blocks, "memory_length") for x in _key_labels(mask)]
 
-    def one_block(old_peak: mtf.Tensor, *held: mtf.Tensor) -> Tensors:
-        key, value, (segment, index, *prefix) = held[0], held[len(kv) - 1], held[len(kv) :]
-        memory, along = Tokens(segment, index, index, *prefix), index.shape[-1]
-        visible, bias = sight(tokens, memory)
-        logits = mtf.einsum([queries, key], queries.shape - d_kv + along)
-        if bias is not None:
-            logits += mtf.cast(bias, logits.dtype)
-        scores = ops.elementwise(
-            lambda x, seen: tf.where(seen, x, tf.float32.min),
-            mtf.cast(logits, tf.float32),
-            visible,
-            gradient=lambda dy: [dy, None],
-        )
-        peak = mtf.stop_gradient(mtf.maximum(old_peak, mtf.reduce_max(scores, reduced_dim=along)))
-        weights = kept = mtf.exp(scores - peak)
-        if context.random and heads.dropout_rate:
-            at = {length: tokens.index, mtf.Dimension(along.name, memory_length.size): index}
-            keep = context.random.bernoulli("dropout", [*rows, *at], 1 - heads.dropout_rate, at)
-            kept = context.dropout(weights, heads.dropout_rate, keep)
-        summed = mtf.einsum([mtf.cast(kept, value.dtype), value], queries.shape)
-        return [peak, mtf.reduce_sum(weights, reduced_dim=along), mtf.cast(summed, tf.float32)]
+    def attend_to_block(old_peak: mtf.Tensor, *visiting: mtf.Tensor) -> _SoftmaxSums:
+        block = KeyValues.from_tensors(visiting[: len(floats)])
+        key_tokens = _tokens_of_labels(*visiting[len(floats) :])
+        block_mask = replace(mask, queries=query_tokens, keys=key_tokens, same_tokens=False)
+        logits = _hide(logits_of(queries, block.key, block_mask), block_mask.visible())
+        block_peak = mtf.reduce_max(logits, reduced_dim=block.memory_length)
+        peak = mtf.stop_gradient(mtf.maximum(old_peak, block_peak))
+        weights = mtf.exp(logits - peak)
+        kept = _dropout_of_block(weights, dropout_rate, mask, block_mask, context)
+        weighted = mtf.einsum([mtf.cast(kept, block.value.dtype), block.value], per_query + d_value)
+        total = mtf.reduce_sum(weights, reduced_dim=block.memory_length)
+        return _SoftmaxSums(peak, total, mtf.cast(weighted, tf.float32))
 
-    def filled(value: float) -> mtf.Tensor:
-        return mtf.broadcast(mtf.constant(query.mesh, value), queries.shape - d_kv)
+    def for_each_query(value: float) -> mtf.Tensor:
+        return mtf.broadcast(mtf.constant(query.mesh, value), per_query)
 
-    peak = filled(0 if heads.extra_logit else tf.float32.min)
-    block = Subgraph.trace(one_block, peak, *travelling)
-    attended = _Ring(block, blocks, travelling, len(kv), peak, filled(float(heads.extra_logit)))
-    shape = own(query).shape
-    return mtf.reshape(
-        mtf.transpose(mtf.cast(attended.outputs[0], query.dtype), shape), query.shape
-    )
+    # The extra logit is like a first key, whose logit is 0 and whose value is zeros.
+    peak = for_each_query(0 if extra_logit else tf.float32.min)
+    total = for_each_query(1.0 if extra_logit else 0.0)
+    body = Subgraph.trace(attend_to_block, peak, *floats, *labels)
+    (attended,) = _Ring(body, blocks, floats, labels, peak, total).outputs
+    attended = mtf.cast(attended, query.dtype)
+    attended = mtf.transpose(attended, in_query_blocks(query).shape - d_kv + d_value)
+    return mtf.reshape(attended, query.shape - d_kv + d_value)
 
 
 class _Ring(ops.GivenGradient):
-    """`block` maps (peak, *travelling) to a new peak, and sums of weights and of values below it.
+    """The loop that takes each block of keys to each device, and a second one for the gradient.
 
-    The first `floats` of `travelling` have gradients.
+    Args:
+        body: Maps (the peak so far, *floats, *labels) to the `_SoftmaxSums` of that block.
+        floats: The keys and values, which travel and have gradients.
+        labels: The integers that travel with them.
+        peak: With `total`, where the softmax stands before the first block.
     """
 
     def __init__(
         self,
-        block: Subgraph,
+        body: Subgraph,
         blocks: mtf.Dimension,
-        travelling: Tensors,
-        floats: int,
+        floats: Tensors,
+        labels: Tensors,
         peak: mtf.Tensor,
         total: mtf.Tensor,
     ) -> None:
-        self._block, self._blocks = block, blocks
-        self._travelling, self._floats = travelling, floats
-        self._turns = mtf.Dimension("_ring", blocks.size)
+        self._body = body
+        self._blocks = blocks
+        self._floats = floats
+        self._labels = labels
+        self._hops = mtf.Dimension("_ring", blocks.size)
+        no_values = zeros_like(_SoftmaxSums(*body.outputs).weighted_values)
+        self._sums = self._sum_over_blocks(_SoftmaxSums(peak, total, no_values))
+        self._attended = self._sums.weighted_values / self._sums.total
+        super().__init__(self._attended, [*floats, *body.captured], self._gradients)
 
-        def forward(_: Iteration, carried: Tensors) -> LoopValues:
-            old_peak, old_total, old_sum, *held = carried
-            peak, total, summed = Call(block, [old_peak, *held]).outputs
-            shrunk = mtf.exp(old_peak - peak)
-            sums = [old_total * shrunk + total, old_sum * shrunk + summed]
-            return LoopValues([peak, *sums, *_passed_on(blocks, held)])
+    def _sum_over_blocks(self, start: _SoftmaxSums) -> _SoftmaxSums:
+        """Goes once round the ring, adding each block to the sums. They have no gradient."""
+        count = len(start)
 
-        first = [peak, total, zeros_like(block.outputs[-1]), *travelling]
-        found = repeat(peak.mesh, self._turns, forward, first).carried
-        self._peak, self._total, summed = map(mtf.stop_gradient, found[:3])
-        self._attended = summed / self._total
-        super().__init__(self._attended, [*travelling[:floats], *block.captured], self._gradients)
+        def one_hop(_: Iteration, carried: Tensors) -> LoopValues:
+            old = _SoftmaxSums(*carried[:count])
+            visiting = carried[count:]
+            new = _SoftmaxSums(*Call(self._body, [old.peak, *visiting]).outputs)
+            rescale = mtf.exp(old.peak - new.peak)
+            total = old.total * rescale + new.total
+            weighted_values = old.weighted_values * rescale + new.weighted_values
+            sums = _SoftmaxSums(new.peak, total, weighted_values)
+            return LoopValues([*sums, *_pass_to_next_device(self._blocks, visiting)])
+
+        end = repeat(start.peak.mesh, self._hops, one_hop, [*start, *self._floats, *self._labels])
+        return _SoftmaxSums(*map(mtf.stop_gradient, end.carried[:count]))
 
     def _gradients(self, dy: mtf.Tensor) -> list[mtf.Tensor | None]:
-        block, floats = self._block, self._floats
-        d_sum = dy / self._total
-        d_total = -mtf.reduce_sum(d_sum * self._attended, output_shape=self._total.shape)
-        backward = block.backward([1, 2], keep_products=False)
-        moving = block.parameters[1:][:floats]
-        staying = [x for x in block.captured if x in backward.sources]
+        """Goes round again, for the gradients of `floats` and of what the body captures.
 
-        def one_turn(_: Iteration, carried: Tensors) -> LoopValues:
-            totals, held = carried[:floats], carried[floats:]
-            given = dict(zip(block.parameters, [self._peak, *held], strict=True))
-            arguments = [*(given.get(x, x) for x in backward.reads), d_total, d_sum]
-            dx = dict(zip(backward.sources, Call(backward.body, arguments).outputs, strict=True))
-            totals = [y + mtf.cast(dx[x], tf.float32) for x, y in zip(moving, totals, strict=True)]
-            summed = [mtf.cast(dx[x], tf.float32) for x in staying]
-            return LoopValues(_passed_on(self._blocks, [*totals, *held]), summed)
+        Those of a block's keys and values travel with it, and so come home after the last hop.
+        Those of the queries and of a bias are added up where they are.
+        """
+        body = self._body
+        count = len(self._floats)
+        d_weighted_values = dy / self._sums.total
+        d_total = -mtf.reduce_sum(
+            d_weighted_values * self._attended, output_shape=self._sums.total.shape
+        )
+        differentiated = [_SoftmaxSums._fields.index(x) for x in ("total", "weighted_values")]
+        backward = body.backward(differentiated, keep_products=False)
+        _peak, *visitors = body.parameters
+        travelling = visitors[:count]
+        staying = [x for x in body.captured if x in backward.sources]
 
-        first = [zeros_like(mtf.cast(x, tf.float32)) for x in self._travelling[:floats]]
-        found = repeat(dy.mesh, self._turns, one_turn, [*first, *self._travelling])
-        sums = dict(zip([*moving, *staying], [*found.carried[:floats], *found.summed], strict=True))
-        return [sums.get(x) and mtf.cast(sums[x], x.dtype) for x in (*moving, *block.captured)]
+        def one_hop(_: Iteration, carried: Tensors) -> LoopValues:
+            sums_so_far = carried[:count]
+            visiting = carried[count:]
+            given = dict(zip(body.parameters, [self._sums.peak, *visiting], strict=True))
+            reads = [given.get(x, x) for x in backward.reads]
+            results = Call(backward.body, [*reads, d_total, d_weighted_values]).outputs
+            gradient_of = dict(zip(backward.sources, results, strict=True))
+            sums = [
+                so_far + mtf.cast(gradient_of[x], tf.float32)
+                for x, so_far in zip(travelling, sums_so_far, strict=True)
+            ]
+            return LoopValues(
+                carried=_pass_to_next_device(self._blocks, [*sums, *visiting]),
+                summed=[mtf.cast(gradient_of[x], tf.float32) for x in staying],
+            )
+
+        zeros = [zeros_like(mtf.cast(x, tf.float32)) for x in self._floats]
+        end = repeat(dy.mesh, self._hops, one_hop, [*zeros, *self._floats, *self._labels])
+        gradients = dict(zip(travelling, end.carried[:count], strict=True))
+        gradients.update(zip(staying, end.summed, strict=True))
+        sources = [*travelling, *body.captured]
+        return [mtf.cast(gradients[x], x.dtype) if x in gradients else None for x in sources]

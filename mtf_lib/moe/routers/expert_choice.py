@@ -6,57 +6,73 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import NO_SLOT, Router, Routing, RoutingInput, choices_dimension
-from mtf_lib.system.checks import check_number, check_switches
+from mtf_lib.moe.choices import choices_dimension, count_choices
+from mtf_lib.moe.routing import NO_SLOT, Router, Routing, RoutingInput
+from mtf_lib.system.settings import NonNegative, Settings
+
+
+def _take_best_tokens(scores: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
+    """Fills each expert with its best tokens. Maps scores of [..., experts, _group] to slots."""
+
+    def assign(part: tf.Tensor) -> tf.Tensor:
+        rank = slots.descending_ranks(part)
+        return tf.where((rank < request.capacity) & (part >= 0), rank, NO_SLOT)
+
+    # No real score is negative, so padding comes last and can be told apart.
+    priority = ops.select(request.is_real, scores, -1)
+    return ops.on_slices(assign, [priority], scores.shape, tf.int32, name="slots")
+
+
+def _uneven_demand(scores: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
+    """A loss on scores of [..., _group, experts], which is 1 if all tokens are wanted equally."""
+    num_tokens = mtf.reduce_sum(mtf.cast(request.is_real, tf.float32), reduced_dim=request.group)
+    demand = mtf.reduce_mean(scores, reduced_dim=scores.shape[-1])
+    per_group = mtf.reduce_sum(mtf.square(demand), reduced_dim=request.group) * num_tokens
+    return balance.mean_where(per_group, mtf.greater(num_tokens, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertChoice(Router):
-    """Scores are a softmax over the tokens. A token's are divided by the experts that took it.
+class ExpertChoice(Router, Settings):
+    """Lets the experts choose, by scores that are a softmax over the tokens of a group.
+
+    A token's gates are its scores, divided by the number of experts that took it.
 
     Attributes:
         balance_loss: The weight of a loss that is least when all tokens are wanted equally.
+        z_loss: The weight of the router z-loss.
+        allow_lookahead: Accept it in a causal model, though later tokens affect earlier ones.
     """
 
-    balance_loss: float = 0.01
-    z_loss: float = 0.0
+    balance_loss: NonNegative = 0.01
+    z_loss: NonNegative = 0.0
     allow_lookahead: bool = False
 
     needs_capacity = True
 
-    def __post_init__(self) -> None:
-        check_switches(self)
-        check_number("ExpertChoice.balance_loss", self.balance_loss)
-        check_number("ExpertChoice.z_loss", self.z_loss)
-
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         self.check_lookahead(self.allow_lookahead, request)
-        real, group, choices = request.real, request.group, choices_dimension(request.experts.size)
+        is_real = request.is_real
+        # Every token has each expert as one of its choices, and the slots say which are served.
+        choices = choices_dimension(request.experts.size)
+        by_token = is_real.shape + choices
+        by_expert = is_real.shape - request.group + choices + request.group
+
         logits = linear(x, "scores", [x.shape[-1]], [request.experts])
-        by_expert = real.shape - group + choices + group
-        scores = mtf.rename_dimension(logits, request.experts.name, choices.name)
-        scores = ops.select(real, ops.softmax(mtf.transpose(scores, by_expert), real), 0)
+        by_choice = mtf.rename_dimension(logits, request.experts.name, choices.name)
+        scores = ops.softmax(mtf.transpose(by_choice, by_expert), is_real)
+        scores = ops.select(is_real, scores, 0)
+        slot = mtf.transpose(_take_best_tokens(scores, request), by_token)
+        scores = mtf.transpose(scores, by_token)
+        num_takers = count_choices(mtf.not_equal(slot, NO_SLOT))
 
-        def take_best(part: tf.Tensor) -> tf.Tensor:
-            place = slots.ranks(part)
-            return tf.where((place < request.capacity) & (part >= 0), place, NO_SLOT)
-
-        keys = ops.select(real, scores, -1)
-        slot = ops.on_slices(take_best, [keys], by_expert, tf.int32, name="slots")
-        slot, scores = (mtf.transpose(y, real.shape + choices) for y in (slot, scores))
-        takers = mtf.reduce_sum(
-            mtf.cast(mtf.not_equal(slot, NO_SLOT), tf.float32), reduced_dim=choices
-        )
-
-        count = mtf.reduce_sum(mtf.cast(real, tf.float32), reduced_dim=group)
-        demand = mtf.square(mtf.reduce_mean(scores, reduced_dim=choices))
-        unevenness = mtf.reduce_sum(demand, reduced_dim=group) * count
-        losses = {
-            "balance_loss": balance.mean_where(unevenness, mtf.greater(count, 0))
-            * self.balance_loss
-        }
+        losses = {"balance_loss": _uneven_demand(scores, request) * self.balance_loss}
         if self.z_loss:
-            losses["z_loss"] = balance.z_loss(logits, real) * self.z_loss
-        expert = mtf.broadcast(ops.indices(x.mesh, choices), slot.shape)
-        gate = scores / mtf.maximum(takers, 1.0)
-        return Routing(expert, gate, slot, request.capacity, balance.normalized(scores), losses)
+            losses["z_loss"] = balance.z_loss(logits, is_real) * self.z_loss
+        return Routing(
+            expert=mtf.broadcast(ops.indices(x.mesh, choices), by_token),
+            gate=scores / mtf.maximum(num_takers, 1.0),
+            slot=slot,
+            capacity=request.capacity,
+            probabilities=balance.divide_by_sum(scores),
+            losses=losses,
+        )

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import MAX_CHOICES, Router, Routing, RoutingInput
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.moe.choices import MAX_CHOICES, gather_chosen, nth_choice, one_hot, top_k_indices
+from mtf_lib.moe.routing import Router, Routing, RoutingInput
+from mtf_lib.system.settings import NonNegative, Settings, Whole
 
 _LEAST_NOISE = 0.01
 
 
 def _normal_cdf(z: mtf.Tensor) -> mtf.Tensor:
+    """The probability that a standard normal number is below `z`."""
     return ops.elementwise(
         lambda part: tf.math.erfc(-part / math.sqrt(2)) / 2,
         z,
@@ -22,59 +25,65 @@ def _normal_cdf(z: mtf.Tensor) -> mtf.Tensor:
     )
 
 
+def _unevenness(values: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
+    """How much the experts differ in their sums of `values` over all real tokens."""
+    totals = mtf.reduce_sum(ops.select(request.is_real, values, 0), output_shape=[request.experts])
+    return balance.squared_variation(totals)
+
+
 @dataclass(frozen=True, kw_only=True)
-class NoisyTopK(Router):
-    """Learned noise on the logits in training, and a softmax over the `k` best.
+class NoisyTopK(Router, Settings):
+    """Adds learned noise to the logits in training, and gates by a softmax over the `k` best.
 
     Attributes:
         importance_loss: The weight of a loss that evens out the experts' summed gates.
         load_loss: The same for the numbers of tokens that they can expect.
     """
 
-    k: int = 2
-    importance_loss: float = 0.01
-    load_loss: float = 0.01
-
-    def __post_init__(self) -> None:
-        check_count("NoisyTopK.k", self.k, most=MAX_CHOICES)
-        check_number("NoisyTopK.importance_loss", self.importance_loss)
-        check_number("NoisyTopK.load_loss", self.load_loss)
+    k: Annotated[int, Whole(most=MAX_CHOICES)] = 2
+    importance_loss: NonNegative = 0.01
+    load_loss: NonNegative = 0.01
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
-        experts, real, random = request.experts, request.real, request.context.random
-        clean, raw = (
-            linear(x, name, [x.shape[-1]], [experts], gain=0) for name in ("scores", "noise")
-        )
-        spread = mtf.softplus(raw) + _LEAST_NOISE
-        logits = clean + spread * random.normal("noise", clean.shape.dims) if random else clean
-        expert = slots.best(logits, self.k)
-        gate = mtf.softmax(slots.chosen(logits, expert), expert.shape[-1])
+        experts = request.experts
+        random = request.context.random
+        clean_logits = linear(x, "scores", [x.shape[-1]], [experts], gain=0)
+        noise_logits = linear(x, "noise", [x.shape[-1]], [experts], gain=0)
+        noise_stddev = mtf.softplus(noise_logits) + _LEAST_NOISE
+        logits = clean_logits
+        if random:
+            logits += noise_stddev * random.normal("noise", logits.shape.dims)
+        expert = top_k_indices(logits, self.k)
+        choices = expert.shape[-1]
+        gate = mtf.softmax(gather_chosen(logits, expert), choices)
 
-        def unevenness(values: mtf.Tensor) -> mtf.Tensor:
-            totals = mtf.reduce_sum(ops.select(real, values, 0), output_shape=[experts])
-            return balance.squared_variation(totals)
-
-        is_chosen = slots.indicator(expert, experts)
-        losses = {"importance_loss": unevenness(is_chosen * gate) * self.importance_loss}
+        is_chosen = one_hot(expert, experts)
+        losses = {"importance_loss": _unevenness(is_chosen * gate, request) * self.importance_loss}
         if self.k < experts.size:
-            # To stay among the best, an expert must beat the k-th best of the others.
-            leaders = slots.chosen(logits, slots.best(logits, self.k + 1))
-            inside = mtf.reduce_sum(is_chosen, reduced_dim=expert.shape[-1])
-            bar = inside * slots.nth(leaders, self.k) + (1 - inside) * slots.nth(
-                leaders, self.k - 1
-            )
-            losses["load_loss"] = unevenness(_normal_cdf((clean - bar) / spread)) * self.load_loss
-        slot = slots.rank_by_rank(expert, real, experts.size, request.capacity)
+            in_top_k = mtf.reduce_sum(is_chosen, reduced_dim=choices)
+            margin = clean_logits - self._logit_to_beat(logits, in_top_k)
+            chance_of_top_k = _normal_cdf(margin / noise_stddev)
+            losses["load_loss"] = _unevenness(chance_of_top_k, request) * self.load_loss
         return Routing(
-            expert,
-            gate,
-            slot,
-            request.capacity,
-            mtf.softmax(logits, experts),
-            losses,
+            expert=expert,
+            gate=gate,
+            slot=slots.assign_by_rank(expert, request.is_real, experts.size, request.capacity),
+            capacity=request.capacity,
+            probabilities=mtf.softmax(logits, experts),
+            losses=losses,
             asked=float(self.k),
         )
+
+    def _logit_to_beat(self, logits: mtf.Tensor, in_top_k: mtf.Tensor) -> mtf.Tensor:
+        """For each expert, the k-th highest logit of the others, which it must beat to be chosen.
+
+        Both arguments are [..., experts], and `in_top_k` is 1 for those chosen and 0 for the rest.
+        """
+        highest = gather_chosen(logits, top_k_indices(logits, self.k + 1))
+        best_left_out = nth_choice(highest, self.k)
+        worst_chosen = nth_choice(highest, self.k - 1)
+        return in_top_k * best_left_out + (1 - in_top_k) * worst_chosen

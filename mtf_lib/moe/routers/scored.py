@@ -1,19 +1,27 @@
 """What the routers share in which each token ranks the experts by a linear score."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.variables import Constant, name_of, untrained
 from mtf_lib.layers.linear import linear
-from mtf_lib.moe import balance, slots
+from mtf_lib.moe import balance
+from mtf_lib.moe.choices import gather_chosen, nth_choice, top_k_indices
 from mtf_lib.moe.routing import Router, RoutingInput
-from mtf_lib.system.checks import check_choice, check_number, check_switches
+from mtf_lib.system.settings import NonNegative, OneOf, Settings
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Each token's favourite experts, and their scores, along `_choices`."""
+    """Each token's favourite experts, before any has been given a slot.
+
+    Attributes:
+        expert: Their numbers, [..., _choices].
+        score: Their scores, in the same shape.
+        probabilities: Over all the experts. They, `losses` and `updates` are as in `Routing`.
+    """
 
     expert: mtf.Tensor
     score: mtf.Tensor
@@ -23,8 +31,8 @@ class Ranking:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoredRouter(Router):
-    """Settings of all such routers.
+class ScoredRouter(Router, Settings):
+    """The base of the routers that score the experts by a linear map of the token.
 
     Attributes:
         scores: 'softmax' over the experts, or a 'sigmoid' for each.
@@ -33,51 +41,61 @@ class ScoredRouter(Router):
             gate, and moves by this much each step: down if the expert is busier than average.
     """
 
-    scores: str = "softmax"
-    balance_loss: float = 0.01
-    z_loss: float = 0.0
-    bias_rate: float = 0.0
+    scores: Annotated[str, OneOf("softmax", "sigmoid")] = "softmax"
+    balance_loss: NonNegative = 0.01
+    z_loss: NonNegative = 0.0
+    bias_rate: NonNegative = 0.0
 
-    def __post_init__(self) -> None:
-        check_switches(self)
-        name = type(self).__name__
-        check_choice(f"{name}.scores", self.scores, ["softmax", "sigmoid"])
-        for setting in "balance_loss", "z_loss", "bias_rate":
-            check_number(f"{name}.{setting}", getattr(self, setting))
-
-    def rank(
+    def rank_experts(
         self,
         x: mtf.Tensor,
         request: RoutingInput,
-        count: int,
+        *,
+        num_choices: int,
+        num_balanced: int,
         sample: bool = False,
-        balanced: int = 0,
     ) -> Ranking:
-        """The `count` best experts, or a sample. A bias evens out the first `balanced`, or all."""
-        experts, real, random = request.experts, request.real, request.context.random
+        """Scores the experts for each token of `x`, and picks the best.
+
+        Args:
+            num_balanced: How many of a token's first choices count in the load that the bias evens.
+            sample: In training, draw the experts in proportion to their scores instead.
+        """
+        experts = request.experts
         logits = linear(x, "scores", [x.shape[-1]], [experts])
         if self.scores == "softmax":
             scores = probabilities = mtf.softmax(logits, experts)
         else:
             scores = mtf.sigmoid(logits)
-            probabilities = balance.normalized(scores)
+            probabilities = balance.divide_by_sum(scores)
 
         bias = untrained(x.mesh, "bias", [experts], Constant(0)) if self.bias_rate else None
-        preference = logits if bias is None else scores + bias
+        biased_scores = scores if bias is None else scores + bias
+        random = request.context.random
         if sample and random:
-            log_score = mtf.log(mtf.maximum(scores if bias is None else preference, 1e-30))
-            preference = log_score + random.gumbel("choice", logits.shape.dims)
-        expert = slots.best(preference, count)
+            # The highest of log score + Gumbel noise is a draw in proportion to the scores.
+            log_scores = mtf.log(mtf.maximum(biased_scores, 1e-30))
+            preference = log_scores + random.gumbel("choice", logits.shape.dims)
+        else:
+            # Logits still differ where their scores have been rounded to the same.
+            preference = logits if bias is None else biased_scores
+        expert = top_k_indices(preference, num_choices)
 
-        losses, updates = {}, {}
+        losses = {}
         if self.balance_loss:
-            loss = balance.balance_loss(probabilities, slots.nth(expert, 0), real, request.group)
+            first_choice = nth_choice(expert, 0)
+            loss = balance.balance_loss(probabilities, first_choice, request.is_real, request.group)
             losses["balance_loss"] = loss * self.balance_loss
         if self.z_loss:
-            losses["z_loss"] = balance.z_loss(logits, real) * self.z_loss
+            losses["z_loss"] = balance.z_loss(logits, request.is_real) * self.z_loss
+        updates = {}
         if bias is not None:
-            counted = mtf.slice(expert, 0, balanced or count, expert.shape[-1].name)
-            load = balance.tally(counted, real, experts)
-            excess = load * experts.size - mtf.reduce_sum(load)
-            updates[name_of(bias)] = bias - ops.elementwise(tf.sign, excess) * self.bias_rate
-        return Ranking(expert, slots.chosen(scores, expert), probabilities, losses, updates)
+            counted = mtf.slice(expert, 0, num_balanced, expert.shape[-1].name)
+            updates[name_of(bias)] = self._next_bias(bias, counted, request)
+        return Ranking(expert, gather_chosen(scores, expert), probabilities, losses, updates)
+
+    def _next_bias(self, bias: mtf.Tensor, expert: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
+        """Lowers the bias of each expert that was chosen more than average, and raises the rest."""
+        load = balance.expert_load(expert, request.is_real, request.experts)
+        excess = load * request.experts.size - mtf.reduce_sum(load)
+        return bias - ops.elementwise(tf.sign, excess) * self.bias_rate

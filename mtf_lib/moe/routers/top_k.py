@@ -2,18 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routers.scored import ScoredRouter
-from mtf_lib.moe.routing import MAX_CHOICES, Routing, RoutingInput, count_choices
-from mtf_lib.system.checks import check_choice, check_count, check_number
+from mtf_lib.moe.choices import MAX_CHOICES, count_choices, nth_choice, one_hot
+from mtf_lib.moe.routers.scored import Ranking, ScoredRouter
+from mtf_lib.moe.routing import Routing, RoutingInput
+from mtf_lib.system.settings import NonNegative, OneOf, Whole
+
+
+def _second_choice_balance(ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
+    """The balance loss of the second choices, among the experts that each token has left."""
+    is_first = one_hot(nth_choice(ranking.expert, 0), request.experts)
+    probabilities = balance.divide_by_sum(ranking.probabilities * (1 - is_first))
+    second = nth_choice(ranking.expert, 1)
+    return balance.balance_loss(probabilities, second, request.is_real, request.group)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TopK(ScoredRouter):
-    """Each token goes to its `k` best experts, with gates that add up to 1 if `k` is above 1.
+    """Sends each token to its `k` best experts, with gates that add up to 1 if `k` is above 1.
 
     Attributes:
         policy: Which choices after the first are made: 'all', 'none', those with a gate above
@@ -24,58 +34,53 @@ class TopK(ScoredRouter):
             can take the slot of an earlier one's second choice. This rules that out.
     """
 
-    k: int = 2
-    policy: str = "random"
-    threshold: float = 0.2
+    k: Annotated[int, Whole(most=MAX_CHOICES)] = 2
+    policy: Annotated[str, OneOf("all", "none", "threshold", "random")] = "random"
+    threshold: NonNegative = 0.2
     balance_second_choices: bool = False
     in_token_order: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("TopK.k", self.k, most=MAX_CHOICES)
-        check_choice("TopK.policy", self.policy, ["all", "none", "threshold", "random"])
-        check_number("TopK.threshold", self.threshold)
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
-    def wanted(self, gate: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-        """Whether the policy would make a later choice that has this gate."""
+    def passes_policy(self, gate: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
+        """Whether `policy` makes a choice that has this gate and is not a token's first."""
         random = request.context.random
         if self.policy == "random" and random:
             return mtf.less(random.uniform("policy", gate.shape.dims) * self.threshold, gate)
-        least = {"threshold": self.threshold, "none": float("inf")}.get(self.policy, -1.0)
-        return mtf.greater(gate, least)
+        if self.policy == "threshold":
+            return mtf.greater(gate, self.threshold)
+        # No gate is above infinity, and every gate is above -1.
+        return mtf.greater(gate, float("inf") if self.policy == "none" else -1.0)
 
-    def seat(
-        self, expert: mtf.Tensor, wanted: mtf.Tensor, experts: int, capacity: int | None
+    def assign_slots(
+        self, expert: mtf.Tensor, wanted: mtf.Tensor, num_experts: int, capacity: int | None
     ) -> mtf.Tensor:
-        """The slot of each choice."""
-        assign = slots.token_by_token if self.in_token_order else slots.rank_by_rank
-        return assign(expert, wanted, experts, capacity)
+        """The slot of each choice, when they queue as `in_token_order` says."""
+        if self.in_token_order:
+            return slots.assign_by_token(expert, wanted, num_experts, capacity)
+        return slots.assign_by_rank(expert, wanted, num_experts, capacity)
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
-        ranking = self.rank(x, request, self.k)
-        expert, probabilities, losses = ranking.expert, ranking.probabilities, ranking.losses
-        gate = balance.normalized(ranking.score) if self.k > 1 else ranking.score
+        ranking = self.rank_experts(x, request, num_choices=self.k, num_balanced=self.k)
+        expert = ranking.expert
+        gate = balance.divide_by_sum(ranking.score) if self.k > 1 else ranking.score
+        losses = dict(ranking.losses)
         if self.balance_second_choices and self.k > 1:
-            rest = probabilities * (1 - slots.indicator(slots.nth(expert, 0), request.experts))
-            loss = balance.balance_loss(
-                balance.normalized(rest), slots.nth(expert, 1), request.real, request.group
-            )
+            loss = _second_choice_balance(ranking, request)
             losses["second_place_loss"] = loss * (self.balance_loss / 2)
 
-        first = mtf.equal(ops.indices(x.mesh, expert.shape[-1]), 0)
-        wanted = mtf.logical_and(mtf.logical_or(self.wanted(gate, request), first), request.real)
-        slot = self.seat(expert, wanted, request.experts.size, request.capacity)
+        is_first = mtf.equal(ops.indices(x.mesh, expert.shape[-1]), 0)
+        wanted = mtf.logical_or(self.passes_policy(gate, request), is_first)
+        wanted = mtf.logical_and(wanted, request.is_real)
         return Routing(
-            expert,
-            gate,
-            slot,
-            request.capacity,
-            probabilities,
-            losses,
-            ranking.updates,
+            expert=expert,
+            gate=gate,
+            slot=self.assign_slots(expert, wanted, request.experts.size, request.capacity),
+            capacity=request.capacity,
+            probabilities=ranking.probabilities,
+            losses=losses,
+            updates=ranking.updates,
             asked=count_choices(wanted),
         )

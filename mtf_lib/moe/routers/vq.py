@@ -1,6 +1,8 @@
 """Gating by vector quantization, as in Tensor2Tensor: a token goes to the nearest centroid."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -8,13 +10,62 @@ from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, name_of, untrained, weight
 from mtf_lib.layers.linear import linear
 from mtf_lib.moe import balance, slots
-from mtf_lib.moe.routing import MAX_CHOICES, Router, Routing, RoutingInput, choices_dimension
-from mtf_lib.system.checks import check_count, check_number, check_switches
+from mtf_lib.moe.choices import MAX_CHOICES, choices_dimension, one_hot
+from mtf_lib.moe.routing import Router, Routing, RoutingInput
+from mtf_lib.system.checks import check_number
+from mtf_lib.system.settings import NonNegative, Settings, Whole
+
+
+def _squared_distances(vectors: mtf.Tensor, centroids: mtf.Tensor) -> mtf.Tensor:
+    """Maps [..., d_model] and [experts, d_model] to [..., experts], as `-2 v.c + v.v + c.c`."""
+    experts, d_model = centroids.shape
+    distances = mtf.einsum([vectors, centroids], vectors.shape - d_model + experts) * -2
+    distances += mtf.reduce_sum(mtf.square(vectors), reduced_dim=d_model)
+    return distances + mtf.reduce_sum(mtf.square(centroids), reduced_dim=d_model)
+
+
+def _closest_expert(closeness: mtf.Tensor) -> mtf.Tensor:
+    """The index of the highest along the last dimension, which counts the experts."""
+    shape = closeness.shape - closeness.shape[-1]
+    return ops.on_slices(
+        lambda part: tf.argmax(part, -1, tf.int32), [closeness], shape, tf.int32, name="nearest"
+    )
+
+
+def _squared_error(moving: mtf.Tensor, fixed: mtf.Tensor, is_real: mtf.Tensor) -> mtf.Tensor:
+    """The mean squared difference over the real tokens. Only `moving` gets a gradient from it."""
+    squares = mtf.square(moving - mtf.stop_gradient(fixed))
+    return balance.mean_where(mtf.reduce_mean(squares, output_shape=is_real.shape), is_real)
+
+
+def _scale_loss(load: mtf.Tensor, scales: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
+    """A loss that shrinks the scales of busy experts, so that they seem further away."""
+    has_tokens = mtf.reduce_any(request.is_real, reduced_dim=request.group)
+    num_groups = mtf.reduce_sum(mtf.cast(has_tokens, tf.float32))
+    return mtf.reduce_mean(load * scales) / divisor(num_groups)
+
+
+def _moving_average_updates(
+    centroids: mtf.Tensor, load: mtf.Tensor, offset_sums: mtf.Tensor, decay: float
+) -> dict[str, mtf.Tensor]:
+    """New values, by name, that keep a centroid the moving sum of its vectors over their count.
+
+    Args:
+        load: How many vectors chose each centroid in this step.
+        offset_sums: For each centroid, the sum of those vectors' differences from it.
+    """
+    rate = 1 - decay
+    counts = untrained(load.mesh, "counts", load.shape.dims, Constant(1))
+    new_counts = counts + (load - counts) * rate
+    new_centroids = centroids + offset_sums * rate / mtf.maximum(new_counts, 1e-12)
+    return {name_of(counts): new_counts, name_of(centroids): new_centroids}
 
 
 @dataclass(frozen=True, kw_only=True)
-class VQ(Router):
-    """Each squared distance is divided by its expert's learned scale. Every gate is 1.
+class VQ(Router, Settings):
+    """Sends each token to the expert whose centroid is nearest, with a gate of 1.
+
+    Each squared distance is divided by its expert's learned scale.
 
     Attributes:
         k: Above 1, the token is projected to this many vectors, and each chooses.
@@ -23,91 +74,68 @@ class VQ(Router):
         add_centroid: Add the chosen centroids to the layer's output.
     """
 
-    k: int = 1
-    quantization_loss: float = 0.01
-    commitment: float = 0.25
+    k: Annotated[int, Whole(most=MAX_CHOICES)] = 1
+    quantization_loss: NonNegative = 0.01
+    commitment: NonNegative = 0.25
     average_decay: float | None = None
     add_centroid: bool = False
 
     def __post_init__(self) -> None:
-        check_switches(self)
-        check_count("VQ.k", self.k, most=MAX_CHOICES)
-        check_number("VQ.quantization_loss", self.quantization_loss)
-        check_number("VQ.commitment", self.commitment)
-        check_number("VQ.average_decay", self.average_decay or 0, below=1)
+        super().__post_init__()
+        if self.average_decay:
+            check_number("VQ.average_decay", self.average_decay, below=1)
 
-    def expert_dimensions(self, count: int) -> list[mtf.Dimension]:
+    def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
         self.check_choices("k", self.k, count)
-        return list(super().expert_dimensions(count))
+        return super().expert_dimensions(count)
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
-        experts, real, d_model = request.experts, request.real, x.shape[-1]
-        vectors = self._vectors(x)
+        experts = request.experts
+        is_real = request.is_real
+        vectors = self._vectors_to_quantize(x)
+        *_, choices, d_model = vectors.shape
         declare = untrained if self.average_decay else weight
         centroids = declare(x.mesh, "centroids", [experts, d_model], Normal(d_model.size**-0.5))
         scales = mtf.softmax(weight(x.mesh, "scales", [experts], Constant(0)), experts)
 
-        distances = mtf.einsum([vectors, centroids], vectors.shape - d_model + experts) * -2
-        for side in vectors, centroids:
-            distances += mtf.reduce_sum(mtf.square(side), reduced_dim=d_model)
-        closeness = mtf.stop_gradient(-distances / scales)
-        expert = ops.on_slices(
-            lambda part: tf.argmax(part, -1, tf.int32),
-            [closeness],
-            closeness.shape - experts,
-            tf.int32,
-            name="nearest",
-        )
+        closeness = mtf.stop_gradient(-_squared_distances(vectors, centroids) / scales)
+        expert = _closest_expert(closeness)
         nearest = ops.take(centroids, expert)
 
-        def error(moving: mtf.Tensor, fixed: mtf.Tensor) -> mtf.Tensor:
-            squares = mtf.square(moving - mtf.stop_gradient(fixed))
-            return balance.mean_where(mtf.reduce_mean(squares, output_shape=real.shape), real)
-
-        counts = balance.tally(expert, real, experts)
-        groups = mtf.reduce_sum(
-            mtf.cast(mtf.reduce_any(real, reduced_dim=request.group), tf.float32)
-        )
-        terms = {"commitment_loss": error(vectors, nearest) * self.commitment}
-        terms["scale_loss"] = mtf.reduce_mean(counts * scales) / divisor(groups)
+        load = balance.expert_load(expert, is_real, experts)
+        losses = {
+            "commitment_loss": _squared_error(vectors, nearest, is_real) * self.commitment,
+            "scale_loss": _scale_loss(load, scales, request),
+        }
         updates = {}
         if self.average_decay:
-            pull = ops.select(real, vectors - nearest, 0)
-            pull = mtf.einsum([slots.indicator(expert, experts), pull], centroids.shape)
-            updates = self._averaged(centroids, counts, pull, 1 - self.average_decay)
+            offsets = ops.select(is_real, vectors - nearest, 0)
+            offset_sums = mtf.einsum([one_hot(expert, experts), offsets], centroids.shape)
+            updates = _moving_average_updates(centroids, load, offset_sums, self.average_decay)
         else:
-            terms["codebook_loss"] = error(nearest, vectors)
+            losses["codebook_loss"] = _squared_error(nearest, vectors, is_real)
 
-        choices = expert.shape[-1]
-        addend = ops.select(real, mtf.reduce_sum(nearest, reduced_dim=choices), 0)
+        addend = None
+        if self.add_centroid:
+            addend = ops.select(is_real, mtf.reduce_sum(nearest, reduced_dim=choices), 0)
         return Routing(
-            expert,
-            mtf.broadcast(mtf.constant(x.mesh, 1.0), expert.shape),
-            slots.rank_by_rank(expert, real, experts.size, request.capacity),
-            request.capacity,
-            mtf.reduce_mean(mtf.softmax(closeness, experts), reduced_dim=choices),
-            {name: term * self.quantization_loss for name, term in terms.items()},
-            updates,
-            addend if self.add_centroid else None,
+            expert=expert,
+            gate=mtf.broadcast(mtf.constant(x.mesh, 1.0), expert.shape),
+            slot=slots.assign_by_rank(expert, is_real, experts.size, request.capacity),
+            capacity=request.capacity,
+            probabilities=mtf.reduce_mean(mtf.softmax(closeness, experts), reduced_dim=choices),
+            losses={name: loss * self.quantization_loss for name, loss in losses.items()},
+            updates=updates,
+            addend=addend,
             asked=float(self.k),
         )
 
-    def _vectors(self, x: mtf.Tensor) -> mtf.Tensor:
-        d_model, choices = x.shape[-1], choices_dimension(self.k)
+    def _vectors_to_quantize(self, x: mtf.Tensor) -> mtf.Tensor:
+        """A vector for each choice, [..., _choices, d_model]: the token itself, or projections."""
+        d_model = x.shape[-1]
+        choices = choices_dimension(self.k)
         shape = x.shape - d_model + choices + d_model
         if self.k == 1:
             return mtf.reshape(x, shape)
-        projected = linear(
-            x, "projection", [d_model], [choices, mtf.Dimension("_code", d_model.size)]
-        )
-        return mtf.reshape(projected, shape)
-
-    @staticmethod
-    def _averaged(
-        centroids: mtf.Tensor, counts: mtf.Tensor, pull: mtf.Tensor, rate: float
-    ) -> dict[str, mtf.Tensor]:
-        """A centroid is the moving sum of its tokens over their moving count."""
-        old = untrained(counts.mesh, "counts", counts.shape.dims, Constant(1))
-        new = old + (counts - old) * rate
-        moved = centroids + pull * rate / mtf.maximum(new, 1e-12)
-        return {name_of(old): new, name_of(centroids): moved}
+        code = mtf.Dimension("_code", d_model.size)
+        return mtf.reshape(linear(x, "projection", [d_model], [choices, code]), shape)

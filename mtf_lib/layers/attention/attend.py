@@ -1,0 +1,116 @@
+"""The attention formula, and the choice among three ways to compute it.
+
+logits  = soft_cap(query . key) + bias
+weights = dropout(softmax(logits, over the keys that the mask shows))
+result  = weights . value
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core import ops
+from mtf_lib.core.fused_attention import FusedAttention
+from mtf_lib.layers.attention.key_values import KeyValues, head_dims, without_repeats
+from mtf_lib.layers.attention.mask import Mask
+from mtf_lib.layers.attention.recording import is_recording, record
+from mtf_lib.layers.attention.ring import attend_in_a_ring
+from mtf_lib.layers.context import Context
+from mtf_lib.layers.soft_cap import soft_cap
+
+# What to add to the logits, from the indices in the row of the queries and of the keys.
+Bias = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
+
+
+def attend(
+    query: mtf.Tensor,
+    key: mtf.Tensor,
+    value: mtf.Tensor,
+    mask: Mask,
+    context: Context,
+    *,
+    logit_cap: float | None = None,
+    bias: Bias | None = None,
+    extra_logit: bool = False,
+    dropout_rate: float = 0.0,
+    layer: object = None,
+) -> mtf.Tensor:
+    """For each query, the mean of the values that it sees, weighted by the softmax of its logits.
+
+    Over whole rows it takes the ring if `length` is split, and otherwise the fused kernel if that
+    can do all that is asked. Anything else takes the plain form. All three give the same result.
+
+    Args:
+        query: [batch, ..., *heads, d_kv], already scaled.
+        key: Whole rows, [batch, length, heads, d_kv]. Or a cache or windows, which are
+            [batch, heads, ..., memory_length, d_kv].
+        value: Like `key`, but its last dimension may be another. The result has that in the place
+            of the queries' `d_kv`.
+        logit_cap: The soft cap on the logits.
+        extra_logit: A logit of 0 joins the softmax, and has no value.
+        layer: What a recording of the weights names as their source.
+    """
+    logits = _Logits(logit_cap, bias)
+    key_values = KeyValues(key, value)
+    if not key_values.is_memory and not is_recording():
+        if _has_split_length(query):
+            return attend_in_a_ring(
+                query, key_values, mask, context, logits, extra_logit, dropout_rate
+            )
+        # A kernel could not draw the dropout that the other forms draw.
+        has_dropout = context.training and dropout_rate > 0
+        is_bare_softmax = logits.is_bare_product and not extra_logit and not has_dropout
+        if is_bare_softmax and mask.fits_kernel and _shapes_fit_kernel(query, value):
+            segment = mtf.broadcast(mask.queries.segment, query.shape.dims[:2])
+            return FusedAttention(query, key, value, segment, causal=mask.causal).outputs[0]
+
+    memory = key_values if key_values.is_memory else key_values.as_memory()
+    queries = _ordered_like_keys(query, memory.key)
+    weights = ops.softmax(logits(queries, memory.key, mask), mask.visible(), extra_logit)
+    record(layer, weights)
+    weights = context.dropout(weights, dropout_rate)
+    d_kv = query.shape[-1]
+    d_value = value.shape[-1]
+    attended = ops.product(weights, memory.value, queries.shape - d_kv + d_value)
+    return mtf.transpose(attended, query.shape - d_kv + d_value)
+
+
+@dataclass(frozen=True)
+class _Logits:
+    """The formula for logits, `soft_cap(query . key) + bias`, which the ring is given too."""
+
+    cap: float | None
+    bias: Bias | None
+
+    @property
+    def is_bare_product(self) -> bool:
+        return self.cap is None and self.bias is None
+
+    def __call__(self, query: mtf.Tensor, key: mtf.Tensor, mask: Mask) -> mtf.Tensor:
+        """Maps [..., d_kv] and [..., memory_length, d_kv] to [..., memory_length]."""
+        *_, memory_length, d_kv = key.shape
+        logits = ops.product(query, key, query.shape - d_kv + memory_length)
+        if self.cap is not None:
+            logits = soft_cap(logits, self.cap)
+        if self.bias is not None:
+            logits += mtf.cast(self.bias(mask.queries.index, mask.keys.index), logits.dtype)
+        return logits
+
+
+def _has_split_length(x: mtf.Tensor) -> bool:
+    return "length" in x.shape.dimension_names and x.graph.placement.ways("length") > 1
+
+
+def _shapes_fit_kernel(query: mtf.Tensor, value: mtf.Tensor) -> bool:
+    """Whether they are [batch, length, *heads, d_kv], with one `d_kv` that no layout splits."""
+    return (
+        query.shape.dimension_names[:2] == ["batch", "length"]
+        and value.shape[-1] == query.shape[-1]
+        and query.graph.placement.ways("d_kv") == 1
+    )
+
+
+def _ordered_like_keys(query: mtf.Tensor, key: mtf.Tensor) -> mtf.Tensor:
+    """Transposes the queries to begin as the keys do, so that their product needs no transpose."""
+    *leading, _memory_length, _d_kv = key.shape
+    return mtf.transpose(query, without_repeats([*leading, *head_dims(query), *query.shape]))

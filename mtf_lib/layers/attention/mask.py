@@ -1,0 +1,53 @@
+"""Which keys each query may attend to."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core import ops
+from mtf_lib.layers.tokens import Tokens
+
+# Whether a query and a key are near enough, from their indices in the row, in that order.
+Window = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The rule by which a query sees a key. It never sees one of another segment.
+
+    Attributes:
+        queries: The tokens that attend.
+        keys: The tokens that they attend to, along `memory_length`.
+        causal: A query sees no later key, unless that is in the prefix.
+        window: If set, a query sees only the keys that are near it.
+        same_tokens: The keys are the queries' own tokens, as in self-attention over whole rows.
+    """
+
+    queries: Tokens
+    keys: Tokens
+    causal: bool
+    _: KW_ONLY
+    window: Window | None = None
+    same_tokens: bool = False
+
+    @property
+    def fits_kernel(self) -> bool:
+        """Whether the fused kernel can apply it. That knows one row's segments, and causality."""
+        return self.same_tokens and self.window is None and self.keys.prefix is None
+
+    def visible(self) -> mtf.Tensor:
+        """The mask written out: booleans with the dimensions of both the queries and the keys."""
+        visible = mtf.equal(self.queries.segment, self.keys.segment)
+        if self.causal:
+            in_order = mtf.greater_equal(self.queries.index, self.keys.index)
+            if self.keys.prefix is not None:
+                in_order = mtf.logical_or(in_order, mtf.not_equal(self.keys.prefix, 0))
+            visible = mtf.logical_and(visible, in_order)
+        is_near = self.window
+        if is_near is None:
+            return visible
+
+        def within_window(allowed: tf.Tensor, key: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+            return allowed & is_near(query, key)
+
+        return ops.elementwise(within_window, visible, self.keys.index, self.queries.index)
