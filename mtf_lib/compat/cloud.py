@@ -9,12 +9,16 @@ _SET_HERE = "MTF_SET_NO_GCE_CHECK"
 
 
 def forbid_cloud() -> None:
+    """Tells Google's libraries not to probe, unless the user has set their switch already."""
     if _SWITCH not in os.environ:
         os.environ[_SWITCH] = os.environ[_SET_HERE] = "True"
 
 
 def allow_cloud() -> None:
-    """Call when the user names a bucket or a TPU: a cloud VM's credentials come from there."""
+    """Undoes `forbid_cloud`. Call it when the user names a bucket or a TPU.
+
+    A cloud VM's credentials come from the metadata address.
+    """
     if os.environ.pop(_SET_HERE, None):
         os.environ.pop(_SWITCH, None)
         # TensorFlow 2.15 imports this library, which reads the switch only then.

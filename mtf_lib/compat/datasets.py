@@ -5,6 +5,7 @@ from typing import Any
 
 
 def import_datasets() -> Any:
+    """The module `datasets`, with its telemetry off."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import datasets
 

@@ -9,6 +9,7 @@ UNWANTED_HOOKS = {"InstallSignalHandlerHook", "GracefulShutdownHook"}
 
 
 def tpu_metadata(master: str, cluster_def: Any) -> Any:
+    """Asks the TPU at the address `master` about itself. The answer has `num_cores`."""
     from tensorflow.python.tpu import tpu_system_metadata
 
     with tf.Graph().as_default():  # Eagerly, it would list this machine's devices.
@@ -16,17 +17,18 @@ def tpu_metadata(master: str, cluster_def: Any) -> Any:
 
 
 def drop_unwanted_hooks(estimator: Any) -> None:
-    build = estimator._call_model_fn
+    """Keeps a TPUEstimator from adding `UNWANTED_HOOKS` to the graphs that it builds."""
+    call_model_fn = estimator._call_model_fn
 
-    def build_without_them(*arguments: Any) -> Any:
-        spec = build(*arguments)
-        hooks = [x for x in spec.training_hooks if type(x).__name__ not in UNWANTED_HOOKS]
+    def call_and_drop_hooks(*arguments: Any) -> Any:
+        spec = call_model_fn(*arguments)
+        hooks = [hook for hook in spec.training_hooks if type(hook).__name__ not in UNWANTED_HOOKS]
         return spec._replace(training_hooks=hooks)
 
-    estimator._call_model_fn = build_without_them
+    estimator._call_model_fn = call_and_drop_hooks
 
 
 def iterations_variable() -> tf.Variable:
-    """How many steps the TPU runs before it returns to the host."""
+    """The variable that says how many steps the TPU runs before it returns to the host."""
     (variable,) = tf1.get_collection("tpu_estimator_iterations_per_loop")
     return variable

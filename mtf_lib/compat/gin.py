@@ -25,19 +25,34 @@ _lock = threading.RLock()
 _set_aside: dict[str, Any] = {}
 
 
-def _namesakes() -> tuple[list[str], list[str]]:
-    """The selectors of our configurables, and of the program's, that have the same last name."""
-    selectors = [selector for selector, _ in config._REGISTRY.items()]
-    ours = [x for x in selectors if x.rpartition(".")[0] == MODULE]
-    names = {x.rpartition(".")[2] for x in ours}
-    theirs = [x for x in selectors if x not in ours and x.rpartition(".")[2] in names]
-    shared = {x.rpartition(".")[2] for x in theirs}
-    return [x for x in ours if x.rpartition(".")[2] in shared], theirs
+def _name_clashes() -> tuple[list[str], list[str]]:
+    """Finds the configurables that we and the user's program have both given one name.
+
+    Returns the selectors of ours, such as `mtf_lib.Block`, and those of the program's.
+    """
+    ours: dict[str, str] = {}
+    theirs: dict[str, list[str]] = {}
+    for selector, _ in config._REGISTRY.items():
+        module, _, name = selector.rpartition(".")
+        if module == MODULE:
+            ours[name] = selector
+        else:
+            theirs.setdefault(name, []).append(selector)
+    clashing = [name for name in ours if name in theirs]
+    our_selectors = [ours[name] for name in clashing]
+    their_selectors = [selector for name in clashing for selector in theirs[name]]
+    return our_selectors, their_selectors
 
 
 def _register(configurables: dict[str, Any]) -> None:
+    """Puts configurables back into gin's registry, under their selectors."""
     for selector, configurable in configurables.items():
         config._REGISTRY[selector] = configurable
+
+
+def _unregister(selectors: list[str]) -> dict[str, Any]:
+    """Takes configurables out of gin's registry, and returns them by selector."""
+    return {selector: config._REGISTRY.pop(selector) for selector in selectors}
 
 
 class PrivateBindings:
@@ -53,9 +68,10 @@ class PrivateBindings:
         }
 
     def _swap(self) -> None:
-        others = {name: getattr(config, name) for name in self._state}
+        """Exchanges gin's global state with the state that this object holds."""
+        previous = {name: getattr(config, name) for name in self._state}
         vars(config).update(self._state)
-        self._state = others
+        self._state = previous
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -63,12 +79,12 @@ class PrivateBindings:
         with _lock, gin.config_scope(None):
             _register(_set_aside)
             _set_aside.clear()
-            ours, theirs = _namesakes()
-            hidden = {selector: config._REGISTRY.pop(selector) for selector in theirs}
+            ours, theirs = _name_clashes()
+            hidden = _unregister(theirs)
             self._swap()
             try:
                 yield
             finally:
                 self._swap()
-                _set_aside.update({selector: config._REGISTRY.pop(selector) for selector in ours})
+                _set_aside.update(_unregister(ours))
                 _register(hidden)

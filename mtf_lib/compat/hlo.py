@@ -17,7 +17,8 @@ _DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 def _called_names(graph: Any) -> set[str]:
     """The functions that a graph calls, such as the bodies of its loops, and those they call."""
-    names, waiting = set(), list(graph._functions.values())
+    names = set()
+    waiting = list(graph._functions.values())
     while waiting:
         function = waiting.pop()
         if function.name not in names:
@@ -27,21 +28,25 @@ def _called_names(graph: Any) -> set[str]:
 
 
 def serialized_hlo(fn: Callable[..., Any], signature: Sequence[tf.TensorSpec]) -> bytes:
+    """Traces a function with arguments of these shapes and types, and returns its HLO proto."""
     function = tf.function(fn, jit_compile=True, autograph=False)
     concrete = function.get_concrete_function(*signature)
     if concrete.captured_inputs:  # Eager tensors belong to the shared context.
         return function.experimental_get_compiler_ir(*signature)(stage="hlo_serialized")
 
-    shared, own = context.context(), context.Context()
-    own.set_visible_devices([], "GPU")
+    shared_context = context.context()
+    private_context = context.Context()
+    private_context.set_visible_devices([], "GPU")
     for name in {concrete.name, *_called_names(concrete.graph)}:
-        own.add_function_def(shared.get_function_def(name))
-    takes_platform = "platform_name" in inspect.signature(own.get_compiler_ir).parameters
-    return own.get_compiler_ir(
+        private_context.add_function_def(shared_context.get_function_def(name))
+    options: dict[str, Any] = {}
+    if "platform_name" in inspect.signature(private_context.get_compiler_ir).parameters:
+        options["platform_name"] = None  # Only some versions of TensorFlow have it.
+    return private_context.get_compiler_ir(
         device_name=_DEVICE,
         function_name=concrete.name,
         flat_args=list(signature),
         captured_inputs=[],
         stage="hlo_serialized",
-        **({"platform_name": None} if takes_platform else {}),
+        **options,
     )

@@ -7,7 +7,7 @@ from mtf_lib.compat.tensorflow import mtf, tf
 
 
 def loop_parts(loop: mtf.WhileLoopOperation) -> tuple[tuple[Any, ...], ...]:
-    """The inputs, outputs and operations of its condition and its body together."""
+    """A loop's (inputs, outputs, operations), each of its condition and its body together."""
     return (
         (*loop._cond_inputs, *loop._body_inputs),
         (loop._cond_output, *loop._body_outputs),
@@ -16,17 +16,20 @@ def loop_parts(loop: mtf.WhileLoopOperation) -> tuple[tuple[Any, ...], ...]:
 
 
 def is_summed(x: mtf.LazyAllreduceSum) -> bool:
+    """Whether a postponed sum over devices has been carried out."""
     return x._reduced is not None
 
 
 def function_of(op: mtf.BinaryOpWithBroadcasting | mtf.ReduceOperation) -> Hashable:
+    """What an operation computes: a TensorFlow function, or a reduction's name such as 'MAX'."""
     return op._reduction_fn_string if isinstance(op, mtf.ReduceOperation) else op._tf_fn
 
 
 def imported(op: mtf.ImportOperation) -> tf.Tensor:
+    """The TensorFlow tensor that an operation brings into the mesh."""
     return op._tf_tensor
 
 
 def shift_of(op: mtf.ShiftOperation) -> tuple[mtf.Dimension, int, bool]:
-    """Its dimension, its offset, and whether it wraps around."""
+    """A shift's dimension, its offset, and whether it wraps around."""
     return op._dim, op._offset, op._wrap

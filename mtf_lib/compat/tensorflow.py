@@ -37,13 +37,15 @@ __all__ = ["mtf", "tf", "tf1", "tf_xla", "under_xla"]
 
 
 def under_xla() -> bool:
+    """Whether the TensorFlow code that is being traced will be compiled by XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 class _TraceModule(types.ModuleType):
-    """The profiler of JAX 0.6 sets `enabled` to a bool, and TensorFlow 2.22 calls it.
+    """A class for TensorFlow's `trace` module that keeps its function `enabled` from being lost.
 
-    Putting it back afterwards would be too late for a checkpoint saved on another thread.
+    The profiler of JAX 0.6 sets `enabled` to a bool, and TensorFlow 2.22 calls it. Putting it
+    back afterwards would be too late for a checkpoint saved on another thread.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -89,7 +91,8 @@ def _lower_reshape(operation: Any, lowering: Any) -> None:
     if not hasattr(mesh_impl, "reshape"):
         _upstream_lower_reshape(operation, lowering)
         return
-    (x,), (y,) = operation.inputs, operation.outputs
+    (x,) = operation.inputs
+    (y,) = operation.outputs
     lowering.set_tensor_lowering(y, mesh_impl.reshape(lowering.tensors[x], x.shape, y.shape))
 
 
@@ -100,7 +103,10 @@ _upstream_lower_gradient = mtf.GenericGradOperation.lower
 
 
 def _lower_gradient(operation: Any, lowering: Any) -> None:
-    """Upstream's fails on an input that is a sum over devices, as in `sin(reduce_sum(x))`."""
+    """Lowers a gradient, after carrying out its inputs' postponed sums over devices.
+
+    Upstream fails on such an input, as in `sin(reduce_sum(x))`.
+    """
     for x in operation.inputs:
         lowering.tensors[x] = lowering.tensors[x].to_laid_out_tensor()
     _upstream_lower_gradient(operation, lowering)
@@ -109,7 +115,7 @@ def _lower_gradient(operation: Any, lowering: Any) -> None:
 mtf.GenericGradOperation.lower = _lower_gradient
 
 
-def _take_in_scalars(operation_class: Any) -> None:
+def _allow_tensor_scalars(operation_class: Any) -> None:
     """Lets `x * scalar` take a TensorFlow scalar that was made while a step was built."""
     upstream_lower = operation_class.lower
 
@@ -123,17 +129,18 @@ def _take_in_scalars(operation_class: Any) -> None:
     operation_class.lower = lower
 
 
-_take_in_scalars(mtf.ScalarAddOperation)
-_take_in_scalars(mtf.ScalarMultiplyOperation)
+_allow_tensor_scalars(mtf.ScalarAddOperation)
+_allow_tensor_scalars(mtf.ScalarMultiplyOperation)
 
 
-def _truth_of(x: Any) -> bool:
-    """Refuses `if mtf.less(x, 0):`, which would always take its first branch.
+def _tensor_as_bool(x: Any) -> bool:
+    """`bool(tensor)`, which refuses `if mtf.less(x, 0):` since that would always be true.
 
     Upstream writes `if mask:` for `if mask is not None:`, so its own code may ask.
     """
-    asker = sys._getframe(1).f_globals.get("__name__", "")
-    if x.dtype == tf.bool and asker.partition(".")[0] != "mesh_tensorflow":
+    calling_module = sys._getframe(1).f_globals.get("__name__", "")
+    calling_package, _, _ = calling_module.partition(".")
+    if x.dtype == tf.bool and calling_package != "mesh_tensorflow":
         raise TypeError(
             f"The boolean tensor '{x.name}' has no value while the graph is built, so Python's "
             "if, while, and, or and not cannot test it. Use mtf.where or mtf.logical_and, or "
@@ -142,21 +149,31 @@ def _truth_of(x: Any) -> bool:
     return True
 
 
-mtf.Tensor.__bool__ = _truth_of
+mtf.Tensor.__bool__ = _tensor_as_bool
 
 
-def _find_graph(value: Any) -> Any:
-    found = (x.graph for x in tf.nest.flatten(value) if isinstance(x, mtf.Tensor | mtf.Mesh))
-    return next(found, None)
+def _find_graph(arguments: list[Any]) -> Any:
+    """The graph of the first tensor or mesh among a call's arguments, or None.
+
+    It looks inside lists and tuples, but passes over an argument that is a dictionary.
+    """
+    searched = [argument for argument in arguments if not isinstance(argument, dict)]
+    for value in tf.nest.flatten(searched):
+        if isinstance(value, mtf.Tensor | mtf.Mesh):
+            return value.graph
+    return None
 
 
 def _let_graph_replace(name: str) -> None:
-    """A graph with a method of this name gets the call, and upstream's function as `upstream`."""
+    """Wraps the function `mtf.<name>`, so that a graph with a method of that name gets the call.
+
+    The method's first argument is upstream's function. Other graphs see no change.
+    """
     upstream = getattr(mtf, name)
 
     @functools.wraps(upstream)
     def function(*arguments: Any, **named: Any) -> Any:
-        graph = _find_graph([x for x in (*arguments, *named.values()) if not isinstance(x, dict)])
+        graph = _find_graph([*arguments, *named.values()])
         if not hasattr(graph, name):
             return upstream(*arguments, **named)
         return getattr(graph, name)(upstream, *arguments, **named)

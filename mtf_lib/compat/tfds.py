@@ -4,6 +4,7 @@ from typing import Any
 
 
 def import_tfds() -> Any:
+    """The module `tensorflow_datasets`, with its look-ups in Google's bucket off."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 

@@ -12,48 +12,51 @@ from pathlib import Path
 from mtf_lib.system.errors import JobError
 from mtf_lib.system.progress import log
 
-_CONTENTS = "contents.json"
+_MANIFEST_FILE = "contents.json"
 # Of a larger entry, only the sizes of the files are checked when it is opened.
 _MOST_CHECKED_BYTES = 2**28
 
 
 def cache_folder(kind: str) -> Path:
+    """The folder for one kind of cached thing, such as 'programs'. It may not exist yet."""
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("MTF_CACHE_DIR") or Path(base, "mtf_lib"), kind)
 
 
-def _contents(entry: Path) -> str:
+def _manifest(entry: Path) -> str:
     """The size and the checksum of each of an entry's files, as JSON."""
-    sizes = {x: x.stat().st_size for x in sorted(entry.iterdir()) if x.name != _CONTENTS}
+    paths = [path for path in sorted(entry.iterdir()) if path.name != _MANIFEST_FILE]
+    sizes = {path: path.stat().st_size for path in paths}
     is_small = sum(sizes.values()) <= _MOST_CHECKED_BYTES
-    return json.dumps(
-        {
-            path.name: [size, zlib.crc32(path.read_bytes()) if is_small else None]
-            for path, size in sizes.items()
-        }
-    )
+    manifest = {}
+    for path, size in sizes.items():
+        checksum = zlib.crc32(path.read_bytes()) if is_small else None
+        manifest[path.name] = [size, checksum]
+    return json.dumps(manifest)
 
 
 def _is_intact(entry: Path) -> bool:
+    """Whether a cache entry exists, and its files still match its manifest."""
     with suppress(FileNotFoundError):
-        return (entry / _CONTENTS).read_bytes() == _contents(entry).encode()
+        return (entry / _MANIFEST_FILE).read_bytes() == _manifest(entry).encode()
     return False
 
 
-def _replace(entry: Path, draft: Path) -> None:
+def _publish(entry: Path, draft: Path) -> None:
+    """Renames a finished draft to `entry`. It replaces a damaged entry, but not an intact one."""
     try:
         draft.rename(entry)
     except OSError:
         if _is_intact(entry):  # Another process was quicker.
             return
-        if (entry / _CONTENTS).exists():
+        if (entry / _MANIFEST_FILE).exists():
             log.warning("%s was damaged, and has been made again.", entry)
         shutil.rmtree(entry, ignore_errors=True)
         draft.rename(entry)
 
 
 def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
-    """The cache entry `key`, which `fill` writes if it is missing or damaged.
+    """The folder of the cache entry `key`, which `fill` writes if it is missing or damaged.
 
     Several processes may ask at once.
     """
@@ -65,8 +68,8 @@ def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
         draft = Path(tempfile.mkdtemp(prefix="draft-", dir=entry.parent))
         try:
             fill(draft)
-            (draft / _CONTENTS).write_text(_contents(draft))
-            _replace(entry, draft)
+            (draft / _MANIFEST_FILE).write_text(_manifest(draft))
+            _publish(entry, draft)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:

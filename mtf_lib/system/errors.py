@@ -4,7 +4,9 @@ import difflib
 from collections.abc import Iterable
 
 # Exit statuses. That of a signal is added to SIGNALLED, as shells do.
-FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
+FAILED = 1
+BAD_INPUT = 2
+SIGNALLED = 128
 
 
 class UserError(ValueError):

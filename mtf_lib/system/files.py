@@ -19,8 +19,10 @@ from mtf_lib.system.progress import log
 
 gfile = tf.io.gfile
 STORAGE_ERRORS = (OSError, tf.errors.OpError)
+# Seconds to wait before each further attempt.
 RETRY_PAUSES = (0.5, 2, 8, 30)
 
+# Trying again would not help with these.
 _LASTING_CAUSES = ("No space left", "quota exceeded", "too large", "Read-only", "Permission denied")
 # The path itself is at fault, whatever the state of the storage.
 _BAD_PATHS = ("not implemented", "name too long", "levels of symbolic links", "Is a directory")
@@ -29,11 +31,12 @@ T = TypeVar("T")
 
 
 def is_remote(path: str) -> bool:
+    """Whether a path is a URL, such as `gs://bucket/name`."""
     return "://" in path
 
 
 def absolute(path: str) -> str:
-    """A path that the user gave, in a form that holds from any folder."""
+    """A user's path in a form that holds from any folder. A URL also allows access to the cloud."""
     try:
         path.encode()
     except UnicodeEncodeError:
@@ -47,7 +50,10 @@ def absolute(path: str) -> str:
 def reason(error: BaseException) -> str:
     """A storage error's cause, without the wrapping of the operation that met it."""
     text = getattr(error, "message", None) or getattr(error, "strerror", None) or str(error)
-    return text.split("}} ")[-1].split(" [Op:")[0].strip()
+    # TensorFlow writes "{{function_node ...}} CAUSE [Op:NAME]".
+    _, _, after_node = text.rpartition("}} ")
+    cause, _, _ = after_node.partition(" [Op:")
+    return cause.strip()
 
 
 def is_not_found(error: BaseException) -> bool:
@@ -61,7 +67,10 @@ def _is_bad_path(error: BaseException) -> bool:
 
 
 def retrying(action: str, attempt: Callable[[], T]) -> T:
-    """Repeats `attempt` while the storage fails in a way that may pass."""
+    """Calls `attempt` until it succeeds, for as long as the storage fails in a way that may pass.
+
+    `action` completes the message "Cannot ...", as "read PATH" does.
+    """
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
@@ -85,12 +94,13 @@ def input_error(name: str, error: BaseException) -> UserError | JobError:
     # A library that cannot parse a file may raise an OSError too, but one with no number.
     malformed = isinstance(error, tf.errors.DataLossError) or getattr(error, "errno", 0) is None
     is_mistake = forbidden or malformed or is_not_found(error) or _is_bad_path(error)
-    return (UserError if is_mistake else JobError)(f"Cannot read {name}: {reason(error)}.")
+    message = f"Cannot read {name}: {reason(error)}."
+    return UserError(message) if is_mistake else JobError(message)
 
 
 @contextmanager
 def reading_input(name: str) -> Iterator[None]:
-    """Around the reading of a user's file."""
+    """Reports a storage error within the block as a failure to read the user's file `name`."""
     try:
         yield
     except STORAGE_ERRORS as error:
@@ -98,6 +108,7 @@ def reading_input(name: str) -> Iterator[None]:
 
 
 def _stat_once(path: str) -> Any:
+    """The statistics of a file or a folder, or None if there is none. A failure is not retried."""
     try:
         return gfile.stat(path)
     except STORAGE_ERRORS as error:
@@ -121,7 +132,7 @@ def is_folder(path: str) -> bool:
 
 
 def is_pipe(path: str) -> bool:
-    """Whether it is neither a file nor a folder, and so may be readable only once."""
+    """Whether a path is neither a file nor a folder, and so may be readable only once."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
@@ -143,24 +154,27 @@ def list_folder(path: str) -> list[str]:
 
 def is_same_file(first: str, second: str) -> bool:
     """Whether two paths lead to one file, also through links or another letter case."""
-    first, second = (absolute(path.removeprefix("file://")) for path in (first, second))
+    first = absolute(first.removeprefix("file://"))
+    second = absolute(second.removeprefix("file://"))
     with suppress(OSError):
         return os.path.samefile(first, second)
     return first == second
 
 
 def opened(path: str) -> IO[bytes]:
-    """For reading at any place."""
+    """Opens a local or remote file for reading bytes, at any offset."""
     return gfile.GFile(path, "rb") if is_remote(path) else open(path, "rb")
 
 
 def read_range(path: str, offset: int, size: int) -> bytes:
+    """Up to `size` bytes of a file, from `offset` on. A failure is not retried."""
     with opened(path) as file:
         file.seek(offset)
         return file.read(size)
 
 
 def read_bytes(path: str) -> bytes:
+    """The content of a file. A failure is not retried."""
     with gfile.GFile(path, "rb") as file:
         return file.read()
 
@@ -174,6 +188,7 @@ def read_if_present(path: str) -> bytes | None:
         except STORAGE_ERRORS as error:
             if not is_not_found(error):
                 raise
+            # TensorFlow also says "not found" when the storage fails.
             return None if _stat_once(path) is None else read_bytes(path)
 
     return retrying(f"read {path}", attempt)
@@ -187,7 +202,7 @@ def sync(path: str) -> None:
 
 
 def write_atomically(path: str, content: str | bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Writes a file so that readers see the old content or the new, never a part."""
     temporary = f"{path}.{uuid.uuid4().hex}.tmp"
 
     def attempt() -> None:

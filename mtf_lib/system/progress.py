@@ -5,37 +5,43 @@ import logging
 import re
 import sys
 import threading
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger("mtf_lib")
+# In a log file, progress is reported after this long, and then at most this often.
 QUIET_SECONDS = 10
 
 
 def summary(names: Iterable[str]) -> str:
-    """All the names, with those that differ only in their numbers folded into one."""
-    names = list(names)
-    folded = [re.sub(r"\d+", "*", name) for name in names]
-    counts = Counter(folded)
-    shown = (
-        f"{x} ({counts[x]})" if counts[x] > 1 else name
-        for name, x in zip(names, folded, strict=True)
+    """Lists names in one line, and merges those that differ only in their numbers.
+
+    `block_0/query`, `block_1/query` and `embedding` give "block_*/query (2), embedding".
+    """
+    names_by_pattern: dict[str, list[str]] = {}
+    for name in names:
+        pattern = re.sub(r"\d+", "*", name)
+        names_by_pattern.setdefault(pattern, []).append(name)
+    return ", ".join(
+        f"{pattern} ({len(group)})" if len(group) > 1 else group[0]
+        for pattern, group in names_by_pattern.items()
     )
-    return ", ".join(dict.fromkeys(shown))
 
 
 class Bar(tqdm):
-    """With tqdm's own lock, a host that exits abruptly is warned of a leaked semaphore."""
+    """A progress bar that locks against threads only.
+
+    With tqdm's own lock, a host that exits abruptly is warned of a leaked semaphore.
+    """
 
 
 Bar.set_lock(threading.RLock())
 
 
-class _InLines(Bar):
-    """For a log file, which cannot be drawn over."""
+class _LoggedBar(Bar):
+    """A progress bar that logs a line for each update, since a log file cannot be drawn over."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg is None:
@@ -48,5 +54,5 @@ def progress_bar(description: str, **options: Any) -> Bar:
     options |= {"desc": description, "disable": not log.isEnabledFor(logging.INFO)}
     if sys.stderr.isatty():
         return Bar(dynamic_ncols=True, **options)
-    seldom = {"mininterval": QUIET_SECONDS, "delay": QUIET_SECONDS, "maxinterval": 60}
-    return _InLines(file=io.StringIO(), ncols=0, **options | seldom)
+    timing = {"mininterval": QUIET_SECONDS, "delay": QUIET_SECONDS, "maxinterval": 60}
+    return _LoggedBar(file=io.StringIO(), ncols=0, **options | timing)

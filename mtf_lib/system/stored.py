@@ -19,23 +19,26 @@ class DamagedError(UserError):
     """A file that we wrote no longer holds what we wrote."""
 
 
-def check_version(path: str, found: int, supported: int) -> None:
-    if found > supported:
+def check_version(path: str, version: int, supported: int) -> None:
+    """Refuses a file whose format is newer than the newest that we can read."""
+    if version > supported:
         raise UserError(
-            f"{path} has format version {found}, but this mtf_lib reads up to {supported}. "
+            f"{path} has format version {version}, but this mtf_lib reads up to {supported}. "
             "Install a newer one."
         )
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
-    """Covers the values, so that another indentation or line end does no harm."""
+    """A hash of a record's values, which another indentation or line end does not change."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def write_record(path: str, version: int, fields: Mapping[str, Any]) -> None:
+    """Writes `fields` as a JSON file, with the version of its format and its checksum."""
     record = {"format_version": version, **fields}
     if version >= _FIRST_VERSION_WITH_CHECKSUM:
-        record["sha256"] = _checksum(json.loads(json.dumps(record)))
+        as_read_back = json.loads(json.dumps(record))  # JSON turns every key into a string.
+        record["sha256"] = _checksum(as_read_back)
     files.write_atomically(path, json.dumps(record, indent=1) + "\n")
 
 
@@ -59,20 +62,27 @@ def read_versioned(path: str, supported: int) -> tuple[int, dict[str, Any]] | No
 
 
 def read_record(path: str, version: int) -> dict[str, Any] | None:
-    """The fields of the record at `path`, or None if there is none."""
-    found = read_versioned(path, version)
-    return None if found is None else found[1]
+    """The fields of the record at `path`, of format `version` or older. None if there is none."""
+    record = read_versioned(path, version)
+    if record is None:
+        return None
+    _, fields = record
+    return fields
 
 
 def as_dataclass(kind: type[T], fields: Any, path: str) -> T:
-    """A dataclass of plain values, from a record. Version 1 has only this check of its fields."""
+    """Makes a dataclass of plain values from the fields of the record at `path`.
+
+    It checks their names and types, since a record of version 1 has no checksum to show damage.
+    """
     try:
-        value: Any = kind(**fields)
+        instance: Any = kind(**fields)
     except TypeError:
         raise DamagedError(f"{path} is damaged: it lacks a field, or has a strange one.") from None
     types = typing.get_type_hints(kind)
-    for field in dataclasses.fields(value):
-        stored = getattr(value, field.name)
-        if not isinstance(stored, types[field.name]) or (type(stored) is int and stored < 0):
-            raise DamagedError(f"{path} is damaged: '{field.name}' cannot be {stored!r}.")
-    return value
+    for field in dataclasses.fields(instance):
+        value = getattr(instance, field.name)
+        is_negative_count = type(value) is int and value < 0
+        if not isinstance(value, types[field.name]) or is_negative_count:
+            raise DamagedError(f"{path} is damaged: '{field.name}' cannot be {value!r}.")
+    return instance

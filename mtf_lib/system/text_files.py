@@ -30,6 +30,7 @@ _BYTE_ORDER_MARK = "\ufeff"
 # Bytes that cannot be decoded become a lone surrogate, so that `check_text` can name their line.
 _MARK_BAD_BYTES = "mtf_lib.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
+# What a file is, and the suffixes that say so.
 _NOT_TEXT = {
     "a spreadsheet, where plain text is needed. Save it as CSV": ".xlsx .xlsm",
     "a spreadsheet that we cannot read. Save it as CSV or .xlsx": ".xls .xlsb .ods .numbers",
@@ -58,6 +59,7 @@ UTF_8 = TextFormat()
 
 
 def check_encoding(encoding: object) -> None:
+    """Refuses an `--encoding` that is neither None nor the name of a text codec."""
     try:
         if encoding is not None:
             io.TextIOWrapper(io.BytesIO(), encoding)  # type: ignore[arg-type]
@@ -69,12 +71,14 @@ def check_encoding(encoding: object) -> None:
 
 
 def suffix(path: str) -> str:
-    """In lower case, and without that of a compression."""
+    """A file's suffix in lower case, apart from a compression's: '.csv' for 'DATA.CSV.gz'."""
     name = PurePosixPath(path.lower())
     return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 class _RemoteFile(io.RawIOBase):
+    """A file in a store such as `gs://`, with the interface that Python's `io` classes expect."""
+
     def __init__(self, path: str) -> None:
         self._file = files.gfile.GFile(path, "rb")
 
@@ -96,7 +100,7 @@ class _RemoteFile(io.RawIOBase):
 
 @contextmanager
 def open_bytes(path: str) -> Iterator[Any]:
-    """Unpacks a `.gz` or `.zst` file as it is read."""
+    """Opens a local or remote file for reading bytes. A `.gz` or `.zst` file is unpacked."""
     with ExitStack() as stack:
         raw = _RemoteFile(path) if files.is_remote(path) else io.FileIO(path)
         file: Any = stack.enter_context(io.BufferedReader(raw))
@@ -112,7 +116,7 @@ UNPACKING_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error, zstd.ZstdError)
 
 @contextmanager
 def reading_bytes(path: str) -> Iterator[Any]:
-    """As `open_bytes`, and whatever goes wrong is reported with the file's name."""
+    """Opens a file with `open_bytes`, and reports whatever goes wrong with the file's name."""
     try:
         with files.reading_input(path), open_bytes(path) as file:
             yield file
@@ -128,17 +132,24 @@ def ends_lines_with_returns(path: str, encoding: str | None, or_most: bool = Fal
     """
     with reading_bytes(path) as file:
         sample = file.read(_SAMPLE_BYTES).decode(encoding or "utf-8", "replace")
-    feeds = sample.count("\n")
-    returns = sample.count("\r") - sample.count("\r\n") - sample.count("\r\r\n")
-    only_closes = feeds == 1 and sample.endswith("\n")
-    return returns > feeds and (or_most or not feeds or only_closes)
+    line_feeds = sample.count("\n")
+    lone_returns = sample.count("\r") - sample.count("\r\n") - sample.count("\r\r\n")
+    has_inner_line_feed = "\n" in sample.removesuffix("\n")
+    return lone_returns > line_feeds and (or_most or not has_inner_line_feed)
+
+
+def _check_suffix(path: str) -> None:
+    """Refuses a file whose suffix says that it holds something other than text."""
+    file_suffix = suffix(path)
+    for description, suffixes in _NOT_TEXT.items():
+        if file_suffix in suffixes.split():
+            raise UserError(f"{path} is {description}.")
 
 
 @contextmanager
 def _open_text(path: str, form: TextFormat) -> Iterator[IO[str]]:
-    ending = suffix(path)
-    for what in (what for what, endings in _NOT_TEXT.items() if ending in endings.split()):
-        raise UserError(f"{path} is {what}.")
+    """Opens a user's text file. Bytes that cannot be decoded are marked for `check_text`."""
+    _check_suffix(path)
     any_line_end = form.any_line_end or (
         not files.is_pipe(path) and ends_lines_with_returns(path, form.encoding)
     )
@@ -176,7 +187,8 @@ def read_lines(path: str, form: TextFormat = UTF_8) -> Iterator[tuple[int, str]]
         for number in itertools.count(1):
             # The room is for a byte order mark, and for CRLF.
             line = file.readline(MAX_LINE_CHARACTERS + 3)
-            line = line.removeprefix(_BYTE_ORDER_MARK) if number == 1 else line
+            if number == 1:
+                line = line.removeprefix(_BYTE_ORDER_MARK)
             if not line:
                 return
             line = line.removesuffix("\n")
@@ -192,17 +204,29 @@ def read_lines(path: str, form: TextFormat = UTF_8) -> Iterator[tuple[int, str]]
 def read_blocks(path: str, size: int = 2**16, form: TextFormat = UTF_8) -> Iterator[str]:
     """A user's text file in blocks of about `size` characters that end with a line if they can."""
     with _open_text(path, form) as file:
-        line, start = 1, file.read(1).removeprefix(_BYTE_ORDER_MARK)
-        while block := start + file.read(size - len(start)):
-            start = ""
-            # CRLF counts as one character, so that line ends have no say in where a block ends.
-            block = _with_line_feeds(block, file)
-            while len(block) < size and (more := file.read(size - len(block))):
-                block += _with_line_feeds(more, file)
-            block += _with_line_feeds(file.readline(size), file)
-            check_text(path, block, line, form.encoding)
-            line += block.count("\n")
+        line_number = 1
+        first_character = file.read(1).removeprefix(_BYTE_ORDER_MARK)
+        start = first_character + file.read(size - len(first_character))
+        while start:
+            block = _complete_block(start, file, size)
+            check_text(path, block, line_number, form.encoding)
+            line_number += block.count("\n")
             yield block
+            start = file.read(size)
+
+
+def _complete_block(start: str, file: IO[str], size: int) -> str:
+    """Reads on from the text `start` to `size` characters, and then to the end of the line.
+
+    CRLF counts as one character, so that line ends have no say in where a block ends.
+    """
+    block = _with_line_feeds(start, file)
+    while len(block) < size:
+        more = file.read(size - len(block))
+        if not more:
+            break
+        block += _with_line_feeds(more, file)
+    return block + _with_line_feeds(file.readline(size), file)
 
 
 def _with_line_feeds(text: str, file: IO[str]) -> str:
@@ -215,17 +239,22 @@ def _with_line_feeds(text: str, file: IO[str]) -> str:
 def read_text(
     path: str, most: float = math.inf, advice: str = "", encoding: str | None = None
 ) -> str:
-    """The whole of a file of settings or of JSON that has at most `most` characters."""
-    blocks, size = [], 0
+    """The whole text of a file of settings or of JSON.
+
+    One with more than `most` characters is refused, in a message that ends with `advice`.
+    """
+    blocks = []
+    size = 0
     for block in read_blocks(path, form=TextFormat(encoding, any_line_end=True)):
         blocks.append(block)
-        if (size := size + len(block)) > most:
+        size += len(block)
+        if size > most:
             raise UserError(f"{path} is longer than the limit of {most:,} characters.{advice}")
     return "".join(blocks)
 
 
 def decoded(path: str, content: bytes) -> str:
-    """What `read_text` gives, for a file whose bytes are at hand."""
+    """Decodes the bytes of the UTF-8 file at `path`, with the same checks as `read_text`."""
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", _MARK_BAD_BYTES).read()
-    check_text(path, text, 1)
+    check_text(path, text, first_line=1)
     return text
