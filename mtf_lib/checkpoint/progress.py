@@ -9,6 +9,7 @@ class Progress:
     """How far a run has come.
 
     Attributes:
+        vocabulary: The fingerprint of its vocabulary. `data` and `eval_data` are fingerprints too.
         step: The number of updates made.
         rows: How many rows of the endless shuffled stream `data` it has consumed.
         final: The run ended here, at its total or by stopping early.
@@ -31,11 +32,20 @@ class Progress:
     reading_rules: int = 2
 
     def evaluated(self, eval_data: str, loss: float) -> "Progress":
-        """Losses on other data cannot be compared, so new data starts a new contest."""
-        done = replace(self, evaluated_step=self.step)
-        best = self.best_loss if eval_data == self.eval_data else None
-        if not loss < (math.inf if best is None else best):
-            return replace(done, stale_evaluations=self.stale_evaluations + 1)
-        return replace(
-            done, eval_data=eval_data, best_step=self.step, best_loss=loss, stale_evaluations=0
-        )
+        """The progress after an evaluation at this step, which may have set a new best loss.
+
+        Losses on other data cannot be compared, so on new data any finite loss is the best.
+        """
+        progress = replace(self, evaluated_step=self.step)
+        loss_to_beat = math.inf
+        if eval_data == self.eval_data and self.best_loss is not None:
+            loss_to_beat = self.best_loss
+        if loss < loss_to_beat:
+            return replace(
+                progress,
+                eval_data=eval_data,
+                best_step=self.step,
+                best_loss=loss,
+                stale_evaluations=0,
+            )
+        return replace(progress, stale_evaluations=self.stale_evaluations + 1)

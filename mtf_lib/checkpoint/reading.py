@@ -25,9 +25,16 @@ from mtf_lib.system.progress import log
 
 FORMAT_VERSION = 2
 STEP_VARIABLE = "global_step"
-MARKER, UNFINISHED, _INDEX = "progress.json", "unfinished", "model.index"
+MARKER = "progress.json"
+UNFINISHED = "unfinished"
+_INDEX = "model.index"
+# TensorFlow's own list of a run's checkpoints.
 STATE_FILE = "checkpoint"
-_DATA_FILE = re.compile(r"model\.data-\d+-of-(\d+)")
+_DATA_FILE = re.compile(r"model\.data-\d+-of-(?P<total>\d+)")
+# Only the names that we give: `step-100` is someone else's.
+_STEP_FOLDER = re.compile(r"step-(?P<step>\d{8}|[1-9]\d{8,})")
+# The settings of a Hugging Face model, and of a run of Mesh TensorFlow's own trainer.
+_FOREIGN_CONFIGS = ("config.json", "operative_config.gin")
 # A checksum that fails, and a file that ends too soon.
 _BAD_CONTENT = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
 
@@ -40,6 +47,13 @@ class _Record(NamedTuple):
     progress: Progress
     index_digest: str
     roles: Roles | None
+
+
+class _SavedVariable(NamedTuple):
+    """What a checkpoint's index says of one variable."""
+
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -55,10 +69,12 @@ class Checkpoint:
 
     @property
     def prefix(self) -> str:
+        """The path by which TensorFlow knows the checkpoint. Its files' names begin with this."""
         return f"{self.folder}/model"
 
     @property
     def marker(self) -> str:
+        """The path of `progress.json`, whose presence marks the checkpoint as complete."""
         return f"{self.folder}/{MARKER}"
 
     @property
@@ -73,43 +89,47 @@ class Checkpoint:
 
     @cached_property
     def _record(self) -> _Record:
-        found = stored.read_versioned(self.marker, FORMAT_VERSION)
-        if found is None:
+        """The content of `progress.json`, checked for damage."""
+        record = stored.read_versioned(self.marker, FORMAT_VERSION)
+        if record is None:
             raise stored.DamagedError(f"{self.folder} is damaged: its {MARKER} is gone.")
-        version, fields = found
+        version, fields = record
         digest = fields.pop("index_sha256", "")
-        roles = fields.pop("roles", None)
+        role_fields = fields.pop("roles", None)
         if version == 1:
             fields["reading_rules"] = 1
         progress = stored.as_dataclass(Progress, fields, self.marker)
         if progress.step != self.step:
             raise stored.DamagedError(f"{self.marker} is damaged: it has step {progress.step}.")
-        return _Record(progress, digest, roles and stored.as_dataclass(Roles, roles, self.marker))
+        roles = stored.as_dataclass(Roles, role_fields, self.marker) if role_fields else None
+        return _Record(progress, digest, roles)
 
     @property
     def progress(self) -> Progress:
         return self._record.progress
 
     def index_digest(self) -> str:
-        """The index has a checksum for each slice, so this vouches for the whole."""
+        """A hash of the index file. That has a checksum for each slice, so this covers them all."""
         content = files.read_if_present(f"{self.folder}/{_INDEX}")
         if content is None:
             raise stored.DamagedError(f"{self.folder} is damaged: its {_INDEX} is gone.")
         return hashlib.sha256(content).hexdigest()
 
     def _lacks_a_file(self) -> bool:
+        """Whether the index or one of the data files is missing from the folder."""
         names = files.list_folder(self.folder)
-        counts = [int(match[1]) for match in map(_DATA_FILE.fullmatch, names) if match]
-        return _INDEX not in names or not counts or len(counts) < max(counts)
+        # Each data file's name says how many there are in all.
+        totals = [int(match["total"]) for match in map(_DATA_FILE.fullmatch, names) if match]
+        return _INDEX not in names or not totals or len(totals) < max(totals)
 
-    def _reading(self, read: Callable[[], T]) -> T:
+    def _read_with_retries(self, read: Callable[[], T]) -> T:
         """Calls `read`, and tells damage from a storage that fails.
 
         TensorFlow reports both in the same words. So bad content must show twice, and a file
         counts as gone only if the folder's listing lacks it.
         """
 
-        def attempt() -> T:
+        def read_or_report_bad_content() -> T:
             with suppress(*_BAD_CONTENT):
                 return read()
             try:
@@ -118,9 +138,9 @@ class Checkpoint:
                 cause = files.reason(error)
                 raise stored.DamagedError(f"{self.folder} is damaged: {cause}.") from error
 
-        def attempt_if_whole() -> T:
+        def attempt() -> T:
             try:
-                return attempt()
+                return read_or_report_bad_content()
             except files.STORAGE_ERRORS as error:
                 if self._lacks_a_file():
                     raise stored.DamagedError(
@@ -128,22 +148,31 @@ class Checkpoint:
                     ) from error
                 raise
 
-        return files.retrying(f"read {self.folder}", attempt_if_whole)
+        return files.retrying(f"read {self.folder}", attempt)
 
     @cached_property
-    def _variables(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        def read() -> dict[str, tuple[tuple[int, ...], str]]:
+    def _variables(self) -> dict[str, _SavedVariable]:
+        """The shape and the type of everything in the index, by name."""
+
+        def read_index() -> dict[str, _SavedVariable]:
             reader = tf1.train.NewCheckpointReader(self.prefix)
-            shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-            return {name: (tuple(shapes[name]), dtypes[name].name) for name in sorted(shapes)}
+            shapes = reader.get_variable_to_shape_map()
+            dtypes = reader.get_variable_to_dtype_map()
+            return {
+                name: _SavedVariable(tuple(shapes[name]), dtypes[name].name)
+                for name in sorted(shapes)
+            }
 
         if self.index_digest() != self._record.index_digest:
             raise stored.DamagedError(f"{self.folder} is damaged: its index has changed.")
-        return self._reading(read)
+        return self._read_with_retries(read_index)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: x[0] for name, x in self._variables.items() if name != STEP_VARIABLE}
+        """The shape of each variable by its name, apart from the step counter."""
+        return {
+            name: saved.shape for name, saved in self._variables.items() if name != STEP_VARIABLE
+        }
 
     @cached_property
     def roles(self) -> Roles:
@@ -151,21 +180,21 @@ class Checkpoint:
         return self._record.roles or Roles.by_prefix(self.shapes)
 
     def read(self, name: str, index: Index | None = None) -> np.ndarray:
+        """The value of a variable, or the part of it that `index` selects."""
         shape, dtype = self._variables[name]
         part = index or (slice(None),) * len(shape)
-        return self._reading(lambda: read_slice(self.prefix, name, shape, dtype, part))
+        return self._read_with_retries(lambda: read_slice(self.prefix, name, shape, dtype, part))
 
 
 def begun_checkpoints(model_dir: str) -> list[Checkpoint]:
-    """Complete or not, oldest first."""
+    """All of a run's checkpoints, complete or not, oldest first."""
     names = files.list_folder(f"{model_dir}/checkpoints")
-    # Only the names that we give: `step-100` is someone else's.
-    matches = filter(None, (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name) for name in names))
-    return [Checkpoint(model_dir, step) for step in sorted(int(match[1]) for match in matches)]
+    steps = [int(match["step"]) for match in map(_STEP_FOLDER.fullmatch, names) if match]
+    return [Checkpoint(model_dir, step) for step in sorted(steps)]
 
 
 def checkpoints(model_dir: str) -> list[Checkpoint]:
-    """The complete ones, oldest first."""
+    """A run's complete checkpoints, oldest first."""
     return [checkpoint for checkpoint in begun_checkpoints(model_dir) if checkpoint.complete]
 
 
@@ -174,7 +203,8 @@ def check_markers(model_dir: str) -> None:
     begun = begun_checkpoints(model_dir)
     if any(checkpoint.complete for checkpoint in begun):
         return
-    if unmarked := [checkpoint for checkpoint in begun if checkpoint.has_lost_marker]:
+    unmarked = [checkpoint for checkpoint in begun if checkpoint.has_lost_marker]
+    if unmarked:
         raise stored.DamagedError(
             f"{unmarked[-1].folder} has weights, but no {MARKER}, which says where the run stood. "
             "Put that file back, or to start afresh choose another folder."
@@ -188,27 +218,30 @@ def check_markers(model_dir: str) -> None:
         )
 
 
+def _no_checkpoint_error(model_dir: str) -> UserError:
+    """The error for a model directory that has nothing to load."""
+    problem = "holds no checkpoint" if files.exists(model_dir) else "does not exist"
+    message = f"The model directory {model_dir} {problem}."
+    if any(files.exists(f"{model_dir}/{name}") for name in _FOREIGN_CONFIGS):
+        message += " To make a run of another program's model, use mtf import."
+    return UserError(message)
+
+
 def candidates(model_dir: str, which: str = "latest") -> list[Checkpoint]:
     """The checkpoints that may serve as 'latest', 'best' or a step, in the order to try them."""
-    found = checkpoints(model_dir)
-    if not found:
+    complete = checkpoints(model_dir)
+    if not complete:
         check_markers(model_dir)
-        problem = "holds no checkpoint" if files.exists(model_dir) else "does not exist"
-        foreign = any(
-            files.exists(f"{model_dir}/{name}") for name in ("config.json", "operative_config.gin")
-        )
-        advice = " To make a run of another program's model, use mtf import." * foreign
-        raise UserError(f"The model directory {model_dir} {problem}.{advice}")
+        raise _no_checkpoint_error(model_dir)
+    newest = complete[-1]
     if which == "latest":
-        for later in begun_checkpoints(model_dir):
-            if later.step > found[-1].step and later.has_lost_marker:
-                log.warning("%s is damaged: its %s is gone.", later.folder, MARKER)
-        return found[::-1]
-    step = str(found[-1].progress.best_step) if which == "best" else which
-    chosen = [
-        checkpoint for checkpoint in found if step.isdecimal() and checkpoint.step == int(step)
-    ]
-    if not chosen:
-        steps = ", ".join(str(checkpoint.step) for checkpoint in found)
-        raise UserError(f"{model_dir} has no checkpoint '{which}'. It has the steps {steps}.")
-    return chosen
+        for checkpoint in begun_checkpoints(model_dir):
+            if checkpoint.step > newest.step and checkpoint.has_lost_marker:
+                log.warning("%s is damaged: its %s is gone.", checkpoint.folder, MARKER)
+        return complete[::-1]
+    step = str(newest.progress.best_step) if which == "best" else which
+    for checkpoint in complete:
+        if step.isdecimal() and checkpoint.step == int(step):
+            return [checkpoint]
+    steps = ", ".join(str(checkpoint.step) for checkpoint in complete)
+    raise UserError(f"{model_dir} has no checkpoint '{which}'. It has the steps {steps}.")

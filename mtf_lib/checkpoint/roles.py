@@ -15,15 +15,15 @@ class Roles:
 
     @classmethod
     def of(cls, variables: Collection[Variable]) -> "Roles":
-        """What the variables say of themselves."""
+        """The roles that these variables declare."""
         return cls(
-            optimizer=[x.name for x in variables if x.role is Role.OPTIMIZER],
-            training_only=[x.name for x in variables if x.training_only],
+            optimizer=[variable.name for variable in variables if variable.role is Role.OPTIMIZER],
+            training_only=[variable.name for variable in variables if variable.training_only],
         )
 
     @classmethod
     def by_prefix(cls, names: Collection[str]) -> "Roles":
-        """Those of a checkpoint that records none. Format version 1 marked them by their scopes."""
+        """The roles that variables' scopes imply, for a checkpoint that does not record them."""
         return cls(
             optimizer=[name for name in names if name.startswith("optimizer/")],
             training_only=[name for name in names if name.startswith("training_only/")],

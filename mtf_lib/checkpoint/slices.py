@@ -9,10 +9,12 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
 
+# A part of an array: a range along each of its dimensions.
 Index = tuple[slice, ...]
 
 # TensorFlow reads a stored slice whole to get any part of it, so large ones are stored in pieces.
 _PIECE_BYTES = 16 * 2**20
+_FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Slice:
     value: np.ndarray
 
     def pieces(self) -> Iterator["Slice"]:
+        """Cuts the slice along its leading dimensions, into slices of at most `_PIECE_BYTES`."""
         if self.value.nbytes <= _PIECE_BYTES:
             yield self
             return
@@ -38,18 +41,22 @@ class Slice:
 
 def small_parts(shape: Sequence[int]) -> Iterator[Index]:
     """Indices that cover a float32 variable, in parts of about the size that it is stored in."""
-    sizes, room = list[int](), _PIECE_BYTES // 4
+    ranges_by_dimension: list[list[slice]] = []
+    # The last dimensions stay whole, for as long as a part has room for them.
+    room = _PIECE_BYTES // _FLOAT32_BYTES
     for size in reversed(shape):
-        sizes.insert(0, min(size, max(room, 1)))
+        length = min(size, max(room, 1))
+        ranges = [slice(start, min(start + length, size)) for start in range(0, size, length)]
+        ranges_by_dimension.insert(0, ranges)
         room //= size
-    cuts = (
-        [slice(start, min(start + step, size)) for start in range(0, size, step)]
-        for size, step in zip(shape, sizes, strict=True)
-    )
-    return itertools.product(*cuts)
+    return itertools.product(*ranges_by_dimension)
 
 
-def _spec(shape: Sequence[int], start: Sequence[int], sizes: Sequence[int]) -> str:
+def _slice_spec(shape: Sequence[int], start: Sequence[int], sizes: Sequence[int]) -> str:
+    """TensorFlow's notation for a part of a variable, which is empty for the whole.
+
+    Rows 2 to 4 of an 8 x 6 matrix are "8 6 2,3:0,6": its shape, and then each start and size.
+    """
     if tuple(sizes) == tuple(shape):
         return ""
     extents = ":".join(f"{first},{size}" for first, size in zip(start, sizes, strict=True))
@@ -57,12 +64,15 @@ def _spec(shape: Sequence[int], start: Sequence[int], sizes: Sequence[int]) -> s
 
 
 def write_slices(prefix: str, slices: Sequence[Slice]) -> None:
+    """Saves slices as a TensorFlow checkpoint, in files whose names begin with `prefix`."""
     pieces = [piece for part in slices for piece in part.pieces()]
     with tf.device("CPU"):
         tf.raw_ops.SaveV2(
             prefix=prefix,
             tensor_names=[piece.name for piece in pieces],
-            shape_and_slices=[_spec(p.shape, p.start, p.value.shape) for p in pieces],
+            shape_and_slices=[
+                _slice_spec(piece.shape, piece.start, piece.value.shape) for piece in pieces
+            ],
             tensors=[tf.constant(piece.value) for piece in pieces],
         )
 
@@ -80,7 +90,9 @@ def read_slice(
 ) -> np.ndarray:
     """Any part of a variable, however it was sliced when it was saved."""
     ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-    spec = _spec(shape, [r.start for r in ranges], [len(r) for r in ranges])
+    start = [positions.start for positions in ranges]
+    sizes = [len(positions) for positions in ranges]
+    spec = _slice_spec(shape, start, sizes)
     with tf.device("CPU"):
         (value,) = tf.raw_ops.RestoreV2(
             prefix=prefix, tensor_names=[name], shape_and_slices=[spec], dtypes=[tf.as_dtype(dtype)]
@@ -89,10 +101,12 @@ def read_slice(
 
 
 def whole_arrays(slices: Iterable[Slice]) -> dict[str, np.ndarray]:
+    """Puts slices together into whole variables, by name."""
     whole: dict[str, np.ndarray] = {}
     for part in slices:
         if part.name not in whole:
             whole[part.name] = np.zeros(part.shape, part.value.dtype)
-        index = tuple(slice(a, a + n) for a, n in zip(part.start, part.value.shape, strict=True))
+        extents = zip(part.start, part.value.shape, strict=True)
+        index = tuple(slice(start, start + size) for start, size in extents)
         whole[part.name][index] = part.value
     return whole

@@ -1,6 +1,5 @@
 """Writing checkpoints from many hosts, and deleting those that are no longer wanted."""
 
-import functools
 import os
 import re
 import uuid
@@ -17,43 +16,42 @@ from mtf_lib.checkpoint.slices import Slice, merge_parts, write_slices
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.compat.tensorflow import tf1
 from mtf_lib.system import files, stored
-from mtf_lib.system.checks import check_count, check_switches
 from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log
+from mtf_lib.system.settings import Count, CountOrZero, Settings
 
+# `write_stream` writes a file whenever it has gathered this much.
 _PART_BYTES = 64 * 2**20
 # What a save leaves in a checkpoint's folder, with its own and TensorFlow's temporary endings.
-_OWN_FILE = re.compile(
+_CHECKPOINT_FILE = re.compile(
     r"((model|part-\d+)\.(index|data-\d+-of-\d+)|progress\.json|unfinished)"
     r"(\.tempstate\d+|\.[0-9a-f]{32}\.tmp)?"
 )
 
 
 @dataclass(frozen=True)
-class Retention:
-    """Which checkpoints stay.
+class Retention(Settings):
+    """Which checkpoints stay when a new one is saved.
 
     Attributes:
+        keep_last: How many of the newest.
         keep_best: The one with the lowest evaluation loss.
         keep_every: Milestones: every multiple of this step is saved, and kept. 0 for none.
     """
 
-    keep_last: int = 5
+    keep_last: Count = 5
     keep_best: bool = True
-    keep_every: int = 0
-
-    def __post_init__(self) -> None:
-        check_switches(self)
-        check_count("Retention.keep_last", self.keep_last)
-        check_count("Retention.keep_every", self.keep_every, least=0)
+    keep_every: CountOrZero = 0
 
     def kept(self, steps: Sequence[int], best_step: int | None) -> set[int]:
+        """The steps whose checkpoints stay, out of the saved `steps` in rising order."""
         milestones = {step for step in steps if self.keep_every and step % self.keep_every == 0}
         best = {step for step in steps if self.keep_best and step == best_step}
         return milestones | best | set(steps[-self.keep_last :])
 
 
 def check_model_dir(model_dir: str) -> None:
+    """Refuses a folder from which TensorFlow could not read checkpoints back."""
     if set(model_dir) & set("[\\"):
         raise UserError(
             f"The model directory {model_dir} has '[' or '\\' in its path, which TensorFlow's "
@@ -62,7 +60,7 @@ def check_model_dir(model_dir: str) -> None:
 
 
 def _sync(prefix: str) -> None:
-    """Puts the files on the disk before a marker vouches for them."""
+    """Flushes a local checkpoint's files to the disk, before a marker says that it is complete."""
     if not files.is_remote(prefix):
         folder, name = os.path.split(prefix)
         for entry in os.scandir(folder):
@@ -71,17 +69,18 @@ def _sync(prefix: str) -> None:
 
 
 def _flag_unfinished(checkpoint: Checkpoint) -> None:
+    """Notes that a checkpoint is being written or deleted, so a crash is not taken for damage."""
     files.write_atomically(f"{checkpoint.folder}/{reading.UNFINISHED}", b"")
 
 
 def _delete(checkpoint: Checkpoint) -> None:
     """Deletes the files of a checkpoint, and its folder unless someone has put more in it."""
     names = files.list_folder(checkpoint.folder)
-    own = [name for name in names if _OWN_FILE.fullmatch(name)]
-    if own:
+    checkpoint_files = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
+    if checkpoint_files:
         _flag_unfinished(checkpoint)
         files.remove(checkpoint.marker)
-        for name in own:
+        for name in checkpoint_files:
             if name != reading.UNFINISHED:
                 files.remove(f"{checkpoint.folder}/{name}")
         files.remove(f"{checkpoint.folder}/{reading.UNFINISHED}")
@@ -108,33 +107,37 @@ def set_aside(checkpoint: Checkpoint) -> None:
 
 
 def _step_slice(progress: Progress) -> Slice:
+    """The step counter, as the variable that TensorFlow's tools look for."""
     return Slice(reading.STEP_VARIABLE, (), (), np.array(progress.step, np.int64))
 
 
 def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) -> None:
     """Writes a checkpoint from one process, which holds only a few of its slices at a time."""
-    checkpoint, parts = Checkpoint(model_dir, progress.step), list[str]()
-    action, held = f"save the checkpoint {checkpoint.folder}", [_step_slice(progress)]
+    checkpoint = Checkpoint(model_dir, progress.step)
+    action = f"save the checkpoint {checkpoint.folder}"
+    part_prefixes: list[str] = []
+    unwritten = [_step_slice(progress)]
 
-    def write_held() -> None:
-        parts.append(f"{checkpoint.folder}/part-{len(parts)}")
-        files.retrying(action, functools.partial(write_slices, parts[-1], held))
-        held.clear()
+    def write_part() -> None:
+        prefix = f"{checkpoint.folder}/part-{len(part_prefixes)}"
+        files.retrying(action, lambda: write_slices(prefix, unwritten))
+        part_prefixes.append(prefix)
+        unwritten.clear()
 
     files.retrying(action, lambda: _begin(checkpoint))
-    for part in slices:
-        held.append(part)
-        if sum(x.value.nbytes for x in held) >= _PART_BYTES:
-            write_held()
-    if held:
-        write_held()
-    files.retrying(action, lambda: merge_parts(parts, checkpoint.prefix))
+    for new_slice in slices:
+        unwritten.append(new_slice)
+        if sum(waiting.value.nbytes for waiting in unwritten) >= _PART_BYTES:
+            write_part()
+    if unwritten:
+        write_part()
+    files.retrying(action, lambda: merge_parts(part_prefixes, checkpoint.prefix))
     files.retrying(action, lambda: _sync(checkpoint.prefix))
     CheckpointWriter(model_dir, Retention(), Hosts()).mark(progress)
 
 
 class CheckpointWriter:
-    """Every host calls `write` with its own slices."""
+    """Saves a run's checkpoints, and deletes old ones. Every host makes the same calls."""
 
     def __init__(
         self, model_dir: str, retention: Retention, hosts: Hosts, roles: Roles = Roles()
@@ -144,67 +147,81 @@ class CheckpointWriter:
         self._hosts = hosts
         self._roles = roles
 
-    def _together(self, action: Callable[[], None], acts: bool = True) -> None:
-        """If `action` fails on one host it fails on all, so that they try again in step."""
+    def _run_and_share_failure(self, action: Callable[[], None], runs_here: bool) -> None:
+        """Runs `action` if `runs_here`, and waits for the other hosts.
+
+        If the storage fails on one host, this raises on all, so that they try again together.
+        """
         failure = None
         try:
-            if acts:
+            if runs_here:
                 action()
         except files.STORAGE_ERRORS as error:
             failure = files.reason(error)
-        for cause in filter(None, self._hosts.exchange("checkpoint", failure)):
-            raise OSError(cause)
+        causes = [cause for cause in self._hosts.exchange("checkpoint", failure) if cause]
+        if causes:
+            raise OSError(causes[0])
 
     def write(self, progress: Progress, slices: Sequence[Slice]) -> None:
-        hosts, checkpoint = self._hosts, Checkpoint(self._model_dir, progress.step)
-        parts = [f"{checkpoint.folder}/part-{host}" for host in range(hosts.count)]
+        """Saves a checkpoint. Each host writes its own `slices`, and host 0 merges the files."""
+        hosts = self._hosts
+        checkpoint = Checkpoint(self._model_dir, progress.step)
+        part_prefixes = [f"{checkpoint.folder}/part-{host}" for host in range(hosts.count)]
         if hosts.leads:
             slices = [*slices, _step_slice(progress)]
+        writing_hosts = np.flatnonzero(hosts.exchange("checkpoint", bool(slices)))
 
         def write_part() -> None:
-            write_slices(parts[hosts.index], slices)
-            _sync(parts[hosts.index])
+            write_slices(part_prefixes[hosts.index], slices)
+            _sync(part_prefixes[hosts.index])
 
         def merge() -> None:
-            merge_parts([parts[host] for host in writers], checkpoint.prefix)
+            merge_parts([part_prefixes[host] for host in writing_hosts], checkpoint.prefix)
             _sync(checkpoint.prefix)
 
         def attempt() -> None:
-            self._together(lambda: _begin(checkpoint), hosts.leads)
+            self._run_and_share_failure(lambda: _begin(checkpoint), runs_here=hosts.leads)
             try:
-                self._together(write_part, bool(slices))
-                self._together(merge, hosts.leads)
+                self._run_and_share_failure(write_part, runs_here=bool(slices))
+                self._run_and_share_failure(merge, runs_here=hosts.leads)
             except OSError:
-                self._together(lambda: _delete(checkpoint), hosts.leads)  # Gives the space back.
+                # The disk may be full, so the space is given back.
+                self._run_and_share_failure(lambda: _delete(checkpoint), runs_here=hosts.leads)
                 raise
 
-        writers = np.flatnonzero(hosts.exchange("checkpoint", bool(slices)))
         files.retrying(f"save the checkpoint {checkpoint.folder}", attempt)
         self.mark(progress)
 
     def mark(self, progress: Progress) -> None:
         """Completes the checkpoint of `progress.step`, or changes what it records."""
-        hosts, checkpoint = self._hosts, Checkpoint(self._model_dir, progress.step)
-        if hosts.leads:
+        checkpoint = Checkpoint(self._model_dir, progress.step)
+        if self._hosts.leads:
             record = asdict(progress)
             record["index_sha256"] = checkpoint.index_digest()
             record["roles"] = asdict(self._roles)
             stored.write_record(checkpoint.marker, reading.FORMAT_VERSION, record)
             files.remove(f"{checkpoint.folder}/{reading.UNFINISHED}")
-            files.retrying(f"tidy {self._model_dir}", lambda: self._prune(progress))
-        hosts.exchange("checkpoint")
+            files.retrying(f"tidy {self._model_dir}", lambda: self._apply_retention(progress))
+        self._hosts.exchange("checkpoint")
 
-    def _prune(self, progress: Progress) -> None:
+    def _apply_retention(self, progress: Progress) -> None:
+        """Deletes the checkpoints that are no longer wanted, and lists the others."""
         begun = reading.begun_checkpoints(self._model_dir)
+        steps = {checkpoint.step for checkpoint in begun if checkpoint.complete}
         # The one that was just marked stays, even if a listing lags behind.
-        steps = sorted({progress.step, *(x.step for x in begun if x.complete)})
-        kept = self._retention.kept(steps, progress.best_step) | {progress.step}
-        # This file lets tf.train.latest_checkpoint and tf.train.load_checkpoint find them.
-        paths = [Checkpoint(".", step).prefix.removeprefix("./") for step in sorted(kept)]
-        state = tf1.train.generate_checkpoint_state_proto("/", paths[-1], paths)
-        files.write_atomically(f"{self._model_dir}/{reading.STATE_FILE}", str(state))
-        for checkpoint in (x for x in begun if x.step not in kept):
+        steps.add(progress.step)
+        kept = self._retention.kept(sorted(steps), progress.best_step) | {progress.step}
+        self._write_state_file(sorted(kept))
+        for checkpoint in begun:
+            if checkpoint.step in kept:
+                continue
             if checkpoint.has_lost_marker:
                 set_aside(checkpoint)
             else:
                 _delete(checkpoint)
+
+    def _write_state_file(self, steps: Sequence[int]) -> None:
+        """Writes the list in which `tf.train.latest_checkpoint` looks. The newest step is last."""
+        paths = [Checkpoint(".", step).prefix.removeprefix("./") for step in steps]
+        state = tf1.train.generate_checkpoint_state_proto("/", paths[-1], paths)
+        files.write_atomically(f"{self._model_dir}/{reading.STATE_FILE}", str(state))

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from mtf_lib.compat.tensorflow import tf
-from mtf_lib.system.checks import check_count, check_number, check_switches
+from mtf_lib.system.checks import check_count, check_number
 from mtf_lib.system.errors import UserError, suggest
+from mtf_lib.system.settings import Count, CountOrZero, NonNegative, Settings
 
 _WITH_DECAY_STEPS = {"linear_decay", "exp_decay", "cosdecay", "multi_cycle_cos_decay"}
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Settings):
     """`scale` times a product of factors, such as `linear_warmup*single_cycle_cos_decay`.
 
     Attributes:
@@ -23,112 +24,138 @@ class Schedule:
     """
 
     factors: str = "rsqrt_decay"
-    scale: float = 1.0
+    scale: NonNegative = 1.0
     _: KW_ONLY
-    warmup_steps: int = 10_000
-    decay_steps: int = 5_000
+    warmup_steps: CountOrZero = 10_000
+    decay_steps: Count = 5_000
     decay_fraction: float | None = None
-    final_fraction: float = 0.0
-    decay_rate: float = 0.5
+    final_fraction: NonNegative = 0.0
+    decay_rate: NonNegative = 0.5
     staircase: bool = False
     d_model: int | None = None
 
     def __post_init__(self) -> None:
-        check_switches(self)
-        for name in self._names:
+        super().__post_init__()
+        for name in self._factor_names:
             if name not in _FACTORS:
                 raise UserError(
                     f"Schedule.factors has the unknown factor '{name}'.{suggest(name, _FACTORS)} "
                     f"The factors are: {', '.join(_FACTORS)}."
                 )
-        for setting in "scale", "final_fraction", "decay_rate":
-            check_number(f"Schedule.{setting}", getattr(self, setting))
-        check_number("Schedule.decay_fraction", self.decay_fraction or 0)
-        check_count("Schedule.warmup_steps", self.warmup_steps, least=0)
-        check_count("Schedule.decay_steps", self.decay_steps)
-        if "rsqrt_hidden_size" in self._names:
+        if self.decay_fraction:  # False turns it off, as None does.
+            check_number("Schedule.decay_fraction", self.decay_fraction)
+        if "rsqrt_hidden_size" in self._factor_names:
             check_count("Schedule.d_model", self.d_model)
 
     @property
-    def _names(self) -> list[str]:
+    def _factor_names(self) -> list[str]:
         return [name.strip() for name in str(self.factors).split("*")]
 
     @property
     def _has_decay_steps(self) -> bool:
-        return not _WITH_DECAY_STEPS.isdisjoint(self._names)
+        """Whether any factor reads `decay_steps`, or `decay_fraction` in its place."""
+        return not _WITH_DECAY_STEPS.isdisjoint(self._factor_names)
 
     @property
     def passes_over_decay_fraction(self) -> bool:
-        """Its cosine always spans the whole run."""
-        is_single = "single_cycle_cos_decay" in self._names
-        return bool(self.decay_fraction) and is_single and not self._has_decay_steps
+        """Whether `decay_fraction` is set in vain: a single cosine always spans the whole run."""
+        is_single_cosine = "single_cycle_cos_decay" in self._factor_names
+        return bool(self.decay_fraction) and is_single_cosine and not self._has_decay_steps
 
     @property
     def depends_on_total(self) -> bool:
-        ends_with_run = {"linear_decay", "single_cycle_cos_decay"}.intersection(self._names)
+        """Whether the rate at a step changes with the run's total number of steps."""
+        ends_with_run = {"linear_decay", "single_cycle_cos_decay"}.intersection(self._factor_names)
         return bool(ends_with_run or (self.decay_fraction and self._has_decay_steps))
 
     def __call__(self, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-        """The rate after `step` updates of `total`. Both are float32."""
+        """The rate after `step` updates of `total`. Both are float32 scalars."""
         rate = tf.constant(self.scale, tf.float32)
-        for name in self._names:
+        for name in self._factor_names:
             rate *= _FACTORS[name](self, step, total)
         return rate
 
 
-def _warmup(s: Schedule) -> float:
-    return float(max(s.warmup_steps, 1))
+def _decay_steps(schedule: Schedule, total: tf.Tensor) -> tf.Tensor | float:
+    """The length of a decay, in a run of `total` steps."""
+    if schedule.decay_fraction:
+        return tf.maximum((total - schedule.warmup_steps) * schedule.decay_fraction, 1.0)
+    return float(schedule.decay_steps)
 
 
-def _decay(s: Schedule, total: tf.Tensor) -> tf.Tensor | float:
-    if s.decay_fraction:
-        return tf.maximum((total - s.warmup_steps) * s.decay_fraction, 1.0)
-    return float(s.decay_steps)
+def _steps_since_warmup(schedule: Schedule, step: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(step - schedule.warmup_steps, 0.0)
 
 
-def _after_warmup(s: Schedule, step: tf.Tensor) -> tf.Tensor:
-    return tf.maximum(step - s.warmup_steps, 0.0)
+def _with_floor(schedule: Schedule, factor: tf.Tensor) -> tf.Tensor:
+    """Rescales a factor that falls from 1 to 0, so that it falls to `final_fraction`."""
+    return schedule.final_fraction + (1 - schedule.final_fraction) * factor
 
 
-def _fall(s: Schedule, remaining: tf.Tensor) -> tf.Tensor:
-    return s.final_fraction + (1 - s.final_fraction) * remaining
+def _cosine(schedule: Schedule, phase: tf.Tensor) -> tf.Tensor:
+    """A wave that is 1 at phase 0, `final_fraction` at phase 1, and 1 again at phase 2."""
+    return _with_floor(schedule, (1 + tf.cos(math.pi * phase)) / 2)
 
 
-def _cosine(s: Schedule, half_turns: tf.Tensor) -> tf.Tensor:
-    return _fall(s, (1 + tf.cos(math.pi * half_turns)) / 2)
+def _constant(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> float:
+    """Is always 1, which leaves the rate at `scale`."""
+    return 1.0
 
 
-def _linear_warmup(s: Schedule, step: tf.Tensor, _: tf.Tensor) -> tf.Tensor | float:
-    return tf.minimum(step / s.warmup_steps, 1.0) if s.warmup_steps else 1.0
+def _linear_warmup(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor | float:
+    """Rises from 0 to 1 over the warm-up, and stays there."""
+    return tf.minimum(step / schedule.warmup_steps, 1.0) if schedule.warmup_steps else 1.0
 
 
-def _exp_decay(s: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    periods = _after_warmup(s, step) / _decay(s, total)
-    return s.decay_rate ** (tf.floor(periods) if s.staircase else periods)
+def _rsqrt_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """Is 1 / sqrt(step) after the warm-up, and constant until then."""
+    warmup_steps = float(max(schedule.warmup_steps, 1))
+    return tf.math.rsqrt(tf.maximum(step, warmup_steps))
 
 
-def _single_cycle(s: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    span = tf.maximum(total - s.warmup_steps, 1.0)
-    return _cosine(s, tf.minimum(_after_warmup(s, step) / span, 1.0))
+def _rsqrt_normalized_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """Is 1 during the warm-up, and then falls in proportion to 1 / sqrt(step)."""
+    warmup_steps = float(max(schedule.warmup_steps, 1))
+    return tf.sqrt(warmup_steps / tf.maximum(step, warmup_steps))
 
 
-def _multi_cycle(s: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    return _cosine(s, _after_warmup(s, step) / _decay(s, total))
+def _linear_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """Falls in a straight line from 1 to `final_fraction`, over the run's last `decay_steps`."""
+    remaining = (total - step) / _decay_steps(schedule, total)
+    return _with_floor(schedule, tf.clip_by_value(remaining, 0.0, 1.0))
+
+
+def _exp_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """Is multiplied by `decay_rate` every `decay_steps` after the warm-up."""
+    periods = _steps_since_warmup(schedule, step) / _decay_steps(schedule, total)
+    return schedule.decay_rate ** (tf.floor(periods) if schedule.staircase else periods)
+
+
+def _single_cycle_cosine(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """Falls along a cosine from the end of the warm-up to the end of the run."""
+    span = tf.maximum(total - schedule.warmup_steps, 1.0)
+    return _cosine(schedule, tf.minimum(_steps_since_warmup(schedule, step) / span, 1.0))
+
+
+def _multi_cycle_cosine(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """After the warm-up, falls along a cosine for `decay_steps`, rises for as many, and so on."""
+    return _cosine(schedule, _steps_since_warmup(schedule, step) / _decay_steps(schedule, total))
+
+
+def _rsqrt_hidden_size(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> float:
+    """Is 1 / sqrt(d_model) at every step."""
+    return (schedule.d_model or 1) ** -0.5
 
 
 _FACTORS: dict[str, Callable[[Schedule, tf.Tensor, tf.Tensor], tf.Tensor | float]] = {
-    "constant": lambda s, step, total: 1.0,
+    "constant": _constant,
     "linear_warmup": _linear_warmup,
-    "rsqrt_decay": lambda s, step, total: tf.math.rsqrt(tf.maximum(step, _warmup(s))),
-    "rsqrt_normalized_decay": lambda s, step, total: tf.sqrt(
-        _warmup(s) / tf.maximum(step, _warmup(s))
-    ),
-    "linear_decay": lambda s, step, total: _fall(
-        s, tf.clip_by_value((total - step) / _decay(s, total), 0.0, 1.0)
-    ),
+    "rsqrt_decay": _rsqrt_decay,
+    "rsqrt_normalized_decay": _rsqrt_normalized_decay,
+    "linear_decay": _linear_decay,
     "exp_decay": _exp_decay,
-    "cosdecay": _multi_cycle,
-    "single_cycle_cos_decay": _single_cycle,
-    "multi_cycle_cos_decay": _multi_cycle,
-    "rsqrt_hidden_size": lambda s, step, total: (s.d_model or 1) ** -0.5,
+    "cosdecay": _multi_cycle_cosine,
+    "single_cycle_cos_decay": _single_cycle_cosine,
+    "multi_cycle_cos_decay": _multi_cycle_cosine,
+    "rsqrt_hidden_size": _rsqrt_hidden_size,
 }
