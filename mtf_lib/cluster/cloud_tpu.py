@@ -12,7 +12,8 @@ from mtf_lib.system.progress import log
 
 LOCAL = "local"
 POLL_SECONDS = 15.0
-_GONE = {"PREEMPTED", "TERMINATED", "STOPPED", "DELETING"}
+_DEFAULT_WORKER_PORT = 8470
+_GONE_STATES = {"PREEMPTED", "TERMINATED", "STOPPED", "DELETING"}
 
 # A TPU's state and health, such as READY and HEALTHY. Either may be unknown.
 Status = tuple[str | None, str | None]
@@ -23,17 +24,18 @@ class TpuGoneError(JobError):
 
 
 def look_up_error(name: str, cause: str) -> JobError:
+    """The error for a failed question about a TPU: a `TpuGoneError` if there is no such TPU."""
     kind = TpuGoneError if re.search(r"NOT_FOUND|HttpError 404", cause) else JobError
     return kind(f"Cannot look up the TPU '{name}': {cause}")
 
 
 def is_named(tpu: str | None) -> bool:
-    """Whether the API knows it, as opposed to 'local' or an address."""
+    """Whether `--tpu` is a name that the Cloud TPU API knows, and not 'local' or an address."""
     return tpu is not None and tpu != LOCAL and not tpu.startswith("grpc://")
 
 
 def make_client(cluster: Cluster, service: Any = None) -> Any:
-    """`service` stands in for Google's API."""
+    """A client of the Cloud TPU API for the cluster's TPU. `service` stands in for Google's API."""
     if is_named(cluster.tpu) and not (cluster.tpu_zone and cluster.gcp_project):
         # The client would ask the metadata address for them, and wait without a timeout.
         raise UserError(f"The TPU '{cluster.tpu}' needs --tpu_zone and --gcp_project.")
@@ -50,7 +52,8 @@ def make_client(cluster: Cluster, service: Any = None) -> Any:
     )
 
 
-def _asking(client: Any, question: Callable[[], Any]) -> Any:
+def _ask_api(client: Any, question: Callable[[], Any]) -> Any:
+    """Calls `question`, which uses `client`, and reports any failure with the TPU's name."""
     try:
         return question()
     except Exception as error:  # Credentials, HTTP and the client each have errors of their own.
@@ -58,27 +61,33 @@ def _asking(client: Any, question: Callable[[], Any]) -> Any:
 
 
 def client_status(client: Any) -> Status:
-    return _asking(client, lambda: (client.state(), client.health()))
+    """The state and the health of the client's TPU."""
+    return _ask_api(client, lambda: (client.state(), client.health()))
 
 
 def worker_addresses(client: Any) -> list[str]:
-    endpoints = _asking(client, client.network_endpoints)
-    return [f"{x['ipAddress']}:{x.get('port', 8470)}" for x in endpoints]
+    """The `HOST:PORT` of each of the TPU's workers."""
+    return [
+        f"{endpoint['ipAddress']}:{endpoint.get('port', _DEFAULT_WORKER_PORT)}"
+        for endpoint in _ask_api(client, client.network_endpoints)
+    ]
 
 
 def wait_until_ready(name: str, status: Callable[[], Status], timeout: float) -> None:
-    end, last = time.monotonic() + timeout, None
+    """Polls `status` until the TPU is ready and healthy, for at most `timeout` seconds."""
+    deadline = time.monotonic() + timeout
+    last_reported = None
     while True:
-        state, health = now = status()
+        state, health = status()
         # A TPU VM often reports no health at all.
         if state == "READY" and health in (None, "HEALTHY", "HEALTH_UNSPECIFIED"):
             return
-        condition = f"{state}{f' and {health}' if health else ''}"
-        if state in _GONE:
+        condition = f"{state} and {health}" if health else f"{state}"
+        if state in _GONE_STATES:
             raise TpuGoneError(f"The TPU '{name}' is {condition}. Create or start it again.")
-        if time.monotonic() >= end:
+        if time.monotonic() >= deadline:
             raise JobError(f"The TPU '{name}' is still {condition} after {timeout:g} s.")
-        if now != last:
+        if (state, health) != last_reported:
             log.info("Waiting for the TPU '%s', which is %s", name, condition)
-        last = now
+        last_reported = state, health
         time.sleep(min(POLL_SECONDS, timeout))

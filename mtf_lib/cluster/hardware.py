@@ -1,7 +1,6 @@
 """The devices that a job may run on, and how long its work takes there."""
 
 import functools
-import itertools
 import math
 import re
 import timeit
@@ -10,87 +9,62 @@ from dataclasses import dataclass, replace
 import numpy as np
 import psutil
 
-from mtf_lib.core.layout import MAX_DEVICES
+from mtf_lib.cluster import chips
+from mtf_lib.cluster.chips import CHIPS, GIB, Chip
 from mtf_lib.system.errors import UserError
 
-GIB = 2**30
+__all__ = ["GIB", "Hardware", "in_words", "peak_flops"]
+
 # The share of its peak rate that a large matrix product is taken to reach.
 _PRODUCT_EFFICIENCY = 0.7
+_GPUS_IN_A_HOST = 8
+_BANDWIDTH_BETWEEN_HOSTS = 50e9
+_TOPOLOGY = re.compile(r"(?P<chip>\w+?)[-:](?P<sizes>\d{1,6}(?:x\d{1,6}){0,2})")
 
 
 def in_words(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
-
-
-@dataclass(frozen=True)
-class Chip:
-    """One device of a mesh.
-
-    Attributes:
-        flops: Its peak in bfloat16, a second.
-        bandwidth: Bytes a second to its memory, as `link` is to one neighbour in one direction.
-        torus: How many dimensions its network has. 0 is a switch between the 8 of a host.
-        cores: How many of the number in a slice's name stand for one device.
-        platform: The compiler that can do without it, if any, which calls it `compiler_name`.
-    """
-
-    name: str
-    flops: float
-    memory: int
-    bandwidth: float
-    link: float
-    torus: int = 0
-    cores: int = 1
-    platform: str = ""
-    compiler_name: str = ""
-    float32_slowdown: float = 1.0
-    latency: float = 2e-6
-
-
-# A TPU rounds the operands of a float32 product to bfloat16. v2 and v3 are counted in cores.
-# Of a GPU's 80 GB, JAX takes three quarters.
-CHIPS = {
-    chip.name: chip
-    for chip in (
-        Chip("v2", 23e12, 8 * GIB, 358e9, 30e9, 2),
-        Chip("v3", 70e12, 16 * GIB, 412e9, 40e9, 2),
-        Chip("v4", 275e12, 32 * GIB, 1230e9, 50e9, 3, 2, "tpu", "v4"),
-        Chip("v5e", 197e12, 16 * GIB, 819e9, 50e9, 2, 1, "tpu", "v5e"),
-        Chip("v5p", 459e12, 95 * GIB, 2460e9, 100e9, 3, 2, "tpu", "v5"),
-        Chip("v6e", 918e12, 32 * GIB, 1640e9, 100e9, 2, 1, "tpu", "v6e"),
-        Chip("a100", 312e12, 60 * GIB, 2000e9, 300e9, 0, 1, "cuda", "a100", 2, 5e-6),
-        Chip("h100", 989e12, 60 * GIB, 3350e9, 450e9, 0, 1, "cuda", "h100", 2, 5e-6),
-    )
-}
-_ALIASES = {"v5litepod": "v5e", "v5 lite": "v5e", "v6 lite": "v6e", "v5": "v5p", "h200": "h100"}
-_GPUS_IN_A_HOST, _BETWEEN_HOSTS = 8, 50e9
-_LARGEST_FLAT_SLICE = {"v5e": 256, "v6e": 256}
-
-
-def _listed_chip(kind: str) -> Chip | None:
-    names = {**_ALIASES, **{name: name for name in CHIPS}}
-    found = [name for name in names if re.search(rf"\b{name}(?!\d)", kind.lower())]
-    return CHIPS[names[max(found, key=len)]] if found else None
+    """A number of bytes in the unit that suits it, such as '1.5 GiB'."""
+    for unit in "B", "KiB", "MiB", "GiB":
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
 
 
 @functools.cache
 def _rate_of_this_host() -> float:
-    x = np.ones((1024, 1024), np.float32)
-    return 2 * len(x) ** 3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=8))
+    """Measures the FLOPs a second that this machine's CPU reaches in a float32 product."""
+    side = 1024
+    matrix = np.ones((side, side), np.float32)
+    seconds = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+    return 2 * side**3 / seconds
 
 
 def peak_flops(kind: str, devices: int, hosts: int) -> float | None:
-    """That of them all, if it is known. A CPU's is the measured rate of a float32 product."""
+    """The peak FLOPs a second of all a job's devices, or None for a `kind` that we do not know."""
     if kind == "cpu":
         return _rate_of_this_host() * hosts
-    chip = _listed_chip(kind)
+    chip = chips.chip_in(kind)
     return chip.flops * devices if chip else None
+
+
+def _no_such_slice(topology: str, chip: Chip) -> UserError:
+    """The error for a number or a shape of devices that is not offered."""
+    if chip.platform == "tpu":
+        names = [chips.slice_name(chip, count) for count in chips.standard_counts(chip)]
+        advice = f"Usual ones are {', '.join(names)}."
+    else:
+        advice = f"Give a number of devices, as in {chip.name}-8."
+    return UserError(f"There is no slice '{topology}'. {advice}")
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """`grid` is the shape of a TPU slice, in chips."""
+    """A number of devices of one kind, with a model of their speed.
+
+    Attributes:
+        grid: The shape of a TPU slice, in chips. Empty for other devices.
+    """
 
     name: str
     chip: Chip
@@ -99,86 +73,99 @@ class Hardware:
 
     @classmethod
     def named(cls, topology: str) -> "Hardware":
-        """Such as 'v5e-256', 'v5p-1024' (which counts cores), 'v5p-4x4x8' or 'h100-16'."""
-        match = re.fullmatch(r"(\w+?)[-:](\d{1,6}(?:x\d{1,6}){0,2})", topology.strip().lower())
-        chip = match and CHIPS.get(_ALIASES.get(match[1], match[1]))
+        """Reads a `--topology`: 'v5e-256', 'v5p-1024' (in cores), 'v5p-4x4x8' or 'h100-16'."""
+        match = _TOPOLOGY.fullmatch(topology.strip().lower())
+        chip = chips.chip_named(match["chip"]) if match else None
         if not match or not chip:
             raise UserError(
                 f"Cannot read --topology '{topology}'. Write it like v5e-256 or v5p-4x4x8, with "
                 f"one of: {', '.join(CHIPS)}."
             )
-        sizes = tuple(map(int, match[2].split("x")))
-        count = math.prod(sizes) if len(sizes) > 1 else sizes[0] / chip.cores
-        grid = sizes if len(sizes) > 1 else _usual_grid(chip, int(count))
-        most = _LARGEST_FLAT_SLICE.get(chip.name, MAX_DEVICES)
-        shaped = len(grid) == chip.torus if chip.platform == "tpu" else len(sizes) == 1
-        if not (count == int(count) and 1 <= count <= most and shaped):
-            raise UserError(f"There is no slice '{topology}'. {_usual_sizes(chip)}")
-        return cls(topology, chip, int(count), grid)
+        if "x" in match["sizes"]:
+            grid = tuple(map(int, match["sizes"].split("x")))
+            devices = math.prod(grid)
+        else:
+            devices, spare_cores = divmod(int(match["sizes"]), chip.cores)
+            if spare_cores:
+                raise _no_such_slice(topology, chip)
+            grid = chips.standard_grid(chip, devices)
+        grid_dims = chip.torus_dims if chip.platform == "tpu" else 0
+        if len(grid) != grid_dims or not 1 <= devices <= chips.most_devices(chip):
+            raise _no_such_slice(topology, chip)
+        return cls(topology, chip, devices, grid)
 
     @classmethod
     def of_kind(cls, kind: str, devices: int, memory: int | None = None) -> "Hardware":
-        """From a runner's name for a device. A GPU that is not listed is timed as an A100."""
+        """Describes devices that a runner calls `kind`. An unknown GPU is timed as an A100.
+
+        `memory` is the bytes of each, where the runner knows them.
+        """
         if kind == "cpu":
-            # Virtual devices share one machine's memory.
-            chip = Chip("cpu", 1e11, psutil.virtual_memory().total // devices, 1e10, 2e9)
-            return cls(f"{devices} x cpu", replace(chip, latency=5e-5), devices)
-        chip = _listed_chip(kind) or CHIPS["a100"]
-        return cls(f"{devices} x {kind}", replace(chip, memory=memory or chip.memory), devices)
+            chip = Chip(
+                "cpu",
+                flops=1e11,
+                # Virtual devices share one machine's memory.
+                memory=psutil.virtual_memory().total // devices,
+                memory_bandwidth=1e10,
+                link_bandwidth=2e9,
+                latency=5e-5,
+            )
+        else:
+            chip = chips.chip_in(kind) or CHIPS["a100"]
+            chip = replace(chip, memory=memory or chip.memory)
+        return cls(f"{devices} x {kind}", chip, devices)
 
     def holding(self, size: int) -> str | None:
-        """The smallest usual slice with that many bytes in all, of this chip if it has one."""
-        for chip in (self.chip, CHIPS["v5p"]) if self.grid else ():
-            if counts := [n for n in _usual_counts(chip) if n * chip.memory >= size]:
-                return f"{chip.name}-{counts[0] * chip.cores}"
+        """The name of the smallest standard TPU slice that has `size` bytes of memory in all.
+
+        It is of this chip if possible, and otherwise of v5p, which has the most memory. None if
+        no slice is large enough, or this hardware is no TPU slice.
+        """
+        if not self.grid:
+            return None
+        for chip in self.chip, CHIPS["v5p"]:
+            for count in chips.standard_counts(chip):
+                if count * chip.memory >= size:
+                    return chips.slice_name(chip, count)
         return None
 
     def with_memory(self, memory: int) -> "Hardware":
+        """The same hardware, with that many bytes on each device."""
         return replace(self, chip=replace(self.chip, memory=memory))
 
-    def compute_seconds(self, flops: float, moved: float, in_float32: bool) -> float:
+    def compute_seconds(self, flops: float, moved_bytes: float, in_float32: bool) -> float:
+        """The time of one operation: that of its arithmetic or of its memory traffic, if longer."""
         rate = self.chip.flops * _PRODUCT_EFFICIENCY
         slowdown = self.chip.float32_slowdown if in_float32 else 1
-        return max(flops * slowdown / rate, moved / self.chip.bandwidth)
+        return max(flops * slowdown / rate, moved_bytes / self.chip.memory_bandwidth)
 
-    def collective_seconds(self, kind: str, size: int, ways: int) -> float:
-        """`size` is the larger of what one device gives and gets."""
-        chip, sent = self.chip, size * (ways - 1) / ways
-        if chip.torus:
-            # A group that is a large part of the slice lies along several of its dimensions.
-            spanned = max(1, round(chip.torus * math.log(ways) / math.log(self.devices)))
-            rate, hops = 2 * spanned * chip.link, max(1, spanned * ways ** (1 / spanned) / 4)
-        else:
-            apart = ways > _GPUS_IN_A_HOST and chip.name != "cpu"
-            rate, hops = _BETWEEN_HOSTS if apart else chip.link, 1
+    def _network(self, group_size: int) -> tuple[float, float]:
+        """How a group of that many devices is connected.
+
+        Returns the bytes a second that each can send, and the mean number of links between two.
+        """
+        chip = self.chip
+        if not chip.torus_dims:
+            spans_hosts = group_size > _GPUS_IN_A_HOST and chip.name != "cpu"
+            bandwidth = _BANDWIDTH_BETWEEN_HOSTS if spans_hosts else chip.link_bandwidth
+            return bandwidth, 1
+        # A group that is a large part of the slice lies along several of its dimensions.
+        dims = max(1, round(chip.torus_dims * math.log(group_size) / math.log(self.devices)))
+        # Along each it forms a ring: two links for a device, and a quarter of the way round to go.
+        ring_size = group_size ** (1 / dims)
+        bandwidth = 2 * dims * chip.link_bandwidth
+        hops = max(1, dims * ring_size / 4)
+        return bandwidth, hops
+
+    def collective_seconds(self, kind: str, size: int, group_size: int) -> float:
+        """The time of one collective, such as 'all_reduce', among `group_size` devices.
+
+        `size` is the larger of the bytes that one device gives and gets.
+        """
+        bandwidth, hops = self._network(group_size)
         if kind == "permute":
-            return chip.latency + size / min(rate, chip.link)
-        passes = {"all_reduce": 2, "all_to_all": hops}.get(kind, 1)
-        return chip.latency * math.log2(ways) + passes * sent / rate
-
-
-def _usual_grid(chip: Chip, count: int) -> tuple[int, ...]:
-    """The squarest that Cloud TPU offers, or none."""
-    if chip.platform != "tpu" or not 0 < count <= MAX_DEVICES:
-        return ()
-    if chip.torus == 3 and count < 64:
-        return {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}.get(count, ())
-    sides = range(4, 44, 4) if chip.torus == 3 else (1, 2, 4, 8, 16)
-    grids = [
-        (*first, count // math.prod(first))
-        for first in itertools.combinations_with_replacement(sides, chip.torus - 1)
-        if count % math.prod(first) == 0
-    ]
-    whole = [x for x in grids if x[-1] >= x[-2] and (x[-1] in sides or x[-1] % 4 == 0)]
-    return min((x for x in whole if chip.torus == 3 or x[-1] in sides), key=sum, default=())
-
-
-def _usual_counts(chip: Chip) -> list[int]:
-    return [2**n for n in range(2, 12) if 2**n <= _LARGEST_FLAT_SLICE.get(chip.name, 2048)]
-
-
-def _usual_sizes(chip: Chip) -> str:
-    if chip.platform != "tpu":
-        return f"Give a number of devices, as in {chip.name}-8."
-    names = (f"{chip.name}-{n * chip.cores}" for n in _usual_counts(chip))
-    return f"Usual ones are {', '.join(names)}."
+            return self.chip.latency + size / min(bandwidth, self.chip.link_bandwidth)
+        sent = size * (group_size - 1) / group_size
+        # An all-reduce is a reduce-scatter and then an all-gather.
+        links_crossed = {"all_reduce": 2, "all_to_all": hops}.get(kind, 1)
+        return self.chip.latency * math.log2(group_size) + links_crossed * sent / bandwidth

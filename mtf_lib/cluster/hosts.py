@@ -11,7 +11,12 @@ from mtf_lib.system.progress import log
 
 
 class Hosts:
-    """A job of one process. A runner that spans several overrides all of this."""
+    """The processes of a job, as one of them sees them. This base class is a job of one process.
+
+    Attributes:
+        index: The number of this host, from 0.
+        count: How many hosts the job has.
+    """
 
     index = 0
     count = 1
@@ -22,23 +27,28 @@ class Hosts:
         return self.index == 0
 
     def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
-        """Waits for every host's `value`, which JSON must be able to hold.
+        """Gives `value` to all hosts, and returns every host's value in the order of their numbers.
 
-        All hosts make the same exchanges on a topic, in one order and from one thread. Unless it
-        is `patient`, the wait has a deadline.
+        JSON must be able to hold it. All hosts make the same exchanges on a topic, in one order and
+        from one thread. Unless it is `patient`, the wait has a deadline.
         """
         return [value]
 
     def check_alike(self, facts: Mapping[str, Any]) -> None:
-        """Hosts that read different copies of a file would mix their data up, or hang."""
-        everyone = self.exchange("alike", {name: str(fact) for name, fact in facts.items()})
-        for host, theirs in enumerate(everyone):
-            for name in (name for name in facts if theirs[name] != everyone[0][name]):
-                raise UserError(f"Hosts 0 and {host} differ in their {name}.")
+        """Refuses to go on unless all hosts have the same value for each of the named `facts`.
+
+        Hosts that read different copies of a file would mix their data up, or hang.
+        """
+        facts_by_host = self.exchange("alike", {name: str(fact) for name, fact in facts.items()})
+        leader_facts = facts_by_host[0]
+        for host, host_facts in enumerate(facts_by_host):
+            for name in facts:
+                if host_facts[name] != leader_facts[name]:
+                    raise UserError(f"Hosts 0 and {host} differ in their {name}.")
 
     @contextmanager
     def deadline(self, activity: str) -> Iterator[None]:
-        """Ends the job if the block hangs, as it does when another host is stuck."""
+        """Ends the job if the block hangs on another machine. A lone host has no deadlines."""
         yield
 
     def __enter__(self) -> "Hosts":
@@ -56,16 +66,19 @@ class WatchedHost(Hosts):
         self._watchdog = Watchdog(self.abort)
 
     def abort(self, cause: str, status: int = FAILED) -> NoReturn:
+        """Logs the cause, and ends the process at once, even if its other threads are stuck."""
         log.error("Error: %s", cause)
         os._exit(status)
 
     @contextmanager
     def deadline(self, activity: str) -> Iterator[None]:
+        """Ends the process if the block takes longer than the stall timeout."""
         complaint = (
             f"No progress in {activity} for {self._stall_timeout} s: a host or a device has hung. "
             "If it is only slow, raise --stall_timeout."
         )
-        self._watchdog.arm(key := object(), self._stall_timeout, complaint)
+        key = object()
+        self._watchdog.arm(key, self._stall_timeout, complaint)
         try:
             yield
         finally:

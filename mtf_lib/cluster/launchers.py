@@ -15,43 +15,45 @@ from mtf_lib.cluster.settings import AUTO, Cluster
 from mtf_lib.system.errors import UserError
 
 
-def _mtf(python: str, arguments: Sequence[str]) -> list[str]:
+def _mtf_arguments(python: str, arguments: Sequence[str]) -> list[str]:
+    """The command line that runs `mtf` under a given Python."""
     return [python, "-m", "mtf_lib", *arguments]
 
 
 def _free_port() -> int:
+    """A TCP port on this machine that nothing is using at the moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        _, port = probe.getsockname()
+        return port
 
 
 def local_commands(arguments: Sequence[str], hosts: int, gpus_per_host: int = 0) -> list[Command]:
-    joining = [f"--coordinator=127.0.0.1:{_free_port()}", f"--num_hosts={hosts}"]
+    """The commands that run one job as several processes on this machine, each with its GPUs."""
+    cluster_flags = [f"--coordinator=127.0.0.1:{_free_port()}", f"--num_hosts={hosts}"]
     commands = []
     for host in range(hosts):
-        own = [*joining, f"--host_id={host}"] if hosts > 1 else []
-        gpus = ",".join(str(host * gpus_per_host + n) for n in range(gpus_per_host))
-        environment = {"JAX_LOCAL_DEVICE_IDS": gpus} if gpus else {}
-        commands.append(
-            Command(_mtf(sys.executable, [*arguments, *own]), f"host {host}", environment)
-        )
+        host_flags = [*cluster_flags, f"--host_id={host}"] if hosts > 1 else []
+        gpus = range(host * gpus_per_host, (host + 1) * gpus_per_host)
+        environment = {"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, gpus))} if gpus else {}
+        command_line = _mtf_arguments(sys.executable, [*arguments, *host_flags])
+        commands.append(Command(command_line, f"host {host}", environment))
     return commands
 
 
 def estimator_command(arguments: Sequence[str], cluster: Cluster) -> Command:
-    """One process here, which drives all the TPU's workers."""
+    """The command for the estimator runner: one process here, which drives all a TPU's workers."""
     names = {"tpu": cluster.tpu, "tpu_zone": cluster.tpu_zone, "gcp_project": cluster.gcp_project}
     flags = [f"--{name}={value}" for name, value in names.items() if value]
     # On a pod's own VM, the worker's server holds the chips.
     environment = {} if cluster.tpu == cloud_tpu.LOCAL else {"TPU_LOAD_LIBRARY": "0"}
-    return Command(
-        _mtf(sys.executable, [*arguments, "--runner=estimator", *flags]), "", environment
-    )
+    command_line = _mtf_arguments(sys.executable, [*arguments, "--runner=estimator", *flags])
+    return Command(command_line, environment=environment)
 
 
 @dataclass(frozen=True)
 class Gcloud:
-    """Reaches every worker of a TPU VM."""
+    """Makes the `gcloud` commands that reach the workers of a TPU VM."""
 
     cluster: Cluster
 
@@ -60,18 +62,22 @@ class Gcloud:
             raise UserError(f"'{self.cluster.tpu}' is not the name of a Cloud TPU.")
 
     def _tpu_vm(self, verb: str, *flags: str) -> list[str]:
+        """The command line `gcloud compute tpus tpu-vm VERB` for this TPU."""
         places = {"zone": self.cluster.tpu_zone, "project": self.cluster.gcp_project}
         where = [f"--{name}={value}" for name, value in places.items() if value]
         return ["gcloud", "compute", "tpus", "tpu-vm", verb, str(self.cluster.tpu), *where, *flags]
 
     def on_every_worker(self, script: str) -> Command:
+        """The command that runs a shell script on all workers, over SSH."""
         return Command(self._tpu_vm("ssh", "--worker=all", "--quiet", f"--command={script}"))
 
     @property
     def describe(self) -> Command:
+        """The command that prints the TPU's description as JSON."""
         return Command(self._tpu_vm("describe", "--format=json"))
 
     def status(self) -> cloud_tpu.Status:
+        """Asks gcloud for the TPU's state and health."""
         process = self.describe.start()
         printed, complaint = process.communicate()
         try:
@@ -81,16 +87,23 @@ class Gcloud:
         return node.get("state"), node.get("health")
 
     def job(self, arguments: Sequence[str], python: str, folder: str | None) -> Command:
-        """The workers' shell sees each argument quoted, so it stays text."""
-        job = shlex.join(_mtf(python, [*arguments, "--runner=xla", f"--coordinator={AUTO}"]))
-        name = hashlib.sha256(job.encode(errors="replace")).hexdigest()[:12]
-        pid_file, mark = f"~/.mtf-{name}.pid", f"MTF_JOB={name}"
-        # The process id may have passed to another program, which lacks the mark.
-        running = f'grep -qsa {mark} "/proc/$(cat {pid_file} 2>/dev/null)/environ"'
-        wait = f"while {running}; do sleep 1; done"
+        """The command that runs `mtf` on all workers, in `folder`, with a command to stop it.
+
+        The workers' shell sees each argument quoted, so it stays text.
+        """
+        job_arguments = [*arguments, "--runner=xla", f"--coordinator={AUTO}"]
+        job = shlex.join(_mtf_arguments(python, job_arguments))
+        job_id = hashlib.sha256(job.encode(errors="replace")).hexdigest()[:12]
+        pid_file = f"~/.mtf-{job_id}.pid"
+        # The process id may have passed to another program, whose environment lacks this mark.
+        mark = f"MTF_JOB={job_id}"
+        is_running = f'grep -qsa {mark} "/proc/$(cat {pid_file} 2>/dev/null)/environ"'
+        wait = f"while {is_running}; do sleep 1; done"
         # gcloud runs a script again if the connection drops, or if a signal ends its shell.
-        start = f"if {running}; then {wait}; exit 1; fi; "
-        start += f"cd -- {shlex.quote(folder)} || exit; " if folder else ""
-        start += f"{mark} {job} & echo $! > {pid_file}; wait $!"
-        end = f'if {running}; then kill -TERM "$(cat {pid_file})"; fi; {wait}'
-        return Command(self.on_every_worker(start).arguments, stop=self.on_every_worker(end))
+        start_script = f"if {is_running}; then {wait}; exit 1; fi; "
+        if folder:
+            start_script += f"cd -- {shlex.quote(folder)} || exit; "
+        start_script += f"{mark} {job} & echo $! > {pid_file}; wait $!"
+        stop_script = f'if {is_running}; then kill -TERM "$(cat {pid_file})"; fi; {wait}'
+        start = self.on_every_worker(start_script)
+        return Command(start.arguments, stop=self.on_every_worker(stop_script))

@@ -27,7 +27,7 @@ _SETTLE_SECONDS = 0.1
 
 
 def _process_space() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """Identifies the machine, boot and container within which a process id has its meaning."""
     space = socket.gethostname()
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         space += f" {boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -35,25 +35,30 @@ def _process_space() -> str:
 
 
 def _is_running(pid: int, started: float) -> bool:
+    """Whether the process that got this id at the time `started` is still alive."""
     try:
         process = psutil.Process(pid)
-        same = abs(process.create_time() - started) < 2
-        return same and process.status() != psutil.STATUS_ZOMBIE
+        is_same_process = abs(process.create_time() - started) < 2
+        return is_same_process and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
 
-def _name(record: dict[str, Any]) -> str:
+def _describe_holder(record: dict[str, Any]) -> str:
     return f"process {record['pid']} on {record['host']}"
 
 
 def is_leased(model_dir: str) -> bool:
+    """Whether a model directory has a lease file. Its holder may have died."""
     return files.exists(f"{model_dir}/{LEASE_FILE}")
 
 
 class Lease:
+    """A trainer's claim on a model directory, which a thread renews while the block runs."""
+
     def __init__(self, model_dir: str) -> None:
-        self._model_dir, self._path = model_dir, f"{model_dir}/{LEASE_FILE}"
+        self._model_dir = model_dir
+        self._path = f"{model_dir}/{LEASE_FILE}"
         self._record: dict[str, Any] = {
             "holder": uuid.uuid4().hex,
             "host": socket.gethostname(),
@@ -66,32 +71,39 @@ class Lease:
         self._renewer = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
 
     def _read(self) -> dict[str, Any] | None:
+        """The record in the lease file, or None if it is missing, damaged or incomplete."""
         try:
             record = stored.read_record(self._path, FORMAT_VERSION)
         except stored.DamagedError:
             return None  # A live holder writes it anew within seconds.
         return record if record and record.keys() >= self._record.keys() else None
 
-    def _is_alive(self, other: dict[str, Any]) -> bool:
-        if other["process_space"] == self._record["process_space"]:
-            return _is_running(other["pid"], other["started"])
-        log.info("Waiting up to %d s for the lease of %s to lapse", EXPIRY_SECONDS, other["host"])
-        end = time.monotonic() + EXPIRY_SECONDS
-        while (now := self._read()) == other and time.monotonic() < end:
+    def _holder_is_alive(self, record: dict[str, Any]) -> bool:
+        """Whether the trainer that wrote a lease still runs. A remote one must renew it in time."""
+        if record["process_space"] == self._record["process_space"]:
+            return _is_running(record["pid"], record["started"])
+        log.info("Waiting up to %d s for the lease of %s to lapse", EXPIRY_SECONDS, record["host"])
+        deadline = time.monotonic() + EXPIRY_SECONDS
+        latest = self._read()
+        while latest == record and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 4)
-        return now is not None and now != other
+            latest = self._read()
+        return latest is not None and latest != record
 
     def _rival(self) -> str | None:
+        """Describes the trainer that the lease file names, unless that is this one or nobody."""
         other = self._read()
         if other is None or other["holder"] == self._record["holder"]:
             return None
-        return _name(other)
+        return _describe_holder(other)
 
     def _renew(self) -> None:
+        """Writes the lease file, with a count that shows watchers that it has changed."""
         self._record["renewals"] += 1
         stored.write_record(self._path, FORMAT_VERSION, self._record)
 
     def _keep_renewing(self) -> None:
+        """Renews the lease until it is released, or another trainer has taken it."""
         while not self._released.wait(RENEW_SECONDS):
             with suppress(JobError):  # The trainer's own writes will report a failing store.
                 if self._rival():
@@ -99,15 +111,18 @@ class Lease:
                 self._renew()
 
     def check(self) -> None:
-        """Call before a write: a trainer that was frozen for a while may have been replaced."""
+        """Raises if another trainer has taken the lease, as it may while this one is frozen.
+
+        Call it before a write.
+        """
         if rival := self._rival():
             raise UserError(f"Another trainer ({rival}) has taken over {self._model_dir}.")
 
     def __enter__(self) -> "Lease":
         files.make_folder(self._model_dir)
         other = self._read()
-        if other is not None and self._is_alive(other):
-            rival: str | None = _name(other)
+        if other is not None and self._holder_is_alive(other):
+            rival: str | None = _describe_holder(other)
         else:
             self._renew()
             time.sleep(_SETTLE_SECONDS)

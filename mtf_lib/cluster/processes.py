@@ -23,9 +23,11 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 @dataclass(frozen=True)
 class Command:
-    """Arguments that go to the program as they are, through no shell.
+    """A program to run, whose arguments go to it as they are, through no shell.
 
     Attributes:
+        label: Put before each line of its standard error.
+        environment: Variables that it gets beside those of this process.
         stop: Run this to ask it to stop. The default is to send it SIGTERM.
     """
 
@@ -39,6 +41,7 @@ class Command:
         return " ".join([*settings, shlex.join(self.arguments)])
 
     def start(self) -> subprocess.Popen[str]:
+        """Starts the program, with its output in pipes. On Linux it dies with this process."""
         try:
             return subprocess.Popen(
                 self.arguments,
@@ -57,10 +60,13 @@ class Command:
 
 
 def _die_with_parent() -> None:
+    """Asks Linux to kill the calling process when its parent ends."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def _relay(source: IO[str] | None, target: IO[str], label: str) -> threading.Thread:
+    """Starts a thread that copies lines to `target`. With a label, it drops the blank ones."""
+
     def copy() -> None:
         for line in source or ():
             if not label or line.strip():
@@ -72,36 +78,66 @@ def _relay(source: IO[str] | None, target: IO[str], label: str) -> threading.Thr
     return thread
 
 
+def _first_failure(commands: Sequence[Command], return_codes: Sequence[int | None]) -> int:
+    """The exit status of the first command that has failed, or 0. It logs a death by signal."""
+    for command, code in zip(commands, return_codes, strict=True):
+        if not code:
+            continue
+        if code > 0:
+            return code
+        signal_number = -code
+        log.info("[%s] Killed by %s", command.label, signal.Signals(signal_number).name)
+        return SIGNALLED + signal_number
+    return 0
+
+
+def _ask_to_stop(command: Command, process: subprocess.Popen[str]) -> None:
+    """Runs the command's own way to stop, or else sends its process SIGTERM."""
+    if command.stop:
+        run_together([command.stop])
+    else:
+        process.terminate()
+
+
+def _wait_for_all(
+    commands: Sequence[Command],
+    processes: Sequence[subprocess.Popen[str]],
+    stop: StopRequest | None,
+) -> int:
+    """Waits until all have ended, or one failed a little while ago. Returns its status, or 0."""
+    status = 0
+    deadline = float("inf")
+    asked_to_stop = False
+    while time.monotonic() < deadline:
+        return_codes = [process.poll() for process in processes]
+        if not status and any(return_codes):
+            status = _first_failure(commands, return_codes)
+            deadline = time.monotonic() + _GRACE_SECONDS
+        if None not in return_codes:
+            break
+        if stop and stop.number and not asked_to_stop:
+            asked_to_stop = True
+            for command, process in zip(commands, processes, strict=True):
+                _ask_to_stop(command, process)
+        time.sleep(0.05)
+    return status
+
+
 def run_together(commands: Sequence[Command], stop: StopRequest | None = None) -> int:
-    """Returns the status of the first failure, or 0. Results on standard output get no label."""
+    """Runs commands side by side, and returns the status of the first failure, or 0.
+
+    A signal that `stop` receives is passed on to them. Results on standard output get no label.
+    """
     processes = [command.start() for command in commands]
-    relays = [_relay(process.stdout, sys.stdout, "") for process in processes]
-    pairs = list(zip(commands, processes, strict=True))
-    relays += [_relay(process.stderr, sys.stderr, command.label) for command, process in pairs]
-    status, end, stopping = 0, float("inf"), False
+    relays = []
+    for command, process in zip(commands, processes, strict=True):
+        relays.append(_relay(process.stdout, sys.stdout, label=""))
+        relays.append(_relay(process.stderr, sys.stderr, command.label))
     try:
-        while time.monotonic() < end:
-            codes = [process.poll() for process in processes]
-            for command, code in zip(commands, codes, strict=True):
-                if code and not status:
-                    status = code if code > 0 else SIGNALLED - code
-                    end = time.monotonic() + _GRACE_SECONDS
-                    if code < 0:
-                        log.info("[%s] Killed by %s", command.label, signal.Signals(-code).name)
-            if None not in codes:
-                break
-            if stop and stop.number and not stopping:
-                stopping = True
-                for command, process in pairs:
-                    if command.stop:
-                        run_together([command.stop])
-                    else:
-                        process.terminate()
-            time.sleep(0.05)
+        return _wait_for_all(commands, processes, stop)
     finally:
         for process in processes:
             process.kill()
             process.wait()
         for relay in relays:
             relay.join(_GRACE_SECONDS)
-    return status

@@ -6,23 +6,29 @@ from typing import Any
 
 
 class StopRequest:
-    """While entered, `number` is the signal that came, or 0. A second Ctrl-C does not wait."""
+    """Catches SIGTERM and Ctrl-C while the block runs. A second Ctrl-C interrupts it at once.
+
+    Attributes:
+        number: The signal that came, or 0.
+    """
 
     def __init__(self) -> None:
         self.number = 0
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def _receive(self, number: int, _: object) -> None:
-        if number == signal.SIGINT == self.number:
+        """Notes a signal. Ctrl-C outranks SIGTERM, so that a second one is recognized."""
+        if self.number != signal.SIGINT:
+            self.number = number
+        elif number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.number = min(number, self.number or number)
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGTERM, signal.SIGINT:
-                self._earlier[number] = signal.signal(number, self._receive)
+                self._previous_handlers[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)

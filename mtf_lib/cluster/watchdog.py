@@ -11,6 +11,8 @@ _TICK_SECONDS = 0.25
 
 
 class Watchdog:
+    """Timers on a thread of their own. One that runs out calls `on_expiry` with its complaint."""
+
     def __init__(self, on_expiry: Callable[[str], None]) -> None:
         self._on_expiry = on_expiry
         self._timers: dict[object, tuple[int, str]] = {}
@@ -19,15 +21,19 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def arm(self, key: object, seconds: float, complaint: str) -> None:
-        self._timers[key] = self._ticks + round(seconds / _TICK_SECONDS), complaint
+        """Starts the timer `key`, or starts it afresh."""
+        last_tick = self._ticks + round(seconds / _TICK_SECONDS)
+        self._timers[key] = last_tick, complaint
 
     def disarm(self, key: object) -> None:
+        """Stops the timer `key`, if it is running."""
         self._timers.pop(key, None)
 
     def _watch(self) -> None:
+        """Counts ticks for ever, and reports every timer that has run out."""
         while True:
             time.sleep(_TICK_SECONDS)
             self._ticks += 1
-            for end, complaint in list(self._timers.values()):
-                if end < self._ticks:
+            for last_tick, complaint in list(self._timers.values()):
+                if last_tick < self._ticks:
                     self._on_expiry(complaint)
