@@ -46,7 +46,7 @@ class Runner(ABC):
     def restore(
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
     ) -> None:
-        """Sets these variables, reading only the parts that this host holds."""
+        """Sets these variables from `read(name, index)`, asking only for the parts on this host."""
 
     @abstractmethod
     def snapshot(self) -> list[Slice]:
@@ -54,7 +54,10 @@ class Runner(ABC):
 
     @abstractmethod
     def running(self, step: Step, batches: Iterable[Arrays]) -> AbstractContextManager[Advance]:
-        """Starts `step` on a stream of inputs. Only one step runs at a time."""
+        """Starts `step` on a stream of inputs, and gives the function that advances it.
+
+        Only one step runs at a time.
+        """
 
     @abstractmethod
     def tracing(self, folder: str) -> AbstractContextManager[object]:
@@ -72,8 +75,10 @@ class Runner(ABC):
         return range(batch_size)
 
     def run(self, step: Step, batch: Arrays) -> Arrays:
+        """Runs a step once, and returns its outputs."""
         with self.running(step, [batch]) as advance:
-            return advance(1)[0]
+            (outputs,) = advance(1)
+            return outputs
 
     def call(self, step: Step, batch: Arrays) -> Arrays:
         """Runs a step that updates nothing, and keeps it ready for the next call."""

@@ -16,7 +16,8 @@ from mtf_lib.system.errors import UserError
 LEAST_JAX = (0, 6, 2)
 
 
-def _obstacle(name: str) -> str | None:
+def _why_unavailable(name: str) -> str | None:
+    """A message that says why a runner cannot run in this installation, or None if it can."""
     if name == "estimator":
         if hasattr(tf1, "estimator"):
             return None
@@ -26,7 +27,8 @@ def _obstacle(name: str) -> str | None:
             "pip install '.[estimator]'"
         )
     version = importlib.metadata.version("jax")
-    if tuple(map(int, re.findall(r"\d+", version))) >= LEAST_JAX:
+    version_numbers = tuple(map(int, re.findall(r"\d+", version)))
+    if version_numbers >= LEAST_JAX:
         return None
     return (
         f"The xla runner needs jax {'.'.join(map(str, LEAST_JAX))} or later, and this is "
@@ -35,12 +37,16 @@ def _obstacle(name: str) -> str | None:
 
 
 def check_installed(name: str) -> None:
-    if obstacle := _obstacle(name):
+    """Refuses a runner whose libraries are missing, and says how to install them."""
+    if obstacle := _why_unavailable(name):
         raise UserError(obstacle)
 
 
 def default_runner() -> str:
-    return "estimator" if _obstacle("xla") and not _obstacle("estimator") else "xla"
+    """The name of the runner to use: 'xla', unless only 'estimator' is installed."""
+    if _why_unavailable("xla") and not _why_unavailable("estimator"):
+        return "estimator"
+    return "xla"
 
 
 @contextmanager
@@ -51,9 +57,13 @@ def started(
     cluster: Cluster,
     spare: bool = False,
 ) -> Iterator[Runner]:
-    """Joins the job's other hosts. `place` gives the layout, once the mesh is known.
+    """Joins the job's other hosts and starts a runner, which is closed when the block ends.
 
-    With `spare`, a CPU is divided finely enough for a larger mesh later in this process.
+    Args:
+        name: 'xla' or 'estimator'. None chooses one.
+        mesh: None puts all devices on one axis, `batch`.
+        place: Gives the layout, once the mesh is known.
+        spare: Divides a CPU finely enough for a larger mesh later in this process.
     """
     name = name or ("estimator" if cluster.tpu else default_runner())
     check_choice("runner", name, ["xla", "estimator"])

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.001
+_POLL_SECONDS = 0.001
 
 
 @dataclass
@@ -17,6 +17,9 @@ class InputWait:
     """How long the devices have stood idle for want of input.
 
     A host that is ahead of its devices also waits for input, but that costs nothing.
+
+    Attributes:
+        is_idle: Tells whether the devices have finished all the steps that were started.
     """
 
     seconds: float = 0.0
@@ -24,19 +27,25 @@ class InputWait:
 
 
 def prefetched(items: Iterator[T], waiting: InputWait, depth: int = 2) -> Generator[T, None, None]:
-    """`items`, drawn `depth` ahead by another thread. Its errors are raised here."""
+    """Yields `items`, while another thread reads up to `depth` of them ahead.
 
-    def draw() -> T | None:
+    That thread's errors are raised here. Time that idle devices spend waiting goes to `waiting`.
+    """
+
+    def read_next() -> T | None:
         return next(items, None)
 
     with ThreadPoolExecutor(1, "prefetch") as thread:
-        ahead = deque(thread.submit(draw) for _ in range(depth))
+        futures = deque(thread.submit(read_next) for _ in range(depth))
         while True:
-            while not ahead[0].done() and not waiting.is_idle():
-                wait([ahead[0]], _LOOK_SECONDS)
+            oldest = futures.popleft()
+            # The clock starts only once the devices have run out of work.
+            while not oldest.done() and not waiting.is_idle():
+                wait([oldest], _POLL_SECONDS)
             start = time.perf_counter()
-            if (item := ahead.popleft().result()) is None:
+            item = oldest.result()
+            if item is None:
                 return
             waiting.seconds += time.perf_counter() - start
-            ahead.append(thread.submit(draw))
+            futures.append(thread.submit(read_next))
             yield item

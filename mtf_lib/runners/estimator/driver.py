@@ -6,7 +6,7 @@ The Estimator runs in a thread, and a hook in it waits between loops for the nex
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,9 @@ from mtf_lib.system import files
 from mtf_lib.system.errors import JobError
 
 _ENDLESS = 2**31 - 1
-_STOP, _FETCH = "stop", "fetch"
+# An order is one of these, or a number of steps to run.
+_STOP = "stop"
+_FETCH = "fetch"
 # Time for an Estimator whose session has closed to say why. After a preemption it never does:
 # it tries to connect again for ever.
 _GRACE_SECONDS = 10
@@ -40,34 +42,41 @@ class Driver(tf1.train.SessionRunHook):
         values: MutableMapping[str, np.ndarray],
         loop_size: int | None,
     ) -> None:
-        self._estimator, self._wiring, self._batches = estimator, wiring, batches
-        self._values, self._loop_size = values, loop_size
+        self._estimator = estimator
+        self._wiring = wiring
+        self._batches = batches
+        self._values = values
+        self._loop_size = loop_size
         self._orders: queue.SimpleQueue[int | str] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._coordinator: Any = None
-        self._steps_left = self._running = 0
-        self._thread = threading.Thread(target=self._run, name="estimator", daemon=True)
+        self._steps_left = 0
+        self._steps_in_loop = 0
+        self._thread = threading.Thread(target=self._run_estimator, name="estimator", daemon=True)
 
     # In the caller's thread.
 
     def start(self) -> None:
+        """Starts the Estimator's thread, which builds the graph and then waits for orders."""
         self._thread.start()
 
-    def _reply(self) -> Any:
+    def _next_reply(self) -> Any:
+        """Waits for the Estimator's next reply. Raises its error, or one if its session ends."""
         while self._replies.empty() and self._thread.is_alive():
             if self._coordinator and self._coordinator.should_stop():
                 self._thread.join(_GRACE_SECONDS)
                 break
             try:
-                return self._checked(self._replies.get(timeout=0.2))
+                return self._raise_if_error(self._replies.get(timeout=0.2))
             except queue.Empty:
                 continue
         if self._replies.empty():
             raise JobError("The session has ended: the TPU was preempted, or has restarted.")
-        return self._checked(self._replies.get())
+        return self._raise_if_error(self._replies.get())
 
     @staticmethod
-    def _checked(reply: Any) -> Any:
+    def _raise_if_error(reply: Any) -> Any:
+        """Returns a reply, unless it is an error from the Estimator's thread, which it raises."""
         if isinstance(reply, tf.errors.OpError):
             raise JobError(f"The step failed: {files.reason(reply)}") from reply
         if isinstance(reply, Exception):
@@ -75,41 +84,45 @@ class Driver(tf1.train.SessionRunHook):
         return reply
 
     def advance(self, count: int) -> list[Arrays]:
+        """Runs `count` more steps, and returns the outputs of each."""
         self._orders.put(count)
-        return [self._reply() for _ in range(count)]
+        return [self._next_reply() for _ in range(count)]
 
     def fetch_variables(self) -> None:
-        """Brings `values` up to date."""
+        """Copies the trained variables from the devices into `values`."""
         if self._wiring.mode == TRAIN:
             self._orders.put(_FETCH)
-            self._reply()
+            self._next_reply()
 
     def stop(self, wait: bool) -> None:
+        """Orders the Estimator to stop, and with `wait` waits until it has."""
         self._orders.put(_STOP)
         if wait:
             self._thread.join()
 
     # In the Estimator's thread.
 
-    def _run(self) -> None:
-        estimator, input_fn = self._estimator, self._wiring.input_fn
+    def _run_estimator(self) -> None:
+        """Runs the Estimator's own loop, with this object as its hook. An error becomes a reply."""
+        input_fn = self._wiring.input_fn
         try:
             if self._wiring.mode == PREDICT:
-                for output in estimator.predict(input_fn, hooks=[self]):
+                for output in self._estimator.predict(input_fn, hooks=[self]):
                     self._replies.put(output)
+            elif self._wiring.mode == TRAIN:
+                self._estimator.train(input_fn, steps=_ENDLESS, hooks=[self])
             else:
-                method: Callable[..., Any] = getattr(
-                    estimator, "train" if self._wiring.mode == TRAIN else "evaluate"
-                )
-                method(input_fn, steps=_ENDLESS, hooks=[self])
+                self._estimator.evaluate(input_fn, steps=_ENDLESS, hooks=[self])
         except Exception as error:
             self._replies.put(error)
 
     def begin(self) -> None:
+        """Finds the TPU's count of steps in a loop, once the graph is built."""
         if self._loop_size and self._wiring.mode != PREDICT:
             self._iterations = iterations_variable()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
+        """Loads the variables onto the devices. Then feeds a prediction, or waits for an order."""
         if self._coordinator:  # Its own recovery would go on from older weights, unannounced.
             raise JobError("The session was lost: the TPU was preempted, or has restarted.")
         self._coordinator = coord
@@ -125,31 +138,39 @@ class Driver(tf1.train.SessionRunHook):
             coord.request_stop()
 
     def _await_steps(self, session: tf1.Session) -> bool:
+        """Follows orders until there are steps to run. Returns False if it is ordered to stop."""
         while not self._steps_left:
             order = self._orders.get()
             if order == _STOP:
                 return False
-            if isinstance(order, int):
-                self._steps_left = order
-                continue
-            for name, copy in self._wiring.emitted.copy_to_masters.items():
-                session.run(copy)
-                self._values[name] = np.array(session.run(self._wiring.emitted.masters[name]))
-            self._replies.put(None)
+            if order == _FETCH:
+                self._copy_variables_back(session)
+                self._replies.put(None)
+            else:
+                self._steps_left = int(order)
         return True
 
+    def _copy_variables_back(self, session: tf1.Session) -> None:
+        """Joins the slices of each variable that the step updates, and puts it into `values`."""
+        emitted = self._wiring.emitted
+        for name, copy in emitted.copy_to_masters.items():
+            session.run(copy)
+            self._values[name] = np.array(session.run(emitted.masters[name]))
+
     def before_run(self, run_context: Any) -> None:
+        """Queues the batches for the next loop, and tells a TPU how many steps that has."""
         if self._wiring.mode != PREDICT:
-            self._running = min(self._steps_left, self._loop_size or 1)
-            batches = list(itertools.islice(self._batches, self._running))
+            self._steps_in_loop = min(self._steps_left, self._loop_size or 1)
+            batches = list(itertools.islice(self._batches, self._steps_in_loop))
             self._wiring.feed(run_context.session, batches)
             if self._loop_size:
-                self._iterations.load(self._running, run_context.session)
+                self._iterations.load(self._steps_in_loop, run_context.session)
 
     def after_run(self, run_context: Any, _: Any) -> None:
+        """Replies with the outputs of each step of the loop, and waits for more steps to run."""
         if self._wiring.mode != PREDICT:
-            for _ in range(self._running):
+            for _ in range(self._steps_in_loop):
                 self._replies.put(run_context.session.run(self._wiring.next_output))
-            self._steps_left -= self._running
+            self._steps_left -= self._steps_in_loop
             if not self._await_steps(run_context.session):
                 run_context.request_stop()

@@ -23,6 +23,7 @@ def host_devices(mesh: DeviceMesh) -> list[str]:
 
 
 def check_cores(mesh: DeviceMesh, cores: int) -> None:
+    """Refuses a mesh that does not have exactly as many devices as the TPU has cores."""
     if mesh.size != cores:
         raise UserError(
             f"Mesh '{mesh}' has {mesh.size} devices, but the TPU has {cores} cores, and the "
@@ -40,7 +41,14 @@ def first_value(variable: Variable, seed: int) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class Emitted:
-    """A step's operations. Each variable is sliced on the devices, and has a whole master copy."""
+    """The TensorFlow operations of a step.
+
+    Attributes:
+        update: Assigns the step's new values to the variables' slices on the devices.
+        masters: A whole copy of each variable on a host, through which it is loaded and saved.
+        copy_to_devices: For each variable, the operation that slices its master onto the devices.
+        copy_to_masters: The reverse, for each variable that the step updates.
+    """
 
     outputs: dict[str, tf.Tensor]
     update: tf.Operation
@@ -49,8 +57,8 @@ class Emitted:
     copy_to_masters: dict[str, tf.Operation]
 
 
-def _as_upstream(variable: Variable, master: tf.Variable) -> SimpleNamespace:
-    """What upstream's LaidOutVariable asks of an `mtf.Variable`."""
+def _as_mtf_variable(variable: Variable, master: tf.Variable) -> SimpleNamespace:
+    """A stand-in for an `mtf.Variable`, with all that upstream's `LaidOutVariable` asks of one."""
     return SimpleNamespace(
         name=variable.name,
         outputs=[variable],
@@ -63,52 +71,74 @@ def _as_upstream(variable: Variable, master: tf.Variable) -> SimpleNamespace:
     )
 
 
+def _mesh_impl_and_hosts(
+    placement: Placement, params: Mapping[str, Any]
+) -> tuple[HostMeshImpl | TpuMeshImpl, Sequence[str]]:
+    """The mesh implementation for a `model_fn`'s devices, and the hosts that can hold masters."""
+    if not params.get("use_tpu"):
+        return HostMeshImpl(placement, host_devices(placement.mesh)), [""]
+    context = params["context"]
+    check_cores(placement.mesh, context.num_replicas)
+    mesh_impl = TpuMeshImpl(placement, context.device_assignment)
+    mesh_impl.laid_out_pnum()  # It is made on first use, which must not be inside a loop.
+    hosts = [context.tpu_host_placement_function(host_id=host) for host in range(context.num_hosts)]
+    return mesh_impl, hosts
+
+
+def _make_master(
+    variable: Variable, host: str, initial: Callable[[Variable], tf.Tensor]
+) -> tf.Variable:
+    """Creates a variable's whole copy on a host, outside the computation that a TPU replicates."""
+    with mtf.utils.outside_all_rewrites(), tf1.device(host):
+        with tf1.name_scope("first_value"):
+            value = initial(variable)
+        with tf1.get_default_graph().name_scope(None):  # Its name is its key in checkpoints.
+            return tf1.Variable(value, name=variable.name, use_resource=True)
+
+
 def emit(
     step: Step,
     inputs: Mapping[str, tf.Tensor],
     params: Mapping[str, Any],
     initial: Callable[[Variable], tf.Tensor],
 ) -> Emitted:
-    """`inputs` are whole, as broadcast input gives them. `params` are the `model_fn`'s."""
-    placement = step.graph.placement
-    mesh_impl: HostMeshImpl | TpuMeshImpl
-    hosts: Sequence[str] = [""]
-    if params.get("use_tpu"):
-        context = params["context"]
-        check_cores(placement.mesh, context.num_replicas)
-        mesh_impl = TpuMeshImpl(placement, context.device_assignment)
-        mesh_impl.laid_out_pnum()  # It is made on first use, which must not be inside a loop.
-        hosts = [context.tpu_host_placement_function(host_id=n) for n in range(context.num_hosts)]
-    else:
-        mesh_impl = HostMeshImpl(placement, host_devices(placement.mesh))
+    """Adds a step and its variables to the current TensorFlow graph.
 
-    masters, sliced = {}, {}
+    Args:
+        inputs: Whole tensors, as broadcast input gives them.
+        params: Those that the Estimator gave to the `model_fn`.
+        initial: Makes the first value of a variable.
+    """
+    mesh_impl, hosts = _mesh_impl_and_hosts(step.graph.placement, params)
+    masters = {}
+    sliced = {}
     for number, (name, variable) in enumerate(step.variables.items()):
-        with mtf.utils.outside_all_rewrites(), tf1.device(hosts[number % len(hosts)]):
-            with tf1.name_scope("first_value"):
-                value = initial(variable)
-            with tf1.get_default_graph().name_scope(None):  # Its name is its key in checkpoints.
-                masters[name] = tf1.Variable(value, name=name, use_resource=True)
-        sliced[name] = mesh_impl.SlicedVariable(_as_upstream(variable, masters[name]), mesh_impl)
+        masters[name] = _make_master(variable, hosts[number % len(hosts)], initial)
+        sliced[name] = mesh_impl.SlicedVariable(
+            _as_mtf_variable(variable, masters[name]), mesh_impl
+        )
 
-    values = {
-        name: mesh_impl.slicewise(lambda part: part.read_value(), x.laid_out_tensor)
-        for name, x in sliced.items()
+    old_values = {
+        name: mesh_impl.slicewise(lambda part: part.read_value(), variable.laid_out_tensor)
+        for name, variable in sliced.items()
     }
-    split = {name: mesh_impl.own_slices(inputs[name], x.shape) for name, x in step.inputs.items()}
-    outputs, updates = mesh_impl.lower(step, split, values)
-    with tf.control_dependencies([part for x in values.values() for part in x.tensor_list]):
-        assignments = [
-            part.assign(new, read_value=False)
-            for name, x in updates.items()
-            for part, new in zip(
-                sliced[name].laid_out_tensor.tensor_list, x.tensor_list, strict=True
-            )
-        ]
+    input_slices = {
+        name: mesh_impl.own_slices(inputs[name], x.shape) for name, x in step.inputs.items()
+    }
+    outputs, new_values = mesh_impl.lower(step, input_slices, old_values)
+
+    reads = [part for value in old_values.values() for part in value.tensor_list]
+    assignments = []
+    with tf.control_dependencies(reads):  # Nothing is overwritten until all has been read.
+        for name, new_value in new_values.items():
+            parts = sliced[name].laid_out_tensor.tensor_list
+            for part, new_part in zip(parts, new_value.tensor_list, strict=True):
+                assignments.append(part.assign(new_part, read_value=False))
     return Emitted(
-        {name: x.tensor_list[0] for name, x in outputs.items()},
-        tf.group(assignments),
-        masters,
-        {name: x.copy_master_to_slices for name, x in sliced.items()},
-        {name: sliced[name].copy_slices_to_master for name in updates},
+        # An output is whole on every device, so the first device's will do.
+        outputs={name: x.tensor_list[0] for name, x in outputs.items()},
+        update=tf.group(assignments),
+        masters=masters,
+        copy_to_devices={name: variable.copy_master_to_slices for name, variable in sliced.items()},
+        copy_to_masters={name: sliced[name].copy_slices_to_master for name in new_values},
     )

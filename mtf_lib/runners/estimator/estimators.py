@@ -14,7 +14,10 @@ _JOB = "worker"
 
 
 def use_loops_of_version_1() -> None:
-    """Upstream creates variables from inside the TPU's training loop, which only those allow."""
+    """Switches TensorFlow to the loops of its version 1, for the whole process.
+
+    Upstream creates variables from inside the TPU's training loop, which only those allow.
+    """
     tf1.disable_control_flow_v2()
 
 
@@ -26,6 +29,7 @@ class Tpu:
 
     @classmethod
     def find(cls, cluster: Cluster) -> "Tpu":
+        """Looks up the workers of the TPU that `--tpu` names."""
         if cluster.tpu == cloud_tpu.LOCAL:
             return cls()
         client = cloud_tpu.make_client(cluster)
@@ -33,23 +37,26 @@ class Tpu:
 
     @property
     def master(self) -> str:
+        """The address to open a session at: the first worker's, or "" for this machine."""
         return f"grpc://{self.workers[0]}" if self.workers else ""
 
     def count_cores(self) -> int:
+        """Connects to the TPU, and asks how many cores it has."""
         cluster_def = _session_config(self).cluster_def if self.workers else None
         try:
-            found = tpu_metadata(self.master, cluster_def)
+            metadata = tpu_metadata(self.master, cluster_def)
         except (ValueError, RuntimeError, tf.errors.OpError) as error:
             raise JobError(f"Cannot reach the TPU at '{self.master}': {error}") from error
-        if not found.num_cores:
+        if not metadata.num_cores:
             raise JobError(
                 "TensorFlow sees no TPU core. On a TPU VM, keep the TensorFlow that came with its "
                 "runtime: the one from PyPI cannot drive the chips."
             )
-        return found.num_cores
+        return metadata.num_cores
 
 
 def _session_config(tpu: Tpu | None) -> Any:
+    """The settings of a session, which list the workers of a remote TPU."""
     config = tf1.ConfigProto(allow_soft_placement=True)
     if tpu and tpu.workers:
         config.cluster_def.CopyFrom(tf.train.ClusterSpec({_JOB: tpu.workers}).as_cluster_def())
@@ -59,7 +66,11 @@ def _session_config(tpu: Tpu | None) -> Any:
 def make_estimator(
     model_fn: Callable[..., Any], tpu: Tpu | None, iterations_per_loop: int, scratch: str
 ) -> Any:
-    """One that neither saves nor logs. A "batch" of it is all the inputs of one step."""
+    """Makes a TPUEstimator that neither saves nor logs. With no `tpu`, it runs on CPUs or GPUs.
+
+    Its batch size is 1, since one of its examples is all the inputs of a step. `scratch` is a
+    folder for the files that it writes all the same.
+    """
     api = tf1.estimator.tpu
     config = api.RunConfig(
         master=tpu.master if tpu else None,
@@ -75,9 +86,14 @@ def make_estimator(
             per_host_input_for_training=api.InputPipelineConfig.BROADCAST,
         ),
     )
-    sizes = {f"{mode}_batch_size": 1 for mode in ("train", "eval", "predict")}
     estimator = api.TPUEstimator(
-        model_fn, config=config, use_tpu=bool(tpu), export_to_tpu=False, **sizes
+        model_fn,
+        config=config,
+        use_tpu=bool(tpu),
+        export_to_tpu=False,
+        train_batch_size=1,
+        eval_batch_size=1,
+        predict_batch_size=1,
     )
     drop_unwanted_hooks(estimator)
     return estimator

@@ -4,6 +4,7 @@ import queue
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ _MESSAGE_BYTES = 2**31
 
 
 def connect(cluster: Cluster) -> Hosts:
+    """The job's one host. With a TPU, it keeps deadlines."""
     if cluster.coordinator:
         raise UserError(
             "The estimator runner is one process that drives a whole TPU. Name the TPU with "
@@ -42,26 +44,42 @@ def start(
     cluster: Cluster,
     hosts: Hosts,
 ) -> "EstimatorRunner":
+    """Finds the devices, and makes the runner. With no mesh, they all split the batch."""
     tpu = Tpu.find(cluster) if cluster.tpu else None
-    with hosts.deadline("connecting to the TPU"):
-        count = tpu.count_cores() if tpu else len(tf.config.get_visible_devices("GPU")) or 1
-    mesh = mesh or DeviceMesh((("batch", count),))
     if tpu:
-        check_cores(mesh, count)
+        with hosts.deadline("connecting to the TPU"):
+            device_count = tpu.count_cores()
+    else:
+        device_count = len(tf.config.get_visible_devices("GPU")) or 1
+    mesh = mesh or DeviceMesh((("batch", device_count),))
+    if tpu:
+        check_cores(mesh, device_count)
     return EstimatorRunner(place(mesh), hosts, tpu, cluster.iterations_per_loop)
 
 
 def _check_sendable(variables: Iterable[Variable]) -> None:
-    for x in variables:
-        if x.shape.size * x.dtype.size >= _MESSAGE_BYTES:
+    """Refuses a variable that is too large for one message to a remote TPU."""
+    for variable in variables:
+        if variable.shape.size * variable.dtype.size >= _MESSAGE_BYTES:
             raise UserError(
-                f"The variable '{x.name}' takes 2 GiB or more, which the estimator runner cannot "
-                "send to a remote TPU. Use --runner xla."
+                f"The variable '{variable.name}' takes 2 GiB or more, which the estimator runner "
+                "cannot send to a remote TPU. Use --runner xla."
             )
 
 
+class _OpenCall(NamedTuple):
+    """A step whose Estimator stays running between calls, and the queue that feeds it."""
+
+    step: Step
+    batches: queue.SimpleQueue[Arrays]
+    advance: Advance
+
+
 class EstimatorRunner(Runner):
-    """Between steps of different kinds, the variables rest whole on this host."""
+    """Runs each step in a TPUEstimator of its own, on a TPU, on GPUs or on the CPU.
+
+    Between steps of different kinds, the variables rest whole on this host.
+    """
 
     def __init__(
         self,
@@ -73,10 +91,15 @@ class EstimatorRunner(Runner):
         super().__init__(placement, hosts)
         use_loops_of_version_1()
         self._tpu = tpu
-        self._kind = "TPU core" if tpu else "GPU" if any(host_devices(placement.mesh)) else "cpu"
+        if tpu:
+            self._kind = "TPU core"
+        elif any(host_devices(placement.mesh)):
+            self._kind = "GPU"
+        else:
+            self._kind = "cpu"
         self._values: dict[str, np.ndarray] = {}
         self._driver: Driver | None = None
-        self._ready: tuple[Step, queue.SimpleQueue[Arrays], Advance] | None = None
+        self._open_call: _OpenCall | None = None
         self._kept_open = ExitStack()
         self.least_stride = iterations_per_loop if tpu else 1
 
@@ -102,13 +125,17 @@ class EstimatorRunner(Runner):
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
     ) -> None:
         for variable in variables:
-            self._values[variable.name] = read(variable.name, (slice(None),) * variable.shape.ndims)
+            everything = (slice(None),) * variable.shape.ndims
+            self._values[variable.name] = read(variable.name, everything)
 
     def snapshot(self) -> list[Slice]:
         if self._driver:
             with self.hosts.deadline("fetching the variables"):
                 self._driver.fetch_variables()
-        return [Slice(name, x.shape, (0,) * x.ndim, x) for name, x in self._values.items()]
+        return [
+            Slice(name, value.shape, start=(0,) * value.ndim, value=value)
+            for name, value in self._values.items()
+        ]
 
     @contextmanager
     def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
@@ -117,25 +144,27 @@ class EstimatorRunner(Runner):
         if wiring.mode == PREDICT:  # Its loop on the TPU ends only with the input.
             batches = list(batches)
             wiring = Wiring(step, len(batches))
-        with (
-            closing(prefetched(iter(batches), self.input_wait, 1 + self.least_stride)) as ready,
-            self._driving(wiring, ready) as advance,
-        ):
+        ready_batches = prefetched(iter(batches), self.input_wait, depth=1 + self.least_stride)
+        with closing(ready_batches), self._driving(wiring, ready_batches) as advance:
             yield advance
 
     def call(self, step: Step, batch: Arrays) -> Arrays:
-        """As an evaluation, since a prediction wants all its input beforehand."""
-        if self._ready is None or self._ready[0] is not step:
+        """Runs a step that updates nothing, and leaves its Estimator running for the next call.
+
+        It runs in the mode for evaluation, since a prediction wants all its input beforehand.
+        """
+        if self._open_call is None or self._open_call.step is not step:
             self._end_call()
-            waiting: queue.SimpleQueue[Arrays] = queue.SimpleQueue()
-            driving = self._driving(Wiring(step, mode=EVAL), iter(waiting.get, None))
-            self._ready = step, waiting, self._kept_open.enter_context(driving)
-        _, waiting, advance = self._ready
-        waiting.put(batch)
-        return advance(1)[0]
+            batches: queue.SimpleQueue[Arrays] = queue.SimpleQueue()
+            driving = self._driving(Wiring(step, mode=EVAL), iter(batches.get, None))
+            self._open_call = _OpenCall(step, batches, self._kept_open.enter_context(driving))
+        self._open_call.batches.put(batch)
+        (outputs,) = self._open_call.advance(1)
+        return outputs
 
     def _end_call(self) -> None:
-        self._ready = None
+        """Stops the Estimator that `call` has left running, if there is one."""
+        self._open_call = None
         self._kept_open.close()
 
     def close(self) -> None:
@@ -143,14 +172,16 @@ class EstimatorRunner(Runner):
         self._values.clear()
 
     @contextmanager
-    def _driving(self, wiring: Wiring, ready: Iterator[Arrays]) -> Iterator[Advance]:
+    def _driving(self, wiring: Wiring, batches: Iterator[Arrays]) -> Iterator[Advance]:
+        """Runs an Estimator for a step during the block, and then takes the variables back."""
         if self._tpu and self._tpu.workers:
             _check_sendable(wiring.step.variables.values())
         log.info("Building the %s step", wiring.step.name)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             estimator = make_estimator(wiring.model_fn, self._tpu, self.least_stride, scratch)
             loop_size = self.least_stride if self._tpu else None
-            self._driver = driver = Driver(estimator, wiring, ready, self._values, loop_size)
+            driver = Driver(estimator, wiring, batches, self._values, loop_size)
+            self._driver = driver
             driver.start()
             try:
                 yield driver.advance

@@ -1,7 +1,8 @@
 """Attention within segments: cuDNN on a GPU, splash attention on a TPU, and blocks elsewhere.
 
-All take [rows, length, heads, d_kv]. The gradient runs the forward kernel again with the same
-arguments, which the compiler merges with the first call.
+Queries, keys and values are [rows, length, heads, d_kv], and keys and values may have fewer heads.
+`segment` is [rows, length], and a query sees only the keys of its own segment. No kernel scales the
+logits. The gradient runs the forward kernel again, which the compiler merges with the first call.
 """
 
 import functools
@@ -13,17 +14,19 @@ import jax.numpy as jnp
 from mtf_lib.runners.xla.blocked_attention import in_blocks
 from mtf_lib.runners.xla.devices import is_ampere_or_later
 
-_TPU_BLOCKS = (512, 256, 128)
+_TPU_BLOCK_SIZES = (512, 256, 128)
 
-_Form = Callable[..., jax.Array]
+# (query, key, value, segment, causal) -> the attention's output, in the shape of `query`.
+_Kernel = Callable[..., jax.Array]
 
 
 def by_cudnn(
     query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array, causal: bool
 ) -> jax.Array:
-    related = (segment[:, :, None] == segment[:, None])[:, None]
+    """Attention by cuDNN's fused kernel, for NVIDIA GPUs."""
+    same_segment = (segment[:, :, None] == segment[:, None])[:, None]
     return jax.nn.dot_product_attention(
-        query, key, value, mask=related, scale=1.0, is_causal=causal, implementation="cudnn"
+        query, key, value, mask=same_segment, scale=1.0, is_causal=causal, implementation="cudnn"
     )
 
 
@@ -35,48 +38,96 @@ def by_splash(
     causal: bool,
     interpret: bool = False,
 ) -> jax.Array:
+    """Attention by the Pallas kernel for TPUs. With `interpret`, a CPU can run it."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It is slow to import.
 
     _, length, heads, _ = query.shape
-    size = next(size for size in _TPU_BLOCKS if length % size == 0)
-    names = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"
-    mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
+    block_size = next(size for size in _TPU_BLOCK_SIZES if length % size == 0)
+    block_names = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"
+    mask_class = splash.CausalMask if causal else splash.FullMask
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(**{f"block_{name}": size for name in names}),
+        splash.MultiHeadMask([mask_class((length, length))] * heads),
+        block_sizes=splash.BlockSizes(**{f"block_{name}": block_size for name in block_names}),
         interpret=interpret,
     )
-    arguments = (x.swapaxes(1, 2) for x in (query, key, value))
-    return jax.vmap(kernel)(*arguments, splash.SegmentIds(segment, segment)).swapaxes(1, 2)
+    # The kernel takes one row at a time, as [heads, length, d_kv].
+    heads_first = [x.swapaxes(1, 2) for x in (query, key, value)]
+    output = jax.vmap(kernel)(*heads_first, splash.SegmentIds(segment, segment))
+    return output.swapaxes(1, 2)
 
 
-def _differentiated(form: _Form, causal: bool, *arguments: jax.Array) -> tuple[jax.Array, _Form]:
-    *inputs, segment = arguments
-    return jax.vjp(functools.partial(form, segment=segment, causal=causal), *inputs)
+def _with_backward(
+    kernel: _Kernel,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    causal: bool,
+) -> tuple[jax.Array, Callable[[jax.Array], tuple[jax.Array, ...]]]:
+    """A kernel's output, and the function from its gradient to those of query, key and value."""
+    return jax.vjp(functools.partial(kernel, segment=segment, causal=causal), query, key, value)
 
 
-def _takes(kernel: _Form, *arguments: jax.Array) -> bool:
-    """The sizes that a kernel takes depend on the versions of JAX and cuDNN."""
+def _supports(
+    kernel: _Kernel, query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
+) -> bool:
+    """Whether a kernel accepts these sizes, which depends on the versions of JAX and cuDNN."""
+
+    def forward(
+        query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
+    ) -> jax.Array:
+        output, _ = _with_backward(kernel, query, key, value, segment, causal=True)
+        return output
+
     try:
-        jax.eval_shape(lambda *x: _differentiated(kernel, True, *x)[0], *arguments)
+        jax.eval_shape(forward, query, key, value, segment)
     except (NotImplementedError, RuntimeError):
         return False
     return True
 
 
-def _form(platform: str, *arguments: jax.Array) -> _Form:
-    query = arguments[0]
-    if platform == "tpu" and query.shape[1] % _TPU_BLOCKS[-1] == 0:
-        return by_splash if _takes(by_splash, *arguments) else in_blocks
-    if platform == "cuda" and query.dtype == jnp.bfloat16 and is_ampere_or_later():
-        return by_cudnn if _takes(by_cudnn, *arguments) else in_blocks
+def _choose_kernel(
+    platform: str, query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
+) -> _Kernel:
+    """The platform's fused kernel if it can take these inputs, and otherwise `in_blocks`."""
+    _, length, _, _ = query.shape
+    fused: _Kernel | None = None
+    if platform == "tpu" and length % min(_TPU_BLOCK_SIZES) == 0:
+        fused = by_splash
+    elif platform == "cuda" and query.dtype == jnp.bfloat16 and is_ampere_or_later():
+        fused = by_cudnn
+    if fused and _supports(fused, query, key, value, segment):
+        return fused
     return functools.partial(in_blocks, on_cpu=platform == "cpu")
 
 
-def attention(*arguments: jax.Array, causal: bool, platform: str) -> jax.Array:
-    return _differentiated(_form(platform, *arguments), causal, *arguments)[0]
+def attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    *,
+    causal: bool,
+    platform: str,
+) -> jax.Array:
+    """softmax(query . key) . value, by the best kernel for the platform."""
+    kernel = _choose_kernel(platform, query, key, value, segment)
+    # It is called just as in `attention_gradient`, so that the compiler can merge the two calls.
+    output, _ = _with_backward(kernel, query, key, value, segment, causal)
+    return output
 
 
-def attention_gradient(*arguments: jax.Array, causal: bool, platform: str) -> jax.Array:
-    *inputs, dy = arguments
-    return _differentiated(_form(platform, *inputs), causal, *inputs)[1](dy)
+def attention_gradient(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    d_output: jax.Array,
+    *,
+    causal: bool,
+    platform: str,
+) -> tuple[jax.Array, ...]:
+    """The gradients of query, key and value, from that of the attention's output."""
+    kernel = _choose_kernel(platform, query, key, value, segment)
+    _, backward = _with_backward(kernel, query, key, value, segment, causal)
+    return backward(d_output)

@@ -1,10 +1,17 @@
 """Attention in which a block of causal queries is not multiplied by the keys after it.
 
-Its gradient is written out, since the automatic one makes more passes over the weights.
+Its gradient is written out, since the automatic one makes more passes over the weights. The query
+heads that share a head of keys and values form a group. Within this module, the dimensions are:
+
+    queries and outputs   [rows, groups, queries, heads of a group, d_kv]
+    keys and values       [rows, groups, keys, d_kv]
+    logits and weights    [rows, groups, queries, heads of a group, keys]
 """
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,32 +19,57 @@ from jax import lax
 
 from mtf_lib.runners.xla import cpu_products
 
-_LEAST_BLOCK, _MOST_BLOCKS = 64, 4
-_ROWS_AND_HEADS = [0, 1], [0, 1]
+_LEAST_BLOCK_LENGTH = 64
+_MOST_BLOCKS = 4
+
+# Axes of a product's left operand, and the matching axes of its right one.
+_AxisPairs = tuple[list[int], list[int]]
+_ROWS_AND_GROUPS: _AxisPairs = [0, 1], [0, 1]
+_OVER_D_KV: _AxisPairs = [4], [3]
+_OVER_KEYS: _AxisPairs = [4], [2]
+_OVER_QUERIES_AND_HEADS: _AxisPairs = [2, 3], [2, 3]
 
 
-def _blocks(length: int, causal: bool) -> Iterator[tuple[slice, slice]]:
-    """The places of some queries, and those of the keys that they may see."""
-    size = max(-(-length // _MOST_BLOCKS), _LEAST_BLOCK) if causal else length
-    return ((slice(start, start + size), slice(start + size)) for start in range(0, length, size))
+class _BlockResult(NamedTuple):
+    """The forward pass of one block of queries. Its softmax is `weights * normalizer`."""
+
+    weights: jax.Array
+    normalizer: jax.Array
+    output: jax.Array
 
 
-def _multiplier(on_cpu: bool) -> Callable[..., jax.Array]:
-    def multiply(x: jax.Array, y: jax.Array, *summed: list[int]) -> jax.Array:
-        if on_cpu:
-            return cpu_products.product(x, y, (summed[0], summed[1]), _ROWS_AND_HEADS)
-        return lax.dot_general(x, y, (summed, _ROWS_AND_HEADS), None, jnp.float32)
+class _Residuals(NamedTuple):
+    """What the forward pass keeps for the backward pass."""
 
-    return multiply
-
-
-def _by_head(x: jax.Array, groups: int) -> jax.Array:
-    """[rows, groups, length, heads of a group, d_kv]."""
-    return x.reshape(*x.shape[:2], groups, -1, x.shape[-1]).swapaxes(1, 2)
+    queries: jax.Array
+    keys: jax.Array
+    values: jax.Array
+    blocks: list[_BlockResult]
 
 
-def _joined(parts: list[jax.Array], like: jax.Array) -> jax.Array:
-    return jnp.concatenate(parts, 2).swapaxes(1, 2).reshape(like.shape).astype(like.dtype)
+def _block_spans(length: int, causal: bool) -> Iterator[tuple[slice, slice]]:
+    """For each block, the positions of its queries and those of the keys that they may see."""
+    size = max(math.ceil(length / _MOST_BLOCKS), _LEAST_BLOCK_LENGTH) if causal else length
+    for start in range(0, length, size):
+        yield slice(start, start + size), slice(start + size)
+
+
+def _product(x: jax.Array, y: jax.Array, summed: _AxisPairs, on_cpu: bool) -> jax.Array:
+    """A float32 matrix product for each row and group, which sums over the given axes."""
+    if on_cpu:
+        return cpu_products.product(x, y, summed, _ROWS_AND_GROUPS)
+    return lax.dot_general(x, y, (summed, _ROWS_AND_GROUPS), preferred_element_type=jnp.float32)
+
+
+def _group_heads(x: jax.Array, groups: int) -> jax.Array:
+    """From [rows, length, heads, d_kv] to [rows, groups, length, heads of a group, d_kv]."""
+    rows, length, _, d_kv = x.shape
+    return x.reshape(rows, length, groups, -1, d_kv).swapaxes(1, 2)
+
+
+def _join_blocks(blocks: list[jax.Array], like: jax.Array) -> jax.Array:
+    """Joins blocks of queries into [rows, length, heads, d_kv], the shape and type of `like`."""
+    return jnp.concatenate(blocks, 2).swapaxes(1, 2).reshape(like.shape).astype(like.dtype)
 
 
 def _forward(
@@ -47,47 +79,72 @@ def _forward(
     segment: jax.Array,
     causal: bool,
     on_cpu: bool,
-) -> tuple[jax.Array, tuple]:
-    multiply, index, kept = _multiplier(on_cpu), jnp.arange(key.shape[1]), []
-    queries, key, value = _by_head(query, key.shape[2]), key.swapaxes(1, 2), value.swapaxes(1, 2)
-    for own, seen in _blocks(len(index), causal):
-        visible = segment[:, own, None] == segment[:, None, seen]
-        visible &= index[own, None] >= index[seen] if causal else True
-        logits = multiply(queries[:, :, own], key[:, :, seen], [4], [3])
-        logits = jnp.where(visible[:, None, :, None], logits, -jnp.inf)
+) -> tuple[jax.Array, _Residuals]:
+    """The output of `in_blocks`, and what its gradient needs."""
+    _, length, groups, _ = key.shape
+    position = jnp.arange(length)
+    queries = _group_heads(query, groups)
+    keys = key.swapaxes(1, 2)
+    values = value.swapaxes(1, 2)
+    blocks = []
+    for query_span, key_span in _block_spans(length, causal):
+        mask = segment[:, query_span, None] == segment[:, None, key_span]
+        if causal:
+            mask &= position[query_span, None] >= position[key_span]
+        logits = _product(queries[:, :, query_span], keys[:, :, key_span], _OVER_D_KV, on_cpu)
+        logits = jnp.where(mask[:, None, :, None], logits, -jnp.inf)
         weights = jnp.exp(logits - logits.max(-1, keepdims=True))
-        weights = lax.optimization_barrier(weights) if on_cpu else weights  # Computed only once.
-        scale, weights = 1 / weights.sum(-1, keepdims=True), weights.astype(value.dtype)
-        kept.append((weights, scale, multiply(weights, value[:, :, seen], [4], [2]) * scale))
-    return _joined([y for *_, y in kept], query), (queries, key, value, kept)
+        if on_cpu:  # Each reader of the weights would otherwise compute them again.
+            weights = lax.optimization_barrier(weights)
+        normalizer = 1 / weights.sum(-1, keepdims=True)
+        weights = weights.astype(value.dtype)
+        output = _product(weights, values[:, :, key_span], _OVER_KEYS, on_cpu) * normalizer
+        blocks.append(_BlockResult(weights, normalizer, output))
+    outputs = [block.output for block in blocks]
+    return _join_blocks(outputs, like=query), _Residuals(queries, keys, values, blocks)
 
 
-def _total(terms: list[jax.Array]) -> jax.Array:
-    """Of terms that cover ever more keys.
+def _sum_over_blocks(terms: list[jax.Array]) -> jax.Array:
+    """Adds up the blocks' terms of the gradient of the keys, or of the values.
 
-    In place: on some CPUs a stack is slow to sum, and on others so are additions that get fused
-    into the transpose after them.
+    Each term is [rows, groups, d_kv, keys], for the keys that its block sees, and the last sees
+    all. The sum is [rows, keys, groups, d_kv]. It is made in place: on some CPUs a stack is slow to
+    sum, and on others so are additions that get fused into the transpose after them.
     """
-    total = terms[-1]
-    for term in terms[:-1]:
-        total = lax.dynamic_update_slice_in_dim(total, total[..., : term.shape[-1]] + term, 0, 3)
-    return total
+    *earlier_terms, total = terms
+    for term in earlier_terms:
+        updated = total[..., : term.shape[-1]] + term
+        total = lax.dynamic_update_slice_in_dim(total, updated, start_index=0, axis=3)
+    return total.transpose(0, 3, 1, 2)
 
 
-def _backward(causal: bool, on_cpu: bool, saved: tuple, dy: jax.Array) -> tuple:
-    (queries, key, value, kept), multiply = saved, _multiplier(on_cpu)
-    slopes, length = _by_head(dy, key.shape[1]), key.shape[2]
-    of_queries, of_memory = [], (list[jax.Array](), list[jax.Array]())
-    for (own, seen), (weights, scale, y) in zip(_blocks(length, causal), kept, strict=True):
-        slope = slopes[:, :, own] * scale
-        mean, slope = (slope * y).sum(-1, keepdims=True), slope.astype(dy.dtype)
-        of_logits = weights * (multiply(slope, value[:, :, seen], [4], [3]) - mean)
-        of_logits = of_logits.astype(dy.dtype)
-        of_queries.append(multiply(of_logits, key[:, :, seen], [4], [2]))
-        for place, pair in enumerate([(queries[:, :, own], of_logits), (slope, weights)]):
-            of_memory[place].append(multiply(*pair, [2, 3], [2, 3]))
-    of_key, of_value = (_total(x).transpose(0, 3, 1, 2).astype(dy.dtype) for x in of_memory)
-    return _joined(of_queries, dy), of_key, of_value, None
+def _backward(
+    causal: bool, on_cpu: bool, residuals: _Residuals, d_output: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    """The gradients of query, key and value, and None for `segment`."""
+    queries, keys, values, blocks = residuals
+    _, groups, length, _ = keys.shape
+    dtype = d_output.dtype
+    d_outputs = _group_heads(d_output, groups)
+    d_query_blocks = []
+    d_key_terms = []
+    d_value_terms = []
+    for (query_span, key_span), block in zip(_block_spans(length, causal), blocks, strict=True):
+        # The normalizer goes onto this gradient, which is smaller than the weights.
+        d_block = d_outputs[:, :, query_span] * block.normalizer
+        # A softmax p has d_logits = p * (d_p - sum(p * d_p)). That sum is d_output . output.
+        mean = (d_block * block.output).sum(-1, keepdims=True)
+        d_block = d_block.astype(dtype)
+        d_weights = _product(d_block, values[:, :, key_span], _OVER_D_KV, on_cpu)
+        d_logits = (block.weights * (d_weights - mean)).astype(dtype)
+        d_query_blocks.append(_product(d_logits, keys[:, :, key_span], _OVER_KEYS, on_cpu))
+        block_queries = queries[:, :, query_span]
+        d_key_terms.append(_product(block_queries, d_logits, _OVER_QUERIES_AND_HEADS, on_cpu))
+        d_value_terms.append(_product(d_block, block.weights, _OVER_QUERIES_AND_HEADS, on_cpu))
+    d_key = _sum_over_blocks(d_key_terms).astype(dtype)
+    d_value = _sum_over_blocks(d_value_terms).astype(dtype)
+    d_query = _join_blocks(d_query_blocks, like=d_output)
+    return d_query, d_key, d_value, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
@@ -99,7 +156,12 @@ def in_blocks(
     causal: bool,
     on_cpu: bool = False,
 ) -> jax.Array:
-    return _forward(query, key, value, segment, causal, on_cpu)[0]
+    """Attention within segments, computed for a block of queries at a time, on any platform.
+
+    `segment` is [rows, length]. The other inputs and the result are [rows, length, heads, d_kv].
+    """
+    output, _ = _forward(query, key, value, segment, causal, on_cpu)
+    return output
 
 
 in_blocks.defvjp(_forward, _backward)

@@ -13,33 +13,45 @@ from jax import lax
 _SLOTS_AT_ONCE = 4
 
 
-def _scattered(flat: jax.Array, places: jax.Array, rows: jax.Array) -> jax.Array:
-    return flat.at[places.ravel()].set(rows.reshape(places.size, -1), mode="promise_in_bounds")
+def _set_rows(matrix: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """Scatters `rows` into a matrix. `indices` may have any shape, with one entry for each row."""
+    return matrix.at[indices.ravel()].set(rows.reshape(indices.size, -1), mode="promise_in_bounds")
 
 
 def overwritten(
     buffer: jax.Array, new: jax.Array, at: jax.Array, axis: int, platform: str
 ) -> jax.Array:
+    """`buffer` with its entry `at` along `axis` replaced by `new`, which has size 1 there."""
     if platform != "cpu":
         return lax.dynamic_update_slice_in_dim(buffer, new, at, axis)
-    rows, size = math.prod(buffer.shape[:axis]), buffer.shape[axis]
-    places = jnp.arange(rows) * size + jnp.clip(at, 0, size - 1)
-    return _scattered(buffer.reshape(rows * size, -1), places, new).reshape(buffer.shape)
+    sequences = math.prod(buffer.shape[:axis])
+    slots = buffer.shape[axis]
+    indices = jnp.arange(sequences) * slots + jnp.clip(at, 0, slots - 1)
+    matrix = buffer.reshape(sequences * slots, -1)
+    return _set_rows(matrix, indices, new).reshape(buffer.shape)
 
 
 def inherited(
     cache: jax.Array, parent: jax.Array, last: jax.Array, first: int, platform: str
 ) -> jax.Array:
+    """Gives each beam of a beam search the cache of the beam that it continues.
+
+    `cache` is [rows, beams, ..., slots, width], and `parent` is [rows, beams]. A row's beams differ
+    only in the slots from `first` to `last`, so a CPU copies no others.
+    """
     rows = jnp.arange(len(cache))[:, None]
     if platform != "cpu":
         return cache[rows, parent]
-    size, width = cache.shape[-2:]
-    own = jnp.arange(0, cache.size // width, size).reshape(*parent.shape, -1, 1)
-    theirs = own[rows, parent]
+    slot_count, width = cache.shape[-2:]
+    # With the cache as a matrix of `width` columns: where each beam's and head's slots begin.
+    starts = jnp.arange(0, cache.size // width, slot_count).reshape(*parent.shape, -1, 1)
+    parent_starts = starts[rows, parent]
 
-    def some_slots(turn: jax.Array, flat: jax.Array) -> jax.Array:
-        slots = jnp.minimum(first + turn * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE), last)
-        return _scattered(flat, own + slots, flat.at[theirs + slots].get(mode="promise_in_bounds"))
+    def copy_slots(iteration: jax.Array, matrix: jax.Array) -> jax.Array:
+        slots = jnp.minimum(first + iteration * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE), last)
+        targets = starts + slots
+        copied = matrix.at[parent_starts + slots].get(mode="promise_in_bounds")
+        return _set_rows(matrix, targets, copied)
 
-    turns = (last - first) // _SLOTS_AT_ONCE + 1
-    return lax.fori_loop(0, turns, some_slots, cache.reshape(-1, width)).reshape(cache.shape)
+    iterations = (last - first) // _SLOTS_AT_ONCE + 1
+    return lax.fori_loop(0, iterations, copy_slots, cache.reshape(-1, width)).reshape(cache.shape)

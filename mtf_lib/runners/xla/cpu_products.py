@@ -15,28 +15,29 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-Axes = Sequence[int]
+AxisNumbers = Sequence[int]
 
 # Each pass that reads a transposed result transposes it again. An optimizer makes this many.
-_READERS = 6
+_READS_OF_A_RESULT = 6
 _FEW_ROWS = 32
 
 
 @functools.cache
 def multiplies_bfloat16() -> bool:
-    """Without instructions for it, the kernel for bfloat16 is slower than that for float32."""
+    """Whether this CPU has instructions for bfloat16. Without them, float32 is faster."""
     description = Path("/proc/cpuinfo")
     return description.exists() and "bf16" in description.read_text()
 
 
-def _moved(shape: Sequence[int], order: Axes) -> int:
-    """The elements that a transpose copies."""
-    real = [axis for axis in order if shape[axis] > 1]
-    return math.prod(shape) * (real != sorted(real))
+def _transpose_cost(shape: Sequence[int], order: AxisNumbers) -> int:
+    """How many elements a transpose copies: all, or none if it only moves axes of size 1."""
+    long_axes = [axis for axis in order if shape[axis] > 1]
+    return 0 if long_axes == sorted(long_axes) else math.prod(shape)
 
 
-def _transposed(x: jax.Array, order: Axes) -> jax.Array:
-    if not _moved(x.shape, order):
+def _transpose(x: jax.Array, order: AxisNumbers) -> jax.Array:
+    """Transposes `x` in a way that the compiler cannot merge into a product."""
+    if not _transpose_cost(x.shape, order):
         return x.reshape([x.shape[axis] for axis in order])
     y = lax.optimization_barrier(x).transpose(order)
     # Unless it is flattened, it is first taken for a mere change of layout.
@@ -45,86 +46,123 @@ def _transposed(x: jax.Array, order: Axes) -> jax.Array:
 
 @dataclass(frozen=True)
 class _Operand:
+    """One side of a product, with its batch axes and the axes that the product sums over."""
+
     value: jax.Array
-    batch: Axes
-    summed: Axes
+    batch: AxisNumbers
+    summed: AxisNumbers
 
     @property
-    def free(self) -> Axes:
+    def free(self) -> AxisNumbers:
+        """The axes that go into the result from this operand alone."""
         return [axis for axis in range(self.value.ndim) if axis not in (*self.batch, *self.summed)]
 
-    def sizes(self, axes: Axes) -> list[int]:
+    def sizes(self, axes: AxisNumbers) -> list[int]:
         return [self.value.shape[axis] for axis in axes]
 
-    def _groups(self, summed_last: bool) -> list[Axes]:
-        rest = [self.free, self.summed] if summed_last else [self.summed, self.free]
-        return [self.batch, *rest] if self.batch else rest
+    def _matrix_axes(self, summed_last: bool) -> list[AxisNumbers]:
+        """For each dimension of `as_matrices`, the operand's axes that are merged into it."""
+        matrix = [self.free, self.summed] if summed_last else [self.summed, self.free]
+        return [self.batch, *matrix] if self.batch else matrix
+
+    def _order(self, summed_last: bool) -> AxisNumbers:
+        """The transpose that `as_matrices` needs."""
+        return [axis for axes in self._matrix_axes(summed_last) for axis in axes]
 
     def cost(self, summed_last: bool) -> int:
-        return _moved(self.value.shape, [x for group in self._groups(summed_last) for x in group])
+        """How many elements `as_matrices` copies."""
+        return _transpose_cost(self.value.shape, self._order(summed_last))
 
-    def matrices(self, summed_last: bool) -> jax.Array:
-        groups = self._groups(summed_last)
-        x = _transposed(self.value, [axis for group in groups for axis in group])
-        return x.reshape([math.prod(self.sizes(group)) for group in groups])
+    def as_matrices(self, summed_last: bool) -> jax.Array:
+        """The operand as [free, summed] or [summed, free], after a batch dimension if any."""
+        shape = [math.prod(self.sizes(axes)) for axes in self._matrix_axes(summed_last)]
+        return _transpose(self.value, self._order(summed_last)).reshape(shape)
 
 
 @dataclass(frozen=True)
-class _Way:
-    """`left` times `right`, and then a transpose to `order`."""
+class _ProductPlan:
+    """One way to compute a product: `left` times `right`, and then a transpose to `order`."""
 
     left: _Operand
     right: _Operand
-    order: Axes
+    order: AxisNumbers
 
     @property
-    def _shape(self) -> list[int]:
-        left, right = self.left, self.right
-        return left.sizes([*left.batch, *left.free]) + right.sizes(right.free)
+    def _result_shape(self) -> list[int]:
+        """The shape before the last transpose: the batch, the left's free axes, the right's."""
+        return self.left.sizes([*self.left.batch, *self.left.free]) + self.right.sizes(
+            self.right.free
+        )
 
     @property
-    def _right_flipped(self) -> bool:
+    def _right_summed_last(self) -> bool:
+        """Whether to take the right matrix as [free, summed], to save a copy. Only float32 can."""
         is_float32 = self.right.value.dtype == jnp.float32
-        return is_float32 and self.right.cost(True) < self.right.cost(False)
+        return is_float32 and self.right.cost(summed_last=True) < self.right.cost(summed_last=False)
 
     @property
     def _rows(self) -> int:
+        """The number of rows of the left matrix."""
         return math.prod(self.left.sizes(self.left.free))
 
     @property
     def cost(self) -> int:
-        operands = self.left.cost(True) + self.right.cost(self._right_flipped)
-        # The right one is packed into panels, which costs little only if many rows share them.
-        packing = self.right.value.size // 2 * (self._rows <= _FEW_ROWS)
-        return operands + packing + _READERS * _moved(self._shape, self.order)
+        """About how many elements are copied to arrange the operands and the result."""
+        cost = self.left.cost(summed_last=True) + self.right.cost(self._right_summed_last)
+        if self._rows <= _FEW_ROWS:
+            # The right one is packed into panels, which costs little only if many rows share them.
+            cost += self.right.value.size // 2
+        return cost + _READS_OF_A_RESULT * _transpose_cost(self._result_shape, self.order)
 
-    def __call__(self) -> jax.Array:
-        first, flipped = int(bool(self.left.batch)), self._right_flipped
-        # With its left operand turned, a product goes to a kernel that is quicker for few rows.
-        turned = 1 < self._rows <= _FEW_ROWS and not (first or flipped)
-        axes = ([first + (not turned)], [first + flipped]), ([0] * first,) * 2
-        operands = self.left.matrices(not turned), self.right.matrices(flipped)
-        y = lax.optimization_barrier(lax.dot_general(*operands, axes, None, jnp.float32))
-        return _transposed(y.reshape(self._shape), self.order)
+    def compute(self) -> jax.Array:
+        """The product, in float32."""
+        right_summed_last = self._right_summed_last
+        # With a left matrix of [summed, free], XLA picks a kernel that is quicker for few rows.
+        suits_few_rows_kernel = (
+            1 < self._rows <= _FEW_ROWS and not self.left.batch and not right_summed_last
+        )
+        left_summed_last = not suits_few_rows_kernel
+        left = self.left.as_matrices(left_summed_last)
+        right = self.right.as_matrices(right_summed_last)
+        left_summed = left.ndim - 1 if left_summed_last else left.ndim - 2
+        right_summed = right.ndim - 1 if right_summed_last else right.ndim - 2
+        batch = [0] if self.left.batch else []
+        dimension_numbers = ([left_summed], [right_summed]), (batch, batch)
+        y = lax.dot_general(left, right, dimension_numbers, preferred_element_type=jnp.float32)
+        y = lax.optimization_barrier(y)
+        return _transpose(y.reshape(self._result_shape), self.order)
+
+
+def _swap_operands(plan: _ProductPlan) -> _ProductPlan:
+    """The plan that gives the same result from `right` times `left`."""
+    batch_end = len(plan.left.batch)
+    left_end = batch_end + len(plan.left.free)
+    rank = left_end + len(plan.right.free)
+    # The swapped product's axes, by the numbers that they have in the original.
+    swapped_axes = [*range(batch_end), *range(left_end, rank), *range(batch_end, left_end)]
+    return _ProductPlan(plan.right, plan.left, [swapped_axes.index(axis) for axis in plan.order])
 
 
 def product(
     left: jax.Array,
     right: jax.Array,
-    summed: tuple[Axes, Axes],
-    batch: tuple[Axes, Axes],
-    order: Axes | None = None,
+    summed: tuple[AxisNumbers, AxisNumbers],
+    batch: tuple[AxisNumbers, AxisNumbers],
+    order: AxisNumbers | None = None,
 ) -> jax.Array:
-    """`lax.dot_general` with a float32 result, transposed to `order`."""
+    """`lax.dot_general` with a float32 result, transposed to `order`.
+
+    `summed` and `batch` each hold axes of `left`, and the matching axes of `right`.
+    """
     if not multiplies_bfloat16():
-        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-    a, b = (_Operand(*x) for x in zip((left, right), batch, summed, strict=True))
-    shared, rank = len(a.batch), len(a.batch) + len(a.free) + len(b.free)
-    order = range(rank) if order is None else order
-    swapped = [
-        *range(shared),
-        *range(shared + len(a.free), rank),
-        *range(shared, rank - len(b.free)),
-    ]
-    ways = _Way(a, b, order), _Way(b, a, list(map(swapped.index, order)))
-    return min(ways, key=lambda way: way.cost)()
+        left = left.astype(jnp.float32)
+        right = right.astype(jnp.float32)
+    left_summed, right_summed = summed
+    left_batch, right_batch = batch
+    left_operand = _Operand(left, left_batch, left_summed)
+    right_operand = _Operand(right, right_batch, right_summed)
+    if order is None:
+        order = range(len(left_batch) + len(left_operand.free) + len(right_operand.free))
+    as_given = _ProductPlan(left_operand, right_operand, order)
+    cheapest = min(as_given, _swap_operands(as_given), key=lambda plan: plan.cost)
+    return cheapest.compute()

@@ -20,18 +20,23 @@ from mtf_lib.system.errors import UserError
 MAX_VIRTUAL_DEVICES = 256
 _CACHE_BYTES = 4 * 2**30
 _SPARE_DEVICES = 8
-_reserved = False
+_has_spare_devices = False
 
 
 def _silence_gloo() -> None:
-    """It announces each connection on standard output, where only results belong."""
-    if (results := sys.__stdout__) and sys.stdout is results:
-        results.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=results.encoding)
+    """Keeps Gloo, which joins hosts of CPUs, from announcing connections on standard output.
+
+    Python's `sys.stdout` moves to a copy of descriptor 1, and that descriptor goes to /dev/null.
+    """
+    original = sys.__stdout__
+    if original and sys.stdout is original:
+        original.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=original.encoding)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _cache_compilations() -> None:
+    """Has JAX keep compiled programs in our cache, unless the user has set a folder for them."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
@@ -40,23 +45,24 @@ def _cache_compilations() -> None:
 
 def reserve() -> None:
     """Makes spare CPU devices, which PJRT cannot add later. No default mesh has them."""
-    global _reserved
-    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
+    global _has_spare_devices
+    is_set_by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] < 0 and not is_set_by_flag:
         with suppress(RuntimeError):  # PJRT is already running.
             jax.config.update("jax_num_cpu_devices", _SPARE_DEVICES)
-            _reserved = True
+            _has_spare_devices = True
 
 
 def start(mesh: DeviceMesh | None, hosts: int = 1) -> int:
-    """Returns the job's number of devices. CPUs are divided into as many as `mesh` has."""
+    """Starts JAX, and returns the job's number of devices. CPUs are divided to fill `mesh`."""
     if mesh is not None and mesh.size % hosts:
         raise UserError(f"Mesh '{mesh}' has {mesh.size} devices, which {hosts} hosts cannot share.")
-    share = mesh.size // hosts if mesh else 0
-    least = jax.config.values["jax_num_cpu_devices"] if hosts == 1 else 0
-    if max(least, 0) < share <= MAX_VIRTUAL_DEVICES:
+    devices_per_host = mesh.size // hosts if mesh else 0
+    # A lone host may have more CPU devices than the mesh needs. Several must match it exactly.
+    configured = jax.config.values["jax_num_cpu_devices"] if hosts == 1 else 0
+    if max(configured, 0) < devices_per_host <= MAX_VIRTUAL_DEVICES:
         with suppress(RuntimeError):  # PJRT is already running, with the devices that it has.
-            jax.config.update("jax_num_cpu_devices", share)
+            jax.config.update("jax_num_cpu_devices", devices_per_host)
     # Only host 0 fills the cache, and hosts of GPUs that miss it wait for all to tune kernels.
     if hosts == 1 or jax.default_backend() != "gpu":
         _cache_compilations()
@@ -66,21 +72,23 @@ def start(mesh: DeviceMesh | None, hosts: int = 1) -> int:
         raise UserError(
             f"These devices belong to {jax.process_count()} hosts. Add --coordinator auto."
         )
-    return 1 if _reserved and jax.default_backend() == "cpu" else jax.device_count()
+    return 1 if _has_spare_devices and jax.default_backend() == "cpu" else jax.device_count()
 
 
 def at_hand() -> tuple[str, int, int | None]:
     """The devices' kind, their number, and the bytes of each if they have memory of their own."""
     device = jax.local_devices()[0]
-    return device.device_kind, jax.device_count(), (device.memory_stats() or {}).get("bytes_limit")
+    memory_stats = device.memory_stats() or {}
+    return device.device_kind, jax.device_count(), memory_stats.get("bytes_limit")
 
 
 def is_ampere_or_later() -> bool:
-    """Fused kernels for GPUs need that. A GPU that is only compiled for is taken to be."""
+    """Whether the GPU is new enough for fused kernels. One that is only compiled for counts."""
     return float(getattr(jax.local_devices()[0], "compute_capability", 8)) >= 8
 
 
 def _check_count(mesh: DeviceMesh, devices: Sequence[Any]) -> None:
+    """Refuses a mesh that the devices cannot fill. Only a lone host may leave some unused."""
     spans_hosts = len({device.process_index for device in devices}) > 1
     if mesh.size == len(devices) or (mesh.size < len(devices) and not spans_hosts):
         return
@@ -96,18 +104,23 @@ def _check_count(mesh: DeviceMesh, devices: Sequence[Any]) -> None:
     raise UserError(f"Mesh '{mesh}' needs {mesh.size} devices, but {cause}.")
 
 
-def _grid(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
-    """The last axis gets the fastest links, and the first ones span the slices."""
+def _physical_grid(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    """Arranges devices as an array of shape `sizes`, with the fastest links along its last axis.
+
+    If they are several TPU slices, the first axes span the slow network between those.
+    """
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
-    across = []
+    within_slice = []
+    across_slices = []
     for size in sizes:
-        across.append(math.gcd(size, slices))
-        slices //= across[-1]
-    within = [size // part for size, part in zip(sizes, across, strict=True)]
+        slices_on_axis = math.gcd(size, slices)
+        within_slice.append(size // slices_on_axis)
+        across_slices.append(slices_on_axis)
+        slices //= slices_on_axis
     return mesh_utils.create_hybrid_device_mesh(
-        within, across, devices, allow_split_physical_axes=True
+        within_slice, across_slices, devices, allow_split_physical_axes=True
     )
 
 
@@ -124,5 +137,5 @@ def arrange(
     if mesh.size < len(devices) or mesh.size == 1:  # A part of one host.
         grid = np.array(devices[: mesh.size]).reshape(sizes)
     else:
-        grid = _grid(sizes, devices)
+        grid = _physical_grid(sizes, devices)
     return Mesh(grid.transpose([order.index(axis) for axis in mesh.names]), mesh.names)

@@ -21,40 +21,57 @@ from mtf_lib.compat.jax import global_state
 from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.system.progress import log
 
-_BEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _JOIN_SECONDS = 600
-_LAST_WORDS_SECONDS = 3
-_LISTENING_SECONDS = 3
+# How long a failing host may take to tell the others.
+_ABORT_SECONDS = 3
+# After a broken collective, how long to watch for a host whose heartbeat has stopped.
+_DIAGNOSIS_SECONDS = 3
 _NO_TIMEOUT_MS = 2**31 - 1
+# Topics under which each host posts one value in the store.
+_HEARTBEAT = "pulse"
+_FAILURE = "failed"
 _LEAVING = "leaving"
 
 
 def _is_one_of_many() -> bool:
     """Whether Slurm or GKE started several copies of this command. Asks no server."""
-    tasks, workers = os.environ.get("SLURM_STEP_NUM_TASKS"), os.environ.get("TPU_WORKER_HOSTNAMES")
-    return tasks not in (None, "1") or "," in (workers or "")
+    slurm_tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    tpu_workers = os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return slurm_tasks != "1" or "," in tpu_workers
 
 
-def join(cluster: Cluster) -> Hosts:
-    coordinator = cluster.coordinator or (AUTO if _is_one_of_many() else None)
-    if coordinator is None:
-        return Hosts()
-    options: dict[str, Any] = {}
+def _initialize_options(coordinator: str, cluster: Cluster) -> dict[str, Any]:
+    """The arguments for `jax.distributed.initialize`."""
+    options: dict[str, Any] = {"initialization_timeout": 2 * _JOIN_SECONDS}
     if coordinator != AUTO:
-        options = {"coordinator_address": coordinator, "cluster_detection_method": "deactivate"}
-        options |= {"num_processes": cluster.num_hosts, "process_id": cluster.host_id}
+        options |= {
+            "coordinator_address": coordinator,
+            "cluster_detection_method": "deactivate",
+            "num_processes": cluster.num_hosts,
+            "process_id": cluster.host_id,
+        }
         if coordinator.startswith(("localhost:", "127.")):
             options["coordinator_bind_address"] = coordinator
     if "heartbeat_timeout_seconds" in inspect.signature(jax.distributed.initialize).parameters:
         # Its own watch must not end the job before ours does.
         options["heartbeat_timeout_seconds"] = cluster.host_timeout + _JOIN_SECONDS
+    return options
+
+
+def join(cluster: Cluster) -> Hosts:
+    """Connects this process to the job's other hosts, if any. Only host 0 then logs progress."""
+    coordinator = cluster.coordinator or (AUTO if _is_one_of_many() else None)
+    if coordinator is None:
+        return Hosts()
+    options = _initialize_options(coordinator, cluster)
     with suppress(AttributeError):  # JAX 0.6 has no such switch.
         jax.config.update("jax_enable_preemption_service", False)  # It would catch SIGTERM.
     if not cluster.host_id:
         log.info("Waiting for the other hosts")
     with WatchedHost(_JOIN_SECONDS).deadline(f"joining the other hosts at {coordinator}"):
         try:
-            jax.distributed.initialize(initialization_timeout=2 * _JOIN_SECONDS, **options)
+            jax.distributed.initialize(**options)
         except ValueError as error:
             raise UserError(
                 f"Neither Slurm nor a TPU runtime says where the other hosts are ({error}) "
@@ -67,104 +84,129 @@ def join(cluster: Cluster) -> Hosts:
 
 
 class DistributedHosts(WatchedHost):
-    """Each host keeps a pulse in the store, and watches those of the others."""
+    """One of several hosts. Each posts a heartbeat in the store, and watches the others'."""
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster.stall_timeout)
-        self.index, self.count = global_state.process_id, global_state.num_processes
-        self._store, self._host_timeout = global_state.client, cluster.host_timeout
-        self._rounds: Counter[str] = Counter()
-        self._others = [host for host in range(self.count) if host != self.index]
-        self._aborting, self._left = threading.Lock(), threading.Event()
-        for host in self._others:
-            self._expect_pulse(host)
-        self._pulse = threading.Thread(target=self._keep_pulse, name="pulse", daemon=True)
-        self._pulse.start()
+        self.index = global_state.process_id
+        self.count = global_state.num_processes
+        self._store = global_state.client
+        self._host_timeout = cluster.host_timeout
+        self._rounds: Counter[str] = Counter()  # The exchanges made so far on each topic.
+        self._other_hosts = [host for host in range(self.count) if host != self.index]
+        self._aborting = threading.Lock()
+        self._has_left = threading.Event()
+        for host in self._other_hosts:
+            self._expect_heartbeat(host)
+        self._heartbeat_thread = threading.Thread(
+            target=self._exchange_heartbeats, name="heartbeat", daemon=True
+        )
+        self._heartbeat_thread.start()
 
     def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
         with nullcontext() if patient else self.deadline(f"the hosts' meeting '{topic}'"):
             return self._exchange(topic, value)
 
     def _exchange(self, topic: str, value: Any) -> list[Any]:
-        store, turn = self._store, self._rounds[topic]
+        """One round of `exchange`: each host sends its value to host 0, which posts the list."""
+        round_number = self._rounds[topic]
         self._rounds[topic] += 1
-        folder = f"mtf/exchange/{topic}/{turn}"
+        folder = f"mtf/exchange/{topic}/{round_number}"
         try:
             if not self.leads:
-                store.key_value_set(f"{folder}/{self.index}", json.dumps(value))
-                return json.loads(store.blocking_key_value_get(f"{folder}/all", _NO_TIMEOUT_MS))
+                self._store.key_value_set(f"{folder}/{self.index}", json.dumps(value))
+                return json.loads(self._wait_for(f"{folder}/all"))
             texts = [json.dumps(value)]
-            texts += [
-                store.blocking_key_value_get(f"{folder}/{n}", _NO_TIMEOUT_MS) for n in self._others
-            ]
-            store.key_value_set(f"{folder}/all", joined := f"[{','.join(texts)}]")
-            store.key_value_delete(f"mtf/exchange/{topic}/{turn - 1}/")  # All have read it now.
-            return json.loads(joined)
+            texts += [self._wait_for(f"{folder}/{host}") for host in self._other_hosts]
+            list_text = f"[{','.join(texts)}]"
+            self._store.key_value_set(f"{folder}/all", list_text)
+            # A host that has sent its value for this round has read the list of the last.
+            self._store.key_value_delete(f"mtf/exchange/{topic}/{round_number - 1}/")
+            return json.loads(list_text)
         except jax.errors.JaxRuntimeError as error:
             raise JobError("Lost the connection to host 0.") from error
 
-    def _expect_pulse(self, host: int) -> None:
+    def _wait_for(self, key: str) -> str:
+        """The text under a key of the store, once some host has set it."""
+        return self._store.blocking_key_value_get(key, _NO_TIMEOUT_MS)
+
+    def _expect_heartbeat(self, host: int) -> None:
+        """Starts afresh the timer that ends the job if `host` stays silent."""
         complaint = (
             f"Host {host} has been silent for {self._host_timeout} s: it was killed, has hung, or "
             "is cut off."
         )
         self._watchdog.arm(host, self._host_timeout, complaint)
 
-    def _read(self, folder: str) -> dict[int, Any]:
-        entries = self._store.key_value_dir_get(f"mtf/{folder}/")
-        return {int(key.rsplit("/", 1)[1]): json.loads(text) for key, text in entries}
+    def _read_posts(self, topic: str) -> dict[int, Any]:
+        """The latest value that each host has posted on a topic, by the host's number."""
+        posts = {}
+        for key, text in self._store.key_value_dir_get(f"mtf/{topic}/"):
+            _, _, host = key.rpartition("/")
+            posts[int(host)] = json.loads(text)
+        return posts
 
-    def _post(self, folder: str, value: Any) -> None:
-        self._store.key_value_set(f"mtf/{folder}/{self.index}", json.dumps(value), True)
+    def _post(self, topic: str, value: Any) -> None:
+        """Sets this host's value on a topic, without waiting for anyone to read it."""
+        key = f"mtf/{topic}/{self.index}"
+        self._store.key_value_set(key, json.dumps(value), allow_overwrite=True)
 
-    def _follow_failures(self) -> None:
-        for host, (cause, status) in self._read("failed").items():
+    def _abort_if_another_failed(self) -> None:
+        """Ends this process with the cause and the status that a failed host has posted."""
+        for host, (cause, status) in self._read_posts(_FAILURE).items():
             self.abort(f"Host {host} failed: {cause}", status)
 
-    def _keep_pulse(self) -> None:
-        seen: dict[int, float] = {}
-        while not self._left.wait(_BEAT_SECONDS):
+    def _exchange_heartbeats(self) -> None:
+        """Posts this host's heartbeat and checks on the others, until this host leaves the job."""
+        previous: dict[int, float] = {}
+        while not self._has_left.wait(_HEARTBEAT_SECONDS):
             try:
-                self._post("pulse", time.monotonic())
-                self._follow_failures()
-                before, seen = seen, self._read("pulse")
+                self._post(_HEARTBEAT, time.monotonic())
+                self._abort_if_another_failed()
+                latest = self._read_posts(_HEARTBEAT)
             except jax.errors.JaxRuntimeError:
                 self.abort("Lost the connection to host 0: it was killed, or is cut off.")
-            for host in self._others:
-                if seen.get(host) != before.get(host):
-                    self._expect_pulse(host)
+            for host in self._other_hosts:
+                if latest.get(host) != previous.get(host):
+                    self._expect_heartbeat(host)
+            previous = latest
 
     def _likely_cause(self) -> str:
-        """A collective breaks as soon as a host dies, long before its pulse is missed."""
+        """A sentence that names the hosts that have just gone silent, or "" if none has.
+
+        A collective breaks as soon as a host dies, long before its heartbeat is overdue.
+        """
         try:
-            before = self._read("pulse")
-            time.sleep(_LISTENING_SECONDS)
-            self._follow_failures()
-            after = self._read("pulse")
+            before = self._read_posts(_HEARTBEAT)
+            time.sleep(_DIAGNOSIS_SECONDS)
+            self._abort_if_another_failed()
+            after = self._read_posts(_HEARTBEAT)
         except jax.errors.JaxRuntimeError:
             return "Lost the connection to host 0. "
-        silent = [str(host) for host in self._others if after.get(host) == before.get(host)]
+        silent = [str(host) for host in self._other_hosts if after.get(host) == before.get(host)]
         return f"Host {', '.join(silent)} has gone silent. " if silent else ""
 
     def abort(self, cause: str, status: int = FAILED) -> NoReturn:
+        """Ends this process, after posting the cause so that the other hosts end too."""
         self._aborting.acquire()  # Any other thread that gets here waits for the exit.
         log.error("Error: %s", cause)
-        Watchdog(lambda _: os._exit(status)).arm("exit", _LAST_WORDS_SECONDS, "")
+        Watchdog(lambda _: os._exit(status)).arm("exit", _ABORT_SECONDS, "")
         with suppress(jax.errors.JaxRuntimeError):
-            if not self._read("failed"):
-                self._post("failed", [cause, status])
+            if not self._read_posts(_FAILURE):
+                self._post(_FAILURE, [cause, status])
             self._post(_LEAVING, True)
             # The store lives in host 0, which stays until the others have had time to read it.
-            while self.leads and len(self._read(_LEAVING)) < self.count:
+            while self.leads and len(self._read_posts(_LEAVING)) < self.count:
                 time.sleep(0.05)
         os._exit(status)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Leaves the job together with the other hosts, or after an error aborts them all."""
         if error is None or isinstance(error, Interrupted):
             self.exchange(_LEAVING)
-            self._left.set()
-            self._pulse.join()
-            for host in self._others:
+            self._has_left.set()
+            self._heartbeat_thread.join()
+            for host in self._other_hosts:
                 self._watchdog.disarm(host)
             jax.distributed.shutdown()
         elif isinstance(error, UserError):

@@ -12,12 +12,14 @@ from mtf_lib.runners.xla.inlining import call_on_core
 from mtf_lib.runners.xla.program import ArraySpec, Program
 
 
-def _partition(spec: ArraySpec) -> PartitionSpec:
+def _partition_spec(spec: ArraySpec) -> PartitionSpec:
+    """How a tensor's dimensions are split over mesh axes, in JAX's notation."""
     return PartitionSpec(*(axes or None for axes in spec.split))
 
 
 def sharding(spec: ArraySpec, mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, _partition(spec))
+    """Where the slices of a tensor lie on the devices of `mesh`."""
+    return NamedSharding(mesh, _partition_spec(spec))
 
 
 def trace(program: Program, mesh: Mesh) -> Any:
@@ -26,12 +28,13 @@ def trace(program: Program, mesh: Mesh) -> Any:
     on_mesh = jax.shard_map(
         lambda *slices: call_on_core(program, *slices),
         mesh=mesh,
-        in_specs=tuple(map(_partition, arguments)),
-        out_specs=list(map(_partition, program.outputs + program.updates)),
+        in_specs=tuple(map(_partition_spec, arguments)),
+        out_specs=list(map(_partition_spec, program.outputs + program.updates)),
         check_vma=False,
     )
+    # A variable that the step updates gives its buffer to its new value.
     updated = {spec.name for spec in program.updates}
-    in_place = [
+    donated = [
         position
         for position, spec in enumerate(program.variables, len(program.inputs))
         if spec.name in updated
@@ -40,10 +43,12 @@ def trace(program: Program, mesh: Mesh) -> Any:
         jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype), sharding=sharding(spec, mesh))
         for spec in arguments
     ]
-    return jax.jit(on_mesh, donate_argnums=in_place).trace(*shapes)
+    return jax.jit(on_mesh, donate_argnums=donated).trace(*shapes)
 
 
 class Executable:
+    """A program that is compiled for the devices of a mesh."""
+
     def __init__(self, program: Program, mesh: Mesh) -> None:
         self.program = program
         self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
@@ -52,11 +57,13 @@ class Executable:
     def place(self, batch: Mapping[str, Any]) -> list[jax.Array]:
         """Sends each of this host's devices its slice of the inputs."""
         placed = []
-        for spec, split in zip(self.program.inputs, self._input_shardings, strict=True):
+        for spec, input_sharding in zip(self.program.inputs, self._input_shardings, strict=True):
             value = np.asarray(batch[spec.name], jnp.dtype(spec.dtype))
             if value.shape != spec.shape:
                 raise ValueError(f"Input '{spec.name}' has shape {value.shape}, not {spec.shape}.")
-            placed.append(jax.make_array_from_callback(spec.shape, split, value.__getitem__))
+            placed.append(
+                jax.make_array_from_callback(spec.shape, input_sharding, value.__getitem__)
+            )
         return placed
 
     def __call__(
@@ -64,9 +71,8 @@ class Executable:
     ) -> dict[str, jax.Array]:
         """Starts one step, updates `variables`, and returns the outputs without waiting."""
         program = self.program
-        results = iter(
-            self.compiled(*inputs, *(variables[spec.name] for spec in program.variables))
-        )
+        values = [variables[spec.name] for spec in program.variables]
+        results = iter(self.compiled(*inputs, *values))
         outputs = {spec.name: next(results) for spec in program.outputs}
         variables.update((spec.name, next(results)) for spec in program.updates)
         return outputs

@@ -1,6 +1,8 @@
 """Grouped matrix products: XLA's ragged product on a TPU, Pallas on a GPU, tiles on a CPU.
 
-Off a TPU, the ragged product would multiply every row by every matrix.
+The rows of `x` come in consecutive groups, such as the tokens of each expert. `sizes` is [groups],
+and holds their numbers of rows. Off a TPU, the ragged product would multiply every row by every
+group's matrix.
 """
 
 import importlib
@@ -13,74 +15,100 @@ from jax import lax
 
 from mtf_lib.runners.xla.devices import is_ampere_or_later
 
-_SHORTEST_TILE, _TALLEST_TILE = 8, 128
-
-_Form = Callable[..., jax.Array]
-
-
-def _over_tiles(
-    visit: _Form, total: jax.Array, sizes: jax.Array, *operands: jax.Array
-) -> jax.Array:
-    """Folds `visit(total, run, first row, *tiles)` over the tiles that hold rows, in order.
-
-    Rows past a run's end are zeros.
-    """
-    height = _tile_height(operands[0], sizes)
-    padded = [jnp.pad(x, [(0, height), (0, 0)]) for x in operands]
-    tiles = (sizes + height - 1) // height
-    tile_ends, row_ends = jnp.cumsum(tiles), jnp.cumsum(sizes)
-
-    def body(tile: jax.Array, total: jax.Array) -> jax.Array:
-        run = jnp.sum(tile >= tile_ends)
-        first = row_ends[run] - sizes[run] + (tile - tile_ends[run] + tiles[run]) * height
-        inside = (first + jnp.arange(height) < row_ends[run])[:, None]
-        parts = [jnp.where(inside, lax.dynamic_slice_in_dim(x, first, height), 0) for x in padded]
-        return visit(total, run, first, *parts)
-
-    return lax.fori_loop(0, tile_ends[-1], body, total)
+_SHORTEST_TILE = 8
+_TALLEST_TILE = 128
 
 
 def _tile_height(x: jax.Array, sizes: jax.Array) -> int:
+    """How many rows to multiply at once: those of an average group, within limits."""
     return min(max(len(x) // len(sizes), _SHORTEST_TILE), _TALLEST_TILE)
+
+
+def _fold_tiles(
+    update: Callable[..., jax.Array], initial: jax.Array, sizes: jax.Array, *operands: jax.Array
+) -> jax.Array:
+    """Cuts each group's rows into tiles of one height, and builds a result from them in order.
+
+    `update(result, group, first_row, *tiles)` returns the next result. It gets a tile of each
+    operand, in which the rows past the group's end are zeros.
+    """
+    height = _tile_height(operands[0], sizes)
+    padded = [jnp.pad(x, [(0, height), (0, 0)]) for x in operands]
+    tile_counts = (sizes + height - 1) // height
+    tile_ends = jnp.cumsum(tile_counts)
+    row_ends = jnp.cumsum(sizes)
+
+    def body(tile: jax.Array, result: jax.Array) -> jax.Array:
+        group = jnp.sum(tile >= tile_ends)
+        group_start = row_ends[group] - sizes[group]
+        tile_in_group = tile - tile_ends[group] + tile_counts[group]
+        first_row = group_start + tile_in_group * height
+        is_in_group = (first_row + jnp.arange(height) < row_ends[group])[:, None]
+        tiles = [
+            jnp.where(is_in_group, lax.dynamic_slice_in_dim(x, first_row, height), 0)
+            for x in padded
+        ]
+        return update(result, group, first_row, *tiles)
+
+    return lax.fori_loop(0, tile_ends[-1], body, initial)
 
 
 def tiled_product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
 ) -> jax.Array:
-    def visit(y: jax.Array, run: jax.Array, first: jax.Array, tile: jax.Array) -> jax.Array:
-        # The next run's tiles overwrite whatever this one spills.
-        product = jnp.einsum("ri,oi->ro" if transposed else "ri,io->ro", tile, matrices[run])
-        return lax.dynamic_update_slice_in_dim(y, product, first, 0)
+    """`grouped_product` as a loop of ordinary products, one for each tile of rows."""
+    equation = "ri,oi->ro" if transposed else "ri,io->ro"
+    outputs = matrices.shape[1] if transposed else matrices.shape[2]
 
-    shape = len(x) + _tile_height(x, sizes), matrices.shape[1 if transposed else 2]
-    return _over_tiles(visit, jnp.zeros(shape, x.dtype), sizes, x)[: len(x)]
+    def write_tile(
+        y: jax.Array, group: jax.Array, first_row: jax.Array, tile: jax.Array
+    ) -> jax.Array:
+        # The next group's tiles overwrite whatever this one writes past its end.
+        product = jnp.einsum(equation, tile, matrices[group])
+        return lax.dynamic_update_slice_in_dim(y, product, first_row, axis=0)
+
+    padded_rows = len(x) + _tile_height(x, sizes)
+    y = _fold_tiles(write_tile, jnp.zeros((padded_rows, outputs), x.dtype), sizes, x)
+    return y[: len(x)]
 
 
 def tiled_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    def visit(
-        total: jax.Array, run: jax.Array, _: jax.Array, a: jax.Array, b: jax.Array
-    ) -> jax.Array:
-        added = total[run] + jnp.matmul(a.T, b, preferred_element_type=jnp.float32)
-        return lax.dynamic_update_index_in_dim(total, added, run, 0)
+    """`grouped_outer_product` as a loop of ordinary products, which are added up in float32."""
 
-    total = jnp.zeros((len(sizes), x.shape[1], y.shape[1]), jnp.float32)
-    return _over_tiles(visit, total, sizes, x, y).astype(x.dtype)
+    def add_tile(
+        sums: jax.Array, group: jax.Array, _: jax.Array, x_tile: jax.Array, y_tile: jax.Array
+    ) -> jax.Array:
+        group_sum = sums[group] + jnp.matmul(x_tile.T, y_tile, preferred_element_type=jnp.float32)
+        return lax.dynamic_update_index_in_dim(sums, group_sum, group, axis=0)
+
+    zeros = jnp.zeros((len(sizes), x.shape[1], y.shape[1]), jnp.float32)
+    return _fold_tiles(add_tile, zeros, sizes, x, y).astype(x.dtype)
 
 
 def ragged_product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
 ) -> jax.Array:
+    """`grouped_product` by XLA's ragged product."""
     y = lax.ragged_dot(x, matrices.mT if transposed else matrices, sizes)
-    return jnp.where((jnp.arange(len(x)) < sizes.sum())[:, None], y, 0)
+    is_in_a_group = jnp.arange(len(x)) < sizes.sum()
+    return jnp.where(is_in_a_group[:, None], y, 0)
 
 
 def ragged_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    over_rows = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
-    return lax.ragged_dot_general(x, y, sizes, over_rows)
+    """`grouped_outer_product` by XLA's ragged product."""
+    sum_over_rows = ([0], [0])
+    no_batch: tuple[list[int], list[int]] = ([], [])
+    dimension_numbers = lax.RaggedDotDimensionNumbers(
+        (sum_over_rows, no_batch), lhs_ragged_dimensions=[0], rhs_group_dimensions=[]
+    )
+    return lax.ragged_dot_general(x, y, sizes, dimension_numbers)
 
 
 def gpu_kernels() -> Any:
-    """None on an old GPU, or if Pallas lacks Triton, as JAX 0.12's does. It is slow to import."""
+    """The module `grouped_triton`, which is slow to import.
+
+    None on an old GPU, or if Pallas lacks Triton, as JAX 0.12's does.
+    """
     try:
         kernels = importlib.import_module("mtf_lib.runners.xla.grouped_triton")
     except ImportError:
@@ -91,12 +119,25 @@ def gpu_kernels() -> Any:
 def grouped_product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, platform: str
 ) -> jax.Array:
+    """Multiplies each group of rows by its own matrix. Rows after the last group give zeros.
+
+    `x` is [rows, inputs], and the result is [rows, outputs]. `matrices` is
+    [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs].
+    """
     if platform == "cuda" and gpu_kernels():
         return gpu_kernels().product(x, matrices, sizes, transposed)
-    return (ragged_product if platform == "tpu" else tiled_product)(x, matrices, sizes, transposed)
+    if platform == "tpu":
+        return ragged_product(x, matrices, sizes, transposed)
+    return tiled_product(x, matrices, sizes, transposed)
 
 
 def grouped_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array, platform: str) -> jax.Array:
+    """`x.T @ y` over each group's rows, as the gradient of `grouped_product`'s matrices needs.
+
+    `x` is [rows, inputs], `y` is [rows, outputs], and the result is [groups, inputs, outputs].
+    """
     if platform == "cuda" and gpu_kernels():
         return gpu_kernels().outer_product(x, y, sizes)
-    return (ragged_outer_product if platform == "tpu" else tiled_outer_product)(x, y, sizes)
+    if platform == "tpu":
+        return ragged_outer_product(x, y, sizes)
+    return tiled_outer_product(x, y, sizes)

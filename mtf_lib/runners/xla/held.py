@@ -14,70 +14,88 @@ from mtf_lib.core import stacking
 
 
 @functools.cache
-def _stacker(member: NamedSharding) -> Any:
+def _stack_function(member: NamedSharding) -> Any:
+    """A compiled function that stacks arrays of this sharding. The new axis is not split."""
     stack = NamedSharding(member.mesh, PartitionSpec(None, *member.spec))
     return jax.jit(jnp.stack, out_shardings=stack)
 
 
 @functools.cache
-def _unstacker(stack: NamedSharding) -> Any:
+def _unstack_function(stack: NamedSharding) -> Any:
+    """A compiled function that takes a stack of this sharding apart, along its first axis."""
     member = NamedSharding(stack.mesh, PartitionSpec(*stack.spec[1:]))
     return jax.jit(jnp.unstack, out_shardings=member)
 
 
 @functools.cache
-def _gatherer(mesh: Mesh) -> Any:
+def _gather_function(mesh: Mesh) -> Any:
+    """A compiled function that gives every device of `mesh` a whole copy of an array."""
     return jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+def _member_names(names: Iterable[str]) -> set[str]:
+    """The names of the single variables that these variables or stacks stand for."""
+    return {member for name in names for member in stacking.members(name)}
+
+
 class HeldVariables:
-    """Each is in `arrays` once: by itself, or in one stack."""
+    """The variables' values on the devices.
+
+    A step that loops over layers wants a weight of all layers as one stack, and other steps want
+    them apart. Each variable is in `arrays` once: by itself, or within one stack.
+    """
 
     def __init__(self) -> None:
         self.arrays: dict[str, jax.Array] = {}
 
-    def _unstack_holders(self, members: set[str]) -> None:
+    def _unstack_any_holding(self, members: set[str]) -> None:
+        """Takes apart every stack that holds one of these variables."""
         for name in list(filter(stacking.is_stack, self.arrays)):
             if not members.isdisjoint(stacking.members(name)):
                 stack = self.arrays.pop(name)
-                parts = _unstacker(stack.sharding)(stack)
+                parts = _unstack_function(stack.sharding)(stack)
                 self.arrays.update(zip(stacking.members(name), parts, strict=True))
 
     def arrange(self, names: Iterable[str]) -> None:
-        """Makes each of these an array of its own. It copies one stack at a time."""
+        """Stacks and unstacks until each of `names` is a key of `arrays`, a stack at a time."""
         missing = [name for name in names if name not in self.arrays]
-        self._unstack_holders({member for name in missing for member in stacking.members(name)})
+        self._unstack_any_holding(_member_names(missing))
         for name in filter(stacking.is_stack, missing):
             parts = [self.arrays.pop(member) for member in stacking.members(name)]
-            self.arrays[name] = _stacker(parts[0].sharding)(parts).block_until_ready()
+            self.arrays[name] = _stack_function(parts[0].sharding)(parts).block_until_ready()
 
     def forget(self, names: Iterable[str]) -> None:
-        """Drops those that are about to be set."""
-        members = {member for name in names for member in stacking.members(name)}
-        for name in [x for x in self.arrays if members.issuperset(stacking.members(x))]:
-            del self.arrays[name]
-        self._unstack_holders(members)
+        """Frees the variables or stacks of these names, which are about to get new values."""
+        members = _member_names(names)
+        for name in list(self.arrays):
+            if members.issuperset(stacking.members(name)):
+                del self.arrays[name]
+        # What is left of them shares a stack with variables that stay.
+        self._unstack_any_holding(members)
         for member in members:
             self.arrays.pop(member, None)
 
     def whole(self) -> dict[str, np.ndarray]:
-        """A whole copy of each, with the parts that other hosts hold. None is a stack."""
+        """A whole copy of each single variable, with the parts that other hosts hold."""
         arrays: dict[str, np.ndarray] = {}
         for name, x in sorted(self.arrays.items()):
             if not x.is_fully_addressable:
-                x = _gatherer(x.sharding.mesh)(x).addressable_data(0)
+                x = _gather_function(x.sharding.mesh)(x).addressable_data(0)
             value = np.array(x)
             members = value if stacking.is_stack(name) else [value]
             arrays.update(zip(stacking.members(name), members, strict=True))
         return arrays
 
     def slices(self) -> Iterator[Slice]:
-        """Copies of those that this host saves, with no stack among them."""
-        for name, x in self.arrays.items():
-            for shard in (shard for shard in x.addressable_shards if shard.replica_id == 0):
-                start, value = tuple(part.start or 0 for part in shard.index), np.array(shard.data)
+        """Copies of the slices that this host saves. A stack gives a slice for each layer."""
+        for name, array in self.arrays.items():
+            for shard in array.addressable_shards:
+                if shard.replica_id != 0:  # Another device has the same slice, and saves it.
+                    continue
+                start = tuple(extent.start or 0 for extent in shard.index)
+                value = np.array(shard.data)
                 if stacking.is_stack(name):
-                    for place, member in enumerate(stacking.members(name)):
-                        yield Slice(member, x.shape[1:], start[1:], value[place, ...])
+                    for layer, member in enumerate(stacking.members(name)):
+                        yield Slice(member, array.shape[1:], start[1:], value[layer, ...])
                 else:
-                    yield Slice(name, x.shape, start, value)
+                    yield Slice(name, array.shape, start, value)

@@ -24,88 +24,123 @@ from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
 _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
 
 
-def _results(*_: Any, reference: Callable[[], Program]) -> list[Any]:
-    program = reference()
+def _result_shapes(*_: Any, get_program: Callable[[], Program]) -> list[Any]:
+    """The shapes and types of one core's outputs and updates, for JAX's tracing."""
+    program = get_program()
     return [
-        jax.core.ShapedArray(x.slice_shape(program.mesh), jnp.dtype(x.dtype))
-        for x in program.outputs + program.updates
+        jax.core.ShapedArray(spec.slice_shape(program.mesh), jnp.dtype(spec.dtype))
+        for spec in program.outputs + program.updates
     ]
 
 
 class _Replacement(NamedTuple):
-    """`kernel` maps the operands of `first` to the results of `last`."""
+    """One or two MLIR operations, and the JAX function that is to take their place.
+
+    `kernel` maps the operands of `first` to the results of `last`, which may be the same operation.
+    """
 
     first: Any
     last: Any
     kernel: Callable[..., Any]
 
 
-def _marked_kernel(marker: Any, platform: str) -> Callable[..., Any]:
+def _kernel_for_marker(marker: Any, platform: str) -> Callable[..., Any]:
+    """The kernel that a marker names, with the marker's attributes as its keyword arguments."""
     name = marker.attributes["call_target_name"].value.removeprefix(MARKER_PREFIX)
     attributes = json.loads(marker.attributes["backend_config"].value)
-    attributes |= {"platform": platform} if name in PLATFORM_KERNELS else {}
-    return functools.partial((KERNELS | PLATFORM_KERNELS)[name], **attributes)
+    if name in PLATFORM_KERNELS:
+        return functools.partial(PLATFORM_KERNELS[name], **attributes, platform=platform)
+    return functools.partial(KERNELS[name], **attributes)
 
 
-def _product(op: Any) -> _Replacement:
-    """It takes the place of a transpose of its result too, which the other way round may spare."""
-    summed = [ir.RankedTensorType(op.operands[0].type).rank - 1], [0]
-    batch = list[int](), list[int]()
+def _cpu_product_replacement(op: Any) -> _Replacement:
+    """Replaces a matrix product by `cpu_products.product`.
+
+    If only a transpose reads the result, that is replaced too: swapping the operands may save it.
+    """
+    batch: tuple[list[int], list[int]]
     if op.name == "stablehlo.dot_general":
         axes = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
         summed = axes.lhs_contracting_dimensions, axes.rhs_contracting_dimensions
         batch = axes.lhs_batching_dimensions, axes.rhs_batching_dimensions
-    last, order, users = op, None, [use.owner.operation for use in op.result.uses]
-    if [user.name for user in users] == ["stablehlo.transpose"]:
-        last, order = users[0], list(users[0].attributes["permutation"])
-    return _Replacement(
-        op, last, lambda left, right: product(left, right, summed, batch, order).astype(left.dtype)
-    )
+    else:  # A plain `dot` sums over the left operand's last axis and the right one's first.
+        left_rank = ir.RankedTensorType(op.operands[0].type).rank
+        summed = [left_rank - 1], [0]
+        batch = [], []
+    readers = [use.owner.operation for use in op.result.uses]
+    if [reader.name for reader in readers] == ["stablehlo.transpose"]:
+        (last,) = readers
+        order = list(last.attributes["permutation"])
+    else:
+        last = op
+        order = None
+
+    def kernel(left: jax.Array, right: jax.Array) -> jax.Array:
+        return product(left, right, summed, batch, order).astype(left.dtype)
+
+    return _Replacement(op, last, kernel)
 
 
-def _replacements(module: Any, platform: str) -> list[_Replacement]:
-    found = []
+def _find_replacements(module: Any, platform: str) -> list[_Replacement]:
+    """A replacement for each marker in a module, and on a CPU for each product of floats."""
+    replacements = []
 
     def visit(op: Any) -> Any:
         if op.name == "stablehlo.custom_call":
             if op.attributes["call_target_name"].value.startswith(MARKER_PREFIX):
-                found.append(_Replacement(op, op, _marked_kernel(op, platform)))
+                replacements.append(_Replacement(op, op, _kernel_for_marker(op, platform)))
         elif platform == "cpu" and op.name in ("stablehlo.dot", "stablehlo.dot_general"):
             types = {str(x.type.element_type) for x in (*op.operands, *op.results)}
             if types in ({"f32"}, {"bf16"}):
-                found.append(_product(op))
+                replacements.append(_cpu_product_replacement(op))
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
-    return found
+    return replacements
 
 
-def _replace(context: Any, op: Any, last: Any, function: Callable[..., Any]) -> None:
+def _abstract_values(ir_types: Sequence[Any]) -> list[Any]:
+    """JAX's descriptions of arrays that have these MLIR tensor types."""
     dtypes = {str(mlir.dtype_to_ir_type(jnp.dtype(name))): jnp.dtype(name) for name in _DTYPES}
+    return [
+        jax.core.ShapedArray(tuple(tensor_type.shape), dtypes[str(tensor_type.element_type)])
+        for tensor_type in map(ir.RankedTensorType, ir_types)
+    ]
 
-    def avals(given: Sequence[Any]) -> list[Any]:
-        types = map(ir.RankedTensorType, given)
-        return [jax.core.ShapedArray(tuple(t.shape), dtypes[str(t.element_type)]) for t in types]
 
-    kernel = mlir.lower_fun(lambda *x: jax.tree.leaves(function(*x)), multiple_results=True)
-    results = [x.type for x in last.results]
-    if is_tuple := isinstance(results[0], ir.TupleType):
-        results = [results[0].get_type(n) for n in range(results[0].num_types)]
-    local = context.replace(
-        primitive=None, avals_in=avals([x.type for x in op.operands]), avals_out=avals(results)
+def _apply_replacement(context: Any, replacement: _Replacement) -> None:
+    """Lowers a replacement's kernel into the module, and erases the operations that it replaces."""
+    first, last, kernel = replacement
+    result_types = [result.type for result in last.results]
+    # A marker with several results returns them as one tuple.
+    returns_tuple = isinstance(result_types[0], ir.TupleType)
+    if returns_tuple:
+        tuple_type = result_types[0]
+        result_types = [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
+    kernel_context = context.replace(
+        primitive=None,
+        avals_in=_abstract_values([operand.type for operand in first.operands]),
+        avals_out=_abstract_values(result_types),
     )
-    with ir.InsertionPoint(op):
-        values = kernel(local, *op.operands)
-        values = stablehlo.TupleOp(list(values)).results if is_tuple else values
+    emit_kernel = mlir.lower_fun(
+        lambda *operands: jax.tree.leaves(kernel(*operands)), multiple_results=True
+    )
+    with ir.InsertionPoint(first):
+        values = emit_kernel(kernel_context, *first.operands)
+        if returns_tuple:
+            values = stablehlo.TupleOp(list(values)).results
     for result, value in zip(last.results, values, strict=True):
         result.replace_all_uses_with(value)
     last.erase()
-    if last is not op:
-        op.erase()
+    if last is not first:
+        first.erase()
 
 
 def _name_functions_by_position(module: Any) -> None:
-    """TensorFlow's names hold a process-wide counter, which would defeat the compilation cache."""
+    """Renames a module's functions to `part0`, `part1` and so on, apart from `main`.
+
+    TensorFlow's names hold a process-wide counter, which would defeat the compilation cache.
+    """
     for position, function in enumerate(module.body.operations):
         name = ir.StringAttr(function.attributes["sym_name"]).value
         if name != "main":
@@ -113,22 +148,25 @@ def _name_functions_by_position(module: Any) -> None:
             ir.SymbolTable.set_symbol_name(function, f"part{position}")
 
 
-def _lower(context: Any, *arguments: Any, reference: Callable[[], Program]) -> Any:
-    module = ir.Module.parse(hlo_to_stablehlo(reference().hlo))
+def _lower(context: Any, *arguments: Any, get_program: Callable[[], Program]) -> Any:
+    """Copies a program's HLO into the module that JAX is building, and emits a call to it."""
+    module = ir.Module.parse(hlo_to_stablehlo(get_program().hlo))
     _name_functions_by_position(module)
     outer = context.module_context
-    for replacement in _replacements(module, *outer.platforms):
-        _replace(context, *replacement)
+    (platform,) = outer.platforms
+    for replacement in _find_replacements(module, platform):
+        _apply_replacement(context, replacement)
     name = mlir.merge_mlir_modules(outer.module, "core", module, dst_symtab=outer.symbol_table)
-    types = [
-        ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in context.avals_out
+    result_types = [
+        ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))
+        for result in context.avals_out
     ]
-    return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), list(arguments)).results
+    return func.CallOp(result_types, ir.FlatSymbolRefAttr.get(name), list(arguments)).results
 
 
 _core_program = Primitive("core_program")
 _core_program.multiple_results = True
-_core_program.def_abstract_eval(_results)
+_core_program.def_abstract_eval(_result_shapes)
 mlir.register_lowering(_core_program, _lower)
 
 
@@ -142,4 +180,4 @@ def call_on_core(program: Program, *slices: jax.Array) -> list[jax.Array]:
     # A program is megabytes, and JAX's caches keep a primitive's parameters. They take no weak
     # reference itself, so it is wrapped.
     weak = weakref.ref(program)
-    return _core_program.bind(core, *slices, reference=lambda: weak())
+    return _core_program.bind(core, *slices, get_program=lambda: weak())

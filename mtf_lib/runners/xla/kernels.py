@@ -1,4 +1,7 @@
-"""What each marker in a program stands for."""
+"""What each marker in a program stands for.
+
+A collective works among the devices that differ only along the mesh axes `axes`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,19 +16,23 @@ from mtf_lib.runners.xla.grouped_kernels import grouped_outer_product, grouped_p
 
 
 def all_reduce(x: jax.Array, axes: list[str], reduction: str) -> jax.Array:
+    """Gives each device the 'SUM', 'MAX' or 'MIN' of all the devices' slices."""
     reduce: Any = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}[reduction]
     return reduce(x, tuple(axes))
 
 
 def all_gather(x: jax.Array, axes: list[str], join: int) -> jax.Array:
+    """Gives each device all the devices' slices, concatenated along the dimension `join`."""
     return lax.all_gather(x, tuple(axes), axis=join, tiled=True)
 
 
 def reduce_scatter(x: jax.Array, axes: list[str], split: int) -> jax.Array:
+    """Sums the devices' slices, and gives each its share of the sum along the dimension `split`."""
     return lax.psum_scatter(x, tuple(axes), scatter_dimension=split, tiled=True)
 
 
 def all_to_all(x: jax.Array, axes: list[str], split: int, join: int) -> jax.Array:
+    """Cuts `x` along `split` into a piece for each device, and joins what arrives along `join`."""
     return lax.all_to_all(x, tuple(axes), split, join, tiled=True)
 
 
@@ -35,14 +42,16 @@ def permute(x: jax.Array, axes: list[str], pairs: list[list[int]]) -> jax.Array:
 
 
 def tied(x: jax.Array, event: jax.Array, platform: str) -> jax.Array:
-    """The compiler for CPUs drops a barrier, and then merges what is recomputed with the first.
+    """Returns `x`, in such a way that the compiler must compute `event` first.
 
-    So `x` is chosen by a test that it cannot settle, and that fails only in a step already lost.
+    Other platforms honour a barrier. The compiler for CPUs drops it, and then merges what is
+    recomputed with the original. So there `x` passes through a test of `event` that the compiler
+    cannot settle, and that fails only in a step that NaN has already ruined.
     """
     if platform != "cpu":
         return x
-    lost = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 0
-    return jnp.where(jnp.isnan(event.ravel()[0]), jnp.full_like(x, lost), x)
+    ruined = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 0
+    return jnp.where(jnp.isnan(event.ravel()[0]), jnp.full_like(x, ruined), x)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

@@ -20,6 +20,7 @@ def _marker(
     results: Sequence[tf.TensorSpec],
     attributes: dict[str, Any],
 ) -> Sequence[tf.Tensor]:
+    """Emits a custom call that names a kernel. `inlining.py` later puts the kernel in its place."""
     return tf_xla.custom_call_v2(
         MARKER_PREFIX + kernel, arguments, results, backend_config=json.dumps(attributes)
     )
@@ -36,16 +37,23 @@ class _OneCore(PlacedMeshImpl):
         self._core = core
 
     def laid_out_pnum(self) -> LaidOut:
+        """This core's number in the mesh, which is an argument of the program."""
         return self.LaidOutTensor([self._core])
 
     def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> LaidOut:
+        """Applies a TensorFlow function to this core's slices of the inputs."""
         return mtf.simd_mesh_impl.SimdMeshImpl.slicewise(self, fn, *inputs)
 
     def _collective(
         self, kernel: str, x: LaidOut, axes: Axes, dtype: tf.DType | None = None, **attributes: Any
     ) -> LaidOut:
+        """Emits the marker of a collective over the mesh axes `axes`, which sends `x` as `dtype`.
+
+        The attributes `split` and `join` name the dimensions that it shrinks and grows.
+        """
         part = x.to_laid_out_tensor().one_slice
-        shape, ways = part.shape.as_list(), self.placement.mesh.ways(axes)
+        shape = part.shape.as_list()
+        ways = self.placement.mesh.ways(axes)
         if "split" in attributes:
             shape[attributes["split"]] //= ways
         if "join" in attributes:
@@ -59,6 +67,7 @@ class _OneCore(PlacedMeshImpl):
     def _reduce(
         self, kernel: str, x: LaidOut, mesh_axes: Sequence[int], **attributes: Any
     ) -> LaidOut:
+        """Emits the marker of a collective that reduces, in a type wide enough for the sum."""
         x = x.to_laid_out_tensor()
         dtype = self.sum_dtype(x.one_slice.dtype, mesh_axes)
         return self._collective(kernel, x, self.real_axes(mesh_axes), dtype, **attributes)
@@ -80,21 +89,29 @@ class _OneCore(PlacedMeshImpl):
         return self._collective("all_to_all", x, axes, split=split_axis, join=concat_axis)
 
     def receive(self, x: LaidOut, mesh_axis: int, source_pcoord: Sequence[int | None]) -> LaidOut:
+        """Gives device i along a mesh axis the slice of device `source_pcoord[i]`, or zeros."""
         # JAX numbers the devices of a permutation in the mesh's order of axes, not the group's.
         mesh = self.placement.mesh
         axes = tuple(sorted(self.axis_groups[mesh_axis], key=mesh.names.index))
-        rank = [mesh.coordinate(device, axes) for device in self.device_groups([mesh_axis])[0]]
-        pairs = [(rank[s], rank[t]) for t, s in enumerate(source_pcoord) if s is not None]
+        group, *_ = self.device_groups([mesh_axis])
+        jax_numbers = [mesh.coordinate(device, axes) for device in group]
+        pairs = [
+            (jax_numbers[source], jax_numbers[target])
+            for target, source in enumerate(source_pcoord)
+            if source is not None
+        ]
         if not pairs:
             return self.slicewise(tf.zeros_like, x)
         return self._collective("permute", x, axes, pairs=pairs)
 
 
 def array_spec(placement: Placement, name: str, x: mtf.Tensor | Variable) -> ArraySpec:
+    """Describes a tensor or a variable as plain data: its shape, its type and its split."""
     return ArraySpec(name, tuple(x.shape.to_integer_list), x.dtype.name, placement.split(x.shape))
 
 
 def lower(step: Step) -> Program:
+    """Turns a step into the HLO program that each core runs on its own slices."""
     placement = step.graph.placement
 
     def specs(tensors: Mapping[str, mtf.Tensor | Variable]) -> tuple[ArraySpec, ...]:
@@ -109,10 +126,13 @@ def lower(step: Step) -> Program:
             outputs, updates = mesh_impl.lower(step, inputs, variables)
         return [x.one_slice for x in (*outputs.values(), *updates.values())]
 
-    inputs, variables = specs(step.inputs), specs(step.held)
-    signature = [tf.TensorSpec([], tf.int32)]
-    signature += [tf.TensorSpec(x.slice_shape(placement.mesh), x.dtype) for x in inputs + variables]
-    hlo = serialized_hlo(core_program, signature)
+    inputs = specs(step.inputs)
+    variables = specs(step.held)
+    core_number = tf.TensorSpec([], tf.int32)
+    slice_specs = [
+        tf.TensorSpec(spec.slice_shape(placement.mesh), spec.dtype) for spec in inputs + variables
+    ]
+    hlo = serialized_hlo(core_program, [core_number, *slice_specs])
     return Program(
         step.name, placement.mesh, hlo, inputs, variables, specs(step.outputs), specs(step.updates)
     )

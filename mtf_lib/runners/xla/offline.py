@@ -19,7 +19,7 @@ from mtf_lib.runners.xla import inspection
 from mtf_lib.runners.xla.program import Program
 from mtf_lib.system.errors import JobError
 
-_SWITCHES = {
+_OFFLINE_ENVIRONMENT = {
     # Without these, libtpu asks the cloud's metadata address which slice this machine belongs to.
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-16",
@@ -37,65 +37,78 @@ _GPUS = {"a100": (8, 108, 164), "h100": (9, 132, 228)}
 
 
 def has_compiler(platform: str) -> bool:
+    """Whether the package that compiles for 'tpu' or 'cuda' is installed."""
     return any(map(find_spec, _PLUGINS[platform]))
 
 
-def _tpus(chip: str, grid: Sequence[int]) -> Sequence[Any]:
-    cube = len(grid) == 3 and min(grid) >= 4
+def _describe_tpus(chip: str, grid: Sequence[int]) -> Sequence[Any]:
+    """Stand-ins for the devices of a TPU slice whose shape, in chips, is `grid`."""
+    is_3d = len(grid) == 3
+    # Whether links join the two ends of each of three dimensions, to make it a ring.
+    wraps = [min(grid) >= 4] * 3 if is_3d else [grid[0] == 16, grid[1] == 16, False]
     return topologies.get_topology_desc(
         platform="tpu",
         topology_name=f"{chip}:{'x'.join(map(str, grid))}",
-        chip_config_name="megacore" if len(grid) == 3 else "default",
+        chip_config_name="megacore" if is_3d else "default",
         chips_per_host_bounds=(min(2, grid[0]), min(2, grid[1]), 1),
         num_slices=1,
-        wrap=tuple(cube or (len(grid) == 2 and side == 16) for side in [*grid, 1][:3]),
+        wrap=tuple(wraps),
     ).devices
 
 
-def _gpus(chip: str, count: int) -> Sequence[Any]:
-    major, cores, shared = _GPUS[chip]
+def _describe_gpus(chip: str, count: int) -> Sequence[Any]:
+    """Stand-ins for `count` GPUs of the kind 'a100' or 'h100'."""
+    capability, cores, shared_kib = _GPUS[chip]
     # Its memory is given as ample, so that the compiler reports a need and does not refuse it.
     description = f"""
         platform_name: "CUDA" dnn_version_info {{ major: 9 }}
         gpu_device_info {{
-            cuda_compute_capability {{ major: {major} }} core_count: {cores} fpus_per_core: 128
+            cuda_compute_capability {{ major: {capability} }}
+            core_count: {cores} fpus_per_core: 128
             threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-            shared_memory_per_block: 49152 shared_memory_per_core: {shared * 1024}
-            shared_memory_per_block_optin: {(shared - 1) * 1024}
+            shared_memory_per_block: 49152 shared_memory_per_core: {shared_kib * 1024}
+            shared_memory_per_block_optin: {(shared_kib - 1) * 1024}
             registers_per_core_limit: 65536 registers_per_block_limit: 65536
             block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
             memory_bandwidth: {2 * 10**12} l2_cache_size: {40 * 2**20} clock_rate_ghz: 1.5
             device_memory_size: {2**44}
         }}"""
-    in_a_host = 8 if count % 8 == 0 else count
+    gpus_per_host = 8 if count % 8 == 0 else count
     return topologies.get_topology_desc(
-        chip, "cuda", target_config=description, topology=f"1x{count // in_a_host}x{in_a_host}"
+        chip,
+        "cuda",
+        target_config=description,
+        topology=f"1x{count // gpus_per_host}x{gpus_per_host}",
     ).devices
 
 
 def inspect(
     program: Program, by_traffic: Axes, platform: str, chip: str, grid: Sequence[int]
-) -> inspection.Compiled:
-    done = subprocess.run(
+) -> inspection.CompilerReport:
+    """Runs `inspection.inspect` for absent chips, in a child process that runs `_main`."""
+    child = subprocess.run(
         [sys.executable, "-m", __name__, json.dumps([by_traffic, platform, chip, grid])],
         input=program.to_json(),
-        env=os.environ | _SWITCHES,
+        env=os.environ | _OFFLINE_ENVIRONMENT,
         capture_output=True,
         text=True,
         check=False,
     )
-    if done.returncode:
-        lines = [x for x in done.stderr.splitlines() if "Error" in x] or [
-            f"status {done.returncode}"
-        ]
-        raise JobError(f"Compiling failed ({lines[-1][:500]}). --no_compile gives an estimate.")
-    return inspection.Compiled(**json.loads(done.stdout.splitlines()[-1]))
+    if child.returncode:
+        errors = [line for line in child.stderr.splitlines() if "Error" in line]
+        cause = errors[-1][:500] if errors else f"status {child.returncode}"
+        raise JobError(f"Compiling failed ({cause}). --no_compile gives an estimate.")
+    last_line = child.stdout.splitlines()[-1]
+    return inspection.CompilerReport(**json.loads(last_line))
 
 
 def _main() -> None:
+    """Compiles the program on standard input, and prints the compiler's report as JSON."""
     by_traffic, platform, chip, grid = json.loads(sys.argv[1])
     program = Program.from_json(sys.stdin.read())
-    chips = _tpus(chip, grid) if platform == "tpu" else _gpus(chip, program.mesh.size)
+    chips = (
+        _describe_tpus(chip, grid) if platform == "tpu" else _describe_gpus(chip, program.mesh.size)
+    )
     print(json.dumps(asdict(inspection.inspect(program, tuple(by_traffic), chips))))
 
 

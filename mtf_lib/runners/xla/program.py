@@ -23,8 +23,15 @@ class ArraySpec:
     split: tuple[Axes, ...]
 
     def slice_shape(self, mesh: DeviceMesh) -> tuple[int, ...]:
+        """The shape of the part that one device holds."""
         parts = zip(self.shape, self.split, strict=True)
         return tuple(size // mesh.ways(axes) for size, axes in parts)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "ArraySpec":
+        """Makes one from its fields as JSON gives them back, with lists in the place of tuples."""
+        split = tuple(tuple(axes) for axes in fields["split"])
+        return cls(fields["name"], tuple(fields["shape"]), fields["dtype"], split)
 
 
 @dataclass(frozen=True)
@@ -40,26 +47,28 @@ class Program:
     updates: tuple[ArraySpec, ...]
 
     def to_json(self) -> str:
-        text = {"mesh": str(self.mesh), "hlo": base64.b64encode(self.hlo).decode()}
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self), **text})
+        """The program as text, with its HLO in base 64."""
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields["mesh"] = str(self.mesh)
+        fields["hlo"] = base64.b64encode(self.hlo).decode()
+        return json.dumps(fields)
 
     @classmethod
     def from_json(cls, text: str) -> "Program":
+        """Reads what `to_json` wrote."""
         fields = json.loads(text)
         if fields["format_version"] > FORMAT_VERSION:
             raise UserError(f"Program format {fields['format_version']} needs a newer mtf_lib.")
 
-        def spec(x: dict[str, Any]) -> ArraySpec:
-            return ArraySpec(
-                x["name"], tuple(x["shape"]), x["dtype"], tuple(map(tuple, x["split"]))
-            )
+        def specs(key: str) -> tuple[ArraySpec, ...]:
+            return tuple(map(ArraySpec.from_fields, fields[key]))
 
         return cls(
-            fields["name"],
-            DeviceMesh.parse(fields["mesh"]),
-            base64.b64decode(fields["hlo"]),
-            *(
-                tuple(map(spec, fields[key]))
-                for key in ("inputs", "variables", "outputs", "updates")
-            ),
+            name=fields["name"],
+            mesh=DeviceMesh.parse(fields["mesh"]),
+            hlo=base64.b64decode(fields["hlo"]),
+            inputs=specs("inputs"),
+            variables=specs("variables"),
+            outputs=specs("outputs"),
+            updates=specs("updates"),
         )

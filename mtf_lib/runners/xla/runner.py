@@ -23,7 +23,7 @@ from mtf_lib.runners.xla.executable import Executable, sharding
 from mtf_lib.runners.xla.held import HeldVariables
 from mtf_lib.runners.xla.lowering import array_spec
 from mtf_lib.runners.xla.program import ArraySpec
-from mtf_lib.runners.xla.program_cache import lowered
+from mtf_lib.runners.xla.program_cache import lower_with_cache
 from mtf_lib.system.allocator import GrowthWatch, release_freed_memory
 from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log
@@ -33,6 +33,7 @@ _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc", "YNNPACK o
 
 
 def connect(cluster: Cluster) -> Hosts:
+    """Joins the job's other hosts, if it has any."""
     if cluster.tpu:
         raise UserError(
             "--tpu is for the estimator runner. Under xla, run the command on the TPU's own "
@@ -49,12 +50,14 @@ def start(
     cluster: Cluster,
     hosts: Hosts,
 ) -> "XlaRunner":
+    """Starts the devices, and makes the runner. With no mesh, they all split the batch."""
     count = devices.start(mesh, hosts.count)
     return XlaRunner(place(mesh or DeviceMesh((("batch", count),))), hosts)
 
 
 @contextmanager
-def _device_errors(step_name: str) -> Iterator[None]:
+def _reporting_device_errors(step_name: str) -> Iterator[None]:
+    """Reports a device's lack of memory as `UserError`, and its other failures as `JobError`."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -65,12 +68,19 @@ def _device_errors(step_name: str) -> Iterator[None]:
                 "Update.microbatches, lower batch_size, or "
                 f"split the model over more devices. ({cause})"
             ) from error
+        # Gloo, which joins hosts of CPUs, reports a lost connection as a ValueError.
         if isinstance(error, ValueError) and "Gloo" not in cause:
             raise
         raise JobError(f"The {step_name} step failed: {cause}") from error
 
 
 class XlaRunner(Runner):
+    """Compiles each step with XLA, and runs it on all devices through JAX.
+
+    Attributes:
+        variables: Their values on the devices, by the name of the variable or of its stack.
+    """
+
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
         super().__init__(placement, hosts)
         self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
@@ -92,10 +102,11 @@ class XlaRunner(Runner):
         return f"{self._mesh.size} x {self.device_kind}{hosts}"
 
     def compile(self, step: Step) -> Executable:
+        """The compiled form of a step, which is made on first use. Every host must ask."""
         if step.graph not in self._executables:
             log.info("Compiling the %s step", step.name)
-            program = lowered(step)
-            with _device_errors(step.name), self.hosts.deadline("compiling"):
+            program = lower_with_cache(step)
+            with _reporting_device_errors(step.name), self.hosts.deadline("compiling"):
                 self._executables[step.graph] = Executable(program, self._mesh)
                 # Collectives give up on a host that is still compiling.
                 self.hosts.exchange("compiled")
@@ -133,32 +144,42 @@ class XlaRunner(Runner):
         return self._held.whole()
 
     def local_rows(self, batch_size: int) -> Sequence[int]:
-        spec = ArraySpec(
-            "rows", (batch_size,), "int32", self.placement.split([("batch", batch_size)])
-        )
-        parts = sharding(spec, self._mesh).addressable_devices_indices_map(spec.shape).values()
-        return sorted({row for part in parts if part for row in range(batch_size)[part[0]]})
+        split = self.placement.split([("batch", batch_size)])
+        spec = ArraySpec("rows", (batch_size,), "int32", split)
+        index_by_device = sharding(spec, self._mesh).addressable_devices_indices_map(spec.shape)
+        rows: set[int] = set()
+        for (row_slice,) in filter(None, index_by_device.values()):
+            rows.update(range(batch_size)[row_slice])
+        return sorted(rows)
 
-    @contextmanager
-    def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
+    def _make_ready(self, step: Step) -> Executable:
+        """Compiles a step, and stacks or unstacks the variables as it wants them."""
         executable = self.compile(step)
         if executable is not self._last_run:
             # One step seldom reuses another's freed buffers, so the two peaks would add up.
             release_freed_memory()
             self._last_run = executable
-        self._held.forget(step.updates.keys() - step.held.keys())
+        set_without_being_read = step.updates.keys() - step.held.keys()
+        self._held.forget(set_without_being_read)
         self._held.arrange(step.held)
-        started: list[dict[str, jax.Array]] = []
-        self.input_wait.is_idle = lambda: all(x.is_ready() for x in jax.tree.leaves(started[-1:]))
-        with closing(prefetched(map(executable.place, batches), self.input_wait)) as placed:
+        return executable
 
-            def advance(count: int) -> list[Arrays]:
-                with _device_errors(step.name):
-                    for inputs in itertools.islice(placed, count):
-                        started.append(executable(inputs, self.variables))
-                    outputs = jax.device_get(started)
-                started.clear()
-                self._growth.after_steps()
-                return outputs
+    @contextmanager
+    def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
+        executable = self._make_ready(step)
+        # The outputs of the steps that were started, which the devices may still be computing.
+        pending: list[dict[str, jax.Array]] = []
+        self.input_wait.is_idle = lambda: all(x.is_ready() for x in jax.tree.leaves(pending[-1:]))
+        placed_batches = prefetched(map(executable.place, batches), self.input_wait)
 
+        def advance(count: int) -> list[Arrays]:
+            with _reporting_device_errors(step.name):
+                for inputs in itertools.islice(placed_batches, count):
+                    pending.append(executable(inputs, self.variables))
+                outputs = jax.device_get(pending)
+            pending.clear()
+            self._growth.after_steps()
+            return outputs
+
+        with closing(placed_batches):
             yield advance

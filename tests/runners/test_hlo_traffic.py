@@ -1,6 +1,6 @@
 import pytest
 
-from mtf_lib.runners.xla.inspection import traffic_in
+from mtf_lib.runners.xla.hlo_traffic import traffic_in
 
 
 @pytest.mark.parametrize(
