@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.compat.tensorflow import mtf
@@ -12,18 +13,22 @@ from mtf_lib.core.step import Step
 from mtf_lib.core.variable import Role
 from mtf_lib.core.work import Task, Value, Work, work_of
 
-WEIGHTS, STATE = "weights", "optimizer state"
-ACTIVATIONS, GRADIENTS = "activations", "gradients and copies of weights"
+# What a device's memory holds, as reports name it.
+WEIGHTS = "weights"
+STATE = "optimizer state"
+ACTIVATIONS = "activations"
+GRADIENTS = "gradients and copies of weights"
 SLACK = "the compiler's slack"
 # Transposed copies and gaps between buffers, as a share of what a step holds beside its variables.
 _SLACK_SHARE = 0.15
 
+# A kind of collective, such as 'all_reduce', and the mesh axes that it runs over.
 Collective = tuple[str, Axes]
 
 
 @dataclass
 class Estimate:
-    """For one device and one step.
+    """What one step costs one device under a placement, in memory, arithmetic, traffic and time.
 
     Attributes:
         memory: Bytes at the peak, by what they hold.
@@ -40,99 +45,174 @@ class Estimate:
 
     @property
     def bytes(self) -> int:
+        """All the memory that is in use at the peak."""
         return self.memory.total()
 
     @property
     def working_bytes(self) -> int:
-        """Those that are free again between steps."""
+        """The memory that is free again between steps: all but weights and optimizer state."""
         return self.bytes - self.memory[WEIGHTS] - self.memory[STATE]
 
     @property
     def seconds(self) -> float:
-        """Traffic is not taken to overlap with computing."""
+        """The time of a step. Traffic is not taken to overlap with computing."""
         return self.compute_seconds + sum(self.traffic_seconds.values())
 
 
-def _buffers(work: Work) -> dict[Value, frozenset[Value]]:
-    """What has to be in memory for each result to be read: itself, or what it is fused with.
+# For each result of a task, the results that must be in memory for it to be read.
+_Buffers = dict[Value, frozenset[Value]]
 
-    A cheap result is computed afresh by each of its readers, unless one of them needs it whole, as
-    a product does, or it is smaller than what it is made of.
+
+class _Kernel(NamedTuple):
+    """A task that is left once a compiler has fused cheap ones into their readers."""
+
+    task: Task
+    reads: set[Value]
+    writes: list[Value]
+
+
+def _buffers_behind(values: Iterable[Value], buffers: _Buffers) -> set[Value]:
+    """The results that must be in memory for all of `values` to be read."""
+    return {buffer for value in values for buffer in buffers.get(value, [value])}
+
+
+def _is_fused(
+    task: Task, result: Value, sources: Collection[Value], reader_kinds: list[str]
+) -> bool:
+    """Whether a task's result is never stored, but computed from `sources` by each of its readers.
+
+    That is so for a cheap result, unless a reader needs it whole, as a product does, or it has
+    several readers and is smaller than what it is made of.
     """
-    readers: dict[Value, list[str]] = {x: ["output"] for x in work.outputs}
+    if task.kind != "cheap" or not set(reader_kinds) <= {"cheap", "pass"}:
+        return False
+    # Much smaller sources, such as a bias, are not counted.
+    source_bytes = sum(source.size for source in sources if result.size <= 2 * source.size)
+    is_worth_storing = len(reader_kinds) > 1 and result.size < source_bytes
+    return not is_worth_storing
+
+
+def _find_buffers(work: Work) -> _Buffers:
+    """Decides for each result whether it is stored itself, or read through its sources."""
+    reader_kinds: dict[Value, list[str]] = {output: ["output"] for output in work.outputs}
     for task in work.tasks:
-        for x in dict.fromkeys(task.inputs):
-            readers.setdefault(x, []).append(task.kind)
-    buffers: dict[Value, frozenset[Value]] = {}
+        for value in set(task.inputs):
+            reader_kinds.setdefault(value, []).append(task.kind)
+    buffers: _Buffers = {}
     for task in work.tasks:
-        sources = frozenset(y for x in task.inputs for y in buffers.get(x, [x]))
-        for x in task.outputs:
-            kinds = readers.get(x, [])
-            worth_keeping = len(kinds) > 1 and x.size < sum(
-                y.size for y in sources if x.size <= 2 * y.size
-            )
-            fused = task.kind == "cheap" and set(kinds) <= {"cheap", "pass"} and not worth_keeping
-            buffers[x] = sources if fused or task.kind == "same" else frozenset([x])
+        sources = frozenset(_buffers_behind(task.inputs, buffers))
+        is_barrier = task.kind == "same"
+        for result in task.outputs:
+            if is_barrier or _is_fused(task, result, sources, reader_kinds.get(result, [])):
+                buffers[result] = sources
+            else:
+                buffers[result] = frozenset([result])
     return buffers
 
 
-def _by_use(values: Collection[Value]) -> Counter[str]:
-    sizes = Counter[str]()
-    for x in values:
-        sizes[ACTIVATIONS if x.per_row else GRADIENTS] += x.size
+def _kernels(work: Work, buffers: _Buffers) -> list[_Kernel]:
+    """The tasks that store a result, in order, with the buffers that each reads and writes."""
+    kernels = []
+    for task in work.tasks:
+        writes = [result for result in task.outputs if result in buffers[result]]
+        if writes:
+            kernels.append(_Kernel(task, _buffers_behind(task.inputs, buffers), writes))
+    return kernels
+
+
+def _bytes_by_category(values: Iterable[Value]) -> Counter[str]:
+    """Adds up the sizes of values, as activations and as gradients."""
+    sizes: Counter[str] = Counter()
+    for value in values:
+        category = ACTIVATIONS if value.per_row else GRADIENTS
+        sizes[category] += value.size
     return sizes
 
 
-def _account(
-    work: Work, times: int, in_place: Collection[Value], hardware: Hardware, total: Estimate
-) -> Counter[str]:
-    """Adds `work` to `total`, and gives its peak. `in_place` overwrite what is there already."""
-    buffers = _buffers(work)
-    written = {x for x, parts in buffers.items() if x in parts}
-    last_use: dict[Value, int] = {}
-    steps: list[tuple[Task, list[Value], set[Value]]] = []
-    for task in work.tasks:
-        made = [x for x in task.outputs if x in written]
-        total.flops += task.flops * times
-        if not made:
-            continue
-        read = {y for x in task.inputs for y in buffers.get(x, [x])}
-        last_use |= dict.fromkeys([*read, *made], len(steps))
-        steps.append((task, made, read))
-        if task.axes:
-            key, ways = (task.kind, task.axes), total.placement.mesh.ways(task.axes)
-            seconds = hardware.collective_seconds(task.kind, task.sent, ways) * times
-            total.traffic[key] += task.sent * times
-            total.traffic_seconds[key] = total.traffic_seconds.get(key, 0) + seconds
-        elif task.body is None:
-            moved, wide = sum(x.size for x in (*read, *made)), made[0].dtype.size > 2
-            total.compute_seconds += hardware.compute_seconds(task.flops, moved, wide) * times
-    last_use |= {y: len(steps) for x in work.outputs for y in buffers.get(x, [x])}
+def _add_time_and_traffic(
+    total: Estimate, kernel: _Kernel, repeats: int, hardware: Hardware
+) -> None:
+    """Adds to `total` the cost of running a collective or a computation `repeats` times."""
+    task = kernel.task
+    if task.axes:
+        collective = task.kind, task.axes
+        group_size = total.placement.mesh.ways(task.axes)
+        seconds = hardware.collective_seconds(task.kind, task.sent, group_size) * repeats
+        total.traffic[collective] += task.sent * repeats
+        total.traffic_seconds[collective] = total.traffic_seconds.get(collective, 0) + seconds
+    elif task.body is None:  # A loop costs only what its body does.
+        moved_bytes = sum(buffer.size for buffer in (*kernel.reads, *kernel.writes))
+        in_float32 = kernel.writes[0].dtype.size > 2
+        seconds = hardware.compute_seconds(task.flops, moved_bytes, in_float32)
+        total.compute_seconds += seconds * repeats
 
-    live, peak, counted = Counter[str](), Counter[str](), written - set(in_place)
-    for number, (task, made, read) in enumerate(steps):
-        ending = [x for x in (*read, *made) if last_use[x] == number and x in counted]
-        live += _by_use([x for x in made if x in counted])
-        now = live
+
+def _overwritten_input(kernel: _Kernel, freed: list[Value]) -> list[Value]:
+    """The input whose memory a kernel reuses for its result, out of those `freed` by it, if any."""
+    if kernel.task.kind in ("cheap", "all_reduce"):
+        for buffer in freed:
+            if buffer in kernel.reads and buffer.size == kernel.writes[0].size:
+                return [buffer]
+    return []
+
+
+def _simulate(
+    work: Work, repeats: int, in_place: Collection[Value], hardware: Hardware, total: Estimate
+) -> Counter[str]:
+    """Adds `repeats` runs of `work` to the FLOPs, traffic and time of `total`.
+
+    Returns the bytes that it holds at its peak, by category. The results `in_place` take none,
+    since they overwrite a variable or the state of a loop.
+    """
+    buffers = _find_buffers(work)
+    kernels = _kernels(work, buffers)
+    total.flops += sum(task.flops for task in work.tasks) * repeats
+    last_use: dict[Value, int] = {}
+    for number, kernel in enumerate(kernels):
+        _add_time_and_traffic(total, kernel, repeats, hardware)
+        last_use |= dict.fromkeys([*kernel.reads, *kernel.writes], number)
+    last_use |= dict.fromkeys(_buffers_behind(work.outputs, buffers), len(kernels))
+
+    allocated = {buffer for kernel in kernels for buffer in kernel.writes} - set(in_place)
+    live: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for number, kernel in enumerate(kernels):
+        task, reads, writes = kernel
+        freed = [
+            buffer
+            for buffer in (*reads, *writes)
+            if last_use[buffer] == number and buffer in allocated
+        ]
+        live += _bytes_by_category(buffer for buffer in writes if buffer in allocated)
         if task.body:
-            now = live + _account(task.body, times * task.turns, task.body.outputs, hardware, total)
-        elif task.kind in ("cheap", "all_reduce"):  # Its result can take the place of an input.
-            now = live - _by_use([x for x in ending if x in read and x.size == made[0].size][:1])
-        peak = max(peak, now.copy(), key=Counter.total)
-        live -= _by_use(ending)
+            in_use = live + _simulate(
+                task.body, repeats * task.turns, task.body.outputs, hardware, total
+            )
+        else:
+            in_use = live - _bytes_by_category(_overwritten_input(kernel, freed))
+        peak = max(peak, in_use, key=Counter.total)
+        live -= _bytes_by_category(freed)
     return peak
 
 
 def estimate(step: Step, hardware: Hardware) -> Estimate:
-    def fuses(query: mtf.Tensor) -> bool:
-        on = {"cuda": query.dtype.size == 2, "tpu": query.shape[1].size % 128 == 0}
-        return on.get(hardware.chip.platform, False)
+    """Estimates what a step costs each device of `hardware`, from the step's graph alone."""
 
-    placement, work = step.graph.placement, work_of(step, fuses)
+    def has_attention_kernel(query: mtf.Tensor) -> bool:
+        if hardware.chip.platform == "cuda":
+            return query.dtype.size == 2
+        length = query.shape[1]
+        return hardware.chip.platform == "tpu" and length.size % 128 == 0
+
+    placement = step.graph.placement
+    work = work_of(step, has_attention_kernel)
     total = Estimate(placement)
-    for x in step.held.values():
-        size = math.prod(placement.slice_shape(x.shape)) * x.dtype.size
-        total.memory[STATE if x.role is Role.OPTIMIZER else WEIGHTS] += size
-    working = _account(work, 1, work.outputs[len(step.outputs) :], hardware, total)
+    for variable in step.held.values():
+        category = STATE if variable.role is Role.OPTIMIZER else WEIGHTS
+        total.memory[category] += (
+            math.prod(placement.slice_shape(variable.shape)) * variable.dtype.size
+        )
+    updates = work.outputs[len(step.outputs) :]
+    working = _simulate(work, repeats=1, in_place=updates, hardware=hardware, total=total)
     total.memory += working + Counter({SLACK: int(working.total() * _SLACK_SHARE)})
     return total

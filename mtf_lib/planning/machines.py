@@ -11,7 +11,7 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 if TYPE_CHECKING:
-    from mtf_lib.runners.xla.inspection import Compiled
+    from mtf_lib.runners.xla.inspection import CompilerReport
 
 
 def prepare(mesh: DeviceMesh | None, runner: str | None) -> None:
@@ -24,7 +24,7 @@ def prepare(mesh: DeviceMesh | None, runner: str | None) -> None:
 
 
 def at_hand(count: int | None, runner: str | None = None, on_tpu: bool = False) -> Hardware:
-    """`count` devices of this machine's kind, or as many as it has."""
+    """Describes `count` devices of this machine's kind, or as many as it has."""
     if on_tpu:  # Its kind is not asked for. This is the middle one of those that it may be.
         return Hardware.of_kind("v3", count or 8)
     if (runner or default_runner()) == "estimator":
@@ -33,8 +33,8 @@ def at_hand(count: int | None, runner: str | None = None, on_tpu: bool = False) 
         return Hardware.of_kind(kind, count or len(gpus) or 1)
     from mtf_lib.runners.xla import devices
 
-    kind, there, memory = devices.at_hand()
-    return Hardware.of_kind(kind, count or there, memory)
+    kind, device_count, memory = devices.at_hand()
+    return Hardware.of_kind(kind, count or device_count, memory)
 
 
 def missing_compiler(hardware: Hardware) -> str | None:
@@ -49,16 +49,18 @@ def missing_compiler(hardware: Hardware) -> str | None:
     return None if has_compiler(platform) else f"compiling for it needs the extra [{platform}]"
 
 
-def compiled(step: Step, hardware: Hardware, here: bool) -> "Compiled":
-    """For the devices at hand, or for a topology that need not exist."""
+def compiled(step: Step, hardware: Hardware, here: bool) -> "CompilerReport":
+    """Compiles a step and reports on it: for this machine if `here`, or else for `hardware`."""
     check_installed("xla")
     from mtf_lib.runners.xla import inspection, lowering, offline
 
-    if not here and (cause := missing_compiler(hardware)):
+    cause = None if here else missing_compiler(hardware)
+    if cause:
         raise UserError(f"Cannot compile for {hardware.name}: {cause}.")
     log.info("Compiling for %s", hardware.name)
-    program, order = lowering.lower(step), step.graph.placement.axes_by_traffic
+    program = lowering.lower(step)
+    by_traffic = step.graph.placement.axes_by_traffic
     if here:
-        return inspection.inspect(program, order)
+        return inspection.inspect(program, by_traffic)
     chip = hardware.chip
-    return offline.inspect(program, order, chip.platform, chip.compiler_name, hardware.grid)
+    return offline.inspect(program, by_traffic, chip.platform, chip.compiler_name, hardware.grid)

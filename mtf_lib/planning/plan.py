@@ -11,7 +11,7 @@ from mtf_lib.core import stacking
 from mtf_lib.core.layout import STORED, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.subgraph import is_product
-from mtf_lib.core.variable import Role
+from mtf_lib.core.variable import Role, Variable
 from mtf_lib.jobs.steps import parameter_count
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.estimate import Estimate, estimate
@@ -19,13 +19,17 @@ from mtf_lib.planning.job import Job
 from mtf_lib.system.progress import summary
 
 if TYPE_CHECKING:
-    from mtf_lib.runners.xla.inspection import Compiled
+    from mtf_lib.runners.xla.inspection import CompilerReport
 
 FORMAT_VERSION = 1
-Plan = dict[str, Any]
+# A plan, or a part of one, as `mtf plan --json` prints it.
+PlanRecord = dict[str, Any]
 
 
-def _tensor(name: str, kind: str, shape: mtf.Shape, dtype: tf.DType, placement: Placement) -> Plan:
+def _tensor_record(
+    name: str, kind: str, shape: mtf.Shape, dtype: tf.DType, placement: Placement
+) -> PlanRecord:
+    """Describes one tensor: the axes that split each dimension, and its bytes on a device."""
     dims = [
         {"name": dim.name.removeprefix(STORED), "size": dim.size, "axes": list(axes)}
         for dim, axes in zip(shape, placement.split(shape), strict=True)
@@ -34,91 +38,124 @@ def _tensor(name: str, kind: str, shape: mtf.Shape, dtype: tf.DType, placement: 
     return {"name": name, "kind": kind, "dimensions": dims, "bytes_per_device": size}
 
 
-def _tensors(step: Step) -> list[Plan]:
-    """The variables, the batch, and the result of each product in the forward pass."""
-    placement, graph = step.graph.placement, step.graph
-    listed = [
-        (name, "optimizer state" if x.role is Role.OPTIMIZER else "weight", x.shape, x.dtype)
-        for name, x in step.variables.items()
-    ]
-    listed += [(name, "input", x.shape, x.dtype) for name, x in step.inputs.items() if x.shape.dims]
-    listed += [
-        (name, "activation", op.outputs[0].shape, op.outputs[0].dtype)
-        for op in graph.operations + graph.nested
-        if is_product(op) and not hasattr(op, "body") and "/gradients" not in op.name
-        for name in stacking.members(op.name)
-    ]
-    return [_tensor(*fields, placement) for fields in listed]
+def _tensor_records(step: Step) -> list[PlanRecord]:
+    """Describes the variables, the batch, and the result of each product in the forward pass."""
+    graph = step.graph
+    records = []
+
+    def add(name: str, kind: str, tensor: mtf.Tensor | Variable) -> None:
+        records.append(_tensor_record(name, kind, tensor.shape, tensor.dtype, graph.placement))
+
+    for name, variable in step.variables.items():
+        add(name, "optimizer state" if variable.role is Role.OPTIMIZER else "weight", variable)
+    for name, tensor in step.inputs.items():
+        if tensor.shape.dims:
+            add(name, "input", tensor)
+    for op in graph.operations + graph.nested:
+        if is_product(op) and not hasattr(op, "body") and "/gradients" not in op.name:
+            for name in stacking.members(op.name):
+                add(name, "activation", op.outputs[0])
+    return records
 
 
-def folded(tensors: Sequence[Plan]) -> list[Plan]:
-    """Those that differ only in their numbers as one, with the bytes of one."""
-    groups: dict[str, list[Plan]] = {}
-    for x in tensors:
-        stem = "".join(letter for letter in x["name"] if not letter.isdigit())
-        groups.setdefault(f"{stem} {x['dimensions']}", []).append(x)
-    return [alike[0] | {"name": summary(x["name"] for x in alike)} for alike in groups.values()]
+def merge_repeated(tensors: Sequence[PlanRecord]) -> list[PlanRecord]:
+    """Merges the records of tensors that differ only in the numbers in their names.
+
+    Those are the same tensor of each layer. A merged record has the bytes of one of them.
+    """
+    groups: dict[str, list[PlanRecord]] = {}
+    for tensor in tensors:
+        stem = "".join(letter for letter in tensor["name"] if not letter.isdigit())
+        groups.setdefault(f"{stem} {tensor['dimensions']}", []).append(tensor)
+    merged = []
+    for group in groups.values():
+        name = summary(tensor["name"] for tensor in group)
+        merged.append(group[0] | {"name": name})
+    return merged
 
 
-def _brief(found: Estimate, hardware: Hardware) -> Plan:
+def _layout_record(cost: Estimate, hardware: Hardware) -> PlanRecord:
+    """A mesh and a layout, with their estimated memory and time."""
     return {
-        "mesh": str(found.placement.mesh),
-        "layout": str(found.placement.layout),
-        "bytes_per_device": found.bytes,
-        "fits": found.bytes <= hardware.chip.memory,
-        "step_seconds": found.seconds,
+        "mesh": str(cost.placement.mesh),
+        "layout": str(cost.placement.layout),
+        "bytes_per_device": cost.bytes,
+        "fits": cost.bytes <= hardware.chip.memory,
+        "step_seconds": cost.seconds,
     }
+
+
+def _estimated_record(cost: Estimate) -> PlanRecord:
+    """The estimated memory by what it holds, and the traffic by kind of collective."""
+    traffic_by_kind: Counter[str] = Counter()
+    for (kind, _), size in cost.traffic.items():
+        traffic_by_kind[kind] += size
+    return {
+        "bytes_per_device": cost.bytes,
+        "memory": dict(cost.memory),
+        "collective_bytes": dict(traffic_by_kind),
+    }
+
+
+def _compiled_record(report: "CompilerReport") -> PlanRecord:
+    """The compiler's figures for memory and traffic."""
+    return {
+        "compiler": report.compiler,
+        "bytes_per_device": report.total,
+        "collective_bytes": report.traffic,
+    }
+
+
+def _collective_records(cost: Estimate) -> list[PlanRecord]:
+    """The bytes and the time of each kind of collective on each set of axes, the largest first."""
+    return [
+        {
+            "kind": kind,
+            "axes": list(axes),
+            "bytes": size,
+            "seconds": cost.traffic_seconds[kind, axes],
+        }
+        for (kind, axes), size in cost.traffic.most_common()
+    ]
 
 
 def make_plan(
     job: Job,
     step: Step,
     hardware: Hardware,
-    compiled: "Compiled | None" = None,
+    compiled: "CompilerReport | None" = None,
     runners_up: Sequence[Estimate] = (),
-) -> Plan:
-    found, limit = estimate(step, hardware), hardware.chip.memory
-    needed = compiled.total if compiled else found.bytes
-    by_kind = Counter[str]()
-    for (kind, _), size in found.traffic.items():
-        by_kind[kind] += size
-    to_evaluate = (
-        found.bytes - found.working_bytes + job.evaluation_bytes(found.placement, hardware)
-    )
+) -> PlanRecord:
+    """Reports what a job's training `step` costs on `hardware`, and what to do if it does not fit.
+
+    Args:
+        compiled: A compiler's figures, which then decide whether it fits.
+        runners_up: The next best layouts of a search.
+    """
+    cost = estimate(step, hardware)
+    limit = hardware.chip.memory
+    needed = compiled.total if compiled else cost.bytes
     fits = needed <= limit and not (compiled and compiled.refused)
+    variable_bytes = cost.bytes - cost.working_bytes
+    evaluation_bytes = variable_bytes + job.evaluation_bytes(cost.placement, hardware)
+    # A compiler may refuse a step whose total is within the limit. It must then shrink anyway.
+    advice = None if fits else suggestion(job, cost, max(needed, limit + 1), hardware)
     return {
         "format_version": FORMAT_VERSION,
         "topology": hardware.name,
         "devices": hardware.devices,
-        **_brief(found, hardware),
+        **_layout_record(cost, hardware),
         "parameters": parameter_count(step.variables),
         "bytes_per_device": needed,
         "memory_limit": limit,
         "fits": fits,
-        "suggestion": None if fits else suggestion(job, found, max(needed, limit + 1), hardware),
-        "evaluation": {"bytes_per_device": to_evaluate, "fits": to_evaluate <= limit},
-        "compiled": compiled
-        and {
-            "compiler": compiled.compiler,
-            "bytes_per_device": needed,
-            "collective_bytes": compiled.traffic,
-        },
-        "estimated": {
-            "bytes_per_device": found.bytes,
-            "memory": dict(found.memory),
-            "collective_bytes": dict(by_kind),
-        },
-        "flops_per_device": found.flops,
-        "compute_seconds": found.compute_seconds,
-        "collectives": [
-            {
-                "kind": kind,
-                "axes": list(axes),
-                "bytes": size,
-                "seconds": found.traffic_seconds[kind, axes],
-            }
-            for (kind, axes), size in found.traffic.most_common()
-        ],
-        "runners_up": [_brief(x, hardware) for x in runners_up],
-        "tensors": _tensors(step),
+        "suggestion": advice,
+        "evaluation": {"bytes_per_device": evaluation_bytes, "fits": evaluation_bytes <= limit},
+        "compiled": _compiled_record(compiled) if compiled else None,
+        "estimated": _estimated_record(cost),
+        "flops_per_device": cost.flops,
+        "compute_seconds": cost.compute_seconds,
+        "collectives": _collective_records(cost),
+        "runners_up": [_layout_record(other, hardware) for other in runners_up],
+        "tensors": _tensor_records(step),
     }

@@ -3,89 +3,140 @@
 import bisect
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.core.layout import Placement
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
-from mtf_lib.planning.roles import Choice, Role, Roles, prime_factors
+from mtf_lib.planning.search_space import (
+    DATA_DIMENSIONS,
+    Candidate,
+    DimensionSet,
+    Factor,
+    SearchSpace,
+    prime_factors,
+)
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import progress_bar
 
-SHOWN = 4
+# How many layouts are reported, and how many may be estimated in full to choose them.
+_MOST_REPORTED = 4
+_MOST_FINALISTS = 16
 # How many of the best so far have their neighbours tried.
-_BEAM = 3
+_BEAM_SIZE = 3
 # The search ends once it has built this many operations. A clock would make hosts disagree.
-_BUDGET, _LEAST_TRIED = 10**6, 60
+_OPERATION_BUDGET = 10**6
+_LEAST_TRIED = 60
 
 
-def rank(found: Estimate, hardware: Hardware) -> tuple[int, float, int, str]:
-    """Those that fit come first, the fastest first. The others follow by how far they miss."""
-    excess = max(found.bytes - hardware.chip.memory, 0)
-    return excess, found.seconds, found.bytes, str(found.placement.layout)
+class _Visited(NamedTuple):
+    """A candidate that the search has estimated, with the neighbours that it has yet to try."""
+
+    cost: Estimate
+    neighbours: Iterator[Candidate]
 
 
-def _starts(roles: Roles, factors: list[int]) -> Iterator[Choice]:
-    """Each single role, and each way to share the devices between the batch and the widest role."""
-    for role in [*roles.fullest, Role()]:
-        yield roles.fitted([(factor, role) for factor in factors])
-    widest = max(
-        (role for role in roles.fullest if not role & {"batch", "length"}), key=len, default=Role()
-    )
-    for role, cut in itertools.product(roles.fullest, range(1, len(factors))):
-        if "batch" in role:
-            yield roles.fitted([(x, role if n >= cut else widest) for n, x in enumerate(factors)])
+def _rank(cost: Estimate, hardware: Hardware) -> tuple[int, float, int, str]:
+    """A sort key: layouts that fit, the fastest first, and then the others by how far they miss."""
+    excess_bytes = max(cost.bytes - hardware.chip.memory, 0)
+    return excess_bytes, cost.seconds, cost.bytes, str(cost.placement.layout)
 
 
-def _neighbours(roles: Roles, choice: Choice) -> Iterator[Choice]:
-    """One factor, or a whole axis, takes another role, or gains or loses a dimension."""
-    for factor, old in dict.fromkeys(choice):
-        nudged = filter(roles.allows, (old ^ {name} for name in roles.dimensions))
-        for new in [*roles.fullest, *(role for _, role in choice), *nudged]:
-            rest = list(choice)
-            rest.remove((factor, old))
-            yield roles.fitted([*rest, (factor, new)])
-            yield roles.fitted([(x, new if role == old else role) for x, role in choice])
+def _starting_candidates(space: SearchSpace, devices: int) -> Iterator[Candidate]:
+    """The meshes of one axis, and then those of a model and a batch axis in each proportion."""
+    sizes = prime_factors(devices)
+    for dimensions in [*space.maximal_sets, DimensionSet()]:
+        yield space.candidate(Factor(size, dimensions) for size in sizes)
+    model_sets = [
+        dimensions for dimensions in space.maximal_sets if not dimensions & DATA_DIMENSIONS
+    ]
+    model_set = max(model_sets, key=len, default=DimensionSet())
+    batch_sets = [dimensions for dimensions in space.maximal_sets if "batch" in dimensions]
+    for batch_set in batch_sets:
+        for cut in range(1, len(sizes)):
+            model_factors = [Factor(size, model_set) for size in sizes[:cut]]
+            batch_factors = [Factor(size, batch_set) for size in sizes[cut:]]
+            yield space.candidate(model_factors + batch_factors)
+
+
+def _neighbours(space: SearchSpace, candidate: Candidate) -> Iterator[Candidate]:
+    """The candidates in which one factor, or its whole mesh axis, splits other dimensions.
+
+    Those are a maximal set, another factor's set, or its own with one dimension more or less.
+    """
+    sets_in_use = [factor.dimensions for factor in candidate]
+    for factor in dict.fromkeys(candidate):
+        old_set = factor.dimensions
+        other_factors = list(candidate)
+        other_factors.remove(factor)
+        one_changed = [old_set ^ {name} for name in space.dimensions]
+        for new_set in [
+            *space.maximal_sets,
+            *sets_in_use,
+            *filter(space.can_share_axis, one_changed),
+        ]:
+            yield space.candidate([*other_factors, Factor(factor.size, new_set)])
+            yield space.candidate(
+                Factor(size, new_set if dimensions == old_set else dimensions)
+                for size, dimensions in candidate
+            )
 
 
 def best_layouts(job: Job, hardware: Hardware) -> list[Estimate]:
-    """The best, and the runners-up. The search goes from neighbour to neighbour, so on a large
-    mesh it may miss a better one. If none fits, the first is that which needs the least memory.
+    """Searches for a job's fastest layouts that fit in memory, and returns a few, the best first.
+
+    If none fits, the first is that which needs the least memory. The search goes from neighbour to
+    neighbour, so on a large mesh it may miss a better one.
     """
-    whole = job.sketch(Placement())
-    roles, budget = Roles(whole), _BUDGET // len(whole.graph.operations + whole.graph.nested)
-    tried: set[Choice] = set()
-    found: list[tuple[Estimate, Iterator[Choice]]] = []  # The best first, with their neighbours.
-    starts = _starts(roles, prime_factors(hardware.devices))
+    unsplit = job.sketch(Placement())
+    space = SearchSpace(unsplit)
+    operation_count = len(unsplit.graph.operations + unsplit.graph.nested)
+    most_tried = max(_OPERATION_BUDGET // operation_count, _LEAST_TRIED)
+    starts = _starting_candidates(space, hardware.devices)
+    tried: set[Candidate] = set()
+    best_first: list[_Visited] = []
     with progress_bar("Trying layouts", unit=" layouts", leave=False) as bar:
-        while len(tried) < max(budget, _LEAST_TRIED):
-            untried = itertools.chain(starts, *(neighbours for _, neighbours in found[:_BEAM]))
-            choice = next((x for x in untried if x not in tried), None)
-            if choice is None:
+        while len(tried) < most_tried:
+            neighbours = [visited.neighbours for visited in best_first[:_BEAM_SIZE]]
+            waiting = itertools.chain(starts, *neighbours)
+            candidate = next((other for other in waiting if other not in tried), None)
+            if candidate is None:
                 break
-            tried.add(choice)
+            tried.add(candidate)
             bar.update()
-            if cost := _attempt(job, roles.placement(choice), hardware):
-                entry = cost, _neighbours(roles, choice)
-                bisect.insort(found, entry, key=lambda x: rank(x[0], hardware))
-    return _finalists(job, [cost for cost, _ in found], hardware)
+            cost = _estimate_sketch(job, space.placement(candidate), hardware)
+            if cost is not None:
+                entry = _Visited(cost, _neighbours(space, candidate))
+                bisect.insort(best_first, entry, key=lambda visited: _rank(visited.cost, hardware))
+    return _finalists(job, [visited.cost for visited in best_first], hardware)
 
 
-def _attempt(job: Job, placement: Placement, hardware: Hardware) -> Estimate | None:
+def _estimate_sketch(job: Job, placement: Placement, hardware: Hardware) -> Estimate | None:
+    """A quick estimate of a placement, from `Job.sketch`. None if the model refuses it."""
     try:
         return estimate(job.sketch(placement), hardware)
     except UserError:  # Some dimensions meet, or fail to divide, only once others are split.
         return None
 
 
-def _finalists(job: Job, sketched: list[Estimate], hardware: Hardware) -> list[Estimate]:
-    """Estimates the real steps of the best sketches, until enough are known to fit."""
-    found: dict[str, Estimate] = {}
-    for sketch in sketched[: 4 * SHOWN]:
-        real = job.estimate(sketch.placement, hardware)
-        key = f"{real.seconds:.3g}"  # Of those that take about as long, one is enough.
-        found[key] = min(real, found.get(key, real), key=lambda x: rank(x, hardware))
-        fitting = sum(x.bytes <= hardware.chip.memory for x in found.values())
-        if fitting >= SHOWN or (len(found) >= SHOWN and sketch.bytes > hardware.chip.memory):
+def _finalists(job: Job, sketches: list[Estimate], hardware: Hardware) -> list[Estimate]:
+    """Estimates the real steps of the best sketches until enough fit, and returns the best few."""
+
+    def rank(cost: Estimate) -> tuple[int, float, int, str]:
+        return _rank(cost, hardware)
+
+    limit = hardware.chip.memory
+    # Of layouts that take about as long, one is enough.
+    best_by_time: dict[str, Estimate] = {}
+    for sketch in sketches[:_MOST_FINALISTS]:
+        cost = job.estimate(sketch.placement, hardware)
+        rounded_time = f"{cost.seconds:.3g}"
+        best_by_time[rounded_time] = min(cost, best_by_time.get(rounded_time, cost), key=rank)
+        fitting_count = sum(other.bytes <= limit for other in best_by_time.values())
+        # Sketches that fit come first, so none follows one that does not.
+        no_more_will_fit = sketch.bytes > limit
+        useful_count = len(best_by_time) if no_more_will_fit else fitting_count
+        if useful_count >= _MOST_REPORTED:
             break
-    return sorted(found.values(), key=lambda x: rank(x, hardware))[:SHOWN]
+    return sorted(best_by_time.values(), key=rank)[:_MOST_REPORTED]

@@ -5,22 +5,27 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from mtf_lib.cluster.hardware import in_words
-from mtf_lib.planning.plan import Plan, folded
+from mtf_lib.planning.plan import PlanRecord, merge_repeated
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
+    """One table of a plan's report, with every cell as text. `headers` may be empty."""
+
     title: str
     headers: list[str]
     rows: list[list[str]]
 
 
 def duration(seconds: float) -> str:
+    """A time in seconds or milliseconds, such as '12.5 ms'."""
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def _summary(plan: Plan) -> Table:
-    def verdict(need: Plan) -> str:
+def _summary(plan: PlanRecord) -> ReportTable:
+    """The table of main figures, each with a word on how it was found."""
+
+    def verdict(need: PlanRecord) -> str:
         sizes = f"{in_words(need['bytes_per_device'])} of {in_words(plan['memory_limit'])}"
         return f"{sizes}: {'fits' if need['fits'] else 'DOES NOT FIT'}"
 
@@ -39,76 +44,97 @@ def _summary(plan: Plan) -> Table:
         ["FLOPs a device and step", f"{plan['flops_per_device']:.3g}", "counted"],
         ["Time a step", duration(plan["step_seconds"]), "estimated"],
     ]
-    return Table("Plan", [], rows)
+    return ReportTable("Plan", [], rows)
 
 
-def _memory(plan: Plan) -> Table:
+def _memory(plan: PlanRecord) -> ReportTable:
+    """The table of what a device's memory holds at the peak."""
     estimated = plan["estimated"]
-    parts = [*estimated["memory"].items(), ("in all", estimated["bytes_per_device"])]
-    return Table("Memory at the peak, estimated", [], [[name, in_words(x)] for name, x in parts])
+    rows = [[category, in_words(size)] for category, size in estimated["memory"].items()]
+    rows.append(["in all", in_words(estimated["bytes_per_device"])])
+    return ReportTable("Memory at the peak, estimated", [], rows)
 
 
-def _traffic(plan: Plan) -> list[Table]:
+def _traffic(plan: PlanRecord) -> ReportTable:
+    """The table of each collective's bytes and time."""
     rows = [
-        [x["kind"], "+".join(x["axes"]), in_words(x["bytes"]), duration(x["seconds"])]
-        for x in plan["collectives"]
+        [
+            collective["kind"],
+            "+".join(collective["axes"]),
+            in_words(collective["bytes"]),
+            duration(collective["seconds"]),
+        ]
+        for collective in plan["collectives"]
     ]
     headers = ["Collective", "Axes", "Bytes, counted", "Time, estimated"]
+    return ReportTable("Traffic of a device in a step", headers, rows)
+
+
+def _compiled_traffic(plan: PlanRecord) -> ReportTable:
+    """The table of our count of traffic beside a compiler's. It has no rows without the latter."""
     counted = plan["estimated"]["collective_bytes"]
     compiled = plan["compiled"]["collective_bytes"] if plan["compiled"] else {}
-    both = [
-        [kind, *(in_words(x.get(kind, 0)) for x in (counted, compiled))]
-        for kind in counted | compiled
-    ]
-    return [
-        Table("Traffic of a device in a step", headers, rows),
-        Table(
-            "The same in the compiled program",
-            ["Collective", "Counted", "Compiled"],
-            both if compiled else [],
-        ),
-    ]
+    rows = []
+    if compiled:
+        for kind in counted | compiled:
+            rows.append([kind, in_words(counted.get(kind, 0)), in_words(compiled.get(kind, 0))])
+    headers = ["Collective", "Counted", "Compiled"]
+    return ReportTable("The same in the compiled program", headers, rows)
 
 
-def _runners_up(plan: Plan) -> Table:
+def _runners_up(plan: PlanRecord) -> ReportTable:
+    """The table of the next best layouts that a search found."""
+    rows = []
+    for layout in plan["runners_up"]:
+        memory = in_words(layout["bytes_per_device"])
+        if not layout["fits"]:
+            memory += " (too much)"
+        rows.append([duration(layout["step_seconds"]), memory, layout["mesh"], layout["layout"]])
+    return ReportTable("Runners-up, estimated", ["Time", "Memory", "Mesh", "Layout"], rows)
+
+
+def _dimension_text(dimension: PlanRecord) -> str:
+    """A dimension's name and size, and any axes that split it, such as 'heads=16/model'."""
+    text = f"{dimension['name']}={dimension['size']}"
+    if dimension["axes"]:
+        text += f"/{'+'.join(dimension['axes'])}"
+    return text
+
+
+def _tensors(plan: PlanRecord) -> ReportTable:
+    """The table of how weights, inputs and activations are split."""
     rows = [
         [
-            duration(x["step_seconds"]),
-            in_words(x["bytes_per_device"]) + " (too much)" * (not x["fits"]),
-            x["mesh"],
-            x["layout"],
+            tensor["name"],
+            tensor["kind"],
+            " ".join(map(_dimension_text, tensor["dimensions"])),
+            in_words(tensor["bytes_per_device"]),
         ]
-        for x in plan["runners_up"]
+        for tensor in merge_repeated(plan["tensors"])
+        if tensor["kind"] != "optimizer state"
     ]
-    return Table("Runners-up, estimated", ["Time", "Memory", "Mesh", "Layout"], rows)
+    return ReportTable("Tensors", ["Name", "Kind", "Dimensions / axes", "Each, a device"], rows)
 
 
-def _tensors(plan: Plan) -> Table:
-    def split(dim: Plan) -> str:
-        return f"{dim['name']}={dim['size']}" + f"/{'+'.join(dim['axes'])}" * bool(dim["axes"])
-
-    rows = [
-        [
-            x["name"],
-            x["kind"],
-            " ".join(map(split, x["dimensions"])),
-            in_words(x["bytes_per_device"]),
-        ]
-        for x in folded(plan["tensors"])
-        if x["kind"] != "optimizer state"
+def tables(plan: PlanRecord) -> list[ReportTable]:
+    """A plan's tables that have any rows, the summary first."""
+    all_tables = [
+        _summary(plan),
+        _memory(plan),
+        _traffic(plan),
+        _compiled_traffic(plan),
+        _runners_up(plan),
+        _tensors(plan),
     ]
-    return Table("Tensors", ["Name", "Kind", "Dimensions / axes", "Each, a device"], rows)
+    return [table for table in all_tables if table.rows]
 
 
-def tables(plan: Plan) -> list[Table]:
-    found = [_summary(plan), _memory(plan), *_traffic(plan), _runners_up(plan), _tensors(plan)]
-    return [table for table in found if table.rows]
-
-
-def as_text(plan: Plan) -> str:
-    """The summary comes last, where a terminal leaves it in view."""
-    parts = [
-        f"{x.title}\n{tabulate(x.rows, x.headers, disable_numparse=True)}"
-        for x in reversed(tables(plan))
+def as_text(plan: PlanRecord) -> str:
+    """A plan for a terminal. The summary and any advice come last, where they stay in view."""
+    sections = [
+        f"{table.title}\n{tabulate(table.rows, table.headers, disable_numparse=True)}"
+        for table in reversed(tables(plan))
     ]
-    return "\n\n".join([*parts, *filter(None, [plan["suggestion"]])])
+    if plan["suggestion"]:
+        sections.append(plan["suggestion"])
+    return "\n\n".join(sections)
