@@ -18,6 +18,7 @@ HALVES = [Slice("x", X.shape, (0, 0), X[:, :4]), Slice("x", X.shape, (0, 4), X[:
 
 
 def save(folder, step, retention=None, **progress):
+    """Writes a checkpoint of `HALVES` at a step."""
     writer = CheckpointWriter(str(folder), retention or Retention(), Hosts())
     writer.write(Progress("bytes", step, **progress), HALVES)
 
@@ -53,7 +54,8 @@ def test_a_partial_checkpoint_does_not_count_and_is_cleared_away(tmp_path):
 
 @pytest.mark.parametrize("stage", ["write_slices", "merge_parts"])
 def test_a_failed_write_is_retried(tmp_path, monkeypatch, stage):
-    real, failures = getattr(writing, stage), [tf.errors.UnavailableError(None, None, "503")] * 2
+    real = getattr(writing, stage)
+    failures = [tf.errors.UnavailableError(None, None, "503")] * 2
 
     def flaky(*arguments):
         real(*arguments)

@@ -44,6 +44,7 @@ else:
 
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
+    """Puts recording fakes on the PATH, and gives a function that lists one program's calls."""
     for name in "gcloud", "worker-python", "srun", "mtf":
         (tmp_path / name).write_text(RECORDER)
         (tmp_path / name).chmod(0o755)
@@ -130,7 +131,8 @@ def test_one_failure_ends_the_rest_and_output_is_labelled(capsys, monkeypatch):
 def test_a_local_dry_run_prints_each_hosts_command():
     printed = mtf("launch", "local", "--hosts=2", "--gpus_per_host=2", "--dry_run", "--", *JOB).out
     words = shlex.split(printed)
-    first, second = words[: len(words) // 2], words[len(words) // 2 :]
+    first = words[: len(words) // 2]
+    second = words[len(words) // 2 :]
     assert (first[0], second[0]) == ("JAX_LOCAL_DEVICE_IDS=0,1", "JAX_LOCAL_DEVICE_IDS=2,3")
     options = build_parser().parse_args(second[4:])
     assert (options.prompt, options.num_hosts, options.host_id) == ([AWKWARD[9:]], 2, 1)

@@ -12,11 +12,13 @@ from tests.commands import mtf, train_arguments
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
+    """Shortens the lease's timers."""
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2)
 
 
 def leave_behind(folder, **changes):
+    """Writes the lease file of a trainer that did not remove it, with some fields changed."""
     with Lease(str(folder)):
         record = json.loads((folder / "lease.json").read_text())
     (folder / "lease.json").write_text(json.dumps(record | changes))
@@ -54,8 +56,8 @@ def test_a_dead_holder_on_this_machine_is_replaced_without_waiting(tmp_path, mon
 def test_a_holder_that_was_replaced_notices(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 100)
     path = tmp_path / "lease.json"
-    with Lease(str(tmp_path)) as held:
+    with Lease(str(tmp_path)) as taken_lease:
         path.write_text(json.dumps(json.loads(path.read_text()) | {"holder": "another"}))
         with pytest.raises(UserError, match="taken over"):
-            held.check()
+            taken_lease.check()
     assert path.exists()

@@ -27,6 +27,7 @@ MESH = "--mesh=batch:2,model:2"
 
 
 def on_two_hosts(*arguments):
+    """Runs an `mtf` command as two processes, and expects it to succeed with host 1 silent."""
     result = finish(spawn("launch", "local", "--hosts=2", "--", *arguments))
     assert result.status == 0, result.err
     assert "[host 1]" not in result.err
@@ -52,8 +53,8 @@ def test_two_hosts_match_one_and_each_resumes_the_other(tmp_path, text_file, tra
     np.testing.assert_allclose(losses(tmp_path), losses(trained_run), rtol=1e-5)
 
     (expected,) = mtf("eval", f"--model_dir={trained_run}", f"--data={text_file}", MESH).records
-    (found,) = metrics(tmp_path, "eval_loss")
-    assert (found["eval_loss"], found["eval_tokens"]) == pytest.approx(
+    (actual,) = metrics(tmp_path, "eval_loss")
+    assert (actual["eval_loss"], actual["eval_tokens"]) == pytest.approx(
         (expected["loss"], expected["tokens"]), rel=1e-5
     )
 
@@ -72,7 +73,8 @@ with mtf_lib.Runtime("a:2", "rows:a") as devices:
 
 
 def test_each_host_gets_whole_variables():
-    address, environment = f"127.0.0.1:{_free_port()}", os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    address = f"127.0.0.1:{_free_port()}"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     command = [sys.executable, "-c", WHOLE_VARIABLES, address]
     hosts = [subprocess.Popen([*command, str(host)], env=environment) for host in range(2)]
     assert [finish(host).status for host in hosts] == [0, 0]
@@ -94,6 +96,8 @@ def test_each_host_writes_only_its_own_slices(tmp_path, text_file):
 
 @pytest.fixture
 def two_trainers(tmp_path, text_file, background):
+    """Gives a function that starts an endless run on two hosts, and waits until it logs."""
+
     def start(*more):
         joining = [f"--coordinator=127.0.0.1:{_free_port()}", "--num_hosts=2", "--host_timeout=15"]
         arguments = train_arguments(tmp_path, text_file, MESH, "--steps=1000000", *joining, *more)
@@ -161,10 +165,10 @@ def test_trouble_on_one_host_ends_both_with_its_message(
         MESH,
         "--stall_timeout=30",
     ]
-    own = [text_file, f"--gin_file={name}"] if name.endswith(".gin") else [name]
+    data_arguments = [text_file, f"--gin_file={name}"] if name.endswith(".gin") else [name]
     hosts = [
         background(*train_arguments("run", *rest, *joining, f"--host_id={n}"), cwd=tmp_path)
-        for n, rest in enumerate([[text_file], own])
+        for n, rest in enumerate([[text_file], data_arguments])
     ]
     for result in map(finish, hosts):
         assert result.status == status

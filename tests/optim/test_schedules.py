@@ -5,7 +5,9 @@ from mtf_lib.compat.tensorflow import tf
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system.errors import UserError
 
-W, D, T = 10, 20, 100
+W = 10
+D = 20
+T = 100
 t = np.array([0, 5, 10, 11, 35, 90, 100], np.float32)
 late = np.maximum(0, t - W)
 FORMULAS = {
@@ -23,6 +25,7 @@ FORMULAS = {
 
 
 def rates(factors, steps=t, **settings):
+    """A schedule's learning rate at each of `steps`, in a run of T steps."""
     schedule = Schedule(factors, warmup_steps=W, decay_steps=D, d_model=16, **settings)
     return [float(schedule(tf.constant(step, tf.float32), tf.constant(float(T)))) for step in steps]
 

@@ -13,6 +13,7 @@ from tests.commands import TINY, losses, mtf, slow, train_arguments
 
 
 def plan(*arguments):
+    """The JSON record that `mtf plan` prints."""
     return mtf("plan", "--json", *arguments).records[0]
 
 
@@ -27,8 +28,8 @@ def plan(*arguments):
     ],
 )
 def test_the_large_models_are_estimated_to_fit(name, topology, parameters):
-    found = plan(f"--gin_file=large/{name}.gin", f"--topology={topology}", "--no_compile")
-    assert (found["parameters"], found["fits"], found["compiled"]) == (parameters, True, None)
+    report = plan(f"--gin_file=large/{name}.gin", f"--topology={topology}", "--no_compile")
+    assert (report["parameters"], report["fits"], report["compiled"]) == (parameters, True, None)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +45,11 @@ def test_the_large_models_are_estimated_to_fit(name, topology, parameters):
 def test_the_large_models_compile_and_fit(name, topology, extra):
     if not find_spec({"tpu": "libtpu", "cuda": "jax_cuda12_plugin"}[extra]):
         pytest.skip(f"needs the extra [{extra}]")
-    found = plan(f"--gin_file=large/{name}.gin", f"--topology={topology}")
-    assert found["fits"] and found["compiled"]
-    assert found["estimated"]["bytes_per_device"] == pytest.approx(found["bytes_per_device"], 0.25)
+    report = plan(f"--gin_file=large/{name}.gin", f"--topology={topology}")
+    assert report["fits"] and report["compiled"]
+    assert report["estimated"]["bytes_per_device"] == pytest.approx(
+        report["bytes_per_device"], 0.25
+    )
 
 
 def test_the_tpu_compiler_is_kept_offline_and_its_refusal_gives_advice(monkeypatch):
@@ -65,9 +68,9 @@ def test_the_tpu_compiler_is_kept_offline_and_its_refusal_gives_advice(monkeypat
 
 def test_following_the_suggestion_makes_it_fit():
     job = ["--gin_file=models/lm_base.gin", "--mesh=batch:4", "--memory=0.1"]
-    found = plan(*job)
-    assert not found["fits"]
-    flags = shlex.split(found["suggestion"].split("with: ")[1])
+    report = plan(*job)
+    assert not report["fits"]
+    flags = shlex.split(report["suggestion"].split("with: ")[1])
     assert len(flags) == 6 and plan(*job, *flags)["fits"]
     assert "times the devices" in plan(*job, "--memory=0.001")["suggestion"]
 
@@ -89,12 +92,13 @@ def test_the_suggestion_says_where_microbatches_change_results():
 
 def test_a_saved_run_is_planned_and_drawn(trained_run, tmp_path):
     where = [f"--model_dir={trained_run}", "--mesh=batch:2,model:2"]
-    found = plan(*where, f"--html={tmp_path}/plan.html")
-    query = next(x for x in found["tensors"] if x["name"] == "decoder/block_0/attention/query")
+    report = plan(*where, f"--html={tmp_path}/plan.html")
+    query = next(x for x in report["tensors"] if x["name"] == "decoder/block_0/attention/query")
     assert [x["axes"] for x in query["dimensions"]] == [[], ["model"], []]
     assert query["bytes_per_device"] == 16 * 2 * 4 * 4
 
-    tags, parser = [], HTMLParser()
+    tags = []
+    parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(dict(attributes, tag=tag))
     parser.feed((tmp_path / "plan.html").read_text())
     assert sum(x.get("class") == "device" for x in tags) == 4

@@ -25,10 +25,12 @@ CPUS = Hardware.of_kind("cpu", 8)
 
 
 def placed(mesh="", more=""):
+    """A mesh with the default layout, and `more` rules."""
     return Placement.parse(mesh, f"{DEFAULT_LAYOUT},{more}")
 
 
 def job_of(layers, rows=8, length=64, update=Update(), **ways):
+    """The job of training a small Transformer. `ways` are settings of its stack."""
     sizes = {"d_model": 64, "max_length": length, "vocab_size": 128}
     model = tiny_model(SelfAttention(4, 16), FeedForward(256), layers=layers, **sizes)
     model = replace(model, decoder=replace(model.decoder, **ways))
@@ -37,14 +39,17 @@ def job_of(layers, rows=8, length=64, update=Update(), **ways):
 
 @pytest.mark.parametrize("ways", [{}, {"loop": True}, {"loop": True, "recompute": True}])
 def test_flops_and_state_follow_the_formulas(ways):
-    found = job_of(3, update=Update(AdamW()), **ways).estimate(placed("batch:2,model:2"), CPUS)
-    projections, attention, half_of_ff = 4 * 64 * 64, 2 * 64 * 64, 64 * 256
+    cost = job_of(3, update=Update(AdamW()), **ways).estimate(placed("batch:2,model:2"), CPUS)
+    projections = 4 * 64 * 64
+    attention = 2 * 64 * 64
+    half_of_ff = 64 * 256
     a_token = 3 * (3 * (projections + attention + 2 * half_of_ff) + 64 * 128)
     if ways.get("recompute"):  # No gradient needs the result of a block's last product.
         a_token += 3 * (projections + attention + half_of_ff)
-    assert found.flops == 2 * a_token * 8 * 64 // 4
-    split, whole = 3 * (projections + 2 * half_of_ff) + 64 * 128, 64 * 64 + 7 * 64
-    assert found.memory[WEIGHTS] == found.memory[STATE] / 2 == 4 * (split / 2 + whole)
+    assert cost.flops == 2 * a_token * 8 * 64 // 4
+    split = 3 * (projections + 2 * half_of_ff) + 64 * 128
+    whole = 64 * 64 + 7 * 64
+    assert cost.memory[WEIGHTS] == cost.memory[STATE] / 2 == 4 * (split / 2 + whole)
 
 
 @pytest.mark.parametrize(
@@ -86,17 +91,19 @@ def test_collective_bytes_are_those_of_the_compiled_program(case):
 def test_microbatches_add_their_gradients_up_across_devices_once(chunks):
     job = job_of(2, update=Update(microbatches=4))
     job = replace(job, model=replace(job.model, activation_dtype="bfloat16", loss_chunks=chunks))
-    found = job.estimate(placed("batch:2"), CPUS)
-    assert found.traffic["all_reduce", ("batch",)] == pytest.approx(found.memory[WEIGHTS], 0.01)
+    cost = job.estimate(placed("batch:2"), CPUS)
+    assert cost.traffic["all_reduce", ("batch",)] == pytest.approx(cost.memory[WEIGHTS], 0.01)
 
 
 def compiled(job, *placement):
+    """The compiler's report on a job's step, for this machine's CPU."""
     return machines.compiled(job.step(placed(*placement)), CPUS, here=True)
 
 
 def activations(job, *placement):
-    found = compiled(job, *placement)
-    return found.total - found.arguments
+    """The bytes that the compiled step needs beside its variables and its batch."""
+    cost = compiled(job, *placement)
+    return cost.total - cost.arguments
 
 
 @pytest.mark.slow

@@ -28,12 +28,15 @@ COMMON = ["batch", "length", "d_model", "heads", "vocab", "stored.d_model"]
 
 
 def transformer(feed_forward, rows, length):
+    """The job of training one wide Transformer layer on batches of [rows, length]."""
     sizes = {"d_model": 1024, "max_length": length, "vocab_size": 4096}
     model = tiny_model(SelfAttention(4, 256, rotary=Rotary()), feed_forward, layers=1, **sizes)
     return Job(model, Update(AdamW()), Data(batch_size=rows, sequence_length=length))
 
 
 class Wide(Regression):
+    """A regression on so many features that they are worth splitting."""
+
     def __init__(self):
         self.inputs = {"x": ("features:1048576", "float32"), "y": ("", "float32")}
 
@@ -82,9 +85,11 @@ def every_step(job, dimensions, devices):
     ],
 )
 def test_it_finds_the_cost_that_exhaustive_search_finds(name, devices):
-    (job, dimensions), hardware = JOBS[name], Hardware.named(f"v5e-{devices}")
+    job, dimensions = JOBS[name]
+    hardware = Hardware.named(f"v5e-{devices}")
     costs = [estimate(step, hardware) for step in every_step(job, dimensions, devices)]
-    fastest, least = min(costs, key=lambda x: x.seconds).bytes, min(x.bytes for x in costs)
+    fastest = min(costs, key=lambda x: x.seconds).bytes
+    least = min(x.bytes for x in costs)
     for limit in {hardware.chip.memory, (fastest + least) // 2, least}:
         best, *others = best_layouts(job, hardware.with_memory(limit))
         expected = min(x.seconds for x in costs if x.bytes <= limit)

@@ -21,6 +21,7 @@ from tests.meshes import tiny_model
 
 
 def expert_program(mesh, capacity_factor):
+    """The lowered training step of a one-layer model with experts, in bfloat16."""
     experts = MixtureOfExperts(8, Experts(512), capacity_factor=capacity_factor, group_size=256)
     sizes = {"d_model": 256, "max_length": 256, "activation_dtype": "bfloat16"}
     model = tiny_model(SelfAttention(4, 64), experts, layers=1, **sizes)

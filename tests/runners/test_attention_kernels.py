@@ -64,15 +64,16 @@ def test_values_and_gradients_follow_the_formula(form, length, groups, causal):
     expected = [y, *tape.gradient(y, tensors, tf.constant(dy))]
     if form:
         y, backward = jax.vjp(functools.partial(form, segment=segment, causal=causal), *inputs)
-        found = [y, *backward(dy)]
+        actual = [y, *backward(dy)]
     else:
-        found = [fused_attention.attention(*tensors, segment, causal)]
-        found += fused_attention.attention_gradient(*tensors, segment, tf.constant(dy), causal)
-    for ours, theirs in zip(found, expected, strict=True):
+        actual = [fused_attention.attention(*tensors, segment, causal)]
+        actual += fused_attention.attention_gradient(*tensors, segment, tf.constant(dy), causal)
+    for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
 def lowered_for(platform, dtype="bfloat16", dropout_rate=0.0):
+    """The StableHLO text of a small model's training step, for a platform that need not be here."""
     attention = SelfAttention(4, 64, 2, dropout_rate=dropout_rate)
     model = tiny_model(attention, layers=1, max_length=256, activation_dtype=dtype)
     program = lower(training_step(model, Update(), Placement.parse("batch:2,model:2"), 4, 256))

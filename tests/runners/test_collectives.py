@@ -8,6 +8,7 @@ PLACEMENT = ("x:2,y:2,z:2", "a:y+x,b:z,c:y+x")
 
 
 def collectives(x, counts):
+    """A computation that needs every kind of collective when `x` is split."""
     a, b = x.shape
     moved = mtf.reshape(mtf.anonymize(x), [a, mtf.Dimension("whole", 8)])
     return {
@@ -25,11 +26,11 @@ INPUTS = {"x": ("a b", X), "counts": ("a", np.arange(8) + 2**25 + 1)}
 
 
 def test_each_collective_gives_what_numpy_does():
-    found = compute(collectives, INPUTS, *PLACEMENT)
+    actual = compute(collectives, INPUTS, *PLACEMENT)
     for name in "sum", "scattered":
-        np.testing.assert_allclose(found[name], X.sum(0), atol=1e-6)
-    assert found["count"] == INPUTS["counts"][1].sum()
-    np.testing.assert_array_equal(found["max"], X.max(0))
-    np.testing.assert_array_equal(found["exchanged"], X)
-    np.testing.assert_array_equal(found["shifted"], np.pad(X[:-3], [(3, 0), (0, 0)]))
-    np.testing.assert_array_equal(found["rolled"], np.roll(X, -1, 1))
+        np.testing.assert_allclose(actual[name], X.sum(0), atol=1e-6)
+    assert actual["count"] == INPUTS["counts"][1].sum()
+    np.testing.assert_array_equal(actual["max"], X.max(0))
+    np.testing.assert_array_equal(actual["exchanged"], X)
+    np.testing.assert_array_equal(actual["shifted"], np.pad(X[:-3], [(3, 0), (0, 0)]))
+    np.testing.assert_array_equal(actual["rolled"], np.roll(X, -1, 1))

@@ -13,15 +13,19 @@ from tests.commands import slow
 def test_any_arrangement_of_axes_gives_numpys_einsum(dtype, seeds, monkeypatch):
     monkeypatch.setattr(cpu_products, "multiplies_bfloat16", lambda: True)
     for draws in map(np.random.default_rng, seeds):
-        batch, summed, own, other = (list(x[: draws.integers(3)]) for x in ("ab", "cd", "ef", "gh"))
+        batch, summed, left_free, right_free = (
+            list(x[: draws.integers(3)]) for x in ("ab", "cd", "ef", "gh")
+        )
         sizes = dict(
             zip("abcdefgh", draws.choice([1, 2, 3, 16], 8, p=[0.2, 0.3, 0.3, 0.2]), strict=True)
         )
-        names = [list(draws.permutation(batch + summed + x)) for x in (own, other)]
-        natural = batch + [x for part in names for x in part if x in own + other]
+        names = [list(draws.permutation(batch + summed + x)) for x in (left_free, right_free)]
+        natural = batch + [x for part in names for x in part if x in left_free + right_free]
         order = draws.permutation(len(natural)).tolist()
         operands = [jnp.asarray(draws.integers(-4, 4, [sizes[x] for x in n]), dtype) for n in names]
         axes = [tuple([n.index(x) for x in group] for n in names) for group in (summed, batch)]
-        found = jax.jit(lambda x, y, axes=axes, order=order: product(x, y, *axes, order))(*operands)
+        actual = jax.jit(lambda x, y, axes=axes, order=order: product(x, y, *axes, order))(
+            *operands
+        )
         equation = "{},{}->{}".format(*map("".join, [*names, [natural[n] for n in order]]))
-        assert np.array_equal(found, np.einsum(equation, *map(np.float32, operands))), equation
+        assert np.array_equal(actual, np.einsum(equation, *map(np.float32, operands))), equation

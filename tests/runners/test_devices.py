@@ -14,6 +14,8 @@ from tests.commands import mtf, train_arguments
 
 @dataclass(frozen=True)
 class Chip:
+    """What JAX reads of a TPU device to arrange a mesh."""
+
     id: int
     coords: tuple
     slice_index: int
@@ -24,6 +26,7 @@ class Chip:
 
 
 def grid_of(mesh, slices, monkeypatch):
+    """Arranges a mesh over that many slices of 16 chips, as an array of [batch, model]."""
     places = itertools.product(range(slices), itertools.product(range(2), range(2), range(4)))
     chips = [Chip(n, coords, part, n // 4) for n, (part, coords) in enumerate(places)]
     placement = Placement.parse(mesh)

@@ -13,17 +13,19 @@ TOPOLOGY = tf.tpu.experimental.Topology(mesh_shape=[2, 2, 1, 2], device_coordina
 
 
 def install(monkeypatch):
+    """Makes TensorFlow's query for a TPU find one with eight cores."""
     devices = [SimpleNamespace(name=f"/job:worker/task:0/device:TPU:{n}") for n in range(8)]
-    found = tf.tpu.experimental.TPUSystemMetadata(8, 1, 8, TOPOLOGY.serialized(), devices)
+    metadata = tf.tpu.experimental.TPUSystemMetadata(8, 1, 8, TOPOLOGY.serialized(), devices)
 
     def query(*_, **__):
         assert not tf.executing_eagerly(), "The real one would ignore the TPU's address."
-        return found
+        return metadata
 
     monkeypatch.setattr(tpu_system_metadata, "_query_tpu_system_metadata", query)
 
 
 def build_graph(estimator, input_fn, mode):
+    """The graph and the spec that the Estimator builds for a mode, without opening a session."""
     with tf.Graph().as_default() as graph:
         tf1.train.get_or_create_global_step()
         estimator._rendezvous[mode] = error_handling.ErrorRendezvous(3)

@@ -18,6 +18,7 @@ MESH = "--mesh=batch:2,model:2"
 
 
 def under_xla(*arguments):
+    """Runs an `mtf` command with the xla runner, in the environment that has it."""
     if "XLA_PYTHON" not in os.environ:
         pytest.skip("XLA_PYTHON must name the Python of an environment without the extra")
     result = finish(spawn(*arguments, "--runner=xla", python=os.environ["XLA_PYTHON"]))
@@ -45,13 +46,13 @@ def test_the_runners_agree_and_resume_each_other(tmp_path, text_file):
     np.testing.assert_allclose(losses(mixed), losses(theirs), rtol=1e-5)
 
     evaluate = ["eval", f"--data={text_file}"]
-    (found,) = mtf(*evaluate, f"--model_dir={ours}", MESH).records
+    (actual,) = mtf(*evaluate, f"--model_dir={ours}", MESH).records
     (expected,) = under_xla(*evaluate, f"--model_dir={theirs}").records
-    assert found == pytest.approx(expected, rel=1e-4)
+    assert actual == pytest.approx(expected, rel=1e-4)
 
     sample = ["sample", "--json", "--max_new_tokens=8", *(f"--prompt={n} and" for n in range(5))]
-    found = mtf(*sample, f"--model_dir={ours}", MESH).records
-    assert found == under_xla(*sample, f"--model_dir={theirs}").records
+    actual = mtf(*sample, f"--model_dir={ours}", MESH).records
+    assert actual == under_xla(*sample, f"--model_dir={theirs}").records
 
 
 @pytest.mark.slow
@@ -65,19 +66,20 @@ def test_experts_agree_and_drop_the_same_tokens(tmp_path, text_file):
 
 @pytest.mark.slow
 def test_an_encoder_decoder_trains_scores_and_searches_alike(tmp_path, pairs_file):
-    ours, theirs = tmp_path / "estimator", tmp_path / "xla"
+    ours = tmp_path / "estimator"
+    theirs = tmp_path / "xla"
     under_xla(*train_arguments(theirs, pairs_file, "--mesh=batch:1", *TINY_T5))
     train(ours, pairs_file, "--mesh=model:2", *TINY_T5)
     np.testing.assert_allclose(losses(ours), losses(theirs), rtol=1e-4)
 
     search = ["sample", "--json", "--beam_size=2", "--prompt=after 8", "--prompt=1"]
     for command in search, ["score", f"--input={pairs_file}"]:
-        found = mtf(*command, f"--model_dir={theirs}", MESH).records
+        actual = mtf(*command, f"--model_dir={theirs}", MESH).records
         expected = under_xla(*command, f"--model_dir={theirs}").records
         for record in expected:
             number = "score" if "score" in record else "log_prob"
             record[number] = pytest.approx(record[number], rel=1e-4)
-        assert found == expected
+        assert actual == expected
 
 
 @pytest.mark.slow
@@ -90,8 +92,8 @@ def test_a_predictor_and_both_exports_work_here(tmp_path, pairs_run):
     with mtf_lib.Predictor(tmp_path / "back", mesh="model:2") as predict:
         assert [predict(prompt) for prompt in prompts] == expected
     export(pairs_run, tmp_path / "served")
-    found = served(tmp_path / "served", [[*BYTES.encode(x), 1] for x in prompts])
-    assert list(map(text_of, found)) == expected
+    actual = served(tmp_path / "served", [[*BYTES.encode(x), 1] for x in prompts])
+    assert list(map(text_of, actual)) == expected
 
 
 def test_xla_is_refused_here_by_name(tmp_path, text_file):
@@ -105,8 +107,8 @@ def test_xla_is_refused_here_by_name(tmp_path, text_file):
 def test_models_of_images_agree(kind, tmp_path, image_folders, resnet_run):
     student = [*TINY_RESNET, f"--teacher={resnet_run}"]
     model = {"resnet": TINY_RESNET, "student": student, "transformer": tiled_transformer()}[kind]
-    usual = [f"--data={image_folders}", "--steps=4", "--log_every=1", *model]
-    under_xla("train", f"--model_dir={tmp_path}/xla", *usual, "--mesh=batch:1")
+    shared_flags = [f"--data={image_folders}", "--steps=4", "--log_every=1", *model]
+    under_xla("train", f"--model_dir={tmp_path}/xla", *shared_flags, "--mesh=batch:1")
     run = train_on_images(tmp_path / "estimator", image_folders, *model, *TILES)
     np.testing.assert_allclose(losses(run), losses(tmp_path / "xla"), rtol=1e-4)
     if kind == "transformer":

@@ -125,13 +125,14 @@ def test_a_named_tpu_may_use_the_vms_credentials(monkeypatch):
 
 @pytest.mark.slow
 def test_the_cores_are_counted_on_the_workers(monkeypatch):
-    server, seen = tf.distribute.Server({"tpu_worker": ["localhost:0"]}), []
+    server = tf.distribute.Server({"tpu_worker": ["localhost:0"]})
+    seen = []
     real = tpu_system_metadata._query_tpu_system_metadata
 
     def query(*arguments):
-        found = real(*arguments)
-        seen.extend(x.name for x in found.devices)
-        return found
+        metadata = real(*arguments)
+        seen.extend(x.name for x in metadata.devices)
+        return metadata
 
     monkeypatch.setattr(tpu_system_metadata, "_query_tpu_system_metadata", query)
     with pytest.raises(JobError, match="sees no TPU core"):

@@ -32,7 +32,8 @@ def test_a_lost_session_ends_the_job_instead_of_going_on_from_old_weights(
 
 def test_prediction_reaches_the_stop_signal_that_a_tpu_waits_for(trained_run, monkeypatch):
     """The Estimator's own wrapper for TPUs, around our input, on a CPU."""
-    input_fn, read = Wiring.input_fn, []
+    input_fn = Wiring.input_fn
+    read = []
 
     def with_signals(self, params):
         wrapped = tpu_estimator._InputsWithStoppingSignals(input_fn(self, params), 1, True).dataset

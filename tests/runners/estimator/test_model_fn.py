@@ -38,10 +38,10 @@ def test_a_users_estimator_gets_the_results_of_the_commands(tmp_path, text_file,
     )
     batches = [next(rows.shuffled(4, range(4), 0, 4 * step)) for step in range(10)]
     estimator.train(input_fn(batches))
-    found = estimator.evaluate(input_fn(list(rows.once(4, range(4)))))
+    actual = estimator.evaluate(input_fn(list(rows.once(4, range(4)))))
     (expected,) = mtf("eval", f"--model_dir={trained_run}", f"--data={text_file}").records
-    assert found["global_step"] == 10
-    assert found["loss_per_token"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert actual["global_step"] == 10
+    assert actual["loss_per_token"] == pytest.approx(expected["loss"], rel=1e-5)
 
     ours = tf.train.latest_checkpoint(shutil.copytree(trained_run, tmp_path / "ours"))
     samples = estimator.predict(input_fn([PROMPTS]), checkpoint_path=ours)

@@ -31,7 +31,8 @@ from tests.runners import test_collectives
 from tests.runners.estimator import fake_tpu
 
 EXPERTS = MixtureOfExperts(4, Experts(8), group_size=8)
-PLACEMENT, MODEL = Placement.parse("batch:2,model:4"), tiny_model(None, EXPERTS, layers=1)
+PLACEMENT = Placement.parse("batch:2,model:4")
+MODEL = tiny_model(None, EXPERTS, layers=1)
 STEPS = {
     "train": lambda: training_step(MODEL, Update(), PLACEMENT, 4, 8),
     "eval": lambda: evaluation_step(MODEL, PLACEMENT, 4, 8),
@@ -52,7 +53,8 @@ ASSIGNMENT = SimpleNamespace(
 def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
     fake_tpu.install(monkeypatch)
     estimators.use_loops_of_version_1()
-    wiring, mode = Wiring(STEPS[name]()), name.split()[0]
+    wiring = Wiring(STEPS[name]())
+    mode = name.split()[0]
     assert wiring.mode == mode
     tpu = estimators.Tpu(("127.0.0.1:8470",))
     estimator = estimators.make_estimator(wiring.model_fn, tpu, 100, str(tmp_path))
@@ -71,7 +73,8 @@ def test_the_graph_builds_with_its_collectives(name, monkeypatch, tmp_path):
     assert not [kind for kind in kinds if "PyFunc" in kind]
     assert ("QueueEnqueueV2" in kinds) == (mode != "infer")
     sums = [op for op in operations if op.type == "CrossReplicaSum"]
-    over_model, over_batch = (2, 4), (4, 2)
+    over_model = (2, 4)
+    over_batch = (4, 2)
     exchanges = [op for op in operations if op.type == "AllToAll"] if "beam" in name else []
     assert {tuple(op.inputs[1].shape) for op in sums + exchanges} >= {over_model, over_batch}
     assert mode == "infer" or tf.int32 in {op.outputs[0].dtype for op in sums}
@@ -134,11 +137,9 @@ class Cores:
     """Eight threads, which meet at each collective as TensorFlow documents it."""
 
     def __init__(self):
-        self.here, self._barrier, self._sent = (
-            threading.local(),
-            threading.Barrier(8, timeout=60),
-            {},
-        )
+        self.here = threading.local()
+        self._barrier = threading.Barrier(8, timeout=60)
+        self._sent = {}
 
     def _from(self, value, groups):
         self._sent[self.here.replica] = value.numpy()
@@ -163,15 +164,19 @@ class Cores:
 
 
 def test_the_collectives_are_exact(monkeypatch):
-    fn, inputs = test_collectives.collectives, test_collectives.INPUTS
-    expected, cores = compute(fn, inputs), Cores()
+    fn = test_collectives.collectives
+    inputs = test_collectives.INPUTS
+    expected = compute(fn, inputs)
+    cores = Cores()
     for name in "CrossReplicaSum", "AllToAll", "CollectivePermute":
         monkeypatch.setattr(tf.raw_ops, name, getattr(cores, name))
     placement = Placement.parse(*test_collectives.PLACEMENT)
-    step, batch = build(fn, inputs, placement), fed(named_arrays(inputs))
+    step = build(fn, inputs, placement)
+    batch = fed(named_arrays(inputs))
 
     def on_core(replica):
-        cores.here.replica, mesh_impl = replica, mesh_impls.TpuMeshImpl(placement, ASSIGNMENT)
+        cores.here.replica = replica
+        mesh_impl = mesh_impls.TpuMeshImpl(placement, ASSIGNMENT)
         mesh_impl._pnum_tensor = tf.constant(mesh_impl.p2l(replica))
         split = {
             name: mesh_impl.own_slices(tf.constant(batch[name], x.dtype), x.shape)
@@ -180,6 +185,6 @@ def test_the_collectives_are_exact(monkeypatch):
         return {k: x.one_slice.numpy() for k, x in mesh_impl.lower(step, split, {})[0].items()}
 
     with ThreadPoolExecutor(8) as threads:
-        for found in threads.map(on_core, range(8)):
-            assert found["count"] == expected["count"]
-            assert_same(found, expected, 1e-6)
+        for actual in threads.map(on_core, range(8)):
+            assert actual["count"] == expected["count"]
+            assert_same(actual, expected, 1e-6)
