@@ -201,6 +201,9 @@ def through(model, weights, side, x, seen_by_all=None, encoded=None):
     around.seen_by_all, around.both_ways = seen_by_all or 0, seen_by_all is not None
     if model.learned_positions:
         x = x + around.weights["positions"][: len(x)]
+    if model.sinusoids:
+        angles = np.arange(len(x))[:, None] / 10000 ** np.arange(0, 1, 2 / x.shape[1])
+        x = x + np.stack([np.sin(angles), np.cos(angles)], -1).reshape(x.shape)
     stack = getattr(model, side)
     if hasattr(stack, "halting"):
         x, _ = universal(x, stack, around)
@@ -223,10 +226,9 @@ def output_logits(model, weights, x):
 
 
 def logits(model, weights, ids, seen_by_all=None, encoded=None):
-    x = np.float64(weights["embedding"][ids])
-    return output_logits(
-        model, weights, through(model, weights, "decoder", x, seen_by_all, encoded)
-    )
+    x = np.float64(weights["embedding"][ids]) * model.embedding_scale
+    y = output_logits(model, weights, through(model, weights, "decoder", x, seen_by_all, encoded))
+    return model.logit_cap * np.tanh(y / model.logit_cap) if model.logit_cap else y
 
 
 def target_logits(model, weights, inputs, targets):

@@ -5,7 +5,8 @@ from argparse import Namespace
 
 from mtf_lib.cli.common import configure
 from mtf_lib.cli.results import check_page, write_file
-from mtf_lib.cluster.hardware import GIB, Hardware
+from mtf_lib.cluster.chips import GIB
+from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh
 from mtf_lib.jobs.training.config_file import CONFIG_FILE

@@ -10,6 +10,7 @@ from mtf_lib.core.subgraph import Tensors
 from mtf_lib.layers import chunked_loss
 from mtf_lib.layers.embedding import logits_of
 from mtf_lib.layers.losses import TokenLosses
+from mtf_lib.layers.soft_cap import soft_cap
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class LazyLogits:
     chunks: int | None = None
 
     def _capped(self, logits: mtf.Tensor) -> mtf.Tensor:
-        return logits if self.cap is None else mtf.tanh(logits / self.cap) * self.cap
+        return logits if self.cap is None else soft_cap(logits, self.cap)
 
     @cached_property
     def value(self) -> mtf.Tensor:

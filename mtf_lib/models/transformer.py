@@ -8,8 +8,10 @@ from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.interfaces.objective import Objective
 from mtf_lib.layers.embedding import Embedding, vocab_dimension
 from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.objectives.likelihood import Likelihood
+from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import Count, InstanceOf, KnownAs, NonNegative, OneOf, Positive
 
 CheckedStack = Annotated[Stack, InstanceOf(Stack)]
@@ -22,6 +24,7 @@ class Transformer(TokenModel):
 
     Attributes:
         learned_positions: Add a vector for each position, from a table of `max_length` rows.
+        sinusoids: Add these fixed vectors instead.
         embedding_scale: Multiplies the embeddings of tokens.
         tie_output: Use the token embedding as the output matrix.
         scale_tied_output: Multiply tied logits by `d_model ** -0.5`.
@@ -32,6 +35,7 @@ class Transformer(TokenModel):
 
     d_model: Count
     learned_positions: bool = True
+    sinusoids: Annotated[Sinusoids, InstanceOf(Sinusoids)] | None = None
     embedding_scale: Positive = 1.0
     tie_output: bool = True
     scale_tied_output: bool = True
@@ -39,6 +43,12 @@ class Transformer(TokenModel):
     embedding_stddev: NonNegative = 1.0
     activation_dtype: ActivationDtype = "float32"
     loss_chunks: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sinusoids and self.learned_positions:
+            name = type(self).__name__
+            raise UserError(f"With {name}.sinusoids, set {name}.learned_positions = False.")
 
     def default_objective(self) -> Objective:
         return Likelihood()
@@ -67,6 +77,8 @@ class Transformer(TokenModel):
             stddev = self.embedding_stddev
             table = Embedding("positions", rows, self._d_model, stddev, use="position_table")
             x += table.look_up(position)
+        elif self.sinusoids:
+            x += self.sinusoids(position, self._d_model)
         return mtf.cast(x, tf.as_dtype(self.activation_dtype))
 
     def output_layer(self, hidden: mtf.Tensor) -> LazyLogits:

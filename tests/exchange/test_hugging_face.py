@@ -73,6 +73,9 @@ ATTENTION, FEED_FORWARD = "('attention', @SelfAttention())", "('feed_forward', @
             "SelfAttention.rotary=@Rotary()",
             "SelfAttention.rotary = @Rotary(), which the family lacks",
         ),
+        ("Stack.final_norm=False", "Stack.final_norm = False, where the family has True"),
+        ("LanguageModel.logit_cap=30", "LanguageModel.logit_cap = 30, which the family lacks"),
+        ("SelfAttention.use_bias=['query']", "SelfAttention.use_bias = ['query'], where"),
         ("Block.norm=@RMSNorm()", "Block.norm = @RMSNorm(), where the family has @LayerNorm()"),
         (
             f"Block.sublayers=[{ATTENTION}, {FEED_FORWARD}, ('extra', @FeedForward())]",

@@ -6,6 +6,7 @@ from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm
+from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from tests import formulas
@@ -21,6 +22,9 @@ MODELS = {
         FeedForward(32, activation="swish", gated=True),
         learned_positions=False,
         scale_tied_output=False,
+        sinusoids=Sinusoids(),
+        embedding_scale=2.0,
+        logit_cap=8.0,
     ),
     "experts": tiny_model(
         feed_forward=MixtureOfExperts(4, Experts(8, activation="swish", gated=True))

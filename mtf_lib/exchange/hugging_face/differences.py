@@ -81,6 +81,7 @@ def differences(ours: Any, theirs: Any, setting: str = "model") -> Iterator[str]
     """
     if isinstance(ours, Stack) and isinstance(theirs, Stack):
         yield from differences(ours.num_layers, theirs.num_layers, "Stack.num_layers")
+        yield from differences(ours.has_final_norm, theirs.has_final_norm, "Stack.final_norm")
         for our_block, their_block in zip(ours.layers, theirs.layers, strict=False):
             yield from differences(our_block, their_block, "Stack.block")
     elif dataclasses.is_dataclass(ours) and type(ours) is type(theirs):

@@ -160,7 +160,7 @@ class Llama(Family):
             variant = {
                 "architectures": ["LlamaForCausalLM"],
                 "model_type": "llama",
-                "attention_bias": attention.use_bias,
+                "attention_bias": bool(attention.use_bias),
                 "mlp_bias": feed_forward.use_bias,
             }
         return variant | {
