@@ -23,6 +23,11 @@ from mtf_lib.system import checks
 class Constraint(ABC):
     """A rule for a field's value, written in its annotation."""
 
+    @property
+    def can_be_off(self) -> bool:
+        """Whether False, 0 or an empty value will do for None, where the field is optional."""
+        return False
+
     @abstractmethod
     def check(self, setting: str, value: Any) -> None:
         """Raises a `UserError` that names `setting`, unless `value` keeps the rule."""
@@ -46,6 +51,10 @@ class Number(Constraint):
     below: float = float("inf")
     positive: bool = False
 
+    @property
+    def can_be_off(self) -> bool:
+        return not self.positive
+
     def check(self, setting: str, value: Any) -> None:
         checks.check_number(setting, value, self.below, self.positive)
 
@@ -56,6 +65,10 @@ class OneOf(Constraint):
     def __init__(self, *choices: str) -> None:
         self._choices = choices
 
+    @property
+    def can_be_off(self) -> bool:
+        return True
+
     def check(self, setting: str, value: Any) -> None:
         checks.check_choice(setting, value, self._choices)
 
@@ -65,6 +78,10 @@ class InstanceOf(Constraint):
     """An object of the class `kind`. If that is a string, any object with that attribute."""
 
     kind: type | str
+
+    @property
+    def can_be_off(self) -> bool:
+        return True
 
     def check(self, setting: str, value: Any) -> None:
         checks.check_part(setting, value, self.kind)
@@ -97,7 +114,8 @@ Rate = Annotated[float, Number(below=1)]
 
 def _check_field(setting: str, annotation: Any, value: Any) -> None:
     """Checks a value against whatever constraints its field's annotation holds."""
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+    is_optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    if is_optional:
         alternatives = [x for x in typing.get_args(annotation) if x is not type(None)]
         if len(alternatives) > 1 or value is None:
             return
@@ -107,7 +125,10 @@ def _check_field(setting: str, annotation: Any, value: Any) -> None:
     markers = getattr(annotation, "__metadata__", ())
     setting = next((x.name for x in markers if isinstance(x, KnownAs)), setting)
     for marker in markers:
-        if isinstance(marker, Constraint):
+        if not isinstance(marker, Constraint):
+            continue
+        is_off = is_optional and marker.can_be_off and value in (False, 0, "", (), [])
+        if not is_off:
             marker.check(setting, value)
 
 
