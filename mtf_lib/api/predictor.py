@@ -18,7 +18,7 @@ from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
-from mtf_lib.runners.choice import started
+from mtf_lib.runners.choice import start_runner
 from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import as_list, check_count
@@ -80,7 +80,9 @@ class Predictor:
             model = config.any_model(vocabulary)
             self._seed = config.run.seed
             self._lock = threading.Lock()
-            devices = stack.enter_context(started(runner, config.mesh, config.placement, Cluster()))
+            devices = stack.enter_context(
+                start_runner(runner, config.mesh, config.placement, Cluster())
+            )
             data = replace(config.data, batch_size=batch_size)
             run = LoadedRun(devices, model, vocabulary, data, find_checkpoints=lambda: choices)
             self._answer: Callable[[Any, int], Any] | None

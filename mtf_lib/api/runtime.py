@@ -16,7 +16,7 @@ from mtf_lib.core.step import Step, building
 from mtf_lib.core.variable import Variable
 from mtf_lib.data.arrays import as_dtype
 from mtf_lib.runners.base import Runner
-from mtf_lib.runners.choice import started
+from mtf_lib.runners.choice import start_runner
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -99,7 +99,9 @@ def _started(mesh: str | None, layout: str, runner: str | None) -> Iterator[Runn
     """A runner on a mesh and under a layout that a program has given as text."""
     parsed = None if mesh is None else DeviceMesh.parse(mesh)
     rules = Layout.parse(layout)
-    with started(runner, parsed, lambda x: Placement(x, rules), Cluster(), spare=True) as devices:
+    with start_runner(
+        runner, parsed, lambda x: Placement(x, rules), Cluster(), spare=True
+    ) as devices:
         for axis in devices.placement.idle_axes:
             log.warning("Layout '%s' splits nothing over the mesh axis '%s'.", layout, axis)
         yield devices

@@ -14,7 +14,7 @@ from mtf_lib.core import ops, stacking
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.layers.context import Context, Output
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import log, summary
+from mtf_lib.system.progress import log, summarize_names
 
 
 def _context(tensors: dict[str, mtf.Tensor]) -> Context:
@@ -112,7 +112,7 @@ def check_splits(
         weights = (x for w in mesh.graph.trainable_variables for x in stacking.members(w.name))
         if cut_off := [name for name in weights if f"d/{name}" not in results]:
             log.warning(
-                "No gradient reaches %s, so training would not change it.", summary(cut_off)
+                "No gradient reaches %s, so training would not change it.", summarize_names(cut_off)
             )
         if not any(map(placement.axes, mesh.graph.dimension_names)):
             placement.check_names(mesh.graph.dimension_names)

@@ -19,7 +19,7 @@ from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data, as_paths, named_vocabulary
 from mtf_lib.data.span_corruption import SpanCorruption
-from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary, extended
+from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary, add_sentinels
 from mtf_lib.data.vocabulary.saved import has_saved_vocabulary, saved_vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
@@ -150,7 +150,7 @@ class Trainer(OnDevices):
                 "ids. For data that is token ids, give vocab='ids'."
             )
         spare = max(size - plain.size, 0)
-        return extended(plain, spare if self._data.corruption else 0, size)
+        return add_sentinels(plain, spare if self._data.corruption else 0, size)
 
     def train(
         self,

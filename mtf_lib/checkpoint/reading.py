@@ -186,7 +186,7 @@ class Checkpoint:
         return self._read_with_retries(lambda: read_slice(self.prefix, name, shape, dtype, part))
 
 
-def begun_checkpoints(model_dir: str) -> list[Checkpoint]:
+def all_checkpoints(model_dir: str) -> list[Checkpoint]:
     """All of a run's checkpoints, complete or not, oldest first."""
     names = files.list_folder(f"{model_dir}/checkpoints")
     steps = [int(match["step"]) for match in map(_STEP_FOLDER.fullmatch, names) if match]
@@ -195,12 +195,12 @@ def begun_checkpoints(model_dir: str) -> list[Checkpoint]:
 
 def checkpoints(model_dir: str) -> list[Checkpoint]:
     """A run's complete checkpoints, oldest first."""
-    return [checkpoint for checkpoint in begun_checkpoints(model_dir) if checkpoint.complete]
+    return [checkpoint for checkpoint in all_checkpoints(model_dir) if checkpoint.complete]
 
 
 def check_markers(model_dir: str) -> None:
     """Refuses a run with no complete checkpoint, if it has had one."""
-    begun = begun_checkpoints(model_dir)
+    begun = all_checkpoints(model_dir)
     if any(checkpoint.complete for checkpoint in begun):
         return
     unmarked = [checkpoint for checkpoint in begun if checkpoint.has_lost_marker]
@@ -235,7 +235,7 @@ def candidates(model_dir: str, which: str = "latest") -> list[Checkpoint]:
         raise _no_checkpoint_error(model_dir)
     newest = complete[-1]
     if which == "latest":
-        for checkpoint in begun_checkpoints(model_dir):
+        for checkpoint in all_checkpoints(model_dir):
             if checkpoint.step > newest.step and checkpoint.has_lost_marker:
                 log.warning("%s is damaged: its %s is gone.", checkpoint.folder, MARKER)
         return complete[::-1]

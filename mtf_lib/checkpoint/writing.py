@@ -43,7 +43,7 @@ class Retention(Settings):
     keep_best: bool = True
     keep_every: CountOrZero = 0
 
-    def kept(self, steps: Sequence[int], best_step: int | None) -> set[int]:
+    def steps_to_keep(self, steps: Sequence[int], best_step: int | None) -> set[int]:
         """The steps whose checkpoints stay, out of the saved `steps` in rising order."""
         milestones = {step for step in steps if self.keep_every and step % self.keep_every == 0}
         best = {step for step in steps if self.keep_best and step == best_step}
@@ -167,7 +167,7 @@ class CheckpointWriter:
         hosts = self._hosts
         checkpoint = Checkpoint(self._model_dir, progress.step)
         part_prefixes = [f"{checkpoint.folder}/part-{host}" for host in range(hosts.count)]
-        if hosts.leads:
+        if hosts.is_leader:
             slices = [*slices, _step_slice(progress)]
         writing_hosts = np.flatnonzero(hosts.exchange("checkpoint", bool(slices)))
 
@@ -180,13 +180,13 @@ class CheckpointWriter:
             _sync(checkpoint.prefix)
 
         def attempt() -> None:
-            self._run_and_share_failure(lambda: _begin(checkpoint), runs_here=hosts.leads)
+            self._run_and_share_failure(lambda: _begin(checkpoint), runs_here=hosts.is_leader)
             try:
                 self._run_and_share_failure(write_part, runs_here=bool(slices))
-                self._run_and_share_failure(merge, runs_here=hosts.leads)
+                self._run_and_share_failure(merge, runs_here=hosts.is_leader)
             except OSError:
                 # The disk may be full, so the space is given back.
-                self._run_and_share_failure(lambda: _delete(checkpoint), runs_here=hosts.leads)
+                self._run_and_share_failure(lambda: _delete(checkpoint), runs_here=hosts.is_leader)
                 raise
 
         files.retrying(f"save the checkpoint {checkpoint.folder}", attempt)
@@ -195,7 +195,7 @@ class CheckpointWriter:
     def mark(self, progress: Progress) -> None:
         """Completes the checkpoint of `progress.step`, or changes what it records."""
         checkpoint = Checkpoint(self._model_dir, progress.step)
-        if self._hosts.leads:
+        if self._hosts.is_leader:
             record = asdict(progress)
             record["index_sha256"] = checkpoint.index_digest()
             record["roles"] = asdict(self._roles)
@@ -206,11 +206,11 @@ class CheckpointWriter:
 
     def _apply_retention(self, progress: Progress) -> None:
         """Deletes the checkpoints that are no longer wanted, and lists the others."""
-        begun = reading.begun_checkpoints(self._model_dir)
+        begun = reading.all_checkpoints(self._model_dir)
         steps = {checkpoint.step for checkpoint in begun if checkpoint.complete}
         # The one that was just marked stays, even if a listing lags behind.
         steps.add(progress.step)
-        kept = self._retention.kept(sorted(steps), progress.best_step) | {progress.step}
+        kept = self._retention.steps_to_keep(sorted(steps), progress.best_step) | {progress.step}
         self._write_state_file(sorted(kept))
         for checkpoint in begun:
             if checkpoint.step in kept:

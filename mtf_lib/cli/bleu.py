@@ -49,7 +49,7 @@ def _score_checkpoints(options: Namespace) -> None:
             loaded.restore(sampler.variables, [checkpoint])
             outputs = sampler(sources, config.run.seed)
             lines = [" ".join(output.splitlines()) + "\n" for output in outputs]
-            if runner.hosts.leads:
+            if runner.hosts.is_leader:
                 files.write_atomically(path, "".join(lines))
 
         newest_first = agreed_candidates(runner, model_dir, options.checkpoint)
@@ -66,7 +66,7 @@ def _score_checkpoints(options: Namespace) -> None:
                     raise
                 log.warning("Passed over step %d. %s", checkpoint.step, error)
                 continue
-            if runner.hosts.leads:
+            if runner.hosts.is_leader:
                 translations = [line.strip() for _, line in text_files.read_lines(path)]
                 scores = bleu(translations, references, options.tokenize)
                 record = {"step": checkpoint.step} | scores

@@ -21,7 +21,7 @@ from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.reading_rules import rules_for
 from mtf_lib.jobs.restoring import agreed_candidates
 from mtf_lib.runners.base import Runner
-from mtf_lib.runners.choice import started
+from mtf_lib.runners.choice import start_runner
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -97,7 +97,7 @@ def started_runner(
     """Starts the devices that the flags describe. `place` chooses a layout for their mesh."""
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Cluster)}
     cluster = Cluster(**{name: value for name, value in given.items() if value is not None})
-    with started(options.runner, config.mesh, place or config.placement, cluster) as runner:
+    with start_runner(options.runner, config.mesh, place or config.placement, cluster) as runner:
         placement = runner.placement
         log.info("Mesh %s (%s), layout %s", placement.mesh, runner.describe(), placement.layout)
         yield runner

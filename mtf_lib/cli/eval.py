@@ -38,7 +38,7 @@ def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Ev
                 cause = error if checkpoint.complete else "The trainer has deleted it."
                 log.warning("Passed over step %d. %s", checkpoint.step, cause)
                 continue
-            if hosts.leads:
+            if hosts.is_leader:
                 results.add(
                     {"step": result.pop("step")} | {f"eval_{k}": x for k, x in result.items()}
                 )
@@ -64,7 +64,7 @@ def run(options: Namespace) -> None:
         def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
             checkpoint = loaded.restore(evaluator.step.variables, choices)
             result = evaluator() | {"step": checkpoint.step}
-            if runner.hosts.leads:
+            if runner.hosts.is_leader:
                 print(as_json(result), flush=True)
             return result
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from mtf_lib.exchange.hugging_face.folder import CONFIG
 from mtf_lib.exchange.hugging_face.hub import download
 from mtf_lib.exchange.hugging_face.reading import open_hugging_face
-from mtf_lib.exchange.importing import Foreign, configured, import_model
+from mtf_lib.exchange.importing import ForeignModel, import_model, recipe_configuration
 from mtf_lib.exchange.mesh_tensorflow.reading import (
     OPERATIVE_CONFIG,
     checkpoint_prefix,
@@ -18,7 +18,7 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 
-def _open_model(options: Namespace) -> Foreign:
+def _open_model(options: Namespace) -> ForeignModel:
     """Opens what `--from` names: a Hugging Face folder, a Mesh TensorFlow run, or a hub model."""
     name = options.origin
     path = files.absolute(name)
@@ -47,6 +47,8 @@ def run(options: Namespace) -> None:
         raise UserError(f"{model_dir} is the model to import. Choose another --model_dir.")
     check_unused(model_dir)
     foreign = _open_model(options)
-    config = configured(foreign.recipe, options.gin_file, options.gin_param, options.module_import)
+    config = recipe_configuration(
+        foreign.recipe, options.gin_file, options.gin_param, options.module_import
+    )
     parameters = import_model(foreign, config, model_dir)
     log.info("Imported %s parameters. The run is in %s", f"{parameters:,}", model_dir)

@@ -45,7 +45,7 @@ def _attention(options: Namespace, model_dir: str) -> None:
         if target is None and examples.targets_are_text and not examples.continues_prompt:
             (target,) = loaded.sampler(Generation(None, Sampling(0), "error"))([options.prompt], 0)
         maps = AttentionReader(runner, model, loaded.vocabulary, options.prompt, target or "")()
-        if not runner.hosts.leads:
+        if not runner.hosts.is_leader:
             return
     if options.html:
         title = f"{options.prompt} → {target}" if target else options.prompt

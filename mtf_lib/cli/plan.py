@@ -27,7 +27,7 @@ def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:
     """The machine to plan for: that of `--topology`, or else this one. It must suit `mesh`."""
     if options.topology is None:
         machines.prepare(mesh, "xla" if options.compile else options.runner)
-        hardware = machines.at_hand(mesh.size if mesh else None, options.runner)
+        hardware = machines.local_hardware(mesh.size if mesh else None, options.runner)
     else:
         hardware = Hardware.named(options.topology)
     if mesh and mesh.size != hardware.devices:

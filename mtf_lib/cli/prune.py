@@ -20,7 +20,7 @@ from mtf_lib.jobs.training.ownership import check_unused
 from mtf_lib.system import files
 from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import log, summary
+from mtf_lib.system.progress import log, summarize_names
 from mtf_lib.tools.derived_runs import write_derived
 from mtf_lib.tools.pruning import Pruned, chosen_weights
 
@@ -43,7 +43,7 @@ def run(options: Namespace) -> None:
     model = config.any_model(vocabulary)
     variables = model_variables(model, Placement(), load_objective(config.objective))
     weights = chosen_weights(variables, options.variables, options.keep)
-    log.info("Pruning %s", summary(x.name for x in weights))
+    log.info("Pruning %s", summarize_names(x.name for x in weights))
 
     if output and not options.data:
         check_alone(options, "`mtf prune --output` without --data")
@@ -62,7 +62,7 @@ def run(options: Namespace) -> None:
             pruned = Pruned(checkpoint, weights, sparsity, options.by)
             loaded.restore(evaluator.step.variables, [checkpoint], pruned.view)
             result = {"sparsity": sparsity, **pruned.counts, **evaluator()}
-            if runner.hosts.leads:
+            if runner.hosts.is_leader:
                 print(as_json(result), flush=True)
-        if output and runner.hosts.leads:
+        if output and runner.hosts.is_leader:
             write_derived(checkpoint, output, pruned.slices())

@@ -101,7 +101,7 @@ def results_file(options: Namespace, runner: Runner) -> Iterator[Callable[[str],
 
     On any host but the leader, the function does nothing.
     """
-    if not runner.hosts.leads:
+    if not runner.hosts.is_leader:
         yield lambda _: None
     elif options.output is None:
         yield lambda line: print(line, flush=True)

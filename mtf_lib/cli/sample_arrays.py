@@ -47,7 +47,7 @@ def sample_images(options: Namespace, config: Configuration, generation: Generat
     with loaded_run(options, config) as loaded:
         sampler = loaded.image_sampler(generation.strategy, count)
         assert loaded.checkpoint
-        leads = loaded.runner.hosts.leads
+        leads = loaded.runner.hosts.is_leader
         gallery = _gallery(options, loaded.checkpoint.step, count) if leads else None
         for number, values in enumerate(sampler(classes, loaded.seed)):
             if gallery:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates, checkpoints
 from mtf_lib.cli.common import configure, pair_flags, started_runner
-from mtf_lib.cluster.hardware import in_words
+from mtf_lib.cluster.hardware import format_bytes
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh, Placement
@@ -47,16 +47,16 @@ def _chosen_placement(
 ) -> Placement:
     """The mesh and layout that `--layout auto` finds, for as many devices as `mesh` has."""
     job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
-    hardware = machines.at_hand(mesh.size, options.runner, on_tpu=bool(options.tpu))
+    hardware = machines.local_hardware(mesh.size, options.runner, on_tpu=bool(options.tpu))
     best, *others = best_layouts(job, hardware)
     if best.bytes > hardware.chip.memory:
         raise UserError(
-            f"No layout fits {hardware.name}: the best needs about {in_words(best.bytes)} of "
-            f"{in_words(hardware.chip.memory)}. {suggestion(job, best, best.bytes, hardware)}"
+            f"No layout fits {hardware.name}: the best needs about {format_bytes(best.bytes)} of "
+            f"{format_bytes(hardware.chip.memory)}. {suggestion(job, best, best.bytes, hardware)}"
         )
     for x in best, *others:
         title = "Chose" if x is best else "Runner-up"
-        figures = f"about {duration(x.seconds)} a step and {in_words(x.bytes)}"
+        figures = f"about {duration(x.seconds)} a step and {format_bytes(x.bytes)}"
         log.info(
             "%s: --mesh %s --layout %s (%s)", title, x.placement.mesh, x.placement.layout, figures
         )

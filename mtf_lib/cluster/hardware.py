@@ -20,7 +20,7 @@ _BANDWIDTH_BETWEEN_HOSTS = 50e9
 _TOPOLOGY = re.compile(r"(?P<chip>\w+?)[-:](?P<sizes>\d{1,6}(?:x\d{1,6}){0,2})")
 
 
-def in_words(size: float) -> str:
+def format_bytes(size: float) -> str:
     """A number of bytes in the unit that suits it, such as '1.5 GiB'."""
     for unit in "B", "KiB", "MiB", "GiB":
         if size < 1024:
@@ -113,7 +113,7 @@ class Hardware:
             chip = replace(chip, memory=memory or chip.memory)
         return cls(f"{devices} x {kind}", chip, devices)
 
-    def holding(self, size: int) -> str | None:
+    def smallest_slice_with(self, size: int) -> str | None:
         """The name of the smallest standard TPU slice that has `size` bytes of memory in all.
 
         It is of this chip if possible, and otherwise of v5p, which has the most memory. None if

@@ -22,7 +22,7 @@ class Hosts:
     count = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this host logs, and writes the files of which a run has only one."""
         return self.index == 0
 

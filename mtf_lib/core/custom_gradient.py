@@ -12,7 +12,7 @@ from mtf_lib.core.dimensions import in_order
 from mtf_lib.core.repeat import zeros_like
 from mtf_lib.core.subgraph import Parameter, Tensors, inputs_of, passes_gradients
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import summary
+from mtf_lib.system.progress import summarize_names
 
 
 def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
@@ -115,8 +115,9 @@ def _refuse_lost_gradients(name: str, ys: Tensors, arguments: Tensors) -> None:
     weights = sorted(member for x in variables for member in stacking.members(x.name))
     if weights:
         raise UserError(
-            f"'{name}' has a custom gradient, which would keep {summary(weights)} from learning "
-            "by way of it. Declare weights outside it, and pass them, or what is computed from "
+            f"'{name}' has a custom gradient, which would keep {summarize_names(weights)} from "
+            "learning by way of it. "
+            "Declare weights outside it, and pass them, or what is computed from "
             "them, as positional arguments. If they should not learn, use mtf.stop_gradient."
         )
     if ends:

@@ -1,4 +1,4 @@
-"""One device's work in a step, as a list of tasks on values of known sizes."""
+"""One device's work in a step, as a list of instructions on values of known sizes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Task:
+class Instruction:
     """One operation of a compiled step.
 
     Attributes:
@@ -39,7 +39,7 @@ class Task:
         axes: For a collective, the mesh axes that it goes over.
         sent: For a collective, the larger of the bytes that a device gives and gets.
         body: For a loop, the work of one iteration.
-        turns: For a loop, the number of iterations.
+        iterations: For a loop, the number of iterations.
         model_flops: The operations of all devices, without those that are done again or by several.
     """
 
@@ -50,50 +50,54 @@ class Task:
     axes: Axes = ()
     sent: int = 0
     body: "Work | None" = None
-    turns: int = 1
+    iterations: int = 1
     model_flops: int = 0
 
 
 @dataclass
 class Work:
-    """The tasks of a step or of a loop's body, in order, and the values that it gives."""
+    """The instructions of a step or of a loop's body, in order, and the values that it gives."""
 
-    tasks: list[Task] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
     @property
     def model_flops(self) -> int:
-        """The sum of its tasks' `model_flops`, with every iteration of each loop."""
+        """The sum of its instructions' `model_flops`, with every iteration of each loop."""
         return sum(
-            task.turns * task.body.model_flops if task.body else task.model_flops
-            for task in self.tasks
+            instruction.iterations * instruction.body.model_flops
+            if instruction.body
+            else instruction.model_flops
+            for instruction in self.instructions
         )
 
     def prune(self) -> None:
-        """Removes the tasks that its outputs do not need."""
+        """Removes the instructions that its outputs do not need."""
         wanted = set(self.outputs)
         needed = []
-        for task in reversed(self.tasks):
-            if not wanted.isdisjoint(task.outputs):
-                needed.append(task)
-                wanted.update(task.inputs)
-        self.tasks = needed[::-1]
+        for instruction in reversed(self.instructions):
+            if not wanted.isdisjoint(instruction.outputs):
+                needed.append(instruction)
+                wanted.update(instruction.inputs)
+        self.instructions = needed[::-1]
 
-    def take_loop_invariants(self, parameters: Iterable[Value]) -> list[Task]:
+    def take_loop_invariants(self, parameters: Iterable[Value]) -> list[Instruction]:
         """Removes and gives the collectives that a compiler moves out of a loop, and their sources.
 
         Those are the ones that depend neither on the body's `parameters` nor on a barrier.
         """
         varying = set(parameters)
         invariant = Work()
-        for task in self.tasks:
-            if task.kind == "same" or not varying.isdisjoint(task.inputs):
-                varying.update(task.outputs)
+        for instruction in self.instructions:
+            if instruction.kind == "same" or not varying.isdisjoint(instruction.inputs):
+                varying.update(instruction.outputs)
                 continue
-            invariant.tasks.append(task)
-            if task.axes:
-                invariant.outputs += task.outputs
+            invariant.instructions.append(instruction)
+            if instruction.axes:
+                invariant.outputs += instruction.outputs
         invariant.prune()
-        moved = set(invariant.tasks)
-        self.tasks = [task for task in self.tasks if task not in moved]
-        return invariant.tasks
+        moved = set(invariant.instructions)
+        self.instructions = [
+            instruction for instruction in self.instructions if instruction not in moved
+        ]
+        return invariant.instructions

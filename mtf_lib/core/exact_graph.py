@@ -17,7 +17,7 @@ from mtf_lib.core.repeat import Iteration
 from mtf_lib.core.subgraph import Tensors, inputs_of, needed_operations, passes_gradients
 from mtf_lib.core.variable import Role, Use, Variable
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import summary
+from mtf_lib.system.progress import summarize_names
 
 Upstream = Callable[..., Any]
 
@@ -77,8 +77,8 @@ def _check_no_while_loop_between(
             weights = _variables_behind(operation.outputs, operations)
             raise UserError(
                 f"No gradient passes through mtf.while_loop, so '{operation.name}' would keep "
-                f"{summary(weights) or 'its inputs'} from learning by way of it. Write the loop "
-                "in Python, or if that is meant, give its results to mtf.stop_gradient."
+                f"{summarize_names(weights) or 'its inputs'} from learning by way of it. Write "
+                "the loop in Python, or if that is meant, give its results to mtf.stop_gradient."
             )
         on_path.update(reached.intersection(operation.inputs))
 

@@ -8,7 +8,7 @@ from mtf_lib.compat import mesh_fields
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.custom_gradient import CustomGradient
-from mtf_lib.core.device_work import Task, Value, Work
+from mtf_lib.core.device_work import Instruction, Value, Work
 from mtf_lib.core.fused_attention import FusedAttention
 from mtf_lib.core.layout import Axes, Placement, counts_rows
 from mtf_lib.core.mesh_impl import sum_dtype
@@ -56,7 +56,7 @@ def _dims_by_name(op: mtf.Operation) -> dict[str, mtf.Dimension]:
 class _Tracer:
     """Follows the rules by which a graph is lowered, with sizes in the place of tensors.
 
-    Its methods add tasks to `work`. Their `inputs` are the values of an operation's inputs, and
+    Its methods add to `work`. Their `inputs` are the values of an operation's inputs, and
     they give those of its outputs.
     """
 
@@ -110,8 +110,8 @@ class _Tracer:
         return tuple(sorted(axis for dim in dims for axis in self._split(dim).axes))
 
     def _add_task(self, kind: str, inputs: Sequence[Value], output: Value) -> Value:
-        """Adds a task with no arithmetic worth counting, and gives its `output` back."""
-        self.work.tasks.append(Task(kind, inputs, [output]))
+        """Adds an instruction with no arithmetic worth counting, and gives its `output` back."""
+        self.work.instructions.append(Instruction(kind, inputs, [output]))
         return output
 
     def _collective(self, kind: str, x: Value, axes: Axes, move: Move | None = None) -> Value:
@@ -130,7 +130,7 @@ class _Tracer:
         is_sum = kind in ("all_reduce", "reduce_scatter")
         sent_dtype = sum_dtype(x.dtype, ways) if is_sum else x.dtype
         sent = max(x.elements, y.elements) * sent_dtype.size
-        self.work.tasks.append(Task(kind, [x], [y], axes=axes, sent=sent))
+        self.work.instructions.append(Instruction(kind, [x], [y], axes=axes, sent=sent))
         self._computed[key] = y
         return y
 
@@ -242,7 +242,9 @@ class _Tracer:
                 weights_gradient = Value(weight_count, tf.float32, per_row=True)
                 inputs.append(self._add_task("pass", inputs, weights_gradient))
         model_flops = self._count_model_flops(op, flops)
-        self.work.tasks.append(Task("product", inputs, results, flops, model_flops=model_flops))
+        self.work.instructions.append(
+            Instruction("product", inputs, results, flops, model_flops=model_flops)
+        )
         return results
 
     def _trace_local(self, op: mtf.Operation, inputs: list[Value]) -> list[Value]:
@@ -262,14 +264,16 @@ class _Tracer:
             kind = "pass" if reduced_dims else "cheap"
         results = [self.new_value(y, self._axes_that_split(reduced_dims)) for y in op.outputs]
         model_flops = self._count_model_flops(op, flops)
-        self.work.tasks.append(Task(kind, inputs, results, flops, model_flops=model_flops))
+        self.work.instructions.append(
+            Instruction(kind, inputs, results, flops, model_flops=model_flops)
+        )
         # Only a sum over devices can wait. A maximum or a minimum is taken at once.
         if isinstance(op, mtf.ReduceOperation) and mesh_fields.function_of(op) != "SUM":
             return [self.finish_sum(y) for y in results]
         return results
 
     def _trace_loop(self, op: Loop, inputs: list[Value]) -> list[Value]:
-        """A loop is one task that holds the work of its body, without what can be done before."""
+        """A loop is one instruction that holds its body's work, but for what can come before."""
         inputs = [self.finish_sum(x) for x in inputs]
         inner = _Tracer(self.placement, self._has_attention_kernel, self._counted)
         parameters = [inner.new_value(x) for x in op.body.parameters]
@@ -280,15 +284,17 @@ class _Tracer:
         body = inner.work
         body.outputs = results
         body.prune()
-        self.work.tasks += body.take_loop_invariants(parameters)
+        self.work.instructions += body.take_loop_invariants(parameters)
 
         outputs = [self.new_value(y, x.pending) for y, x in zip(op.outputs, results, strict=True)]
         index, *carried_and_sliced = parameters
         outer_of = dict(zip(carried_and_sliced, inputs, strict=False))
-        internal = {index, *(x for task in body.tasks for x in task.outputs)}
-        read = [x for task in body.tasks for x in task.inputs] + results
+        internal = {index, *(x for instruction in body.instructions for x in instruction.outputs)}
+        read = [x for instruction in body.instructions for x in instruction.inputs] + results
         read_outside = [outer_of.get(x, x) for x in read if x not in internal]
-        self.work.tasks.append(Task("loop", read_outside, outputs, body=body, turns=op.dim.size))
+        self.work.instructions.append(
+            Instruction("loop", read_outside, outputs, body=body, iterations=op.dim.size)
+        )
         return outputs
 
     def _trace_call(self, op: Call, inputs: list[Value]) -> list[Value]:

@@ -117,7 +117,7 @@ class Corpus:
         """Finds the damage that is cheap to find now, and not in the middle of a run."""
         checked_bytes = 0
         for shard in self._shards_to_check():
-            tokens, _ = shard.checked_whole()
+            tokens, _ = shard.read_and_verify()
             if np.frombuffer(tokens, shard.dtype).max(initial=0) >= self.vocabulary.size:
                 raise shard.damaged(TOKENS, "has ids past the vocabulary")
             checked_bytes += len(tokens)

@@ -42,7 +42,7 @@ class Fields:
         return [name for name in (self.text, self.detail, self.target) if name is not None]
 
 
-def matching(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+def find_name(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     """The entry of `names` that matches the earliest of `wanted`, or None.
 
     Letter case and outer spaces are ignored, unless several entries would then match.
@@ -59,7 +59,7 @@ def matching(names: Iterable[str], wanted: Sequence[str]) -> str | None:
 
 def _find_single(names: Sequence[str], choices: Sequence[str]) -> Fields | None:
     """The field of a document or a prompt, if `names` has one of `choices`."""
-    text = matching(names, choices)
+    text = find_name(names, choices)
     return None if text is None else Fields(text)
 
 
@@ -67,8 +67,8 @@ def _find_pair(
     names: Sequence[str], input_choices: Sequence[str], target_choices: Sequence[str]
 ) -> Fields | None:
     """The fields of a pair, if `names` has one of the choices for each side."""
-    text = matching(names, input_choices)
-    target = matching(names, target_choices)
+    text = find_name(names, input_choices)
+    target = find_name(names, target_choices)
     return None if text is None or target is None else Fields(text, target)
 
 
@@ -103,18 +103,18 @@ def named_fields(find: Callable[[str], str | None], wanted: Sequence[str]) -> Fi
 def named_among(names: Iterable[str], wanted: Sequence[str]) -> Fields | None:
     """`named_fields`, for a record or a table with no nested fields."""
     names = list(names)
-    return named_fields(lambda name: matching(names, [name]), wanted)
+    return named_fields(lambda name: find_name(names, [name]), wanted)
 
 
 def _instruction_fields(names: Sequence[str], target: str | None) -> Fields | None:
     """The fields of a record whose input is an 'instruction', perhaps with details after it."""
-    instruction = matching(names, [_INSTRUCTION])
-    has_prompt = matching(names, _WHOLE_PROMPTS) and not matching(names, ["input"])
+    instruction = find_name(names, [_INSTRUCTION])
+    has_prompt = find_name(names, _WHOLE_PROMPTS) and not find_name(names, ["input"])
     if instruction is None or has_prompt:
         return None
     is_translation = target is not None and target.strip().lower() in _PLAIN_TARGET_NAMES
     details = (*_DETAILS, "source", "src") if is_translation else _DETAILS
-    return Fields(instruction, target, matching(names, details))
+    return Fields(instruction, target, find_name(names, details))
 
 
 def pair_fields(names: Iterable[str], rules: int) -> Fields | None:
@@ -124,13 +124,13 @@ def pair_fields(names: Iterable[str], rules: int) -> Fields | None:
     pair = pair or _find_pair(names, INPUT_NAMES, TARGET_NAMES)
     if rules == 1:
         return pair
-    target = matching(names, [*_TEXT_TARGET_NAMES, _RESPONSE, "label"])
+    target = find_name(names, [*_TEXT_TARGET_NAMES, _RESPONSE, "label"])
     instructed = _instruction_fields(names, target) if target else None
     return instructed or pair or _find_pair(names, INPUT_NAMES, [_RESPONSE])
 
 
 @functools.lru_cache(256)  # The records of a file mostly have the same names.
-def usual_fields(names: tuple[str, ...], rules: int) -> Fields | None:
+def guess_fields(names: tuple[str, ...], rules: int) -> Fields | None:
     """The fields of a document or of a pair, guessed from their names."""
     pair = _find_pair(names, ("inputs", "input"), ("targets", "target"))
     if pair is None:

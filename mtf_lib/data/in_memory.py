@@ -10,7 +10,7 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.field_counts import counted_examples
-from mtf_lib.data.fields import named_among, usual_fields
+from mtf_lib.data.fields import guess_fields, named_among
 from mtf_lib.data.readers.sources import Source, example_bytes
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import RawExample, Record
@@ -76,7 +76,7 @@ def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> 
             fields = named_among(columns, reading.fields)
             wanted = str(reading.fields)
         else:
-            fields = usual_fields(tuple(columns), reading.rules)
+            fields = guess_fields(tuple(columns), reading.rules)
             wanted = "'text', or 'inputs' and 'targets'"
         if fields is None:
             raise UserError(f"{name} needs {wanted}, not {list(columns)}.")

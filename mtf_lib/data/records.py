@@ -8,11 +8,11 @@ from typing import Any
 
 from mtf_lib.data.fields import (
     Fields,
-    matching,
+    find_name,
+    guess_fields,
     named_fields,
     pair_fields,
     prompt_fields,
-    usual_fields,
 )
 from mtf_lib.data.reading import RULES, Reading
 from mtf_lib.system.errors import UserError
@@ -46,12 +46,12 @@ def _follow_path(value: Any, path: str) -> Any:
         return _follow_path(value[int(head)], rest) if dot else value[int(head)]
     if not isinstance(value, Mapping):
         return _ABSENT
-    key = matching(value, [path])
+    key = find_name(value, [path])
     if key is not None:
         return value[key]
     dots = [index for index, character in enumerate(path) if character == "."]
     for cut in dots:
-        key = matching(value, [path[:cut]])
+        key = find_name(value, [path[:cut]])
         if key is not None:
             return _follow_path(value[key], path[cut + 1 :])
     return _ABSENT
@@ -125,7 +125,7 @@ class Record:
         """A field's name as this record spells it, or the path of a nested one, if it has that."""
         if self._value(name) is _ABSENT:
             return None
-        return matching(self.values, [name]) or name
+        return find_name(self.values, [name]) or name
 
     def fields(self, reading: Reading) -> Fields:
         """The fields that make its document or pair: the file's choice, the user's, or a guess."""
@@ -134,7 +134,7 @@ class Record:
         if reading.fields:
             fields = named_fields(self._find_field, reading.fields)
         else:
-            fields = usual_fields(tuple(self.values), reading.rules)
+            fields = guess_fields(tuple(self.values), reading.rules)
         if fields:
             return fields
         paths = self.paths[:_MOST_LISTED]
@@ -193,7 +193,7 @@ class Record:
                 )
             # Version 1 of the rules knows no instructions. That is right here, since an input
             # from a preprocessor is whole, even if it has passed an instruction on beside it.
-            chosen = usual_fields(tuple(values), rules=1)
+            chosen = guess_fields(tuple(values), rules=1)
             record = Record(f"{self.where}, once preprocessed", values, chosen)
             fields = record.fields(Reading())
             yield as_example(fields, record.texts(fields), record.where)

@@ -11,7 +11,7 @@ from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.examples.text import TextExamples
 from mtf_lib.data.features import Example
 from mtf_lib.data.mixture import Mixture
-from mtf_lib.data.readers.sources import joined
+from mtf_lib.data.readers.sources import concatenate_sources
 from mtf_lib.data.reading import RULES
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
@@ -21,7 +21,7 @@ from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
     SentencePieceVocabulary,
     Vocabulary,
-    extended,
+    add_sentinels,
 )
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.data.vocabulary.training import train_vocabulary
@@ -130,7 +130,7 @@ class Data(DataFiles):
         plain = self._plain_vocabulary(existing.plain if existing else None)
         if existing and plain.fingerprint == existing.plain.fingerprint:
             return existing
-        return extended(plain, self.extra_ids)
+        return add_sentinels(plain, self.extra_ids)
 
     def _plain_vocabulary(self, existing: Vocabulary | None) -> Vocabulary:
         """The vocabulary without sentinels: a named one, that of prepared data, or a new one."""
@@ -143,7 +143,9 @@ class Data(DataFiles):
         if self.vocab is None:
             return existing or ByteVocabulary()
         if existing is None:
-            return train_vocabulary(joined([part.source() for part in parts]), int(name))
+            return train_vocabulary(
+                concatenate_sources([part.source() for part in parts]), int(name)
+            )
         if not isinstance(existing, SentencePieceVocabulary) or existing.size != int(name):
             raise UserError(
                 f"A vocabulary of {name} pieces was asked for, but the checkpoint or the prepared "

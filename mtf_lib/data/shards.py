@@ -118,7 +118,7 @@ class ShardFiles:
             raise self.damaged(kind, "is gone")
         return content
 
-    def checked_whole(self) -> tuple[bytes, bytes]:
+    def read_and_verify(self) -> tuple[bytes, bytes]:
         """Reads all its tokens and all its ends, as bytes, and checks them against its digest."""
         tokens = self._read_file(TOKENS)
         ends = self._read_file(ENDS)
@@ -133,7 +133,7 @@ class ShardFiles:
         """
 
         def fill(entry: Path) -> None:
-            (entry / _SUMS).write_bytes(_all_sums(*self.checked_whole(), self.shard.digest))
+            (entry / _SUMS).write_bytes(_all_sums(*self.read_and_verify(), self.shard.digest))
 
         if self.has_sums:
             content = self._read_file(_SUMS)

@@ -34,7 +34,7 @@ JOINED_FOLDER = "joined"
 def _shard_texts(source: Source, tokenization: Tokenization) -> Iterator[ShardText]:
     """The text of a source, in parts that each become one shard."""
     shard = ShardText()
-    for example in source.alike_examples():
+    for example in source.examples_of_one_kind():
         parts: Iterator[Pair] | Iterator[TextBlock]
         parts = iter([example]) if isinstance(example, Pair) else tokenization.blocks(example)
         is_empty = True
@@ -76,7 +76,7 @@ def _finished_shard(folder: str, number: int, dtype: np.dtype) -> Shard | None:
         version, fields = stored.read_versioned(path, corpus.FORMAT_VERSION) or (None, {})
         if version == corpus.FORMAT_VERSION:
             shard = stored.as_dataclass(Shard, fields, path)
-            ShardFiles(folder, number, shard, dtype, has_sums=True).checked_whole()
+            ShardFiles(folder, number, shard, dtype, has_sums=True).read_and_verify()
             return shard
     return None
 

@@ -16,7 +16,7 @@ from mtf_lib.exchange.settings import Recipe
 from mtf_lib.jobs.steps import model_variables, parameter_count
 from mtf_lib.jobs.training.run_folder import write_run
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import log, progress_bar, summary
+from mtf_lib.system.progress import log, progress_bar, summarize_names
 
 Shapes = Mapping[str, tuple[int, ...]]
 _FINE_TUNING = "parts/fine_tuning.gin"
@@ -24,7 +24,7 @@ _MAX_LISTED = 4
 
 
 @dataclass(frozen=True)
-class Foreign:
+class ForeignModel:
     """Another program's model, opened for importing.
 
     Attributes:
@@ -47,7 +47,7 @@ class Foreign:
     tied: Mapping[str, str] = field(default_factory=dict)
 
 
-def configured(
+def recipe_configuration(
     recipe: Recipe,
     gin_files: Sequence[str] = (),
     bindings: Sequence[str] = (),
@@ -68,12 +68,12 @@ def _expected_shapes(links: Links, our_shapes: Shapes, vocab_size: int) -> Shape
     return expected
 
 
-def _mismatches(foreign: Foreign, expected: Shapes, unlinked: Sequence[str]) -> list[str]:
+def _mismatches(foreign: ForeignModel, expected: Shapes, unlinked: Sequence[str]) -> list[str]:
     """Phrases that name the checkpoint's missing, misshapen and unexplained tensors."""
     problems = []
     missing = [name for name in expected if name not in foreign.shapes]
     if missing:
-        problems.append(f"it lacks {summary(missing)}")
+        problems.append(f"it lacks {summarize_names(missing)}")
     misshapen = [
         f"its {name} is {list(foreign.shapes[name])}, not {list(shape)}"
         for name, shape in expected.items()
@@ -84,11 +84,11 @@ def _mismatches(foreign: Foreign, expected: Shapes, unlinked: Sequence[str]) -> 
         problems.append(f"{len(misshapen) - _MAX_LISTED} more differ")
     unknown = [name for name in unlinked if name not in foreign.idle and name not in foreign.tied]
     if unknown:
-        problems.append(f"mtf_lib has no place for {summary(unknown)}")
+        problems.append(f"mtf_lib has no place for {summarize_names(unknown)}")
     return problems
 
 
-def _broken_ties(foreign: Foreign, unlinked: Sequence[str]) -> list[str]:
+def _broken_ties(foreign: ForeignModel, unlinked: Sequence[str]) -> list[str]:
     """Phrases that name the tensors which should be copies of another, and are not."""
     return [
         f"its settings tie {name} to {foreign.tied[name]}, but the two differ"
@@ -98,7 +98,7 @@ def _broken_ties(foreign: Foreign, unlinked: Sequence[str]) -> list[str]:
     ]
 
 
-def _check_tensors(foreign: Foreign, links: Links, our_shapes: Shapes) -> None:
+def _check_tensors(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> None:
     """Refuses a checkpoint whose tensors do not match our variables, and logs those left out."""
     check_links(links, our_shapes, foreign.name)
     expected = _expected_shapes(links, our_shapes, foreign.vocabulary.size)
@@ -111,11 +111,11 @@ def _check_tensors(foreign: Foreign, links: Links, our_shapes: Shapes) -> None:
         log.info(
             "Left out %d tensor(s) that the model does not compute with: %s",
             len(unlinked),
-            summary(unlinked),
+            summarize_names(unlinked),
         )
 
 
-def _read_slices(foreign: Foreign, links: Links, our_shapes: Shapes) -> Iterator[Slice]:
+def _read_slices(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> Iterator[Slice]:
     """Reads their tensors one at a time, each as a whole variable of ours or one expert's part."""
     for name, shape in progress_bar(
         "Importing", iterable=our_shapes.items(), unit=" variables", leave=False
@@ -131,7 +131,7 @@ def _read_slices(foreign: Foreign, links: Links, our_shapes: Shapes) -> Iterator
             yield Slice(name, shape, tuple(start), value)
 
 
-def import_model(foreign: Foreign, config: Configuration, model_dir: str) -> int:
+def import_model(foreign: ForeignModel, config: Configuration, model_dir: str) -> int:
     """Writes the model as step 0 of a run, with no optimizer. Returns its number of parameters."""
     model, placement = config.any_model(foreign.vocabulary), Placement()
     variables = model_variables(model, placement)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import summary
+from mtf_lib.system.progress import summarize_names
 
 # Stands for an expert's number in a link's name, where each expert has a tensor of its own.
 EXPERT = "{expert}"
@@ -94,4 +94,4 @@ def check_links(links: Mapping[str, Link], variables: Mapping[str, object], othe
     """Refuses a model with variables that have no link. `other` names their model."""
     unlinked = [name for name in variables if name not in links]
     if unlinked:
-        raise UserError(f"{other} has no place for these variables: {summary(unlinked)}.")
+        raise UserError(f"{other} has no place for these variables: {summarize_names(unlinked)}.")

@@ -1,7 +1,7 @@
 """The vocabulary of a model that comes with no tokenizer."""
 
 from mtf_lib.data.settings import MAX_EXTRA_IDS, named_vocabulary
-from mtf_lib.data.vocabulary.kinds import Vocabulary, extended
+from mtf_lib.data.vocabulary.kinds import Vocabulary, add_sentinels
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -31,4 +31,4 @@ def vocabulary_for_embedding(name: str, extra_ids: int | None, size: int) -> Voc
         extra_ids,
         unused_ids,
     )
-    return extended(base, extra_ids, size)
+    return add_sentinels(base, extra_ids, size)

@@ -29,7 +29,7 @@ class Recipe:
         ]
 
 
-class Settings:
+class ForeignSettings:
     """The values in another program's config file, at `path`.
 
     It remembers which have been read, so that `unread` can list the rest. It also collects the

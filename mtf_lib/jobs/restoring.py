@@ -166,5 +166,5 @@ def restore_frozen(runner: Runner, run: FrozenRun, variables: Mapping[str, Varia
 
 def agreed_candidates(runner: Runner, model_dir: str, which: str = "latest") -> list[Checkpoint]:
     """The checkpoints to try, as the leading host sees them, since a trainer may add more."""
-    steps = [c.step for c in candidates(model_dir, which)] if runner.hosts.leads else None
+    steps = [c.step for c in candidates(model_dir, which)] if runner.hosts.is_leader else None
     return [Checkpoint(model_dir, step) for step in runner.hosts.exchange("restore", steps)[0]]

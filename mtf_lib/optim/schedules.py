@@ -57,7 +57,7 @@ class Schedule(Settings):
         return not _WITH_DECAY_STEPS.isdisjoint(self._factor_names)
 
     @property
-    def passes_over_decay_fraction(self) -> bool:
+    def ignores_decay_fraction(self) -> bool:
         """Whether `decay_fraction` is set in vain: a single cosine always spans the whole run."""
         is_single_cosine = "single_cycle_cos_decay" in self._factor_names
         return bool(self.decay_fraction) and is_single_cosine and not self._has_decay_steps

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mtf_lib.cluster.hardware import Hardware, in_words
+from mtf_lib.cluster.hardware import Hardware, format_bytes
 from mtf_lib.core.layout import STORED, Layout, Placement
 from mtf_lib.layers.stack import Stack
 from mtf_lib.moe.layer import MixtureOfExperts
@@ -102,11 +102,11 @@ def suggestion(job: Job, found: Estimate, needed: int, hardware: Hardware) -> st
             flag, job, placement = best
             flags.append(flag)
         if needed <= limit:
-            fit = f"It should fit, in about {in_words(needed)}, with: {' '.join(flags)}"
+            fit = f"It should fit, in about {format_bytes(needed)}, with: {' '.join(flags)}"
             doubt = f"{NARROW} " if is_narrow(needed, limit) else ""
             return _caveat(given, job) + doubt + fit
     times = 2 ** math.ceil(math.log2(needed / limit))
-    tried = f"Even with {' '.join(flags)} it needs about {in_words(needed)}. " if flags else ""
-    larger = hardware.holding(needed * hardware.devices)
+    tried = f"Even with {' '.join(flags)} it needs about {format_bytes(needed)}. " if flags else ""
+    larger = hardware.smallest_slice_with(needed * hardware.devices)
     where = f"--topology {larger}" if larger else f"about {times} times the devices"
     return f"{tried}Try {where}, with --layout auto."

@@ -11,7 +11,7 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.variable import Role
-from mtf_lib.core.work import Task, Value, Work, work_of
+from mtf_lib.core.work import Instruction, Value, Work, work_of
 
 # What a device's memory holds, as reports name it.
 WEIGHTS = "weights"
@@ -59,14 +59,14 @@ class Estimate:
         return self.compute_seconds + sum(self.traffic_seconds.values())
 
 
-# For each result of a task, the results that must be in memory for it to be read.
+# For each result of an instruction, the results that must be in memory for it to be read.
 _Buffers = dict[Value, frozenset[Value]]
 
 
 class _Kernel(NamedTuple):
-    """A task that is left once a compiler has fused cheap ones into their readers."""
+    """An instruction that is left once a compiler has fused cheap ones into their readers."""
 
-    task: Task
+    instruction: Instruction
     reads: set[Value]
     writes: list[Value]
 
@@ -77,14 +77,14 @@ def _buffers_behind(values: Iterable[Value], buffers: _Buffers) -> set[Value]:
 
 
 def _is_fused(
-    task: Task, result: Value, sources: Collection[Value], reader_kinds: list[str]
+    instruction: Instruction, result: Value, sources: Collection[Value], reader_kinds: list[str]
 ) -> bool:
-    """Whether a task's result is never stored, but computed from `sources` by each of its readers.
+    """Whether an instruction's result is not stored, but computed from `sources` by each reader.
 
     That is so for a cheap result, unless a reader needs it whole, as a product does, or it has
     several readers and is smaller than what it is made of.
     """
-    if task.kind != "cheap" or not set(reader_kinds) <= {"cheap", "pass"}:
+    if instruction.kind != "cheap" or not set(reader_kinds) <= {"cheap", "pass"}:
         return False
     # Much smaller sources, such as a bias, are not counted.
     source_bytes = sum(source.size for source in sources if result.size <= 2 * source.size)
@@ -95,15 +95,15 @@ def _is_fused(
 def _find_buffers(work: Work) -> _Buffers:
     """Decides for each result whether it is stored itself, or read through its sources."""
     reader_kinds: dict[Value, list[str]] = {output: ["output"] for output in work.outputs}
-    for task in work.tasks:
-        for value in set(task.inputs):
-            reader_kinds.setdefault(value, []).append(task.kind)
+    for instruction in work.instructions:
+        for value in set(instruction.inputs):
+            reader_kinds.setdefault(value, []).append(instruction.kind)
     buffers: _Buffers = {}
-    for task in work.tasks:
-        sources = frozenset(_buffers_behind(task.inputs, buffers))
-        is_barrier = task.kind == "same"
-        for result in task.outputs:
-            if is_barrier or _is_fused(task, result, sources, reader_kinds.get(result, [])):
+    for instruction in work.instructions:
+        sources = frozenset(_buffers_behind(instruction.inputs, buffers))
+        is_barrier = instruction.kind == "same"
+        for result in instruction.outputs:
+            if is_barrier or _is_fused(instruction, result, sources, reader_kinds.get(result, [])):
                 buffers[result] = sources
             else:
                 buffers[result] = frozenset([result])
@@ -111,12 +111,14 @@ def _find_buffers(work: Work) -> _Buffers:
 
 
 def _kernels(work: Work, buffers: _Buffers) -> list[_Kernel]:
-    """The tasks that store a result, in order, with the buffers that each reads and writes."""
+    """The instructions that store a result, in order, with the buffers that each one uses."""
     kernels = []
-    for task in work.tasks:
-        writes = [result for result in task.outputs if result in buffers[result]]
+    for instruction in work.instructions:
+        writes = [result for result in instruction.outputs if result in buffers[result]]
         if writes:
-            kernels.append(_Kernel(task, _buffers_behind(task.inputs, buffers), writes))
+            kernels.append(
+                _Kernel(instruction, _buffers_behind(instruction.inputs, buffers), writes)
+            )
     return kernels
 
 
@@ -133,23 +135,25 @@ def _add_time_and_traffic(
     total: Estimate, kernel: _Kernel, repeats: int, hardware: Hardware
 ) -> None:
     """Adds to `total` the cost of running a collective or a computation `repeats` times."""
-    task = kernel.task
-    if task.axes:
-        collective = task.kind, task.axes
-        group_size = total.placement.mesh.ways(task.axes)
-        seconds = hardware.collective_seconds(task.kind, task.sent, group_size) * repeats
-        total.traffic[collective] += task.sent * repeats
+    instruction = kernel.instruction
+    if instruction.axes:
+        collective = instruction.kind, instruction.axes
+        group_size = total.placement.mesh.ways(instruction.axes)
+        seconds = (
+            hardware.collective_seconds(instruction.kind, instruction.sent, group_size) * repeats
+        )
+        total.traffic[collective] += instruction.sent * repeats
         total.traffic_seconds[collective] = total.traffic_seconds.get(collective, 0) + seconds
-    elif task.body is None:  # A loop costs only what its body does.
+    elif instruction.body is None:  # A loop costs only what its body does.
         moved_bytes = sum(buffer.size for buffer in (*kernel.reads, *kernel.writes))
         in_float32 = kernel.writes[0].dtype.size > 2
-        seconds = hardware.compute_seconds(task.flops, moved_bytes, in_float32)
+        seconds = hardware.compute_seconds(instruction.flops, moved_bytes, in_float32)
         total.compute_seconds += seconds * repeats
 
 
 def _overwritten_input(kernel: _Kernel, freed: list[Value]) -> list[Value]:
     """The input whose memory a kernel reuses for its result, out of those `freed` by it, if any."""
-    if kernel.task.kind in ("cheap", "all_reduce"):
+    if kernel.instruction.kind in ("cheap", "all_reduce"):
         for buffer in freed:
             if buffer in kernel.reads and buffer.size == kernel.writes[0].size:
                 return [buffer]
@@ -166,7 +170,7 @@ def _simulate(
     """
     buffers = _find_buffers(work)
     kernels = _kernels(work, buffers)
-    total.flops += sum(task.flops for task in work.tasks) * repeats
+    total.flops += sum(instruction.flops for instruction in work.instructions) * repeats
     last_use: dict[Value, int] = {}
     for number, kernel in enumerate(kernels):
         _add_time_and_traffic(total, kernel, repeats, hardware)
@@ -177,16 +181,20 @@ def _simulate(
     live: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for number, kernel in enumerate(kernels):
-        task, reads, writes = kernel
+        instruction, reads, writes = kernel
         freed = [
             buffer
             for buffer in (*reads, *writes)
             if last_use[buffer] == number and buffer in allocated
         ]
         live += _bytes_by_category(buffer for buffer in writes if buffer in allocated)
-        if task.body:
+        if instruction.body:
             in_use = live + _simulate(
-                task.body, repeats * task.turns, task.body.outputs, hardware, total
+                instruction.body,
+                repeats * instruction.iterations,
+                instruction.body.outputs,
+                hardware,
+                total,
             )
         else:
             in_use = live - _bytes_by_category(_overwritten_input(kernel, freed))

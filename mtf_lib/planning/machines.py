@@ -23,7 +23,7 @@ def prepare(mesh: DeviceMesh | None, runner: str | None) -> None:
         devices.start(mesh)
 
 
-def at_hand(count: int | None, runner: str | None = None, on_tpu: bool = False) -> Hardware:
+def local_hardware(count: int | None, runner: str | None = None, on_tpu: bool = False) -> Hardware:
     """Describes `count` devices of this machine's kind, or as many as it has."""
     if on_tpu:  # Its kind is not asked for. This is the middle one of those that it may be.
         return Hardware.of_kind("v3", count or 8)

@@ -6,7 +6,7 @@ from html import escape
 
 from tabulate import tabulate
 
-from mtf_lib.cluster.hardware import in_words
+from mtf_lib.cluster.hardware import format_bytes
 from mtf_lib.core.layout import DeviceMesh, Layout
 from mtf_lib.planning.plan import PlanRecord
 from mtf_lib.planning.tables import ReportTable, duration, tables
@@ -86,7 +86,7 @@ def _mesh_figure(plan: PlanRecord) -> str:
 def _memory_bar(plan: PlanRecord) -> str:
     """A bar of what a device's memory holds at the peak."""
     estimated = plan["estimated"]
-    parts = {f"{name}: {in_words(size)}": size for name, size in estimated["memory"].items()}
+    parts = {f"{name}: {format_bytes(size)}": size for name, size in estimated["memory"].items()}
     return _bar(parts, whole=max(plan["memory_limit"], estimated["bytes_per_device"]))
 
 
@@ -96,7 +96,7 @@ def _time_bar(plan: PlanRecord) -> str:
     for collective in plan["collectives"]:
         name = f"{collective['kind']} over {'+'.join(collective['axes'])}"
         seconds = collective["seconds"]
-        parts[f"{name}: {in_words(collective['bytes'])}, {duration(seconds)}"] = seconds
+        parts[f"{name}: {format_bytes(collective['bytes'])}, {duration(seconds)}"] = seconds
     return _bar(parts, whole=math.fsum(parts.values()))
 
 
@@ -115,7 +115,7 @@ def as_page(plan: PlanRecord) -> str:
 <title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1>{advice}{summary}
 <h2>The mesh</h2>{_mesh_figure(plan)}
-<h2>Where a device's {in_words(plan["memory_limit"])} go, estimated</h2>
+<h2>Where a device's {format_bytes(plan["memory_limit"])} go, estimated</h2>
 {_memory_bar(plan)}
 <h2>Where a step's time goes, estimated</h2>{_time_bar(plan)}
 {"".join(other_tables)}

@@ -16,7 +16,7 @@ from mtf_lib.jobs.steps import parameter_count
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
-from mtf_lib.system.progress import summary
+from mtf_lib.system.progress import summarize_names
 
 if TYPE_CHECKING:
     from mtf_lib.runners.xla.inspection import CompilerReport
@@ -69,7 +69,7 @@ def merge_repeated(tensors: Sequence[PlanRecord]) -> list[PlanRecord]:
         groups.setdefault(f"{stem} {tensor['dimensions']}", []).append(tensor)
     merged = []
     for group in groups.values():
-        name = summary(tensor["name"] for tensor in group)
+        name = summarize_names(tensor["name"] for tensor in group)
         merged.append(group[0] | {"name": name})
     return merged
 

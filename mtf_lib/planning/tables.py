@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from mtf_lib.cluster.hardware import in_words
+from mtf_lib.cluster.hardware import format_bytes
 from mtf_lib.planning.plan import PlanRecord, merge_repeated
 
 
@@ -26,7 +26,7 @@ def _summary(plan: PlanRecord) -> ReportTable:
     """The table of main figures, each with a word on how it was found."""
 
     def verdict(need: PlanRecord) -> str:
-        sizes = f"{in_words(need['bytes_per_device'])} of {in_words(plan['memory_limit'])}"
+        sizes = f"{format_bytes(need['bytes_per_device'])} of {format_bytes(plan['memory_limit'])}"
         return f"{sizes}: {'fits' if need['fits'] else 'DOES NOT FIT'}"
 
     compiled = plan["compiled"]
@@ -50,8 +50,8 @@ def _summary(plan: PlanRecord) -> ReportTable:
 def _memory(plan: PlanRecord) -> ReportTable:
     """The table of what a device's memory holds at the peak."""
     estimated = plan["estimated"]
-    rows = [[category, in_words(size)] for category, size in estimated["memory"].items()]
-    rows.append(["in all", in_words(estimated["bytes_per_device"])])
+    rows = [[category, format_bytes(size)] for category, size in estimated["memory"].items()]
+    rows.append(["in all", format_bytes(estimated["bytes_per_device"])])
     return ReportTable("Memory at the peak, estimated", [], rows)
 
 
@@ -61,7 +61,7 @@ def _traffic(plan: PlanRecord) -> ReportTable:
         [
             collective["kind"],
             "+".join(collective["axes"]),
-            in_words(collective["bytes"]),
+            format_bytes(collective["bytes"]),
             duration(collective["seconds"]),
         ]
         for collective in plan["collectives"]
@@ -77,7 +77,9 @@ def _compiled_traffic(plan: PlanRecord) -> ReportTable:
     rows = []
     if compiled:
         for kind in counted | compiled:
-            rows.append([kind, in_words(counted.get(kind, 0)), in_words(compiled.get(kind, 0))])
+            rows.append(
+                [kind, format_bytes(counted.get(kind, 0)), format_bytes(compiled.get(kind, 0))]
+            )
     headers = ["Collective", "Counted", "Compiled"]
     return ReportTable("The same in the compiled program", headers, rows)
 
@@ -86,7 +88,7 @@ def _runners_up(plan: PlanRecord) -> ReportTable:
     """The table of the next best layouts that a search found."""
     rows = []
     for layout in plan["runners_up"]:
-        memory = in_words(layout["bytes_per_device"])
+        memory = format_bytes(layout["bytes_per_device"])
         if not layout["fits"]:
             memory += " (too much)"
         rows.append([duration(layout["step_seconds"]), memory, layout["mesh"], layout["layout"]])
@@ -108,7 +110,7 @@ def _tensors(plan: PlanRecord) -> ReportTable:
             tensor["name"],
             tensor["kind"],
             " ".join(map(_dimension_text, tensor["dimensions"])),
-            in_words(tensor["bytes_per_device"]),
+            format_bytes(tensor["bytes_per_device"]),
         ]
         for tensor in merge_repeated(plan["tensors"])
         if tensor["kind"] != "optimizer state"

@@ -22,7 +22,7 @@ class Runner(ABC):
     """Holds the variables on the devices, and runs steps on them."""
 
     # The fewest steps worth starting at once.
-    least_stride = 1
+    min_steps_at_once = 1
 
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
         self.placement = placement

@@ -50,7 +50,7 @@ def default_runner() -> str:
 
 
 @contextmanager
-def started(
+def start_runner(
     name: str | None,
     mesh: DeviceMesh | None,
     place: Callable[[DeviceMesh], Placement],

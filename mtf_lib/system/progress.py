@@ -15,7 +15,7 @@ log = logging.getLogger("mtf_lib")
 QUIET_SECONDS = 10
 
 
-def summary(names: Iterable[str]) -> str:
+def summarize_names(names: Iterable[str]) -> str:
     """Lists names in one line, and merges those that differ only in their numbers.
 
     `block_0/query`, `block_1/query` and `embedding` give "block_*/query (2), embedding".

@@ -253,7 +253,7 @@ def read_text(
     return "".join(blocks)
 
 
-def decoded(path: str, content: bytes) -> str:
+def decode_text(path: str, content: bytes) -> str:
     """Decodes the bytes of the UTF-8 file at `path`, with the same checks as `read_text`."""
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", _MARK_BAD_BYTES).read()
     check_text(path, text, first_line=1)

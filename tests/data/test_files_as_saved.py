@@ -37,7 +37,8 @@ def documents(path):
 
 def pairs(path, *fields):
     return [
-        (x.inputs, x.targets) for x in open_source([path], reading=Reading(fields)).alike_examples()
+        (x.inputs, x.targets)
+        for x in open_source([path], reading=Reading(fields)).examples_of_one_kind()
     ]
 
 

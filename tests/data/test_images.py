@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mtf_lib.data.images.pictures import Augmentation, decoded
+from mtf_lib.data.images.pictures import Augmentation, decode_image
 from mtf_lib.data.images.sources import class_names, open_images
 from mtf_lib.models.resnet import ResNet
 from mtf_lib.system.errors import UserError
@@ -76,7 +76,7 @@ def test_a_damaged_image_is_named(tmp_path):
 def test_an_image_is_read_as_a_viewer_shows_it():
     def seen(values, **options):
         Image.fromarray(values).save(file := io.BytesIO(), "PNG", **options)
-        return np.asarray(decoded(file.getvalue(), "it").convert("RGB"))
+        return np.asarray(decode_image(file.getvalue(), "it").convert("RGB"))
 
     exif, grey = Image.Exif(), PICTURES[0, ..., 0]
     exif[0x0112] = 6  # The camera was turned.

@@ -14,7 +14,7 @@ def read(path, content, *fields):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return [
         (x.inputs, x.targets)
-        for x in open_source([str(path)], reading=Reading(fields)).alike_examples()
+        for x in open_source([str(path)], reading=Reading(fields)).examples_of_one_kind()
     ]
 
 

@@ -11,11 +11,11 @@ from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
 from mtf_lib.data.settings import Data
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.tasks import Task
-from mtf_lib.data.vocabulary.kinds import ByteVocabulary, extended
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, add_sentinels
 from mtf_lib.system.errors import UserError
 from tests.meshes import Letters, pair_rows
 
-SEPARATE, BYTES = Seq2SeqExamples(), extended(ByteVocabulary(), 10)
+SEPARATE, BYTES = Seq2SeqExamples(), add_sentinels(ByteVocabulary(), 10)
 
 
 def pairs_in(batches, vocabulary=BYTES):

@@ -4,7 +4,7 @@ import pytest
 import sentencepiece
 
 from mtf_lib.data.readers.sources import open_source
-from mtf_lib.data.vocabulary.kinds import ByteVocabulary, SentencePieceVocabulary, extended
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, SentencePieceVocabulary, add_sentinels
 from mtf_lib.data.vocabulary.saved import save_vocabulary, saved_vocabulary
 from mtf_lib.data.vocabulary.training import train_vocabulary
 from mtf_lib.system.errors import UserError
@@ -42,5 +42,5 @@ def test_bad_vocabularies_are_named(text_file):
 
 
 def test_an_id_beyond_the_sentinels_stands_for_no_text():
-    vocabulary = extended(ByteVocabulary(), extra_ids=2, size=320)
+    vocabulary = add_sentinels(ByteVocabulary(), extra_ids=2, size=320)
     assert vocabulary.decode([99, 259, 301, 258]) == "a<extra_id_0><extra_id_1>"

@@ -6,7 +6,7 @@ from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
     IdVocabulary,
     SentencePieceVocabulary,
-    extended,
+    add_sentinels,
 )
 from mtf_lib.data.vocabulary.training import train_vocabulary
 from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
@@ -16,7 +16,7 @@ from tests.exchange.tokenizer_folders import sentencepiece_model, their_tokenize
 @pytest.mark.parametrize("size", [None, 600], ids=["bytes", "trained"])
 def test_the_exported_tokenizer_reads_and_writes_as_ours_does(size):
     source = built_in_source()
-    ours = extended(train_vocabulary(source, size) if size else ByteVocabulary(), 3)
+    ours = add_sentinels(train_vocabulary(source, size) if size else ByteVocabulary(), 3)
     theirs = Tokenizer.from_str(tokenizer_files(ours, is_seq2seq=True)["tokenizer.json"])
     ((whole,),) = source.documents()
     for text in [*whole.split("\n\n"), " 日本\t<extra_id_0> and<extra_id_2>"]:
@@ -28,7 +28,7 @@ def test_the_exported_tokenizer_reads_and_writes_as_ours_does(size):
 @pytest.mark.parametrize("is_seq2seq", [True, False])
 @pytest.mark.parametrize("size", [None, 600], ids=["bytes", "trained"])
 def test_transformers_reads_the_names_of_special_tokens_as_we_do(tmp_path, size, is_seq2seq):
-    ours = extended(train_vocabulary(built_in_source(), size) if size else ByteVocabulary(), 3)
+    ours = add_sentinels(train_vocabulary(built_in_source(), size) if size else ByteVocabulary(), 3)
     for name, content in tokenizer_files(ours, is_seq2seq).items():
         (tmp_path / name).write_text(content)
     theirs = their_tokenizer(tmp_path)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mtf_lib.data.vocabulary.faults import known_faults
-from mtf_lib.data.vocabulary.kinds import ByteVocabulary, extended
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, add_sentinels
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from tests.commands import ROOT
@@ -43,13 +43,13 @@ def test_a_fault_is_named(tmp_path, kind, saving, start_id, adds_start, message)
 
 
 def test_bytes_in_the_place_of_byt5s_are_named():
-    (fault,) = known_faults(extended(ByteVocabulary(), 100, 384))
+    (fault,) = known_faults(add_sentinels(ByteVocabulary(), 100, 384))
     assert "ByT5" in fault
 
 
 def test_a_sound_vocabulary_has_no_faults(tmp_path):
     sound = [saved_vocabulary(str(STORED / run)) for run in ("imported", "t5", "experts")]
-    sound.append(extended(ByteVocabulary(), 126))
+    sound.append(add_sentinels(ByteVocabulary(), 126))
     for kind, start_id in ("byte_level", 0), ("metaspace", 1), ("unigram", 0):
         folder = model_folder(tmp_path / kind, kind, "tokenizer_json")
         sound.append(as_version_1(folder, start_id, adds_start=kind == "metaspace"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mtf_lib.checkpoint import writing
-from mtf_lib.checkpoint.reading import begun_checkpoints
+from mtf_lib.checkpoint.reading import all_checkpoints
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
 from mtf_lib.jobs.metrics_log import MetricsLog
 from tests.commands import (
@@ -42,7 +42,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path, text_file, background,
     train(calm, text_file, *more)
 
     def saving():
-        return not all(checkpoint.complete for checkpoint in begun_checkpoints(str(killed))[-1:])
+        return not all(checkpoint.complete for checkpoint in all_checkpoints(str(killed))[-1:])
 
     during_a_save = 0
     for number in range(kills):

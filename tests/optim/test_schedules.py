@@ -49,6 +49,6 @@ def test_a_misspelt_factor_is_named():
 
 
 def test_decay_fraction_counts_only_where_a_factor_has_decay_steps():
-    assert Schedule("single_cycle_cos_decay", decay_fraction=0.5).passes_over_decay_fraction
+    assert Schedule("single_cycle_cos_decay", decay_fraction=0.5).ignores_decay_fraction
     assert Schedule("exp_decay", decay_fraction=0.5).depends_on_total
     assert not Schedule("constant", decay_fraction=0.5).depends_on_total

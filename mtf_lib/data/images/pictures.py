@@ -33,7 +33,7 @@ _SIGNATURE = ("Software", "mtf_lib")
 Size = tuple[int, int]
 
 
-def decoded(content: bytes, where: str) -> Image.Image:
+def decode_image(content: bytes, where: str) -> Image.Image:
     """Decodes an image file as a viewer shows it: upright, and on white where it is transparent.
 
     `where` names the image in messages.
@@ -72,7 +72,7 @@ def from_array(values: np.ndarray) -> Image.Image:
     return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
 
-def centre(image: Image.Image, size: Size, share: float) -> Image.Image:
+def centre_crop(image: Image.Image, size: Size, share: float) -> Image.Image:
     """Scales an image and crops its centre to `size`, rounding as `transformers` does.
 
     The crop covers `share` of the side that leaves the least room.
@@ -117,7 +117,9 @@ class Augmentation(Settings):
         if self.least_area > 1:
             raise UserError(f"Augmentation.least_area is at most 1, not {self.least_area}.")
 
-    def part(self, image: Image.Image, size: Size, generator: np.random.RandomState) -> Image.Image:
+    def random_crop(
+        self, image: Image.Image, size: Size, generator: np.random.RandomState
+    ) -> Image.Image:
         """A crop of random area, aspect ratio and position, resized to `size`."""
         area = generator.uniform(self.least_area, 1) * image.width * image.height
         aspect_ratio = _WIDEST_CROP ** generator.uniform(-1, 1)
@@ -126,7 +128,7 @@ class Augmentation(Settings):
         bottom_right = np.minimum(top_left + sides, image.size)
         return image.resize(size, Image.Resampling.BICUBIC, (*top_left, *bottom_right))
 
-    def moved(self, image: Image.Image, generator: np.random.RandomState) -> Image.Image:
+    def shift_and_flip(self, image: Image.Image, generator: np.random.RandomState) -> Image.Image:
         """The image after a random shift and, with `flip`, a random mirroring."""
         left, top = generator.randint(-self.shift, self.shift + 1, 2).tolist()
         image = image.crop((left, top, left + image.width, top + image.height))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from mtf_lib.data.features import IMAGE, LABEL, REAL, Example, Feature, HostBatch
-from mtf_lib.data.images.pictures import Augmentation, centre
+from mtf_lib.data.images.pictures import Augmentation, centre_crop
 from mtf_lib.data.images.sources import ImageSet, Label, class_names
 from mtf_lib.data.rows import Rows
 from mtf_lib.system.errors import UserError
@@ -123,11 +123,11 @@ class ImageRows(Rows):
         # This generator's numbers are the same in every version of NumPy.
         draws = np.random.RandomState([*draw, row]) if augmentation else None
         if augmentation and draws and augmentation.least_area < 1:
-            image = augmentation.part(image, size, draws)
+            image = augmentation.random_crop(image, size, draws)
         elif not (images.is_arrays and image.size == size):
-            image = centre(image, size, self._crop_share)
+            image = centre_crop(image, size, self._crop_share)
         if augmentation and draws:
-            image = augmentation.moved(image, draws)
+            image = augmentation.shift_and_flip(image, draws)
         example = {IMAGE: np.asarray(image).reshape(rows, columns, colors)}
         if self._labelled:
             example[LABEL] = self._class_of(label, row)

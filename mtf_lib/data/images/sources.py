@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from mtf_lib.data.arrays import as_dtype, opened_npz
-from mtf_lib.data.fields import matching
-from mtf_lib.data.images.pictures import SUFFIXES, decoded, from_array
+from mtf_lib.data.fields import find_name
+from mtf_lib.data.images.pictures import SUFFIXES, decode_image, from_array
 from mtf_lib.data.images.records import RecordIndex
 from mtf_lib.data.readers import tfds
 from mtf_lib.data.readers.listing import absolute_glob, paths_of
@@ -96,7 +96,7 @@ def of_arrays(arrays: Mapping[str, Any], name: str, split: str) -> ImageSet:
     """The images and labels in a dict of arrays or an `.npz`, which messages call `name`."""
 
     def key_among(*wanted: str) -> str | None:
-        return matching(arrays, wanted)
+        return find_name(arrays, wanted)
 
     # As in the files that Keras ships.
     part = "train" if split == "train" or not key_among("x_test") else "test"
@@ -177,7 +177,7 @@ def _open_image_files(pattern: str, paths: Sequence[str]) -> ImageSet:
     def read(number: int) -> tuple[Image.Image, Label]:
         path = paths[number]
         content = files.retrying(f"read {path}", lambda: _read_file(path))
-        return decoded(content, path), labels[number]
+        return decode_image(content, path), labels[number]
 
     identity = hashlib.sha256(os.fsencode(repr([*map(os.path.basename, paths), *labels])))
     class_problem = ""
@@ -206,7 +206,7 @@ def _open_tfds(pattern: str, split: str) -> ImageSet:
     def read(number: int) -> tuple[Image.Image, Label]:
         features = index.features(number)
         class_number = features[label_feature].int64_list.value[0] if label_feature else -1
-        picture = decoded(features[image_feature].bytes_list.value[0], where(number))
+        picture = decode_image(features[image_feature].bytes_list.value[0], where(number))
         return picture, names[class_number] if class_number >= 0 else None
 
     return ImageSet(

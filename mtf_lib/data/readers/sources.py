@@ -42,7 +42,7 @@ class Source:
             else:
                 yield example
 
-    def alike_examples(self) -> Iterator[RawExample]:
+    def examples_of_one_kind(self) -> Iterator[RawExample]:
         """The examples, checked to be either all pairs or all documents."""
         pair = None
         has_documents = False
@@ -234,7 +234,7 @@ class _SourceOpener:
         return openers.get(prefix + colon, self._open_files)(pattern)
 
 
-def joined(parts: Sequence[Source]) -> Source:
+def concatenate_sources(parts: Sequence[Source]) -> Source:
     """One source with the examples of all `parts`, in order."""
     others = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Source(
@@ -256,7 +256,7 @@ def open_source(
             raise UserError("A preprocessor needs data to read. Name some with --data.")
         return built_in_source()
     opener = _SourceOpener(split, reading, preprocessor, Notes())
-    source = joined(list(map(opener, patterns)))
+    source = concatenate_sources(list(map(opener, patterns)))
     if preprocessor:  # Its data is read at each start, so there are no notes to store.
         return source
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from mtf_lib.data.fields import (
     Fields,
+    find_name,
     is_example_field,
-    matching,
     named_among,
     pair_fields,
     prompt_fields,
@@ -76,7 +76,7 @@ class Columns:
         """
         if self.prompts or self.are_named or self.reading.rules == 1 or len(names) > _MAX_COLUMNS:
             return None
-        text = matching(names, ["text"])
+        text = find_name(names, ["text"])
         if text is None:
             return None
         first, *others = filter(None, names)

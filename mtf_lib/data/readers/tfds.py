@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.compat.tfds import import_tfds
-from mtf_lib.data.fields import usual_fields
+from mtf_lib.data.fields import guess_fields
 from mtf_lib.data.records import Record
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError, suggest
@@ -77,7 +77,7 @@ class Dataset:
         if len(texts) == 1:
             guessed = texts
         else:
-            recognized = usual_fields(tuple(texts), rules=1)
+            recognized = guess_fields(tuple(texts), rules=1)
             guessed = recognized.names if recognized else []
         supervised = self._builder.info.supervised_keys
         chosen = list(self._named_features or fields or guessed or supervised or ["text"])

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary, Vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
-from mtf_lib.system.progress import summary
+from mtf_lib.system.progress import summarize_names
 
 _ADVICE = "The run keeps these ids. To get the model's own, import it again."
 _BYT5_SIZE = 384
@@ -70,7 +70,7 @@ def _tokenizer_faults(vocabulary: TokenizerVocabulary) -> Iterator[str]:
     added = set(vocabulary.added_tokens.values())
     lost = [token for token in dict.fromkeys(listed) if token not in added]
     if lost:
-        yield f"The added tokens {summary(lost)} are read as ordinary text."
+        yield f"The added tokens {summarize_names(lost)} are read as ordinary text."
     if settings.get("split_special_tokens") and not vocabulary.splits_special_tokens:
         yield "The tokenizer's split_special_tokens is not honoured."
     pre_tokenizer = Tokenizer.from_buffer(vocabulary.model).pre_tokenizer

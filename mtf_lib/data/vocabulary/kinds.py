@@ -37,7 +37,7 @@ class Vocabulary(ABC):
 
     @property
     def plain(self) -> "Vocabulary":
-        """This vocabulary without the sentinels and unused ids that `extended` has added."""
+        """This vocabulary without the sentinels and unused ids that `add_sentinels` has added."""
         return self
 
     @property
@@ -236,7 +236,7 @@ class _ExtendedVocabulary(Vocabulary):
         return "".join(texts)
 
 
-def extended(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:
+def add_sentinels(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:
     """`plain` with `extra_ids` sentinels after its own ids, and then unused ids up to `size`.
 
     As in T5, <extra_id_0> has the highest id of the sentinels.

@@ -9,7 +9,7 @@ from mtf_lib.data.vocabulary.kinds import (
     IdVocabulary,
     SentencePieceVocabulary,
     Vocabulary,
-    extended,
+    add_sentinels,
 )
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.system import files, stored
@@ -55,14 +55,14 @@ def _from_record(folder: str, record: dict[str, Any]) -> Vocabulary:
     """Builds the vocabulary that the fields of a folder's `vocab.json` describe."""
     kind = record.pop("kind")
     if kind == ByteVocabulary.kind:
-        return extended(ByteVocabulary(), **record)
+        return add_sentinels(ByteVocabulary(), **record)
     if kind == IdVocabulary.kind:
         return IdVocabulary(**record)
     model = _read_model(folder, record.pop("model_sha256", None))
     name = f"{folder}/{MODEL_FILE}"
     if kind == TokenizerVocabulary.kind:
         return TokenizerVocabulary(model, **record, name=name)
-    return extended(SentencePieceVocabulary(model, name), **record)
+    return add_sentinels(SentencePieceVocabulary(model, name), **record)
 
 
 def saved_vocabulary(folder: str) -> Vocabulary:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.settings import ForeignSettings
 
 _T5 = {
     "vocab_size": 32128,
@@ -109,11 +109,11 @@ ALIASES = {
 }
 
 
-def config_settings(path: str, values: Mapping[str, Any]) -> Settings:
+def config_settings(path: str, values: Mapping[str, Any]) -> ForeignSettings:
     """The values of a `config.json`, with the defaults and aliases of its model_type."""
     model_type = str(values.get("model_type"))
     resolved = dict(values)
     for alias, name in ALIASES.get(model_type, {}).items():
         if alias in resolved:
             resolved[name] = resolved.pop(alias)
-    return Settings(path, resolved, DEFAULTS.get(model_type, {}))
+    return ForeignSettings(path, resolved, DEFAULTS.get(model_type, {}))

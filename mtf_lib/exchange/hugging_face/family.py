@@ -6,7 +6,7 @@ from typing import Any
 
 from mtf_lib.exchange.hugging_face.differences import in_gin
 from mtf_lib.exchange.links import Links
-from mtf_lib.exchange.settings import Recipe, Settings
+from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.layers.stack import Stack
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.errors import UserError
@@ -64,7 +64,7 @@ class Family(ABC):
     prefix = ""
 
     @abstractmethod
-    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+    def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
         """Our gin settings for a model with this `config.json` and tensors of these names."""
 
     @abstractmethod
@@ -79,13 +79,13 @@ class Family(ABC):
     def resembles(self, model: Transformer) -> bool:
         """Whether this is a family to try for exporting `model`."""
 
-    def ties_tensors(self, config: Settings) -> bool:
+    def ties_tensors(self, config: ForeignSettings) -> bool:
         """Whether a tensor of `tied_tensors` that a checkpoint lacks is the token embedding."""
         return config.get("tie_word_embeddings")
 
-    def warn(self, config: Settings) -> None:  # noqa: B027  Most families have nothing to say.
+    def warn(self, config: ForeignSettings) -> None:  # noqa: B027  Most families have nothing to say.
         """Logs where the imported model is known to compute otherwise than the original."""
 
-    def repeats(self, model: Any) -> list[str]:
+    def embedding_copies(self, model: Any) -> list[str]:
         """Tensors that an export must fill with the token embedding, beside those of `links`."""
         return []

@@ -11,7 +11,7 @@ from mtf_lib.exchange.hugging_face.family import (
     their_activation,
 )
 from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
-from mtf_lib.exchange.settings import Gin, Recipe, Settings
+from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.models.language_model import LanguageModel
@@ -50,7 +50,7 @@ class GPT2(Family):
         "summary_use_proj",
     )
 
-    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+    def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
         """Our gin settings for a GPT-2's `config.json`."""
         config.expect("add_cross_attention", False)
         config.expect("scale_attn_by_inverse_layer_idx", False)

@@ -11,7 +11,7 @@ from mtf_lib.exchange.hugging_face.family import (
     their_activation,
 )
 from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
-from mtf_lib.exchange.settings import Gin, Recipe, Settings
+from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.rotary import Rotary
@@ -30,7 +30,7 @@ _MATRICES = {
 }
 
 
-def _rotary_bindings(config: Settings) -> dict[str, Any]:
+def _rotary_bindings(config: ForeignSettings) -> dict[str, Any]:
     """Our bindings for `Rotary`, from their settings for rotary position embeddings."""
     # The older name wins where a config has both.
     name = "rope_scaling" if config.get("rope_scaling", None) else "rope_parameters"
@@ -38,7 +38,7 @@ def _rotary_bindings(config: Settings) -> dict[str, Any]:
     if not isinstance(values, dict):
         config.refuse(name)
         return {}
-    rope = Settings(f"{name} of {config.path}", values)
+    rope = ForeignSettings(f"{name} of {config.path}", values)
     bindings = {"Rotary.base": rope.get("rope_theta", config.get("rope_theta", 10_000.0))}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind in ("linear", "llama3"):
@@ -81,7 +81,7 @@ class Llama(Family):
     idle_tensors = ("*.rotary_emb.inv_freq",)
     idle_settings = ("pretraining_tp", "is_llama_config")
 
-    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+    def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
         """Our gin settings for a `config.json`. A sliding window becomes `LocalAttention`."""
         config.expect("rope_interleaved", False)
         config.expect("partial_rotary_factor", 1)

@@ -10,15 +10,15 @@ from mtf_lib.exchange.hugging_face.folder import CONFIG, SafetensorsReader, read
 from mtf_lib.exchange.hugging_face.gpt2 import GPT2
 from mtf_lib.exchange.hugging_face.llama import Llama
 from mtf_lib.exchange.hugging_face.special_ids import ID_SETTINGS
-from mtf_lib.exchange.hugging_face.t5 import T5, Switch
+from mtf_lib.exchange.hugging_face.t5 import T5, SwitchTransformers
 from mtf_lib.exchange.hugging_face.tensor_names import stored_names
 from mtf_lib.exchange.hugging_face.vocabulary_choice import choose_vocabulary
-from mtf_lib.exchange.importing import Foreign
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.importing import ForeignModel
+from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
-FAMILIES: tuple[Family, ...] = (Switch(), T5(), GPT2(), Llama())
+FAMILIES: tuple[Family, ...] = (SwitchTransformers(), T5(), GPT2(), Llama())
 # Settings that tell how the file was made, or that are read with the tokenizer.
 _BOOKKEEPING = (
     "architectures",
@@ -39,7 +39,7 @@ _BOOKKEEPING = (
 )
 
 
-def _family(config: Settings) -> Family:
+def _family(config: ForeignSettings) -> Family:
     """The family that covers a config's model_type."""
     model_type = config.get("model_type")
     for family in FAMILIES:
@@ -52,7 +52,7 @@ def _family(config: Settings) -> Family:
     )
 
 
-def check_config(folder: Path) -> Settings:
+def check_config(folder: Path) -> ForeignSettings:
     """Reads `config.json`, and refuses all that can be refused without the other files."""
     config = config_settings(str(folder / CONFIG), read_json(folder / CONFIG))
     config.ignore(_BOOKKEEPING)
@@ -69,7 +69,9 @@ def check_config(folder: Path) -> Settings:
     return config
 
 
-def open_hugging_face(folder: Path, name: str, vocab: str | None, extra_ids: int | None) -> Foreign:
+def open_hugging_face(
+    folder: Path, name: str, vocab: str | None, extra_ids: int | None
+) -> ForeignModel:
     """Opens a model for importing. `vocab` and `extra_ids` are the flags of those names."""
     config = check_config(folder)
     if config.unread:
@@ -89,7 +91,7 @@ def open_hugging_face(folder: Path, name: str, vocab: str | None, extra_ids: int
     idle_tensors: set[str] = set()
     for pattern in family.idle_tensors:
         idle_tensors.update(fnmatch.filter(stored, pattern))
-    return Foreign(
+    return ForeignModel(
         name=name,
         recipe=recipe,
         vocabulary=vocabulary,

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.exchange.hugging_face.folder import SafetensorsReader, read_json
-from mtf_lib.exchange.importing import Foreign
+from mtf_lib.exchange.importing import ForeignModel
 from mtf_lib.exchange.links import VECTOR, Link, Links
-from mtf_lib.exchange.settings import Recipe, Settings
+from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.models.resnet import EXPANSION, ResNet
 from mtf_lib.system.errors import UserError
 
@@ -66,7 +66,7 @@ def _model_links(model: ResNet) -> Links:
 def _preprocessing_bindings(folder: Path) -> dict[str, object]:
     """Our bindings for resizing and normalizing images: their processor's, or else ImageNet's."""
     path = folder / _PREPROCESSOR
-    config = Settings(
+    config = ForeignSettings(
         str(path), read_json(path), PROCESSOR_DEFAULTS if path.exists() else _IMAGENET
     )
     for name in "do_normalize", "do_resize", "do_rescale":
@@ -86,7 +86,7 @@ def _preprocessing_bindings(folder: Path) -> dict[str, object]:
     }
 
 
-def bindings(config: Settings) -> dict[str, object]:
+def bindings(config: ForeignSettings) -> dict[str, object]:
     """Our bindings for the architecture and the classes in a ResNet's `config.json`."""
     config.expect("hidden_act", "relu")
     config.expect("downsample_in_first_stage", False)
@@ -111,9 +111,11 @@ def bindings(config: Settings) -> dict[str, object]:
     }
 
 
-def open_resnet(folder: Path, name: str, config: Settings, tensors: SafetensorsReader) -> Foreign:
+def open_resnet(
+    folder: Path, name: str, config: ForeignSettings, tensors: SafetensorsReader
+) -> ForeignModel:
     """Opens a ResNet's folder for importing."""
-    return Foreign(
+    return ForeignModel(
         name=name,
         recipe=Recipe("models/resnet50.gin", bindings(config) | _preprocessing_bindings(folder)),
         vocabulary=ByteVocabulary(),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mtf_lib.exchange.hugging_face.folder import GENERATION_CONFIG, read_json
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system.errors import UserError
 
 ID_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -17,7 +17,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _usable_ids(config: Settings, vocab_size: int) -> dict[str, list[int]]:
+def _usable_ids(config: ForeignSettings, vocab_size: int) -> dict[str, list[int]]:
     """The ids that a config gives for each of `ID_SETTINGS`, if they are below `vocab_size`.
 
     An id outside the embedding is a default that was never replaced, such as GPT-2's 50256.
@@ -41,11 +41,11 @@ class StatedIds:
     in_generation_config: dict[str, list[int]]
 
     @classmethod
-    def read(cls, folder: Path, config: Settings) -> "StatedIds":
+    def read(cls, folder: Path, config: ForeignSettings) -> "StatedIds":
         """Reads them from a model's `config`, and from the generation config in its folder."""
         size = config.count("vocab_size")
         path = folder / GENERATION_CONFIG
-        generation_config = Settings(str(path), read_json(path))
+        generation_config = ForeignSettings(str(path), read_json(path))
         return cls(_usable_ids(config, size), _usable_ids(generation_config, size))
 
     def get(self, name: str) -> list[int]:

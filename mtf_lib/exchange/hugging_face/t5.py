@@ -11,7 +11,7 @@ from mtf_lib.exchange.hugging_face.family import (
     their_activation,
 )
 from mtf_lib.exchange.links import ALL_BUT_LAST, EXPERT, VECTOR, Link, Links
-from mtf_lib.exchange.settings import Gin, Recipe, Settings
+from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.feed_forward import FeedForward
@@ -60,7 +60,7 @@ def _feed_forward_links(ours: str, theirs: str, gated: bool) -> Links:
     }
 
 
-def _switch_blocks(config: Settings, side: str, num_layers: int) -> Gin:
+def _switch_blocks(config: ForeignSettings, side: str, num_layers: int) -> Gin:
     """The repeating pattern of dense and sparse blocks in a Switch Transformer's stack.
 
     One block in every `step` has experts: the second, or each block if `step` is 1.
@@ -91,14 +91,14 @@ class T5(Family):
         "is_decoder",
     )
 
-    def _feed_forward_bindings(self, config: Settings) -> dict[str, Any]:
+    def _feed_forward_bindings(self, config: ForeignSettings) -> dict[str, Any]:
         """The values of our macros that say what kind of feed-forward layer the model has."""
         activation, gated = config.choice("feed_forward_proj", _FEED_FORWARD_PROJ)
         if config.get("dense_act_fn", None):
             activation = config.choice("dense_act_fn", ACTIVATIONS)
         return {"activation": activation, "gated": config.get("is_gated_act", gated)}
 
-    def _scales_output(self, config: Settings) -> bool:
+    def _scales_output(self, config: ForeignSettings) -> bool:
         """Whether the decoder's output is divided by sqrt(d_model) before the logits.
 
         In a T5's config, tie_word_embeddings decides only this. An mT5 never scales.
@@ -106,11 +106,11 @@ class T5(Family):
         scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings"))
         return scaled and config.get("model_type") != "mt5"
 
-    def ties_tensors(self, config: Settings) -> bool:
+    def ties_tensors(self, config: ForeignSettings) -> bool:
         """A T5's missing tables are always the shared embedding, whatever its config says."""
         return True
 
-    def warn(self, config: Settings) -> None:
+    def warn(self, config: ForeignSettings) -> None:
         """Warns of an mT5 whose output was scaled by the `transformers` that saved it."""
         is_from_version_4 = str(config.get("transformers_version", "")).startswith("4.")
         is_tied = config.values.get("tie_word_embeddings")
@@ -121,7 +121,7 @@ class T5(Family):
                 "EncoderDecoder.tie_output=True and EncoderDecoder.scale_tied_output=True."
             )
 
-    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+    def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
         """Our gin settings for a T5's `config.json`, and the names of its `tensors`."""
         config.expect("add_cross_attention", False)
         scaled = self._scales_output(config)
@@ -212,7 +212,7 @@ class T5(Family):
         return isinstance(model, EncoderDecoder)
 
 
-class Switch(T5):
+class SwitchTransformers(T5):
     """Switch Transformers: T5 with a mixture of experts in some of its blocks."""
 
     model_types: tuple[str, ...] = ("switch_transformers",)
@@ -227,20 +227,20 @@ class Switch(T5):
         "num_selected_experts",
     )
 
-    def _feed_forward_bindings(self, config: Settings) -> dict[str, Any]:
+    def _feed_forward_bindings(self, config: ForeignSettings) -> dict[str, Any]:
         """Our macro for the activation. These models have no gated feed-forward layers."""
         config.expect("is_gated_act", False)
         config.ignore(["feed_forward_proj"])
         return {"activation": config.choice("dense_act_fn", ACTIVATIONS)}
 
-    def _scales_output(self, config: Settings) -> bool:
+    def _scales_output(self, config: ForeignSettings) -> bool:
         """Whether the decoder's output is scaled before the logits, as it is when tied."""
         return config.get("tie_word_embeddings")
 
-    def ties_tensors(self, config: Settings) -> bool:
+    def ties_tensors(self, config: ForeignSettings) -> bool:
         return config.get("tie_word_embeddings")
 
-    def warn(self, config: Settings) -> None:
+    def warn(self, config: ForeignSettings) -> None:
         """Warns of settings of routing that are not carried over."""
         capacity = config.count("expert_capacity")
         if capacity < _LONGEST_ROW:
@@ -253,7 +253,7 @@ class Switch(T5):
         if dtype != "float32":
             log.warning("router_dtype = %r is not carried over: routers here use float32.", dtype)
 
-    def recipe(self, config: Settings, tensors: Collection[str]) -> Recipe:
+    def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
         """T5's gin settings, with those of the experts and of the blocks that hold them."""
         config.expect("router_bias", False)
         bindings = super().recipe(config, tensors).bindings | {
@@ -297,7 +297,7 @@ class Switch(T5):
             "num_sparse_decoder_layers": sum(_has_experts_by_block(model.decoder)),
         }
 
-    def repeats(self, model: EncoderDecoder) -> list[str]:
+    def embedding_copies(self, model: EncoderDecoder) -> list[str]:
         """The tensors to fill with the token embedding, where their config cannot tie them."""
         if model.tie_output and model.scale_tied_output:
             return []

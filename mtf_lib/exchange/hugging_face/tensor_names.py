@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from mtf_lib.exchange.hugging_face.family import OUTPUT, Family
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system.errors import UserError
 
 
-def stored_names(family: Family, config: Settings, stored: Iterable[str]) -> dict[str, str]:
+def stored_names(family: Family, config: ForeignSettings, stored: Iterable[str]) -> dict[str, str]:
     """The checkpoint's name for each tensor, by the name that the family's links use."""
     names: dict[str, str] = {}
     for name in stored:

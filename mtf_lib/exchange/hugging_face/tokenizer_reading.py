@@ -14,7 +14,7 @@ from mtf_lib.exchange.hugging_face.auto_tokenizer import (
 )
 from mtf_lib.exchange.hugging_face.folder import GENERATION_CONFIG, read_json
 from mtf_lib.exchange.hugging_face.special_ids import StatedIds
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log
@@ -37,7 +37,7 @@ class UnloadableTokenizerError(UserError):
     """`transformers` cannot load the folder's tokenizer, so a `--vocab` may take its place."""
 
 
-def has_tokenizer(folder: Path, config: Settings) -> bool:
+def has_tokenizer(folder: Path, config: ForeignSettings) -> bool:
     """Whether the folder has a vocabulary file, or names a tokenizer class that needs none."""
     settings = read_json(folder / TOKENIZER_SETTINGS)
     class_name = settings.get("tokenizer_class") or config.get("tokenizer_class", None)
@@ -140,7 +140,7 @@ def _compare_decoding(vocabulary: TokenizerVocabulary, loaded: LoadedTokenizer, 
 
 
 def _end_ids(
-    loaded: LoadedTokenizer, after: list[int], stated: StatedIds, config: Settings
+    loaded: LoadedTokenizer, after: list[int], stated: StatedIds, config: ForeignSettings
 ) -> list[int]:
     """The ids that end a sample. The first of them also closes texts in training and scoring.
 
@@ -173,7 +173,7 @@ def _start_id(
     return next((token for token in choices if token is not None and token < size), None)
 
 
-def read_tokenizer(folder: Path, config: Settings, has_encoder: bool) -> TokenizerVocabulary:
+def read_tokenizer(folder: Path, config: ForeignSettings, has_encoder: bool) -> TokenizerVocabulary:
     """A vocabulary that gives the ids of `transformers.AutoTokenizer`. Raises if none can."""
     name = f"The tokenizer in {folder}"
     loaded = _load(folder, name)

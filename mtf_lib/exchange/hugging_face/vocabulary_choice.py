@@ -16,9 +16,9 @@ from mtf_lib.exchange.hugging_face.tokenizer_reading import (
     read_tokenizer,
 )
 from mtf_lib.exchange.own_vocabulary import vocabulary_for_embedding
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import log, summary
+from mtf_lib.system.progress import log, summarize_names
 
 
 def _has_same_tokens(given: Vocabulary, tokenizer: TokenizerVocabulary) -> bool:
@@ -106,7 +106,7 @@ def _lone_sentencepiece_model(folder: Path) -> str | None:
 def choose_vocabulary(
     folder: Path,
     name: str,
-    config: Settings,
+    config: ForeignSettings,
     has_encoder: bool,
     vocab: str | None,
     extra_ids: int | None,
@@ -131,7 +131,7 @@ def choose_vocabulary(
                 if tokenizer.tokens_without_embedding:
                     log.warning(
                         "The model has no embedding for the tokens %s. A text with one is refused.",
-                        summary(tokenizer.tokens_without_embedding),
+                        summarize_names(tokenizer.tokens_without_embedding),
                     )
                 return tokenizer
     if not vocab:

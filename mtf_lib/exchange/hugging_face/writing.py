@@ -19,7 +19,7 @@ from mtf_lib.exchange.hugging_face.family import EXPORT_ADVICE, Family
 from mtf_lib.exchange.hugging_face.folder import CONFIG, INDEX, WEIGHTS
 from mtf_lib.exchange.hugging_face.reading import FAMILIES
 from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
-from mtf_lib.exchange.importing import configured
+from mtf_lib.exchange.importing import recipe_configuration
 from mtf_lib.exchange.links import Link, Links, check_links
 from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.models.transformer import Transformer
@@ -36,7 +36,7 @@ def _checked_config(
     """Importing it must give this model back."""
     config = family.config(model)
     recipe = family.recipe(config_settings(CONFIG, config), tensors)
-    nearest = configured(recipe).model(vocabulary)
+    nearest = recipe_configuration(recipe).model(vocabulary)
     found = list(dict.fromkeys(differences(model, nearest)))
     if found:
         if len(found) > _LISTED:
@@ -136,7 +136,7 @@ def export_hugging_face(
     config |= _special_ids(vocabulary, is_seq2seq)
 
     files.make_folder(folder)
-    repeats = ({"embedding": Link(name, by_token=True)} for name in family.repeats(model))
+    repeats = ({"embedding": Link(name, by_token=True)} for name in family.embedding_copies(model))
     _write_weights(
         (x for part in (links, *repeats) for x in _tensors(checkpoint, part, vocabulary.size)),
         folder,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from mtf_lib.compat.tensorflow import tf, tf1
-from mtf_lib.exchange.importing import Foreign
+from mtf_lib.exchange.importing import ForeignModel
 from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.mesh_tensorflow.operative_config import read_bindings
 from mtf_lib.exchange.mesh_tensorflow.settings import (
@@ -18,7 +18,7 @@ from mtf_lib.exchange.mesh_tensorflow.settings import (
     mesh_recipe,
 )
 from mtf_lib.exchange.own_vocabulary import vocabulary_for_embedding
-from mtf_lib.exchange.settings import Settings
+from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -98,7 +98,7 @@ def _model_links(namings: Mapping[str, StackNaming], tensors: Collection[str], m
     return links
 
 
-def _report_unread_settings(settings: Settings) -> None:
+def _report_unread_settings(settings: ForeignSettings) -> None:
     """Refuses the unread settings that may change the model, and warns of the other ones."""
     by_part: dict[str, list[str]] = {}
     for name in settings.unread:
@@ -115,13 +115,13 @@ def _report_unread_settings(settings: Settings) -> None:
         log.warning("These bindings are of the training job, and are not carried over. %s.", listed)
 
 
-def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) -> Foreign:
+def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) -> ForeignModel:
     """Opens a checkpoint for importing. `vocab` and `extra_ids` are the flags of those names."""
     folder = posixpath.dirname(prefix)
     path = f"{folder}/{OPERATIVE_CONFIG}"
     if not files.exists(path):
         raise UserError(f"The checkpoint {prefix} needs its {OPERATIVE_CONFIG} beside it.")
-    settings = Settings(path, read_bindings(path))
+    settings = ForeignSettings(path, read_bindings(path))
     recipe, namings = mesh_recipe(settings)
     _report_unread_settings(settings)
 
@@ -143,7 +143,7 @@ def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) 
         raise UserError(f"{prefix} has no token embedding where {path} says that it would.")
     if not vocab:
         raise UserError(f"{prefix} holds no vocabulary. Give its SentencePiece model with --vocab.")
-    return Foreign(
+    return ForeignModel(
         name=prefix,
         recipe=recipe,
         vocabulary=vocabulary_for_embedding(vocab, extra_ids, size=embedding_shape[0]),

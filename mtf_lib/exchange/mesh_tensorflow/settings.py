@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mtf_lib.exchange.settings import Gin, Recipe, Settings
+from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.system.errors import UserError
 
 # A setting of one of these that is not read here might change what the model computes.
@@ -125,7 +125,7 @@ class _StackTranslator:
     `scope` is their gin scope for the stack, and `our_prefix` starts each of our bindings' names.
     """
 
-    def __init__(self, settings: Settings, scope: str, our_prefix: str) -> None:
+    def __init__(self, settings: ForeignSettings, scope: str, our_prefix: str) -> None:
         self._settings = settings
         self._scope = scope
         self._our_prefix = our_prefix
@@ -286,7 +286,7 @@ def _route_through_macros(bindings: dict[str, Any]) -> None:
                 bindings[name] = Gin(f"%{macro}")
 
 
-def _has_encoder(settings: Settings) -> bool:
+def _has_encoder(settings: ForeignSettings) -> bool:
     """Whether the model is a Bitransformer, by its model_type or else by its gin scopes."""
     has_encoder = any(name.startswith("encoder/") for name in settings.values)
     for part in "build_model", "MtfModel", "run":
@@ -310,7 +310,7 @@ def _check_stacks_agree(encoder: dict[str, Any], decoder: dict[str, Any], path: 
             )
 
 
-def mesh_recipe(settings: Settings) -> tuple[Recipe, dict[str, StackNaming]]:
+def mesh_recipe(settings: ForeignSettings) -> tuple[Recipe, dict[str, StackNaming]]:
     """Translates an operative config.
 
     Returns:

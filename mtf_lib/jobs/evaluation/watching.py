@@ -56,7 +56,7 @@ def new_checkpoints(
     The leading host watches the folder, and tells the others.
     """
     while True:
-        step = _wait_for_step(model_dir, after, timeout) if hosts.leads else None
+        step = _wait_for_step(model_dir, after, timeout) if hosts.is_leader else None
         step, *_ = hosts.exchange("watch", step, patient=True)  # The leader's comes first.
         if step is None:
             return

@@ -32,7 +32,7 @@ def read_config(model_dir: str) -> str | None:
     content = files.read_if_present(path)
     if content is None:
         return None
-    text = text_files.decoded(path, content)
+    text = text_files.decode_text(path, content)
     version = re.search(rf"^{_TITLE} (\d+)", text, re.MULTILINE)
     if version:
         stored.check_version(path, int(version[1]), FORMAT_VERSION)

@@ -48,7 +48,7 @@ class TrainingLoop:
 
     def __post_init__(self) -> None:
         self._runner = self.run.runner
-        self._strides = Strides(self._runner.hosts, "training", self._runner.least_stride)
+        self._strides = Strides(self._runner.hosts, "training", self._runner.min_steps_at_once)
         unit = self.run.model.example_format.count_names[0]
         self._speedometer = Speedometer(self._runner, self.batches.step, unit)
         traced = step_range(self.plan.profile)

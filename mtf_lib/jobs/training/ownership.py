@@ -2,7 +2,7 @@
 
 import json
 
-from mtf_lib.checkpoint.reading import STATE_FILE, begun_checkpoints, check_markers, checkpoints
+from mtf_lib.checkpoint.reading import STATE_FILE, all_checkpoints, check_markers, checkpoints
 from mtf_lib.cluster.lease import LEASE_FILE
 from mtf_lib.data.tokenizing import is_prepared
 from mtf_lib.data.vocabulary import saved
@@ -40,7 +40,7 @@ def _foreign_files(model_dir: str) -> list[str]:
     if vocabulary_kind is None:
         foreign += [
             checkpoint.folder.removeprefix(f"{model_dir}/")
-            for checkpoint in begun_checkpoints(model_dir)
+            for checkpoint in all_checkpoints(model_dir)
         ]
     return foreign
 

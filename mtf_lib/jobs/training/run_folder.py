@@ -31,12 +31,12 @@ class RunFolder:
         self._hosts = hosts
         self._lease = Lease(path)
         self._metrics: MetricsLog | None = None
-        self._unsaved_config = config if hosts.leads else None
+        self._unsaved_config = config if hosts.is_leader else None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "RunFolder":
         with ExitStack() as stack:
-            if self._hosts.leads:
+            if self._hosts.is_leader:
                 check_may_train_in(self.path, saves_config=self._unsaved_config is not None)
                 stack.enter_context(self._lease)
             self._hosts.exchange("folder")  # The others wait for the leader to make it.
@@ -53,7 +53,7 @@ class RunFolder:
 
         The log forgets any steps after `resumed`, and any evaluation, that will be run again.
         """
-        if not self._hosts.leads:
+        if not self._hosts.is_leader:
             return
         if resumed is None:
             save_vocabulary(vocabulary, self.path)

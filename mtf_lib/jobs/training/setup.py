@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mtf_lib.checkpoint.progress import Progress
-from mtf_lib.checkpoint.reading import Checkpoint, begun_checkpoints, checkpoints
+from mtf_lib.checkpoint.reading import Checkpoint, all_checkpoints, checkpoints
 from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.writing import CheckpointWriter, Retention, set_aside
 from mtf_lib.cluster.signals import StopRequest
@@ -34,7 +34,7 @@ from mtf_lib.jobs.training.warm_start import warm_start
 from mtf_lib.runners.base import Runner
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import log, summary
+from mtf_lib.system.progress import log, summarize_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ class TrainingJob:
         `read_rows` gives the rows to train and to evaluate on, in the place of what `data` names.
         It takes the version of the reading rules.
         """
-        if runner.hosts.leads:  # Before the data is read, which may take long.
+        if runner.hosts.is_leader:  # Before the data is read, which may take long.
             check_may_train_in(model_dir, saves_config=config is not None)
         self._check_settings()
         step = self._build_step(runner)
@@ -125,7 +125,7 @@ class TrainingJob:
         """Refuses settings that do not go together, before any long work."""
         if self.plan.reinitialize and not self.plan.init_from:
             raise UserError("Training.reinitialize needs --init_from: all else starts afresh.")
-        if self.update.schedule.passes_over_decay_fraction:
+        if self.update.schedule.ignores_decay_fraction:
             log.warning("Schedule.decay_fraction has no effect on single_cycle_cos_decay.")
         for frozen in self.objective.open_frozen_runs():
             if frozen.vocabulary.fingerprint != self.vocabulary.fingerprint:
@@ -159,13 +159,15 @@ class TrainingJob:
         names = frozen_names(self.update.frozen, variables)
         if frozen := {name: x for name, x in untrained.items() if name in names}:
             log.info(
-                "Frozen: %s parameters, in %s", f"{parameter_count(frozen):,}", summary(frozen)
+                "Frozen: %s parameters, in %s",
+                f"{parameter_count(frozen):,}",
+                summarize_names(frozen),
             )
         if cut_off := [name for name in untrained if name not in frozen]:
             log.warning(
                 "No gradient reaches %s, so training leaves that as it is. If this is meant, name "
                 "it in --freeze.",
-                summary(cut_off),
+                summarize_names(cut_off),
             )
 
     def _resume(
@@ -178,10 +180,10 @@ class TrainingJob:
         resumed, stored = restore_first(runner, choices, variables, self.vocabulary, everything)
         if stored.fresh:
             runner.initialize([variables[name] for name in stored.fresh], self.seed)
-        if runner.hosts.leads:
+        if runner.hosts.is_leader:
             for damaged in choices[: choices.index(resumed)]:
                 set_aside(damaged)
-            for unmarked in (x for x in begun_checkpoints(model_dir) if x.has_lost_marker):
+            for unmarked in (x for x in all_checkpoints(model_dir) if x.has_lost_marker):
                 set_aside(unmarked)
         return resumed
 

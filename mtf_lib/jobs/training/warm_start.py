@@ -10,7 +10,7 @@ from mtf_lib.core.variable import Variable
 from mtf_lib.jobs.restoring import StoredVariables, weights_only
 from mtf_lib.moe import experts
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.progress import log, summary
+from mtf_lib.system.progress import log, summarize_names
 
 _IN_EXPERTS = f"/{experts.SCOPE}/"
 
@@ -86,8 +86,10 @@ def warm_start(
         f"{total:,} values). The optimizer starts afresh"
     )
     if fresh:
-        log.warning("%d variable(s) start afresh: %s.", len(fresh), summary(fresh))
+        log.warning("%d variable(s) start afresh: %s.", len(fresh), summarize_names(fresh))
     if unused := [name for name in offered.shapes if name not in shapes]:
-        log.warning("%d of the checkpoint's are not used: %s.", len(unused), summary(unused))
+        log.warning(
+            "%d of the checkpoint's are not used: %s.", len(unused), summarize_names(unused)
+        )
     advice = "To start those afresh, name them in Training.reinitialize."
     return StoredVariables(shapes, offered.read, fresh, advice)

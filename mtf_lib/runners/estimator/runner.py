@@ -101,7 +101,7 @@ class EstimatorRunner(Runner):
         self._driver: Driver | None = None
         self._open_call: _OpenCall | None = None
         self._kept_open = ExitStack()
-        self.least_stride = iterations_per_loop if tpu else 1
+        self.min_steps_at_once = iterations_per_loop if tpu else 1
 
     @property
     def device_kind(self) -> str:
@@ -144,7 +144,7 @@ class EstimatorRunner(Runner):
         if wiring.mode == PREDICT:  # Its loop on the TPU ends only with the input.
             batches = list(batches)
             wiring = Wiring(step, len(batches))
-        ready_batches = prefetched(iter(batches), self.input_wait, depth=1 + self.least_stride)
+        ready_batches = prefetched(iter(batches), self.input_wait, depth=1 + self.min_steps_at_once)
         with closing(ready_batches), self._driving(wiring, ready_batches) as advance:
             yield advance
 
@@ -178,8 +178,8 @@ class EstimatorRunner(Runner):
             _check_sendable(wiring.step.variables.values())
         log.info("Building the %s step", wiring.step.name)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            estimator = make_estimator(wiring.model_fn, self._tpu, self.least_stride, scratch)
-            loop_size = self.least_stride if self._tpu else None
+            estimator = make_estimator(wiring.model_fn, self._tpu, self.min_steps_at_once, scratch)
+            loop_size = self.min_steps_at_once if self._tpu else None
             driver = Driver(estimator, wiring, batches, self._values, loop_size)
             self._driver = driver
             driver.start()

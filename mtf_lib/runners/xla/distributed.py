@@ -78,7 +78,7 @@ def join(cluster: Cluster) -> Hosts:
                 "Give --coordinator HOST:PORT, --num_hosts and --host_id."
             ) from error
     hosts = DistributedHosts(cluster)
-    if not hosts.leads:
+    if not hosts.is_leader:
         log.setLevel(logging.ERROR)
     return hosts
 
@@ -113,7 +113,7 @@ class DistributedHosts(WatchedHost):
         self._rounds[topic] += 1
         folder = f"mtf/exchange/{topic}/{round_number}"
         try:
-            if not self.leads:
+            if not self.is_leader:
                 self._store.key_value_set(f"{folder}/{self.index}", json.dumps(value))
                 return json.loads(self._wait_for(f"{folder}/all"))
             texts = [json.dumps(value)]
@@ -196,7 +196,7 @@ class DistributedHosts(WatchedHost):
                 self._post(_FAILURE, [cause, status])
             self._post(_LEAVING, True)
             # The store lives in host 0, which stays until the others have had time to read it.
-            while self.leads and len(self._read_posts(_LEAVING)) < self.count:
+            while self.is_leader and len(self._read_posts(_LEAVING)) < self.count:
                 time.sleep(0.05)
         os._exit(status)
 

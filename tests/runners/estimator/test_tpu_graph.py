@@ -108,12 +108,12 @@ def test_the_graph_builds_with_every_way_to_save_memory(monkeypatch, tmp_path):
 def test_a_mesh_must_use_every_core(monkeypatch):
     fake_tpu.install(monkeypatch)
     cluster = Cluster(tpu="local")
-    with choice.started(None, None, lambda mesh: Placement(mesh), cluster) as runner:
-        assert (str(runner.placement.mesh), runner.least_stride) == ("batch:8", 100)
+    with choice.start_runner(None, None, lambda mesh: Placement(mesh), cluster) as runner:
+        assert (str(runner.placement.mesh), runner.min_steps_at_once) == ("batch:8", 100)
     mesh = DeviceMesh.parse("batch:4")
     with (
         pytest.raises(UserError, match="4 devices, but the TPU has 8"),
-        choice.started(None, mesh, Placement, cluster),
+        choice.start_runner(None, mesh, Placement, cluster),
     ):
         pass
 
