@@ -1,19 +1,22 @@
 """The `config.gin` with which a `Trainer`'s run opens elsewhere."""
 
 import copy
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from mtf_lib.checkpoint.reading import checkpoints
 from mtf_lib.config.describing import FROM_PYTHON, CannotDescribe, Description
 from mtf_lib.interfaces.model import BaseModel
-from mtf_lib.jobs.training.config_file import CONFIG_FILE, with_header
+from mtf_lib.jobs.training.config_file import CONFIG_FILE, is_unedited, with_header
 from mtf_lib.system import files
 from mtf_lib.system.progress import log
 
 
 class SavedSettings:
-    """A model and its settings as gin bindings, described before training can change them."""
+    """A model and its settings as gin bindings."""
 
-    def __init__(self, model: BaseModel, settings: list[Any], **of_the_run: Any) -> None:
+    def __init__(self, model: BaseModel, settings: list[object], **of_the_run: object) -> None:
+        """Describes them now, before training can change them. `of_the_run` are those of `Run`."""
         self._description = Description()
         self._obstacle = ""
         try:
@@ -23,25 +26,42 @@ class SavedSettings:
         except CannotDescribe as error:
             self._obstacle = str(error)
 
-    def text(self, model_dir: str, launch_settings: list[Any]) -> str | None:
-        """The file's text for one launch of training. None if no file is to be written.
-
-        A file that a `Trainer` did not write, such as that of `mtf train`, stays as it is.
-        """
-        path = f"{model_dir}/{CONFIG_FILE}"
-        existing = files.read_if_present(path)
-        if existing is not None and FROM_PYTHON.encode() not in existing:
-            return None
+    def _text(self, launch_settings: list[object]) -> str:
+        """The whole file, for one launch of training."""
         if self._obstacle:
-            log.warning(
-                "To open this run from the command line or in a Predictor, you will have to name "
-                "its model again, since %s.",
-                self._obstacle,
-            )
-            if existing is not None:  # It describes another model.
-                files.remove(path)
-            return None
+            raise CannotDescribe(self._obstacle)
         description = copy.deepcopy(self._description)
         for part in launch_settings:
             description.add(part)
         return with_header(description.text())
+
+    @contextmanager
+    def for_launch(self, model_dir: str, launch_settings: list[object]) -> Iterator[str | None]:
+        """Around one launch of training, gives the text to save with it, or None.
+
+        A file that a `Trainer` did not write, or that has been edited since, stays as it is.
+        """
+        path = f"{model_dir}/{CONFIG_FILE}"
+        existing = files.read_if_present(path)
+        if existing is not None and not (
+            FROM_PYTHON.encode() in existing and is_unedited(existing)
+        ):
+            log.info("%s is left as it is, and may not describe this Trainer's settings", path)
+            yield None
+            return
+        try:
+            text = self._text(launch_settings)
+        except CannotDescribe as obstacle:
+            text = None
+            log.warning(
+                "To open this run from the command line or in a Predictor, you will have to name "
+                "its model again, since %s.",
+                obstacle,
+            )
+        is_outdated = text is None and existing is not None
+        before = checkpoints(model_dir) if is_outdated else []
+        try:
+            yield text
+        finally:
+            if is_outdated and checkpoints(model_dir) != before:  # They are another model's now.
+                files.remove(path)

@@ -28,6 +28,7 @@ from mtf_lib.interfaces.objective import Objective
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.metrics_log import read_metrics
 from mtf_lib.jobs.restoring import agreed_candidates
+from mtf_lib.jobs.sampling.drawn_batch import plain
 from mtf_lib.jobs.sampling.images import MAX_IMAGES, class_numbers
 from mtf_lib.jobs.training.loop import Callback
 from mtf_lib.jobs.training.plan import Training
@@ -95,7 +96,7 @@ class Trainer(OnDevices):
             check_part("objective", objective, Objective)
         self._model = model
         self._folder = files.absolute(os.fspath(model_dir))
-        self._objective = load_objective(objective)
+        self._objective = load_objective(objective, self._folder)
         self._update = update
         self._retention = retention
         self._data = Data(
@@ -131,7 +132,10 @@ class Trainer(OnDevices):
 
     def close(self) -> None:
         """Frees the devices' memory and the compiled steps."""
-        vars(self).pop("_run", None)
+        if "_run" in vars(self):
+            if self._run.is_training:
+                raise UserError("A Trainer cannot be closed while it trains. Return True to stop.")
+            del self._run
         super().close()
         release_garbage()
 
@@ -141,7 +145,13 @@ class Trainer(OnDevices):
         if vocab is None and has_saved_vocabulary(self._folder):
             return saved_vocabulary(self._folder)
         if vocab is None and self._objective.frozen_runs:
-            return self._objective.open_frozen_runs()[0].vocabulary
+            frozen = self._objective.open_frozen_runs()[0]
+            if size not in (0, frozen.vocabulary.size):
+                raise UserError(
+                    f"The model's vocab_size is {size}, but the {frozen.name}'s vocabulary has "
+                    f"{frozen.vocabulary.size} ids."
+                )
+            return frozen.vocabulary
         name = os.fspath(vocab or "bytes")
         plain = IdVocabulary(size) if name == IdVocabulary.kind else named_vocabulary(name)
         if 0 < size < plain.size:
@@ -198,9 +208,11 @@ class Trainer(OnDevices):
         )
         paths = {"train": _absolute_paths(data), "evaluation": _absolute_paths(eval_data)}
         with_paths = replace(self._data, holdout=0, **paths)  # type: ignore[arg-type]
-        config = self._saved_settings.text(self._folder, [with_paths, plan])
-        self._run.forget_weights()
-        job.train(self._runner, self._folder, config, read_rows)
+        with (
+            self._run.while_training(),
+            self._saved_settings.for_launch(self._folder, [with_paths, plan]) as config,
+        ):
+            job.train(self._runner, self._folder, config, read_rows)
         return read_metrics(self._folder)
 
     def evaluate(self, data: Any) -> dict[str, Any]:
@@ -225,7 +237,7 @@ class Trainer(OnDevices):
         length_penalty: float = LENGTH_PENALTY,
     ) -> Any:
         """The output for a prompt, or for each of several. Rows of ids give rows of ids."""
-        return self._run.sample(
+        outputs = self._run.sample(
             prompts,
             max_new_tokens,
             seed=seed,
@@ -236,6 +248,7 @@ class Trainer(OnDevices):
             beam_size=beam_size,
             length_penalty=length_penalty,
         )
+        return plain(outputs) if isinstance(prompts, str) else list(map(plain, outputs))
 
     def sample_images(
         self,

@@ -15,7 +15,8 @@ class Progress:
         final: The run ended here, at its total or by stopping early.
         stale_evaluations: Evaluations on `eval_data` since the one at `best_step`.
         reading_rules: The version of the rules by which its data is read.
-        frozen_steps: The step of the checkpoint of each frozen model that its objective reads.
+        frozen_runs: For each frozen model of its objective: the folder and the checkpoint as they
+            were `requested`, and the whole `folder` and the `step` that those stood for.
     """
 
     vocabulary: str
@@ -31,7 +32,7 @@ class Progress:
     best_loss: float | None = None
     stale_evaluations: int = 0
     reading_rules: int = 2
-    frozen_steps: dict = field(default_factory=dict)
+    frozen_runs: dict = field(default_factory=dict)
 
     def evaluated(self, eval_data: str, loss: float) -> "Progress":
         """The progress after an evaluation at this step, which may have set a new best loss.

@@ -120,7 +120,7 @@ def loaded_run(
             data or config.data,
             microbatches=config.update.microbatches,
             seed=config.run.seed,
-            objective=load_objective(config.objective),
+            objective=load_objective(config.objective, model_dir),
             find_checkpoints=functools.cache(find),  # One command uses one checkpoint.
         )
 

@@ -68,7 +68,8 @@ def _described_variables(options: Namespace, model_dir: str, config: str) -> dic
             raise
         log.warning("The names of dimensions are left out. %s", error)
         return {}
-    return dict(model_variables(model, Placement(), load_objective(settings.objective)))
+    objective = load_objective(settings.objective, model_dir)
+    return dict(model_variables(model, Placement(), objective))
 
 
 def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def run(options: Namespace) -> None:
             raise UserError(f"{options.model_dir} holds no run. Name a model with --gin_file.")
         log.info("%s holds no run yet, so this is the plan of a new one", options.model_dir)
     config = configure(options, {}, base)
-    objective = load_objective(config.objective)
+    objective = load_objective(config.objective, base)
     objective.open_frozen_runs()
     job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
     from_a_file = options.topology and not options.mesh  # Its mesh may be for another topology.

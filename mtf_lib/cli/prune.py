@@ -41,7 +41,7 @@ def run(options: Namespace) -> None:
     config = configure(options, pair_flags(options), model_dir)
     vocabulary = config.vocabulary()
     model = config.any_model(vocabulary)
-    variables = model_variables(model, Placement(), load_objective(config.objective))
+    variables = model_variables(model, Placement(), load_objective(config.objective, model_dir))
     weights = chosen_weights(variables, options.variables, options.keep)
     log.info("Pruning %s", summarize_names(x.name for x in weights))
 

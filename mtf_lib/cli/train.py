@@ -113,8 +113,8 @@ def run(options: Namespace) -> None:
     # A launch that saved nothing leaves no settings behind for the next one to trip over.
     is_resumed = bool(checkpoints(model_dir))
     config = _resumed_settings(options, model_dir) if is_resumed else _new_settings(options)
-    config.pin_teacher()
-    objective = load_objective(config.objective)
+    config.pin_teacher(model_dir)
+    objective = load_objective(config.objective, model_dir)
     objective.open_frozen_runs()
     if not is_resumed:
         _take_classes(config, objective)

@@ -265,7 +265,8 @@ class Configuration:
         if self._base:
             return files.absolute(self._base)
         if self.objective and self.objective.frozen_models:
-            folder, _ = run_and_checkpoint(self.objective, next(iter(self.objective.frozen_models)))
+            first = next(iter(self.objective.frozen_models))
+            folder, _ = run_and_checkpoint(self.objective, first, None)
             return folder
         return None
 
@@ -309,10 +310,10 @@ class Configuration:
         """Makes the model, for a command that needs one of text."""
         return self.any_model(vocabulary).as_token_model("do this, which is for models of text")
 
-    def pin_teacher(self) -> None:
+    def pin_teacher(self, model_dir: str) -> None:
         """Binds a teacher by its whole path and its step, so that a resumed run has the same."""
         if self.objective and self._has_teacher:
-            folder, which = run_and_checkpoint(self.objective, "teacher")
+            folder, which = run_and_checkpoint(self.objective, "teacher", model_dir)
             gin.bind_parameter("Distillation.teacher", folder)
             gin.bind_parameter("Distillation.checkpoint", candidates(folder, which)[0].step)
             self._instantiate()

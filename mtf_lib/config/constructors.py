@@ -1,17 +1,15 @@
-"""Working out the arguments that would make a user's object again."""
+"""Working out the arguments that a user's object was made from, without running its code."""
 
+import ast
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import re
+import textwrap
 from typing import Any
 
-import numpy as np
+import gin
 
-from mtf_lib.compat.gin import PrivateBindings
-
-_REMEMBERED = "constructed_with"
-_MAX_DEPTH = 32
+from mtf_lib.interfaces.remembering import RemembersArguments
 
 
 def init_fields(part: Any) -> dict[str, Any]:
@@ -19,49 +17,62 @@ def init_fields(part: Any) -> dict[str, Any]:
     return {x.name: getattr(part, x.name) for x in dataclasses.fields(part) if x.init}
 
 
-def _candidates(part: Any) -> Iterator[dict[str, Any]]:
-    """Sets of keyword arguments that an object may have been made from, the likeliest first."""
-    if dataclasses.is_dataclass(part):
-        yield init_fields(part)
-    if hasattr(part, "_asdict"):
-        yield dict(part._asdict())
-    constructor = inspect.signature(type(part).__init__)
-    if hasattr(part, _REMEMBERED):
-        args, kwargs = getattr(part, _REMEMBERED)
-        _, *names = constructor.parameters
-        yield dict(zip(names, args, strict=False)) | kwargs
-    yield {name: getattr(part, name) for name in constructor.parameters if hasattr(part, name)}
-    yield {}
+def has_gin_bindings(definition: Any) -> bool:
+    """Whether the program has bound, in any scope, an argument of a function or class in gin."""
+    return bool(re.search(rf"(?m)^[\w/.]*\b{definition.__name__}\.\w+ =", gin.config_str()))
 
 
-def _alike(first: Any, second: Any, depth: int = 0) -> bool:
-    """Whether two values hold the same, looking into objects that do not define equality."""
-    if first is second:
-        return True
-    if type(first) is not type(second) or depth > _MAX_DEPTH:
-        return False
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
-    if isinstance(first, Mapping):
-        keys = first.keys() - {_REMEMBERED}
-        same_keys = keys == second.keys() - {_REMEMBERED}
-        return same_keys and all(_alike(first[key], second[key], depth + 1) for key in keys)
-    if isinstance(first, list | tuple):
-        pairs = zip(first, second, strict=False)
-        return len(first) == len(second) and all(_alike(x, y, depth + 1) for x, y in pairs)
-    if inspect.isfunction(first):
-        return first.__code__ is second.__code__
-    if hasattr(first, "__dict__"):
-        return _alike(vars(first), vars(second), depth + 1)
-    return bool(first == second)
+def _parameter_names(cls: type) -> list[str] | None:
+    """The names that a constructor takes. None if it takes any number of arguments."""
+    constructor = cls.__init__  # type: ignore[misc]
+    if inspect.unwrap(constructor) is object.__init__:
+        return []
+    _, *parameters = inspect.signature(constructor).parameters.values()
+    if any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD, x.POSITIONAL_ONLY) for x in parameters):
+        return None
+    return [x.name for x in parameters]
+
+
+def _remembered_arguments(part: RemembersArguments) -> dict[str, Any] | None:
+    """What an object's constructor was called with. None if that may not be the whole truth."""
+    args, kwargs = part.constructed_with
+    names = _parameter_names(type(part)) or []
+    if len(args) > len(names) or has_gin_bindings(type(part)):
+        return None
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    for name, given in arguments.items():
+        now = getattr(part, name, given)
+        if type(now) is type(given) and isinstance(given, int | float | str) and now != given:
+            return None  # It may have been changed since.
+    return arguments
+
+
+def _kept_unchanged(cls: type) -> set[str]:
+    """The parameters that a constructor's source keeps as they are, with `self.name = name`."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(cls.__init__)))  # type: ignore[misc]
+    except (OSError, TypeError, SyntaxError):
+        return set()
+    kept = set()
+    for statement in (x for x in ast.walk(tree) if isinstance(x, ast.Assign)):
+        targets = getattr(statement.targets[0], "elts", statement.targets[:1])
+        values = getattr(statement.value, "elts", [statement.value])
+        for target, value in zip(targets, values, strict=False):
+            if isinstance(value, ast.Name) and ast.unparse(target) == f"self.{value.id}":
+                kept.add(value.id)
+    names = (x for x in ast.walk(tree) if isinstance(x, ast.Name))
+    return kept - {x.id for x in names if isinstance(x.ctx, ast.Store)}
 
 
 def constructor_arguments(part: Any) -> dict[str, Any] | None:
-    """Keyword arguments that give an object like `part`, found by trying. None if none do."""
-    for arguments in _candidates(part):
-        # It is the user's constructor, and may raise anything. Their gin bindings must not help
-        # it, since a later process will not have them.
-        with suppress(Exception), PrivateBindings().active():
-            if _alike(type(part)(**arguments), part):
-                return arguments
+    """Keyword arguments that would make an object again. None if they cannot be told."""
+    if isinstance(part, tuple) and hasattr(part, "_asdict"):
+        return dict(part._asdict())
+    names = _parameter_names(type(part))
+    if dataclasses.is_dataclass(part) and set(init_fields(part)) == set(names or ()):
+        return init_fields(part)
+    if isinstance(part, RemembersArguments):
+        return _remembered_arguments(part)
+    if names is not None and set(names) <= _kept_unchanged(type(part)):
+        return {name: getattr(part, name) for name in names}
     return None

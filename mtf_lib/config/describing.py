@@ -7,14 +7,15 @@ import inspect
 import math
 import os
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mtf_lib import parts
-from mtf_lib.config.constructors import constructor_arguments, init_fields
-from mtf_lib.config.own_parts import may_construct, script_name
+from mtf_lib.config.constructors import constructor_arguments, has_gin_bindings, init_fields
+from mtf_lib.config.own_parts import find_in, is_users_code, may_construct, script_name
 
 # The first line of such bindings.
 FROM_PYTHON = "# Written by mtf_lib.Trainer."
@@ -38,8 +39,11 @@ class _Object:
 def _reference_to(definition: Any) -> dict[str, Any]:
     """The settings of `OwnPart` that find a user's class or function."""
     name = definition.__qualname__
-    if "<" in name:
+    home = sys.modules.get(definition.__module__)
+    if home is None or find_in(home, name) is not definition:
         raise CannotDescribe(f"{name} is not defined at the top level of a module")
+    if not is_users_code(home):
+        raise CannotDescribe(f"{name} is from {home.__name__}, which does not import mtf_lib")
     is_script = definition.__module__ == "__main__"
     module = script_name() if is_script else definition.__module__
     return {"name": f"{module}:{name}", "is_script": is_script}
@@ -83,9 +87,11 @@ class Description:
         if type(value) in (list, tuple):
             is_named = len(value) > 1 and isinstance(value[0], str) and value[0].isidentifier()
             return type(value)(self._describe(x, value[0] if is_named else place) for x in value)
-        if type(value) is dict:
-            return {self._describe(k, place): self._describe(x, place) for k, x in value.items()}
+        if type(value) is dict and all(type(key) in (int, str) for key in value):
+            return {k: self._describe(x, place) for k, x in value.items()}
         if inspect.isfunction(value) or inspect.isclass(value):
+            if has_gin_bindings(value):
+                raise CannotDescribe(f"{value.__name__} takes arguments from this program's gin")
             return self._register(_Object(_OWN_PART, _reference_to(value)), place)
         return self._register(self._describe_object(value), place)
 
@@ -95,6 +101,8 @@ class Description:
         if _is_shipped(cls):
             fields = init_fields(part)
             return _Object(cls.__name__, {k: self._describe(x, k) for k, x in fields.items()})
+        if cls.__module__ == "builtins":
+            raise CannotDescribe(f"gin cannot write the {cls.__name__} {str(part)[:60]}")
         reference = _reference_to(cls)
         arguments = constructor_arguments(part) if may_construct(cls) else None
         if arguments is None:
@@ -111,9 +119,7 @@ class Description:
 
     def add_run(self, model: Any, **settings: Any) -> None:
         """Adds `Run`, with its model and its other `settings`."""
-        described = self._describe_object(model)
-        described.settings.pop("vocab_size", None)  # The run's vocabulary decides it.
-        self._model = self._register(described, "model")
+        self._model = self._register(self._describe_object(model), "model")
         self._of_the_run = {name: self._describe(x, name) for name, x in settings.items()}
 
     def _has_shared_value(self, described: _Object, setting: str) -> bool:

@@ -9,13 +9,14 @@ from mtf_lib.compat.gin import PrivateBindings
 from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.objective import Objective
 from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.jobs.reading_rules import latest_progress
 from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 
 
-def run_and_checkpoint(objective: Objective, name: str) -> tuple[str, str]:
-    """The model directory of one of an objective's frozen models, and which of its checkpoints."""
+def _requested(objective: Objective, name: str) -> tuple[str, str]:
+    """The folder and the checkpoint of one of an objective's frozen models, as it names them."""
     given: Any = objective.frozen_models[name]
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     folder, which = given if is_pair else (given, "latest")
@@ -24,14 +25,30 @@ def run_and_checkpoint(objective: Objective, name: str) -> tuple[str, str]:
             f"{type(objective).__name__}.frozen_models is a dict such as "
             f"{{'reference': 'runs/base'}}, and cannot hold {name!r}: {given!r}."
         )
-    return files.absolute(os.fspath(folder)), str(which)
+    return os.fspath(folder), str(which)
 
 
-def _open_run(name: str, folder: str, which: str) -> FrozenRun:
-    """A run's model, built from its own saved settings, and the checkpoint `which` of it."""
+def run_and_checkpoint(objective: Objective, name: str, model_dir: str | None) -> tuple[str, str]:
+    """The whole path of a frozen model's run, and which of its checkpoints to read.
+
+    If the run in `model_dir` has trained with that very request, they are the ones that it had,
+    whatever the current folder is now, and whichever checkpoint is now the latest.
+    """
+    folder, which = _requested(objective, name)
+    progress = latest_progress(model_dir) if model_dir else None
+    record = progress.frozen_runs.get(name) if progress else None
+    if not record or record["requested"] != [folder, which]:
+        return files.absolute(folder), which
+    has_moved = not files.exists(record["folder"])
+    return files.absolute(folder) if has_moved else record["folder"], str(record["step"])
+
+
+def _open_run(objective: Objective, name: str, model_dir: str | None) -> FrozenRun:
+    """A frozen model, built from its run's saved settings, with its checkpoint."""
     # Importing this gives gin our names, which a program that needs no gin is spared.
     from mtf_lib.config.configuration import Configuration
 
+    folder, which = run_and_checkpoint(objective, name, model_dir)
     checkpoint = candidates(folder, which)[0]
     if not files.exists(f"{folder}/{CONFIG_FILE}"):
         raise UserError(f"The {name} {folder} has no {CONFIG_FILE} to describe its model.")
@@ -40,15 +57,16 @@ def _open_run(name: str, folder: str, which: str) -> FrozenRun:
         config = Configuration(base=folder)
         vocabulary = config.vocabulary()
         model = config.any_model(vocabulary)
-    return FrozenRun(name, model, vocabulary, checkpoint, bindings.active)
+    requested = _requested(objective, name)
+    return FrozenRun(name, model, vocabulary, checkpoint, requested, bindings.active)
 
 
-def load_objective(objective: Objective | None) -> LoadedObjective:
-    """An objective with its frozen runs, each of which is opened when it is first needed."""
+def load_objective(objective: Objective | None, model_dir: str | None) -> LoadedObjective:
+    """The objective of the run in `model_dir`. A frozen run is opened when it is first needed."""
     if objective is None:
         return LoadedObjective()
     runs = {}
     for name in objective.frozen_models:
-        open_run = functools.partial(_open_run, name, *run_and_checkpoint(objective, name))
+        open_run = functools.partial(_open_run, objective, name, model_dir)
         runs[name] = functools.cache(open_run)
     return LoadedObjective(objective, runs)

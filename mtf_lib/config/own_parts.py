@@ -13,6 +13,9 @@ from typing import Any
 from mtf_lib.interfaces.remembering import RemembersArguments
 from mtf_lib.system.errors import UserError
 
+_LIBRARIES = ("mtf_lib", "mesh_tensorflow")
+# These hold `Dimension`, and functions such as `relu`, which only add to a graph.
+_UPSTREAM_OPERATIONS = ("mesh_tensorflow.ops", "mesh_tensorflow.layers")
 _ADVICE = "Or name the model again, with --module_import and Run.model."
 
 
@@ -23,6 +26,30 @@ def script_name() -> str:
         return spec.name
     path = Path(getattr(main, "__file__", ""))
     return path.stem if path.suffix == ".py" else "__main__"
+
+
+def is_users_code(module: ModuleType) -> bool:
+    """Whether a module was written for this library, as its importing us or upstream shows.
+
+    A run's settings may come from a stranger, and must not reach whatever else is installed.
+    """
+    if module.__name__ in _UPSTREAM_OPERATIONS:
+        return True
+    if module.__name__.partition(".")[0] in _LIBRARIES:
+        return False
+    for value in vars(module).values():
+        origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+        if str(origin).partition(".")[0] in _LIBRARIES:
+            return True
+    return False
+
+
+def find_in(module: ModuleType, qualified_name: str) -> Any:
+    """What a name such as 'Outer.Inner' leads to in a module, or None."""
+    found: Any = module
+    for attribute in qualified_name.split("."):
+        found = getattr(found, attribute, None)
+    return found
 
 
 def may_construct(cls: type) -> bool:
@@ -72,12 +99,11 @@ def own_part(
         vocab_size: Not used. A model is given it, and `arguments` has it already.
     """
     module_name, _, qualified_name = name.partition(":")
-    if module_name.partition(".")[0] in sys.stdlib_module_names:
-        raise UserError(f"OwnPart.name is for your own code, not for '{name}'.")
-    module = _module(module_name, is_script, qualified_name)
-    part: Any = module
-    for attribute in qualified_name.split("."):
-        part = getattr(part, attribute, None)
+    is_standard = module_name.partition(".")[0] in sys.stdlib_module_names
+    module = None if is_standard else _module(module_name, is_script, qualified_name)
+    if module is None or (module_name != "__main__" and not is_users_code(module)):
+        raise UserError(f"OwnPart.name is for your own code, which imports mtf_lib, not '{name}'.")
+    part = find_in(module, qualified_name)
     # A name that the module has only imported could lead anywhere.
     if getattr(part, "__module__", None) != module.__name__:
         where = "in a notebook or a shell" if module_name == "__main__" else f"in '{module_name}'"

@@ -19,6 +19,7 @@ class FrozenRun:
 
     Attributes:
         name: What the objective calls it, such as 'teacher'.
+        requested: The folder and the checkpoint as the objective has named them.
         own_settings: Inside this, its layers see their own run's gin bindings.
     """
 
@@ -26,7 +27,14 @@ class FrozenRun:
     model: BaseModel
     vocabulary: Vocabulary
     checkpoint: Checkpoint
+    requested: tuple[str, str]
     own_settings: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps of it, so that later commands read the same weights."""
+        folder = self.checkpoint.model_dir
+        return {"requested": list(self.requested), "folder": folder, "step": self.checkpoint.step}
 
     @property
     def prefix(self) -> str:

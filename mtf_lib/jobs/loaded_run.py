@@ -1,6 +1,7 @@
 """A run's model on the devices: the one way to evaluate it, and to get outputs from it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,11 +22,12 @@ from mtf_lib.jobs.evaluation.scoring import Scorer
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
 from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
-from mtf_lib.jobs.sampling.drawn_batch import batch_of_pairs
+from mtf_lib.jobs.sampling.drawn_batch import SampledIds, SampledText, batch_of_pairs
 from mtf_lib.jobs.sampling.images import ImageSampler
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
 from mtf_lib.runners.base import Runner
+from mtf_lib.system.errors import UserError
 
 T = TypeVar("T")
 # A text, or under the vocabulary 'ids' a row of token ids.
@@ -65,6 +67,7 @@ class LoadedRun:
         self._objective = objective
         self._find_checkpoints = find_checkpoints
         self._built: dict[Hashable, Any] = {}
+        self.is_training = False
         self.forget_weights()
 
     # Weights.
@@ -74,6 +77,18 @@ class LoadedRun:
         self.checkpoint: Checkpoint | None = None
         self._first_choice: Checkpoint | None = None
         self._restored: set[str] = set()
+
+    @contextmanager
+    def while_training(self) -> Iterator[None]:
+        """Inside, the runner holds newer weights than any checkpoint, so none is restored."""
+        if self.is_training:
+            raise UserError("This run is being trained already, so `train` cannot be called.")
+        self.is_training = True
+        try:
+            yield
+        finally:
+            self.is_training = False
+            self.forget_weights()
 
     def restore(
         self,
@@ -91,7 +106,7 @@ class LoadedRun:
 
     def load(self, variables: Mapping[str, Variable]) -> None:
         """Makes sure that these variables are on the devices, as the run's checkpoint has them."""
-        if self._find_checkpoints is None:
+        if self._find_checkpoints is None or self.is_training:
             return
         choices = self._find_checkpoints()
         if choices[0] != self._first_choice:
@@ -207,11 +222,16 @@ class LoadedRun:
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         texts = self._as_texts(listed, "Prompt")
         sampler = self.sampler(Generation(max_new_tokens, strategy, truncate))
-        decoded = sampler(texts, self.seed if seed is None else seed)
-        outputs = [
-            output if isinstance(prompt, str | bytes) else self.vocabulary.encode(output)
-            for prompt, output in zip(listed, decoded, strict=True)
-        ]
+        requests = sampler.decode(texts, self.seed if seed is None else seed)
+        outputs = []
+        for prompt, request in zip(listed, requests, strict=True):
+            best = request.candidates()[0]
+            is_text = isinstance(prompt, str | bytes)
+            output = (
+                SampledText(best.text) if is_text else SampledIds(self.vocabulary.encode(best.text))
+            )
+            output.token_ids = best.ids
+            outputs.append(output)
         return outputs[0] if isinstance(prompts, str) else outputs
 
     def make_batch(self, prompts: Sequence[Text], outputs: Sequence[Text]) -> HostBatch:
@@ -219,6 +239,7 @@ class LoadedRun:
         return batch_of_pairs(
             self._as_texts(prompts, "Prompt"),
             self._as_texts(outputs, "Output"),
+            [getattr(output, "token_ids", None) for output in outputs],
             self.model.as_token_model("make a batch of texts").example_format,
             self._data.row_format(self.vocabulary),
             self._data.batch_size,

@@ -28,7 +28,7 @@ def _quietly() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _latest_progress(model_dir: str) -> Progress | None:
+def latest_progress(model_dir: str) -> Progress | None:
     """The progress of the run's last checkpoint that has a readable one."""
     for checkpoint in reversed(checkpoints(model_dir)):
         with suppress(DamagedError):
@@ -60,7 +60,7 @@ def _as_recorded(read: ReadRows, rules: int, progress: Progress) -> set[str]:
 
 def rules_for(model_dir: str, read: ReadRows) -> int:
     """The version of the reading rules to use: today's, unless the run has read this otherwise."""
-    progress = _latest_progress(model_dir)
+    progress = latest_progress(model_dir)
     if progress is None or progress.reading_rules == RULES or not progress.rows:
         return RULES
     log.info("Checking how this run, which an earlier release began, has read its data")

@@ -33,13 +33,18 @@ def test_a_callback_sees_each_line_with_its_weights_and_may_stop(trainer, tmp_pa
     def note(metrics, run):
         seen.append(metrics)
         assert run.variables()["w"] == run.predict(DATA)[0, 0] == -metrics["step"]
+        assert trainer.evaluate(DATA)["loss"] == -metrics["step"]  # It restores no checkpoint.
+        for call in trainer.close, lambda: trainer.train(DATA, 1):
+            with pytest.raises(UserError, match="train"):
+                call()
         return len(seen)  # Only True stops.
 
     callbacks = [note, lambda metrics, run: metrics["step"] == 6]
     lines = trainer.train(DATA, 100, DATA, callbacks=callbacks, log_every=3, eval_every=4)
     assert seen == lines
     assert [(x["step"], "eval_loss" in x) for x in seen] == [(3, False), (4, True), (6, False)]
-    assert checkpoints(str(tmp_path))[-1].step == 6
+    last = checkpoints(str(tmp_path))[-1]
+    assert (last.step, last.progress.final) == (6, True)
     assert trainer.train(DATA, 8)[-1]["loss"] == -7
 
 

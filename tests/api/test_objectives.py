@@ -109,6 +109,25 @@ def test_each_tokens_log_probability_has_a_gradient():
     np.testing.assert_allclose(found["slope"][..., :50], slope, atol=1e-4)
 
 
+def test_a_drawn_batch_has_the_very_tokens_that_were_sampled(tmp_path):
+    """Random bytes are no UTF-8, so their text would be tokenized as something else."""
+    seen = []
+
+    def draw(metrics, run):
+        (output,) = run.sample(["a"], max_new_tokens=10)
+        batch = run.make_batch(["a", "b"], [output, "c"])
+        seen.extend([output, batch["targets"][:2], batch["segment"].sum(1)])
+
+    with mtf_lib.Trainer(tiny_model(vocab_size=258, layers=1), tmp_path, "batch:1") as trainer:
+        trainer.train({"text": ["abc"]}, steps=1, callbacks=[draw])
+        assert type(trainer.sample("a", 10)) is str
+    output, targets, lengths = seen
+    assert len(output.encode()) > 10 == len(output.token_ids)
+    assert targets[0, 1:11].tolist() == output.token_ids
+    assert targets[1, :3].tolist() == [-1, ord("c") + 2, 1]
+    assert lengths[:3].tolist() == [11, 3, 0]
+
+
 def letters():
     return tiny_model(vocab_size=6, max_length=4, layers=1)
 
@@ -133,6 +152,8 @@ class Reinforce(mtf_lib.Objective):
         with frozen["reference"] as reference:
             theirs = reference.predict_targets(batch).log_probabilities()
         drift = Mean.of(mtf.abs(ours - theirs), batch.mask)
+        unused = mtf_lib.weight(ours.mesh, "baseline", [], mtf_lib.Constant(0))
+        ours += unused * 0  # Sampling must do without the objective's own weights.
         return Loss(Mean.of(-ours * batch["advantage"], batch.mask), metrics={"drift": drift})
 
 
@@ -141,18 +162,20 @@ def test_an_objective_draws_its_batches_and_reads_a_frozen_model(tmp_path):
     with mtf_lib.Trainer(letters(), tmp_path / "base", vocab="ids") as base:
         base.train(data, steps=0)
 
-    def train(name, mesh, *totals):
+    def train(name, mesh, steps):
         settings = {"objective": Reinforce(tmp_path / "base"), "update": plain(1.0)}
         with mtf_lib.Trainer(letters(), tmp_path / name, mesh, **settings) as trainer:
-            for steps in totals:
-                lines = trainer.train(data, steps, log_every=1)
+            lines = trainer.train(data, steps, log_every=1)
             assert not any("reference" in name for name in trainer.variables())
             return lines, trainer.sample([[2]] * 16, max_new_tokens=1)
 
     lines, outputs = train("whole", "batch:1", 30)
     assert outputs.count([5]) >= 14
     assert lines[0]["drift"] < 1e-5 and lines[-1]["drift"] > 0.3
-    resumed, _ = train("split", "batch:2,model:2", 2, 4)
+    train("split", "batch:2,model:2", 2)
+    with mtf_lib.Trainer(letters(), tmp_path / "base", update=plain(1.0)) as base:
+        base.train(data, steps=1)  # The resumed run keeps the reference that it began with.
+    resumed, _ = train("split", "batch:2,model:2", 4)
     for name in "loss", "drift":
         expected = [line[name] for line in lines[:4]]
         assert [line[name] for line in resumed] == pytest.approx(expected, abs=1e-4)

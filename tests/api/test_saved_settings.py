@@ -1,5 +1,6 @@
 """A Trainer's run opens elsewhere, without its model being named again."""
 
+import functools
 import inspect
 import json
 import sys
@@ -40,6 +41,16 @@ class Forgetful:
         return mtf_lib.Output(x)
 
 
+class Doubling(Forgetful):
+    def __init__(self, factor):
+        self.factor = factor * 2
+
+
+class Keeping(Forgetful):
+    def __init__(self, factor, offset=0):
+        self.factor, self.offset = factor, offset
+
+
 class Line(mtf_lib.Model):
     inputs = {"x": ("features:3", "float32")}  # noqa: RUF012
 
@@ -71,11 +82,13 @@ def test_every_shipped_model_is_described_whole(name, tmp_path):
 
 def test_parts_that_differ_and_parts_of_ones_own_are_described(tmp_path):
     own = [("halve", halve), ("branches", [Scale(2.0), Scale(np.float32(0.5))])]
+    own.append(("kept", Keeping(3)))
     model = tiny_t5(vocab_size=258, encoder=every_attention(*own))
     optimizer = parts.ByPattern([("embedding", parts.AdamW(0.5), 0.1), ("*", parts.AdamW())])
     again, update = reopened(model, tmp_path, parts.Update(optimizer))
     assert dict(again.encoder.block.sublayers)["branches"] == [Scale(2.0), Scale(0.5)]
     assert dict(again.encoder.block.sublayers)["halve"] is halve
+    assert vars(dict(again.encoder.block.sublayers)["kept"]) == {"factor": 3, "offset": 0}
     assert repr(again.decoder) == repr(model.decoder)
     assert repr(again.encoder.block.sublayers[:3]) == repr(model.encoder.block.sublayers[:3])
     assert repr(update.optimizer) == repr(optimizer)
@@ -83,7 +96,14 @@ def test_parts_that_differ_and_parts_of_ones_own_are_described(tmp_path):
 
 @pytest.mark.parametrize(
     ("layer", "reason"),
-    [(Forgetful(4), "arguments of a Forgetful"), (lambda x, context, state: x, "top level")],
+    [
+        (Forgetful(4), "arguments of a Forgetful"),
+        (Doubling(4), "arguments of a Doubling"),
+        (lambda x, context, state: x, "top level"),
+        (functools.wraps(halve)(lambda x, context, state: x), "top level"),
+        (functools.partial(halve), "from functools"),
+        (Keeping({mtf.Dimension("a", 2): 1}), "cannot write the dict"),
+    ],
 )
 def test_a_part_that_could_not_be_made_again_is_not_guessed_at(layer, reason):
     with pytest.raises(CannotDescribe, match=reason):
@@ -94,6 +114,8 @@ def test_a_part_that_could_not_be_made_again_is_not_guessed_at(layer, reason):
     ("name", "arguments", "message"),
     [
         ("os:system", None, "for your own code"),
+        ("psutil:Popen", None, "for your own code"),
+        ("mtf_lib.system.files:remove", None, "for your own code"),
         ("tests.commands:subprocess.Popen", {"args": "true"}, "is not there now"),
         ("tests.commands:spawn", {}, "is no model, objective, layer or optimizer"),
         ("no_such_module:Layer", {}, "add that to PYTHONPATH"),
@@ -109,7 +131,8 @@ def test_a_script_is_imported_only_if_that_runs_no_training(tmp_path, monkeypatc
     (tmp_path / "a_script.py").write_text(f"{inspect.getsource(halve)}\nraise SystemExit\n")
     with pytest.raises(UserError, match="would run the whole script again"):
         own_part("a_script:halve", is_script=True)
-    guarded = f"{inspect.getsource(halve)}\nif __name__ == '__main__':\n    raise SystemExit\n"
+    work = "if __name__ == '__main__':\n    raise SystemExit\n"
+    guarded = f"import mtf_lib\n{inspect.getsource(halve)}\n{work}"
     (tmp_path / "a_script.py").write_text(guarded)
     assert own_part("a_script:halve", is_script=True).__name__ == "halve"
 
@@ -146,6 +169,29 @@ def test_a_run_of_arrays_does_too(tmp_path):
     np.testing.assert_allclose([x["prediction"] for x in result.records], expected, atol=1e-6)
     described = commands.mtf("inspect", f"--model_dir={tmp_path}/run", "--json").out
     assert json.loads(described)["variables"][0]["dimensions"] == ["features", "units"]
+
+
+def test_a_config_is_replaced_only_if_it_is_the_trainers_own_and_out_of_date(tmp_path):
+    data, config = {"x": normal(4, 3)}, tmp_path / "config.gin"
+
+    def train(model, data, steps):
+        with mtf_lib.Trainer(model, tmp_path, "batch:1") as trainer:
+            trainer.train(data, steps)
+
+    class Local(Line):
+        pass
+
+    train(Line(2), data, 1)
+    written = config.read_text()
+    with pytest.raises(UserError, match="does not exist"):
+        train(Local(2), tmp_path / "typo.npz", 2)
+    assert config.read_text() == written
+    config.write_text(edited := written + "Run.seed = 1\n")
+    train(Line(2), data, 2)
+    assert config.read_text() == edited
+    config.write_text(written)
+    train(Local(2), data, 3)
+    assert not config.exists()
 
 
 def test_a_model_that_is_named_again_stands_by_itself(tmp_path):

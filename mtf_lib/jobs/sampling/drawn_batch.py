@@ -12,27 +12,55 @@ from mtf_lib.data.rows import packed_batch
 from mtf_lib.system.errors import UserError
 
 
+class SampledText(str):
+    """A text with the `token_ids` that were drawn for it. Tokenizing it may give other ones."""
+
+    token_ids: list[int]
+
+
+class SampledIds(list[int]):
+    """A row of ids, with the `token_ids` that were drawn, which include any end of sequence."""
+
+    token_ids: list[int]
+
+
+def plain(output: SampledText | SampledIds) -> str | list[int]:
+    """A sampled output as an ordinary string or list."""
+    return str(output) if isinstance(output, str) else list(output)
+
+
+def _pair_ids(
+    prompt: str, output: str, drawn: list[int] | None, examples: TextExamples, row: RowFormat
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of an input and its target: as they were `drawn`, or else as data would have them."""
+    vocabulary = row.vocabulary
+    if drawn and examples.targets_are_text:
+        return np.array(examples.encode_prompt(prompt, vocabulary), np.int32), np.array(drawn)
+    pair = Pair(prompt, output, "A pair of make_batch")
+    tokenized = examples.tokenize_pairs([pair], vocabulary, row.rules, threads=1)
+    return tokenized.inputs[0], np.append(tokenized.targets[0], vocabulary.eos_id)
+
+
 def batch_of_pairs(
     prompts: Sequence[str],
     outputs: Sequence[str],
+    drawn_ids: Sequence[list[int] | None],
     examples: TextExamples,
     row_format: RowFormat,
     batch_size: int,
 ) -> HostBatch:
-    """A batch with one pair in each row, and padding in any rows that are left. None is cut."""
+    """A batch with one pair in each row, and padding in any rows that are left. None is cut.
+
+    `drawn_ids` has the very ids of each output that the model has generated.
+    """
     if not len(prompts) == len(outputs) <= batch_size:
         raise UserError(
             f"A batch takes an output for each of up to {batch_size} prompts, not "
             f"{len(outputs)} for {len(prompts)}."
         )
-    vocabulary = row_format.vocabulary
-    pairs = [
-        Pair(*texts, f"Pair {n}") for n, texts in enumerate(zip(prompts, outputs, strict=True), 1)
-    ]
-    tokenized = examples.tokenize_pairs(pairs, vocabulary, row_format.rules, threads=1)
     rows = {}
-    for row, (inputs, targets) in enumerate(zip(tokenized.inputs, tokenized.targets, strict=True)):
-        targets = np.append(targets, vocabulary.eos_id)
+    for row, pair in enumerate(zip(prompts, outputs, drawn_ids, strict=True)):
+        inputs, targets = _pair_ids(*pair, examples, row_format)
         sizes = np.asarray(len(inputs)), np.asarray(len(targets))
         if examples.kept_sizes(*sizes, row_format) != sizes:
             raise UserError(

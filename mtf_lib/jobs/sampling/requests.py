@@ -75,17 +75,18 @@ class Generation(Settings):
 
 @dataclass(frozen=True)
 class Candidate:
-    """One output for a prompt. Only beam search gives it a `score`."""
+    """One output for a prompt. Its `ids` include any end of sequence. Beam search gives a score."""
 
     text: str
+    ids: list[int]
     score: float | None = None
 
 
 class _Output(NamedTuple):
-    """Generated ids without their end of sequence, whether they had one, and their score."""
+    """Generated ids, the end of sequence that followed them if one did, and their score."""
 
     ids: list[int]
-    ended: bool = False
+    end: tuple[int, ...] = ()
     score: float | None = None
 
 
@@ -163,8 +164,10 @@ class Request:
 
     def _output(self, tokens: np.ndarray, count: int, score: float | None = None) -> _Output:
         """The output that is in the first `count` of `tokens`."""
-        ended = int(tokens[count - 1]) in self._vocabulary.end_ids
-        return _Output(tokens[: count - 1 if ended else count].tolist(), ended, score)
+        ids = tokens[:count].tolist()
+        if ids[-1] in self._vocabulary.end_ids:
+            return _Output(ids[:-1], (ids[-1],), score)
+        return _Output(ids, (), score)
 
     def take(self, row: Arrays) -> None:
         """Takes this request's row of a decoding step's outputs, and is then done."""
@@ -177,17 +180,18 @@ class Request:
             ]
         else:
             self._outputs = [self._output(row["tokens"], int(row["count"]))]
-        ended = self._outputs[0].ended
+        ended = bool(self._outputs[0].end)
         self.filled_row = not ended and self.budget() < self.wanted
         self.unfinished = not (ended or self.filled_row)
         self.wanted = 0
 
     def candidates(self) -> list[Candidate]:
         """The outputs as texts, the best first."""
-        return [
-            Candidate(self._examples.decode(self._prompt, x.ids, self._vocabulary), x.score)
-            for x in self._outputs
-        ]
+        candidates = []
+        for ids, end, score in self._outputs:
+            text = self._examples.decode(self._prompt, ids, self._vocabulary)
+            candidates.append(Candidate(text, [*ids, *end], score))
+        return candidates
 
 
 class SlidingRequest(Request):
@@ -205,9 +209,10 @@ class SlidingRequest(Request):
         """Adds a step's tokens to the output. Unless it has ended, it may want more."""
         more = self._output(row["tokens"], int(row["count"]))
         self._outputs[0].ids.extend(more.ids)
+        self._outputs = [self._outputs[0]._replace(end=more.end)]
         self.generated += len(more.ids)
-        self.wanted = 0 if more.ended else self.wanted - len(more.ids)
-        self.unfinished = not more.ended
+        self.wanted = 0 if more.end else self.wanted - len(more.ids)
+        self.unfinished = not more.end
 
 
 class AlignedRequest(Request):

@@ -20,6 +20,13 @@ def with_header(bindings: str) -> str:
     return f"{_TITLE} {FORMAT_VERSION}\n{_CHECKSUM} {_checksum(bindings)}\n\n{bindings}"
 
 
+def is_unedited(content: bytes) -> bool:
+    """Whether a file is just as `with_header` gave it."""
+    text = content.decode(errors="replace")
+    _, _, bindings = text.partition("\n\n")
+    return text == with_header(bindings)
+
+
 def is_foreign(model_dir: str) -> bool:
     """Whether the folder has a `config.gin` that no run wrote."""
     content = files.read_if_present(f"{model_dir}/{CONFIG_FILE}")
@@ -27,7 +34,7 @@ def is_foreign(model_dir: str) -> bool:
 
 
 def read_config(model_dir: str) -> str | None:
-    """The checked text of a run's `config.gin`, or None, as for a run trained from Python."""
+    """The checked text of a run's `config.gin`, or None if it has none."""
     path = f"{model_dir}/{CONFIG_FILE}"
     content = files.read_if_present(path)
     if content is None:

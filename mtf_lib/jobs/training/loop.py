@@ -72,6 +72,8 @@ class TrainingLoop:
                 while not (self._has_ended() or self._is_stopping()):
                     self._train_and_evaluate(bar)
             self._save()
+            if self._callback_has_stopped:  # Its step may have been saved before that was known.
+                self.saver.amend(self._progress_to_save())
         finally:
             self.saver.wait()
             self._profiler.close()
@@ -238,8 +240,9 @@ class TrainingLoop:
         return 0 < self.plan.patience <= progress.stale_evaluations
 
     def _has_ended(self) -> bool:
-        """Whether the run has reached its last step, or has stopped improving."""
-        return self.progress.step >= self.plan.steps or self._out_of_patience()
+        """Whether the run has reached its last step, has stopped improving, or was told to end."""
+        is_over = self.progress.step >= self.plan.steps
+        return is_over or self._out_of_patience() or self._callback_has_stopped
 
     def _owes_evaluation(self) -> bool:
         """Whether an evaluation is due at this step, and has not been made."""

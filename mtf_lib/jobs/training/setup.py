@@ -22,7 +22,7 @@ from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.reading_rules import rules_for
 from mtf_lib.jobs.restoring import agreed_candidates, everything, restore_first, restore_frozen
 from mtf_lib.jobs.sampling.requests import Generation
-from mtf_lib.jobs.steps import parameter_count
+from mtf_lib.jobs.steps import model_variables, parameter_count
 from mtf_lib.jobs.training.batches import TrainingBatches
 from mtf_lib.jobs.training.loop import Callback, TrainingLoop
 from mtf_lib.jobs.training.ownership import check_may_train_in
@@ -105,7 +105,7 @@ class TrainingJob:
                 restore_frozen(runner, frozen_run, needed)
             progress = replace(self._first_progress(resumed, rows), reading_rules=rules)
             folder.begin(resumed.progress if resumed else None, self.vocabulary)
-            roles = Roles.of(saved.values())
+            roles = self._roles(saved, runner)
             writer = CheckpointWriter(model_dir, self.retention, runner.hosts, roles)
             objective = self.objective.of(self.model)
             return TrainingLoop(
@@ -142,6 +142,14 @@ class TrainingJob:
             step = replace(step, recipe=repr((self.recipe, self.model, self.update, shape)))
         runner.placement.check_names(step.graph.dimension_names)
         return step
+
+    def _roles(self, saved: Mapping[str, Variable], runner: Runner) -> Roles:
+        """Which of the `saved` variables only training needs. So it is with an objective's own."""
+        variables = list(saved.values())
+        if self.objective.chosen and not self.model.may_skip_variables:
+            of_model = model_variables(self.model, runner.placement)
+            variables = [replace(x, training_only=x.name not in of_model) for x in variables]
+        return Roles.of(variables)
 
     def _evaluator(self, run: LoadedRun, held_out: Rows | None) -> Evaluator | None:
         """The evaluator of the held-out rows. With none, the settings must not need one."""
@@ -204,7 +212,7 @@ class TrainingJob:
         """Where this launch starts. It warns of what has changed since the checkpoint."""
         stream = f"{rows.fingerprint}-{self.seed}"
         total = self.plan.steps
-        frozen_steps = {x.name: x.checkpoint.step for x in self.objective.open_frozen_runs()}
+        frozen_runs = {x.name: x.record for x in self.objective.open_frozen_runs()}
         progress = resumed.progress if resumed else Progress(self.vocabulary.fingerprint)
         total_has_changed = progress.step and progress.total_steps != total
         if resumed and progress.step >= total:
@@ -215,12 +223,8 @@ class TrainingJob:
                 progress.total_steps,
                 total,
             )
-        for name, step in frozen_steps.items():
-            earlier = progress.frozen_steps.get(name, step)
-            if earlier != step:
-                log.warning("The %s was that of step %d, and is now of %d.", name, earlier, step)
         if progress.data != stream:
             if progress.rows:
                 log.warning("The data, seed or sequence length is new, so a new epoch begins.")
             progress = replace(progress, data=stream, rows=0)
-        return replace(progress, total_steps=total, frozen_steps=frozen_steps)
+        return replace(progress, total_steps=total, frozen_runs=frozen_runs)
