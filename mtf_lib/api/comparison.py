@@ -61,10 +61,13 @@ def assert_same(
         raise AssertionError(f"{sorted(actual.keys() ^ expected.keys())} exist only once{note}.")
     expected = {name: np.asarray(x, np.float64) for name, x in expected.items()}
     noise = None
-    for name, value in expected.items():
-        found = np.asarray(actual[name], np.float64)
-        limit = tolerance * _largest(value)
-        if rerun and found.shape == value.shape and not np.allclose(found, value, 0, limit):
+    for name, expected_value in expected.items():
+        actual_value = np.asarray(actual[name], np.float64)
+        limit = tolerance * _largest(expected_value)
+        has_same_shape = actual_value.shape == expected_value.shape
+        if rerun and has_same_shape and not np.allclose(actual_value, expected_value, 0, limit):
             noise = noise or _rounding_noise(expected, rerun, tolerance)
             limit += _MARGIN * noise[name]
-        np.testing.assert_allclose(found, value, 0, limit, False, f"'{name}' differs{note}")
+        np.testing.assert_allclose(
+            actual_value, expected_value, 0, limit, False, f"'{name}' differs{note}"
+        )

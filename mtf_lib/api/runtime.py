@@ -150,7 +150,8 @@ class Runtime(OnDevices):
         super().__init__(mesh, layout, seed, runner)
         self._steps: dict[Hashable, tuple[Step, Any]] = {}
         self._known: dict[str, Variable] = {}
-        self._calls = self._updates = 0
+        self._calls = 0
+        self._updates = 0
 
     def close(self) -> None:
         self._steps.clear()
@@ -175,7 +176,8 @@ class Runtime(OnDevices):
                     raise UserError(
                         f"Variable '{name}' is {self._known[name].shape}, not {x.shape}."
                     )
-            if new := [x for name, x in step.variables.items() if name not in self._known]:
+            new = [x for name, x in step.variables.items() if name not in self._known]
+            if new:
                 self._runner.initialize(new, self._seed)
             self._known |= step.variables
             self._steps[key] = step, result

@@ -36,12 +36,12 @@ def _results(fn: Callable[..., Any], tensors: dict[str, mtf.Tensor]) -> dict[str
     wanted = inspect.signature(fn).parameters
     if "mesh" not in wanted:
         del tensors["mesh"]
-    found = fn(context=_context(tensors), **tensors) if "context" in wanted else fn(**tensors)
-    if isinstance(found, Output):
-        return {"y": found.value, **found.report.losses}
-    if isinstance(found, tuple | list):
-        return {f"y{place}": x for place, x in enumerate(found)}
-    return dict(found) if isinstance(found, Mapping) else {"y": found}
+    result = fn(context=_context(tensors), **tensors) if "context" in wanted else fn(**tensors)
+    if isinstance(result, Output):
+        return {"y": result.value, **result.report.losses}
+    if isinstance(result, tuple | list):
+        return {f"y{place}": x for place, x in enumerate(result)}
+    return dict(result) if isinstance(result, Mapping) else {"y": result}
 
 
 def with_gradients(fn: Callable[..., Any]) -> Callable[..., dict[str, mtf.Tensor]]:
@@ -57,8 +57,8 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., dict[str, mtf.Tensor
         ]
         sources = {name: x for name, x in tensors.items() if x.dtype.is_floating}
         sources |= {weight.name: weight.value for weight in graph.trainable_variables}
-        found = mtf.gradients([mtf.add_n(terms)], list(sources.values())) if terms else []
-        for name, dx in zip(sources, found, strict=False):
+        gradients = mtf.gradients([mtf.add_n(terms)], list(sources.values())) if terms else []
+        for name, dx in zip(sources, gradients, strict=False):
             if dx is not None:
                 parts = mtf.unstack(dx, dx.shape[0]) if stacking.is_stack(name) else [dx]
                 results |= {f"d/{k}": x for k, x in zip(stacking.members(name), parts, strict=True)}
@@ -110,7 +110,8 @@ def check_splits(
     def splitting(mesh: mtf.Mesh, **tensors: mtf.Tensor) -> dict[str, mtf.Tensor]:
         results = probed(mesh, **tensors)
         weights = (x for w in mesh.graph.trainable_variables for x in stacking.members(w.name))
-        if cut_off := [name for name in weights if f"d/{name}" not in results]:
+        cut_off = [name for name in weights if f"d/{name}" not in results]
+        if cut_off:
             log.warning(
                 "No gradient reaches %s, so training would not change it.", summarize_names(cut_off)
             )

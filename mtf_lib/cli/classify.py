@@ -20,11 +20,12 @@ def _line(options: Namespace, where: str, logits: np.ndarray, names: tuple[str, 
     """The line of output for the image at `where`: its likeliest classes, as text or JSON."""
     weights = np.exp(logits.astype(np.float64) - logits.max())
     best = np.argsort(-logits, kind="stable")[: options.top_k]
-    found = [(names[n], float(weights[n] / weights.sum())) for n in best]
+    likeliest = [(names[n], float(weights[n] / weights.sum())) for n in best]
     if not (options.json or options.logits):
-        return "\t".join([where, *(f"{name}\t{share:.4f}" for name, share in found)])
-    classes = [{"label": name, "probability": share} for name, share in found]
-    record = {"input": where, "output": found[0][0], "classes": classes}
+        return "\t".join([where, *(f"{name}\t{share:.4f}" for name, share in likeliest)])
+    classes = [{"label": name, "probability": share} for name, share in likeliest]
+    best_name, _ = likeliest[0]
+    record = {"input": where, "output": best_name, "classes": classes}
     return as_json(record | ({"logits": logits.tolist()} if options.logits else {}))
 
 

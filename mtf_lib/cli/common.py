@@ -62,8 +62,8 @@ def data_for(options: Namespace, data: Data, patterns: Sequence[str] | None) -> 
 
     A run's saved encoding, sheet and quotes describe its own files, and apply to no others.
     """
-    own = map(absolute_pattern, data.listed("train") + data.listed("evaluation"))
-    if not patterns or set(map(absolute_pattern, patterns)) <= set(own):
+    run_patterns = map(absolute_pattern, data.listed("train") + data.listed("evaluation"))
+    if not patterns or set(map(absolute_pattern, patterns)) <= set(run_patterns):
         return data
     text = " ".join(options.gin_param)
     names = [name for name in ("encoding", "sheet", "quotes") if f"Data.{name}" not in text]

@@ -52,8 +52,8 @@ def _attention(options: Namespace, model_dir: str) -> None:
         write_file(options.html, as_page(title, maps))
         log.info("The page is %s", options.html)
     if options.json:
-        for found in maps:
-            print(as_json(asdict(found) | {"weights": found.weights.tolist()}))
+        for attention_map in maps:
+            print(as_json(asdict(attention_map) | {"weights": attention_map.weights.tolist()}))
 
 
 def _described_variables(options: Namespace, model_dir: str, config: str) -> dict[str, Variable]:
@@ -96,19 +96,23 @@ def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _as_text(found: dict[str, Any]) -> str:
+def _as_text(description: dict[str, Any]) -> str:
     """What `_description` has given, with a table of the variables."""
 
-    def shape(x: dict[str, Any]) -> str:
-        names = [f"{name.lstrip('_')}=" for name in x["dimensions"] or []] or [""] * len(x["shape"])
-        return ", ".join(f"{name}{size}" for name, size in zip(names, x["shape"], strict=False))
+    def shape(variable: dict[str, Any]) -> str:
+        """A variable's sizes, each after its dimension's name if that is known."""
+        if not variable["dimensions"]:
+            return ", ".join(map(str, variable["shape"]))
+        named_sizes = zip(variable["dimensions"], variable["shape"], strict=False)
+        return ", ".join(f"{name.lstrip('_')}={size}" for name, size in named_sizes)
 
     figures = "size", "mean", "stddev", "min", "max", "zeros"
-    rows = [[x["name"], shape(x), *(x[name] for name in figures)] for x in found["variables"]]
+    rows = [[x["name"], shape(x), *(x[name] for name in figures)] for x in description["variables"]]
     table = tabulate(rows, ["variable", "shape", *figures], floatfmt=".3g", intfmt=",")
+    saved_steps = ", ".join(map(str, description["checkpoints"]))
     return (
-        f"{found['config']}\n{table}\n\n{found['parameters']:,} parameters at step "
-        f"{found['step']}. The run has the steps {', '.join(map(str, found['checkpoints']))}."
+        f"{description['config']}\n{table}\n\n{description['parameters']:,} parameters at step "
+        f"{description['step']}. The run has the steps {saved_steps}."
     ).lstrip()
 
 
@@ -134,5 +138,5 @@ def run(options: Namespace) -> None:
         _attention(options, model_dir)
     else:
         check_alone(options, "`mtf inspect` without --prompt")
-        found = _description(options, candidates(model_dir, options.checkpoint)[0])
-        print(as_json(found) if options.json else _as_text(found))
+        description = _description(options, candidates(model_dir, options.checkpoint)[0])
+        print(as_json(description) if options.json else _as_text(description))

@@ -47,7 +47,8 @@ def _compiles(options: Namespace, hardware: Hardware) -> bool:
     """Whether to compile the step for exact memory. For a topology, that is done if it can be."""
     if options.compile is not None or options.topology is None:
         return bool(options.compile)
-    if cause := machines.missing_compiler(hardware):
+    cause = machines.missing_compiler(hardware)
+    if cause:
         log.info("Memory is only estimated: %s", cause)
     return not cause
 

@@ -50,7 +50,8 @@ def _decode_typed(sampler: InteractiveSampler, seed: int) -> Iterator[Request]:
     for number in itertools.count(1):
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         if line.strip():
             try:

@@ -122,7 +122,8 @@ def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str])
             saved["Encoder.classes"],
             base,
         )
-    if by_files := [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]:
+    by_files = [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]
+    if by_files:
         listed = (
             f"{x} ({saved[x]} to {now[x]})" if len(saved[x] + now[x]) < 60 else x for x in by_files
         )
@@ -175,6 +176,7 @@ class Configuration:
             if _bound("Run.model") is not None:
                 saved_text = None
                 self.is_from_python = False
+        # The second round, with the default model, comes only if the first has named none.
         for default in [], [str(parsing.SHIPPED / DEFAULT_MODEL)]:
             _parse_modules(modules)
             if base and saved_text:
@@ -195,6 +197,7 @@ class Configuration:
             if _bound(name) is None:  # That stands for those of the data, which the run has found.
                 gin.bind_parameter(name, value)
         self.inherits_classes = bool(classes) and classes == _bound_classes(saved)
+        # Those of the two that the user has set, and not just inherited.
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
         named = {binding.split("=")[0].strip() for binding in bindings}
         for name in parsing.unused_macros(saved.keys() - named) & named:
@@ -290,7 +293,8 @@ class Configuration:
         arguments = {}
         if getattr(make, "takes_vocab_size", True):
             name = f"{getattr(make, '__name__', '')}.vocab_size"
-            if (size := _bound(name)) not in (None, vocabulary.size):
+            size = _bound(name)
+            if size not in (None, vocabulary.size):
                 raise UserError(
                     f"{name} is {size}, but the vocabulary has {vocabulary.size} ids. Leave it "
                     "unbound: --vocab and Data.extra_ids decide it."

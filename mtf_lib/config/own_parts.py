@@ -19,7 +19,8 @@ _ADVICE = "Or name the model again, with --module_import and Run.model."
 def script_name() -> str:
     """The name by which the running program could be imported. A notebook has none: '__main__'."""
     main = sys.modules["__main__"]
-    if spec := getattr(main, "__spec__", None):
+    spec = getattr(main, "__spec__", None)
+    if spec:
         return spec.name
     path = Path(getattr(main, "__file__", ""))
     return path.stem if path.suffix == ".py" else "__main__"

@@ -107,11 +107,12 @@ class ArrayRows(Rows):
         cut = int(len(self) * (1 - share))
         if not 0 < cut < len(self):
             raise UserError(f"{self._name} has {len(self)} examples, too few to hold out {share}.")
-        kept, held = (
-            ArrayRows({k: x[part] for k, x in self._arrays.items()}, self._features, self._name)
-            for part in (slice(cut), slice(cut, None))
+        training = {name: x[:cut] for name, x in self._arrays.items()}
+        held_out = {name: x[cut:] for name, x in self._arrays.items()}
+        return (
+            ArrayRows(training, self._features, self._name),
+            ArrayRows(held_out, self._features, self._name),
         )
-        return kept, held
 
 
 @contextmanager
@@ -180,9 +181,9 @@ class DatasetRows(Rows):
 
     def _batches(self, dataset: tf.data.Dataset, batch_size: int) -> Iterator[HostBatch]:
         empty = True
-        for found in dataset.batch(batch_size).as_numpy_iterator():
+        for batch in dataset.batch(batch_size).as_numpy_iterator():
             empty = False
-            yield _padded(_checked(found, self._features, self._name), batch_size)
+            yield _padded(_checked(batch, self._features, self._name), batch_size)
         if empty:
             raise UserError(f"{self._name} is empty: it holds no example.")
 
@@ -193,7 +194,7 @@ class DatasetRows(Rows):
         if self._stream is None or self._stream[:2] != (position, batch_size):
             rest = self._dataset.repeat().skip(position)
             self._stream = position, batch_size, self._batches(rest, batch_size)
-        batches = self._stream[2]
+        _, _, batches = self._stream
         for after, batch in zip(itertools.count(position + batch_size, batch_size), batches):
             self._stream = after, batch_size, batches
             yield batch

@@ -54,8 +54,8 @@ def _columns(data: Any, name: str) -> Iterator[Mapping[str, Any]]:
         raise UserError(f"{name} never ends, and text is read whole. Leave repeat() out.")
     specs = data.element_spec.values()
     batched = any((x.shape.rank or 0) > (x.dtype != tf.string) for x in specs)
-    for found in data.as_numpy_iterator():
-        yield found if batched else {key: [x] for key, x in found.items()}
+    for element in data.as_numpy_iterator():
+        yield element if batched else {key: [x] for key, x in element.items()}
 
 
 def _listed(column: Any, what: str) -> list[Any]:

@@ -99,7 +99,9 @@ class PairRows(Rows):
         order = np.arange(self.span.start, self.span.stop)
         if mixed:  # NumPy keeps the results of this older generator the same for good.
             order = np.random.RandomState(0).permutation(order)
-        inputs, targets = (sizes[order] for sizes in pair_sizes(self._corpus))
+        input_sizes, target_sizes = pair_sizes(self._corpus)
+        inputs = input_sizes[order]
+        targets = target_sizes[order]
         kept_inputs, kept_targets = self._examples.kept_sizes(inputs, targets, self._row_format)
         input_is_cut = kept_inputs < inputs
         target_is_cut = kept_targets < targets

@@ -165,7 +165,8 @@ class Data(DataFiles):
         if not self.tasks:
             return examples.training_rows(self, row_format)
         examples.check_mixable()
-        training, held_out = {}, {}
+        training = {}
+        held_out = {}
         for task in self._tasks:
             training[task.name], rows = examples.training_rows(task, row_format)
             if rows:

@@ -12,7 +12,8 @@ from mtf_lib.system.progress import log
 _CHARACTER_NAMES = {"\n": "line break(s)", "\t": "tab(s)", "\u2581": "U+2581 character(s)"}
 # No tokenizer joins two words across a space. The second place is for text that has no spaces.
 _SEAMS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\n(?=\S)"))
-_SEAM_REACH, _CONTEXT_CHARACTERS = 4096, 64
+_SEAM_REACH = 4096
+_CONTEXT_CHARACTERS = 64
 
 
 def without_start(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
@@ -44,7 +45,8 @@ def cut_between_words(blocks: Iterable[str]) -> Iterator[tuple[str, str]]:
             seams = (seam.match(waiting, reach) for seam in _SEAMS)
             cut = next((seam.end() for seam in seams if seam), len(waiting))
             yield before, waiting[:cut]
-            before, waiting = waiting[:cut][-_CONTEXT_CHARACTERS:], waiting[cut:]
+            before = waiting[:cut][-_CONTEXT_CHARACTERS:]
+            waiting = waiting[cut:]
         waiting += block
     if waiting:
         yield before, waiting
@@ -59,7 +61,8 @@ class LostCharacters:
 
     def add(self, text: str) -> None:
         for character in self._lost:
-            if count := text.count(character):
+            count = text.count(character)
+            if count:
                 self.counts[character] += count
 
 

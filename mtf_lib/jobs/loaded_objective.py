@@ -75,7 +75,8 @@ class LoadedObjective:
     def _check_names(self, model: BaseModel, means: Mapping[str, Mean]) -> None:
         """Refuses a figure whose name would be mixed up with one of the logs' own."""
         source = f"{type(self.chosen).__name__}" if self.chosen else f"{type(model).__name__}.loss"
-        if taken := means.keys() & _RESERVED_NAMES:
+        taken = means.keys() & _RESERVED_NAMES
+        if taken:
             raise UserError(f"{source} gives '{min(taken)}', a name that the logs use.")
 
     def losses(self, model: BaseModel, tensors: Batch, random: RandomStream) -> dict[str, Loss]:

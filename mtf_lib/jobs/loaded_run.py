@@ -82,9 +82,11 @@ class LoadedRun:
         view: View | None = None,
     ) -> Checkpoint:
         """Puts these variables on the devices, from the first of `choices` that is intact."""
-        own = {name: x for name, x in variables.items() if x.role is not Role.FROZEN}
+        of_this_model = {name: x for name, x in variables.items() if x.role is not Role.FROZEN}
         view = view or view_for(self.model)
-        self.checkpoint, _ = restore_first(self.runner, choices, own, self.vocabulary, view)
+        self.checkpoint, _ = restore_first(
+            self.runner, choices, of_this_model, self.vocabulary, view
+        )
         for name in sorted({x.frozen_model for x in variables.values() if x.frozen_model}):
             restore_frozen(self.runner, self._objective.frozen_runs[name](), variables)
         return self.checkpoint

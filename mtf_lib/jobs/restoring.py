@@ -101,11 +101,12 @@ def _check_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
 def _check_shapes(
     checkpoint: Checkpoint, source: StoredVariables, wanted: Mapping[str, Variable]
 ) -> None:
-    if found := _differences(source.shapes, wanted):
-        more = f"; and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
+    differences = _differences(source.shapes, wanted)
+    if differences:
+        more = f"; and {len(differences) - _LISTED} more" if len(differences) > _LISTED else ""
         raise UserError(
             f"The checkpoint {checkpoint.folder} does not fit this configuration: "
-            f"{'; '.join(found[:_LISTED])}{more}. {source.advice}"
+            f"{'; '.join(differences[:_LISTED])}{more}. {source.advice}"
         )
 
 

@@ -48,11 +48,12 @@ class Adafactor(Settings):
         epsilon = self.gradient_epsilon
         largest = sorted(own_dims(weight), key=lambda dim: -dim.size)[:2]
         if len(largest) == 2 and largest[1].size >= self.min_factored_size:
-            row, column = (
-                slots.average(name, mtf.reduce_mean(square, reduced_dim=dim) + epsilon, decay)
-                for name, dim in zip(("row", "column"), largest, strict=True)
-            )
-            relative_row = row / mtf.reduce_mean(row, reduced_dim=largest[1])
+            longer, shorter = largest
+            row_square = mtf.reduce_mean(square, reduced_dim=longer) + epsilon
+            row = slots.average("row", row_square, decay)
+            column_square = mtf.reduce_mean(square, reduced_dim=shorter) + epsilon
+            column = slots.average("column", column_square, decay)
+            relative_row = row / mtf.reduce_mean(row, reduced_dim=shorter)
             update = gradient * mtf.rsqrt(relative_row) * mtf.rsqrt(column)
         else:
             update = gradient * mtf.rsqrt(slots.average("second_moment", square + epsilon, decay))

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core.step import building
+from mtf_lib.core.layout import Placement
+from mtf_lib.core.step import Step, building
 from mtf_lib.data.examples.text import TextExamples
+from mtf_lib.data.features import Feature
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.settings import MAX_SEQUENCE_LENGTH
 from mtf_lib.data.vocabulary.kinds import Vocabulary
@@ -65,42 +67,72 @@ def _piece(vocabulary: Vocabulary, token: int) -> str:
     return text if text and "\ufffd" not in text else f"<{token}>"
 
 
+def _cut_target_to_fit(
+    row: dict[str, np.ndarray], target_length: int, max_length: int
+) -> dict[str, np.ndarray]:
+    """The row cut to `max_length`, with a warning, if that leaves a part of its target."""
+    excess = len(row["inputs"]) - max_length
+    if not 0 < excess < target_length:
+        return row
+    log.warning("Left out the output's last %d token(s), which do not fit.", excess)
+    return row | {
+        name: row[name][:-excess] for name in ("inputs", "targets", "segment", "position")
+    }
+
+
+def _checked_features(model: TokenModel, row: Mapping[str, np.ndarray]) -> list[Feature]:
+    """The model's inputs, at the lengths of this row. Refuses a row that is too long for it."""
+    source_length = len(row.get("source", row["inputs"]))
+    target_length = len(row["inputs"])
+    longest = max(source_length, target_length)
+    if longest > model.max_length:
+        raise UserError(f"The text has {longest} tokens, and the model reads {model.max_length}.")
+    return model.example_format.features(source_length, target_length)
+
+
+def _weights_of_one_row(records: Sequence[Recorded]) -> list[mtf.Tensor]:
+    """Each recorded layer's weights without `batch`, in float32. Refuses none, or too many."""
+    # The rows are all the same, and only there so that the mesh divides them.
+    maps = [mtf.to_float(record.weights) for record in records]
+    maps = [mtf.reduce_max(x, reduced_dim=x.shape[0]) for x in maps]
+    if not maps:
+        raise UserError("This model has no attention.")
+    count = sum(x.shape.size for x in maps)
+    if count > MAX_WEIGHTS:
+        raise UserError(
+            f"That is {count:,} attention weights, and the limit is {MAX_WEIGHTS:,}. Give "
+            "a shorter text."
+        )
+    return maps
+
+
+def _attention_step(
+    model: TokenModel, features: Sequence[Feature], placement: Placement
+) -> tuple[Step, list[Recorded]]:
+    """A step that gives each layer's attention weights by its number, and the layers' records."""
+    with building(placement) as graph, recording() as records:
+        model.predict_targets(batch_inputs(graph, features, placement.ways("batch")))
+        maps = _weights_of_one_row(records)
+        step = graph.finish("attention", {str(number): x for number, x in enumerate(maps)})
+    return step, records
+
+
 class AttentionReader:
     """Runs a model on one example, with the weights that the runner holds, for its attention."""
 
     def __init__(
         self, runner: Runner, model: TokenModel, vocabulary: Vocabulary, prompt: str, target: str
     ) -> None:
-        if isinstance(model, Denoiser):
+        """Makes one row of `prompt` and `target`, and builds the step that gives its attention."""
+        if isinstance(model, Denoiser):  # It must see the text as given, with no token hidden.
             model = replace(model, eval_noise=MaskNoise(0))
         self._runner = runner
         self._vocabulary = vocabulary
-        self._row = _row(model.example_format, vocabulary, prompt, target)
-        spare = len(self._row["inputs"]) - model.max_length
-        if 0 < spare < len(vocabulary.encode(target)):
-            log.warning("Left out the output's last %d token(s), which do not fit.", spare)
-            for name in "inputs", "targets", "segment", "position":
-                self._row[name] = self._row[name][:-spare]
-        lengths = len(self._row.get("source", self._row["inputs"])), len(self._row["inputs"])
-        if max(lengths) > model.max_length:
-            raise UserError(
-                f"The text has {max(lengths)} tokens, and the model reads {model.max_length}."
-            )
+        whole_row = _row(model.example_format, vocabulary, prompt, target)
+        self._row = _cut_target_to_fit(whole_row, len(vocabulary.encode(target)), model.max_length)
+        features = _checked_features(model, self._row)
         placement = runner.placement.without("length")
-        with building(placement) as graph, recording() as self._records:
-            features = model.example_format.features(*lengths)
-            model.predict_targets(batch_inputs(graph, features, placement.ways("batch")))
-            # The rows are all the same, and only there so that the mesh divides them.
-            maps = [mtf.to_float(x.weights) for x in self._records]
-            maps = [mtf.reduce_max(x, reduced_dim=x.shape[0]) for x in maps]
-            if not maps:
-                raise UserError("This model has no attention.")
-            if (count := sum(x.shape.size for x in maps)) > MAX_WEIGHTS:
-                raise UserError(
-                    f"That is {count:,} attention weights, and the limit is {MAX_WEIGHTS:,}. Give "
-                    "a shorter text."
-                )
-            self.step = graph.finish("attention", {str(n): x for n, x in enumerate(maps)})
+        self.step, self._records = _attention_step(model, features, placement)
 
     def _axes(self, record: Recorded, pieces: Mapping[str, list[str]]) -> tuple[list[str], ...]:
         """The texts of a recorded layer's queries, and of its keys."""

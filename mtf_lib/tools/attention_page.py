@@ -38,7 +38,9 @@ def _figure(attention_map: AttentionMap, head: int) -> str:
     picture = as_png(np.rint(255 - weights[..., None] * (255 - _DARK_BLUE)))
     has_labels = max(weights.shape) <= _MOST_LABELLED
     cell = _CELL_PIXELS if has_labels else max(_UNLABELLED_WIDTH // max(weights.shape), 1)
-    height, width = (size * cell for size in weights.shape)
+    query_count, key_count = weights.shape
+    height = query_count * cell
+    width = key_count * cell
     key_labels = _labels(attention_map.keys) if has_labels else ""
     query_labels = _labels(attention_map.queries) if has_labels else ""
     return (

@@ -15,7 +15,8 @@ _ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\", "
 
 def _special_name(token: int, vocabulary: Vocabulary) -> str | None:
     """The name to show for a token that decoding would leave out. None for an ordinary token."""
-    if name := vocabulary.special_names.get(token):
+    name = vocabulary.special_names.get(token)
+    if name:
         return name
     names = {
         vocabulary.start_id: "<start>",

@@ -29,7 +29,8 @@ class ContinuationExamples(TextExamples):
             return super().tokenize_pairs(pairs, vocabulary, rules, threads)
         prompts = vocabulary.encode_all([pair.inputs for pair in pairs], threads)
         texts = vocabulary.encode_all([pair.inputs + pair.targets for pair in pairs], threads)
-        inputs, targets = [], []
+        inputs = []
+        targets = []
         merged_seams = 0
         for prompt, text in zip(prompts, texts, strict=True):
             seam = token_ids.shared_length(prompt, text)

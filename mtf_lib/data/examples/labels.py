@@ -64,7 +64,8 @@ class LabelExamples(TextExamples):
         if self.label_each != "word":
             ids = vocabulary.encode(text)
             return ids, [len(ids)] if self.label_each == "sequence" else list(range(len(ids)))
-        ids, places = [], []
+        ids = []
+        places = []
         for word in text.split():
             places.append(len(ids))
             ids += vocabulary.encode(f" {word}" if ids else word) or [vocabulary.eos_id]
@@ -91,7 +92,8 @@ class LabelExamples(TextExamples):
         self, pairs: Sequence[Pair], vocabulary: Vocabulary, rules: int, threads: int
     ) -> TokenizedPairs:
         """Each input's ids, and the class at each of its places, as a corpus stores them."""
-        inputs, targets = [], []
+        inputs = []
+        targets = []
         for pair in pairs:
             ids, places = self._ids_and_places(pair.inputs, vocabulary)
             classes = self._target_classes(pair, vocabulary)

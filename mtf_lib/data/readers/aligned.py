@@ -43,7 +43,9 @@ def absolute_aligned(pattern: str) -> str:
 
 def aligned_paths(pattern: str, notes: Notes | None = None) -> list[tuple[str, str]]:
     """Each file of sources with its file of targets. Several are matched in order of name."""
-    sources, targets = (paths_of(side, notes) for side in _split_pattern(pattern))
+    source_pattern, target_pattern = _split_pattern(pattern)
+    sources = paths_of(source_pattern, notes)
+    targets = paths_of(target_pattern, notes)
     if len(sources) != len(targets):
         raise UserError(
             f"{pattern} names {len(sources)} file(s) of sources, and {len(targets)} of targets."

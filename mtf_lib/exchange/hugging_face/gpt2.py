@@ -127,5 +127,5 @@ class GPT2(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
-        """Whether `model` is a language model with learned positions."""
+        """Whether to try exporting `model` as a GPT-2: a language model with learned positions."""
         return isinstance(model, LanguageModel) and model.learned_positions

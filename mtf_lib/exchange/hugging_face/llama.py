@@ -180,5 +180,5 @@ class Llama(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
-        """Whether `model` is a language model without learned positions."""
+        """Whether to try exporting `model` as this family: an LM without learned positions."""
         return isinstance(model, LanguageModel) and not model.learned_positions

@@ -208,7 +208,7 @@ class T5(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
-        """Whether `model` is an encoder-decoder."""
+        """Whether to try exporting `model` as a T5, which is so for any encoder-decoder."""
         return isinstance(model, EncoderDecoder)
 
 
@@ -305,7 +305,7 @@ class SwitchTransformers(T5):
         return [*tables, OUTPUT] if model.tie_output else tables
 
     def resembles(self, model: Transformer) -> bool:
-        """Whether `model` is an encoder-decoder with experts in any block."""
+        """Whether to try exporting `model` as this family: an encoder-decoder with experts."""
         return isinstance(model, EncoderDecoder) and any(
             _has_experts_by_block(model.encoder) + _has_experts_by_block(model.decoder)
         )

@@ -165,7 +165,8 @@ class TrainingLoop:
         if self.plan.is_due(self.plan.log_every, step):
             if skipped is not None:
                 figures["skipped_steps"] = self.progress.skipped_steps
-            if epochs := self.batches.rows.epochs(self.progress.rows):
+            epochs = self.batches.rows.epochs(self.progress.rows)
+            if epochs:
                 figures["epoch"] = epochs
             self._log({"step": step, "loss": loss, **figures, **speed.figures})
         if step == self.plan.steps:

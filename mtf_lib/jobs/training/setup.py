@@ -157,13 +157,15 @@ class TrainingJob:
         """Logs the weights that are frozen, and warns of those that no gradient reaches."""
         untrained = {k: x for k, x in variables.items() if x.trainable and k not in updated}
         names = frozen_names(self.update.frozen, variables)
-        if frozen := {name: x for name, x in untrained.items() if name in names}:
+        frozen = {name: x for name, x in untrained.items() if name in names}
+        if frozen:
             log.info(
                 "Frozen: %s parameters, in %s",
                 f"{parameter_count(frozen):,}",
                 summarize_names(frozen),
             )
-        if cut_off := [name for name in untrained if name not in frozen]:
+        cut_off = [name for name in untrained if name not in frozen]
+        if cut_off:
             log.warning(
                 "No gradient reaches %s, so training leaves that as it is. If this is meant, name "
                 "it in --freeze.",
@@ -197,7 +199,8 @@ class TrainingJob:
             view = functools.partial(warm_start, reinitialized=renewed)
             _, stored = restore_first(runner, choices, weights, self.vocabulary, view)
             loaded = weights.keys() - stored.fresh
-        if fresh := [x for name, x in variables.items() if name not in loaded]:
+        fresh = [x for name, x in variables.items() if name not in loaded]
+        if fresh:
             runner.initialize(fresh, self.seed)
 
     def _first_progress(self, resumed: Checkpoint | None, rows: Rows) -> Progress:

@@ -27,7 +27,10 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import Count, InstanceOf, NonNegative, Settings
 
 # The groups of tensors that are added up over the microbatches. A key is a group and a name.
-_GRADIENT, _OUTPUT, _NEW_STATE, _MINIMIZED = "gradient", "output", "new state", "minimized"
+_GRADIENT = "gradient"
+_OUTPUT = "output"
+_NEW_STATE = "new state"
+_MINIMIZED = "minimized"
 _Sums = dict[tuple[str, str], mtf.Tensor]
 
 
@@ -166,8 +169,8 @@ def _optimized(
     """New values for the weights and their slots, each from the weight's own optimizer."""
     updates: dict[str, mtf.Tensor] = {}
     for optimizer in {id(x): x for x in optimizers.values()}.values():
-        own = {x: dx for x, dx in gradients.items() if optimizers[x.name] is optimizer}
-        updates |= apply_gradients(optimizer, own, clock)
+        its_gradients = {x: dx for x, dx in gradients.items() if optimizers[x.name] is optimizer}
+        updates |= apply_gradients(optimizer, its_gradients, clock)
     return updates
 
 

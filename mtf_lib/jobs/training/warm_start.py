@@ -54,16 +54,19 @@ def _with_fewer_positions(
     """The same values, with each table of positions cut to the rows that the model has."""
     shapes = dict(source.shapes)
     for name in sorted(shapes.keys() & variables.keys()):
-        if (
-            variables[name].use == "position_table"
-            and (rows := variables[name].shape[0].size) < shapes[name][0]
-        ):
-            log.info("Keeping the first %d of the %d rows of %s", rows, shapes[name][0], name)
-            shapes[name] = (rows, *shapes[name][1:])
+        if variables[name].use != "position_table":
+            continue
+        rows = variables[name].shape[0].size
+        stored_rows, *other_sizes = shapes[name]
+        if rows < stored_rows:
+            log.info("Keeping the first %d of the %d rows of %s", rows, stored_rows, name)
+            shapes[name] = (rows, *other_sizes)
 
     def read(name: str, index: Index) -> np.ndarray:
         if shapes[name] != source.shapes[name]:
-            index = (slice(*index[0].indices(shapes[name][0])[:2]), *index[1:])
+            row_slice, *other_slices = index
+            start, stop, _ = row_slice.indices(shapes[name][0])
+            index = (slice(start, stop), *other_slices)
         return source.read(name, index)
 
     return StoredVariables(shapes, read)
@@ -87,7 +90,8 @@ def warm_start(
     )
     if fresh:
         log.warning("%d variable(s) start afresh: %s.", len(fresh), summarize_names(fresh))
-    if unused := [name for name in offered.shapes if name not in shapes]:
+    unused = [name for name in offered.shapes if name not in shapes]
+    if unused:
         log.warning(
             "%d of the checkpoint's are not used: %s.", len(unused), summarize_names(unused)
         )
