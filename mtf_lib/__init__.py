@@ -44,6 +44,7 @@ __all__ = [*_HOMES, "parts"]
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name when it is first used, so that `import mtf_lib` stays quick."""
     if name == "parts":
         return importlib.import_module("mtf_lib.parts")
     if name not in _HOMES:

@@ -31,6 +31,7 @@ def _rounding_noise(
     size = max(tolerance * _NUDGE_SHARE, _LEAST_NUDGE)
 
     def nudge(x: np.ndarray) -> np.ndarray:
+        """Changes each float by a random share of at most `size`. Integers stay as they are."""
         if x.dtype.kind in "iub":
             return x
         return np.asarray(x * (1 + size * draws.uniform(-1, 1, x.shape)), x.dtype)

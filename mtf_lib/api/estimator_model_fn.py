@@ -26,9 +26,11 @@ class _FillSlices(tf1.train.SessionRunHook):
     """Copies the variables to the devices, since the Estimator restores only the master copies."""
 
     def __init__(self, emitted: Emitted) -> None:
+        """Keeps the operations that copy each variable's whole master to its slices."""
         self._copies = emitted.copy_to_devices.values()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
+        """Copies the variables to the devices, once the Estimator has restored their masters."""
         for copy in self._copies:
             session.run(copy)
 
@@ -37,9 +39,11 @@ class _FillMasters(tf1.train.CheckpointSaverListener):
     """Copies the variables back from the devices, since the Estimator saves only the masters."""
 
     def __init__(self, emitted: Emitted) -> None:
+        """Keeps the operations that copy each variable's slices to its whole master."""
         self._copies = emitted.copy_to_masters.values()
 
     def before_save(self, session: tf1.Session, global_step_value: int) -> None:
+        """Copies the variables from the devices to their masters, which the Estimator saves."""
         for copy in self._copies:
             session.run(copy)
 
@@ -59,6 +63,7 @@ def _saving_hook(masters: _FillMasters, config: Any) -> list[Any]:
 
 
 def _check_tpu_config(config: Any) -> None:
+    """Refuses a `TPUConfig` unless each core is a replica, and is sent the whole batch."""
     broadcast = tf1.estimator.tpu.InputPipelineConfig.BROADCAST
     if (config.num_cores_per_replica, config.per_host_input_for_training) != (1, broadcast):
         raise UserError(
@@ -68,6 +73,7 @@ def _check_tpu_config(config: Any) -> None:
 
 
 def _loss_metric(nats: tf.Tensor, tokens: tf.Tensor) -> dict[str, Any]:
+    """The Estimator's metric of loss per token, from a batch's summed loss and its token count."""
     return {"loss_per_token": tf1.metrics.mean(nats / tf.maximum(tokens, 1.0), tokens)}
 
 
@@ -106,6 +112,7 @@ def estimator_model_fn(
     objective = LoadedObjective(chosen)
 
     def build(mode: str, features: Mapping[str, tf.Tensor]) -> tuple[Step, dict[str, tf.Tensor]]:
+        """The step for an Estimator's `mode`, and the tensors to feed it by name."""
         inputs = {**features, "seed": tf.constant(seed)}
         if mode == PREDICT:
             rows, length = features["prompts"].shape
@@ -125,6 +132,7 @@ def estimator_model_fn(
     def model_fn(
         features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any], config: Any
     ) -> Any:
+        """Emits the step for `mode` into the Estimator's graph, as a `TPUEstimatorSpec`."""
         if params.get("use_tpu"):
             _check_tpu_config(config.tpu_config)
         with bindings.active():

@@ -67,6 +67,11 @@ class Predictor:
         length_penalty: float = LENGTH_PENALTY,
         truncate: str | None = None,
     ) -> None:
+        """Makes the model from its saved settings, starts the devices, and compiles its step.
+
+        The settings are kept apart from the calling program's own gin bindings. The devices are
+        held until `close`.
+        """
         check_count("batch_size", batch_size)
         check_count("input_length", input_length)
         strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)

@@ -111,6 +111,7 @@ class OnDevices:
     """Holds variables on a mesh until it is closed."""
 
     def __init__(self, mesh: str | None, layout: str, seed: int, runner: str | None) -> None:
+        """Starts the runner of that name on `mesh`, and holds it until `close`."""
         check_count("seed", seed, least=0)
         self._seed = seed
         self._cleanup = ExitStack()
@@ -120,6 +121,7 @@ class OnDevices:
 
     @property
     def _runner(self) -> Runner:
+        """The runner that holds the variables. After `close`, an error."""
         if self._devices is None:
             raise UserError(f"This {type(self).__name__} is closed.")
         return self._devices
@@ -147,6 +149,7 @@ class Runtime(OnDevices):
         seed: int = 0,
         runner: str | None = None,
     ) -> None:
+        """Starts the devices, with no variables yet. `seed` decides all random numbers."""
         super().__init__(mesh, layout, seed, runner)
         self._steps: dict[Hashable, tuple[Step, Any]] = {}
         self._known: dict[str, Variable] = {}
@@ -203,6 +206,7 @@ class OneCall(Runtime):
     """A runtime for one function, so that a layout's rule which it has no use for is an error."""
 
     def _check_names(self, step: Step) -> None:
+        """Refuses a layout that names a dimension which the step lacks."""
         self._runner.placement.check_names(step.graph.dimension_names)
 
 

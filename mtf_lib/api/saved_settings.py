@@ -14,6 +14,10 @@ class SavedSettings:
     """A model and its settings as gin bindings, described before training can change them."""
 
     def __init__(self, model: BaseModel, settings: list[Any], **of_the_run: Any) -> None:
+        """Describes `model`, its `settings`, and the other fields of `Run` as gin bindings.
+
+        If one of them cannot be written in gin, the reason is kept for a later warning.
+        """
         self._description = Description()
         self._obstacle = ""
         try:

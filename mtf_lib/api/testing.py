@@ -108,6 +108,7 @@ def check_splits(
     probed = with_gradients(fn)
 
     def splitting(mesh: mtf.Mesh, **tensors: mtf.Tensor) -> dict[str, mtf.Tensor]:
+        """`fn`'s results and gradients. Refuses a layout that would split none of its tensors."""
         results = probed(mesh, **tensors)
         weights = (x for w in mesh.graph.trainable_variables for x in stacking.members(w.name))
         cut_off = [name for name in weights if f"d/{name}" not in results]

@@ -89,6 +89,7 @@ class Trainer(OnDevices):
         seed: int = 0,
         runner: str | None = None,
     ) -> None:
+        """Checks the settings, chooses the vocabulary and starts the devices. It trains nothing."""
         check_part("model", model, BaseModel)
         check_part("update", update, "optimizer")
         if objective is not None:
@@ -179,6 +180,7 @@ class Trainer(OnDevices):
         eval_data = _readable_again(eval_data)
 
         def read_rows(rules: int) -> tuple[Rows, Rows | None]:
+            """The training rows and any evaluation rows, read by that version of the rules."""
             how = self._vocabulary, self._model.example_format
             rows = self._data.given_rows(data, *how, training=True, rules=rules)
             if eval_data is None:

@@ -79,6 +79,7 @@ class Checkpoint:
 
     @property
     def complete(self) -> bool:
+        """Whether its folder has the marker file, which is written after all else."""
         return MARKER in files.list_folder(self.folder)
 
     @property
@@ -106,6 +107,7 @@ class Checkpoint:
 
     @property
     def progress(self) -> Progress:
+        """Where the run stood, in its steps and its data, when this was saved."""
         return self._record.progress
 
     def index_digest(self) -> str:

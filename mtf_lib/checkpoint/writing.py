@@ -119,6 +119,7 @@ def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) ->
     unwritten = [_step_slice(progress)]
 
     def write_part() -> None:
+        """Writes the slices gathered so far as one more part of the checkpoint, and drops them."""
         prefix = f"{checkpoint.folder}/part-{len(part_prefixes)}"
         files.retrying(action, lambda: write_slices(prefix, unwritten))
         part_prefixes.append(prefix)
@@ -142,6 +143,7 @@ class CheckpointWriter:
     def __init__(
         self, model_dir: str, retention: Retention, hosts: Hosts, roles: Roles = Roles()
     ) -> None:
+        """`retention` says which checkpoints to keep, and `roles` what the variables are for."""
         self._model_dir = model_dir
         self._retention = retention
         self._hosts = hosts
@@ -180,6 +182,7 @@ class CheckpointWriter:
             _sync(checkpoint.prefix)
 
         def attempt() -> None:
+            """Tries the whole save once. If it fails on any host, it fails on all."""
             self._run_and_share_failure(lambda: _begin(checkpoint), runs_here=hosts.is_leader)
             try:
                 self._run_and_share_failure(write_part, runs_here=bool(slices))

@@ -20,6 +20,7 @@ _SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
 
 
 def _gin_arguments(add: AddArgument) -> None:
+    """Adds the flags that give gin its files, bindings and modules."""
     repeated = {"action": "append", "default": []}
     add(
         "--gin_file",
@@ -42,6 +43,7 @@ def _model_arguments(add: AddArgument, needs_run: bool = True) -> None:
 
 
 def _tpu_arguments(add: AddArgument, required: bool = False) -> None:
+    """Adds the flags that name a Cloud TPU. `required` applies to `--tpu` alone."""
     add("--tpu", required=required, metavar="NAME", help="a Cloud TPU, grpc://HOST:PORT, or local")
     add("--tpu_zone", "--zone", metavar="ZONE")
     add("--gcp_project", "--project", metavar="PROJECT")
@@ -57,6 +59,7 @@ def _cluster_arguments(add: AddArgument) -> None:
 
 
 def _estimator_arguments(add: AddArgument) -> None:
+    """Adds the flags of the estimator runner."""
     _tpu_arguments(add)
     add("--iterations_per_loop", **_COUNT, help="steps that a TPU runs at once (default: 100)")
 

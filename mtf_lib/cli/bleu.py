@@ -46,6 +46,7 @@ def _score_checkpoints(options: Namespace) -> None:
         sampler = loaded.unloaded_sampler(generation)
 
         def translate(checkpoint: Checkpoint, path: str) -> None:
+            """Writes a checkpoint's translations of the sources to `path`, one a line."""
             loaded.restore(sampler.variables, [checkpoint])
             outputs = sampler(sources, config.run.seed)
             lines = [" ".join(output.splitlines()) + "\n" for output in outputs]

@@ -11,6 +11,7 @@ class _ConsoleHandler(logging.Handler):
     """Writes log messages to standard error, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Prints a log message to standard error, above any progress bar."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         line = prefix + record.getMessage()
         with suppress(OSError):  # A job outlives the terminal that it was started from.

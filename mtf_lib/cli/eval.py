@@ -62,6 +62,7 @@ def run(options: Namespace) -> None:
         evaluator = loaded.evaluator(rows, generation)
 
         def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
+            """Evaluates the first intact one of `choices`. Prints and returns its metrics."""
             checkpoint = loaded.restore(evaluator.step.variables, choices)
             result = evaluator() | {"step": checkpoint.step}
             if runner.hosts.is_leader:

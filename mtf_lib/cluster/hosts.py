@@ -62,6 +62,10 @@ class WatchedHost(Hosts):
     """A process that depends on other machines, and so keeps deadlines."""
 
     def __init__(self, stall_timeout: float) -> None:
+        """Starts a watchdog, which aborts this process if a deadline passes.
+
+        `stall_timeout` is how many seconds a step, a compilation or a save may take.
+        """
         self._stall_timeout = stall_timeout
         self._watchdog = Watchdog(self.abort)
 

@@ -57,6 +57,7 @@ class Lease:
     """A trainer's claim on a model directory, which a thread renews while the block runs."""
 
     def __init__(self, model_dir: str) -> None:
+        """Prepares the record that names this process as the holder. Nothing is written yet."""
         self._model_dir = model_dir
         self._path = f"{model_dir}/{LEASE_FILE}"
         self._record: dict[str, Any] = {
@@ -119,6 +120,10 @@ class Lease:
             raise UserError(f"Another trainer ({rival}) has taken over {self._model_dir}.")
 
     def __enter__(self) -> "Lease":
+        """Claims the model directory, and starts renewing. Refuses if another trainer has it.
+
+        Two trainers may write their claims at once, so it waits and reads the file again.
+        """
         files.make_folder(self._model_dir)
         other = self._read()
         if other is not None and self._holder_is_alive(other):
@@ -133,6 +138,7 @@ class Lease:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Stops renewing, and deletes the lease file unless another trainer has taken it over."""
         self._released.set()
         self._renewer.join()
         with suppress(JobError, *files.STORAGE_ERRORS):

@@ -37,6 +37,7 @@ class Command:
     stop: "Command | None" = None
 
     def __str__(self) -> str:
+        """The command as one would type it in a shell, after its environment variables."""
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         return " ".join([*settings, shlex.join(self.arguments)])
 

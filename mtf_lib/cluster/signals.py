@@ -24,6 +24,7 @@ class StopRequest:
             raise KeyboardInterrupt
 
     def __enter__(self) -> "StopRequest":
+        """Catches SIGTERM and Ctrl-C from now on. Python allows that only in the main thread."""
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGTERM, signal.SIGINT:
                 self._previous_handlers[number] = signal.signal(number, self._receive)

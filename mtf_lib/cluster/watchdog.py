@@ -14,6 +14,7 @@ class Watchdog:
     """Timers on a thread of their own. One that runs out calls `on_expiry` with its complaint."""
 
     def __init__(self, on_expiry: Callable[[str], None]) -> None:
+        """Starts the thread that calls `on_expiry` with the complaint of a timer that runs out."""
         self._on_expiry = on_expiry
         self._timers: dict[object, tuple[int, str]] = {}
         # Time is counted in ticks, so that a pause of this very process blames nobody else.

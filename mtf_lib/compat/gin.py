@@ -59,6 +59,7 @@ class PrivateBindings:
     """Bindings of our own, inside a program that has its own. Gin keeps only one set at a time."""
 
     def __init__(self) -> None:
+        """Starts from an empty value for each global in which gin keeps its state."""
         self._state: dict[str, Any] = {
             "_CONFIG": {},
             "_OPERATIVE_CONFIG": {},

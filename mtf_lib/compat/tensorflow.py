@@ -49,6 +49,7 @@ class _TraceModule(types.ModuleType):
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Sets a module's attribute, but ignores a value for `enabled` that is no function."""
         if name != "enabled" or callable(value):
             super().__setattr__(name, value)
 
@@ -120,6 +121,7 @@ def _allow_tensor_scalars(operation_class: Any) -> None:
     upstream_lower = operation_class.lower
 
     def lower(operation: Any, lowering: Any) -> None:
+        """Lowers as upstream does, once a tensor scalar is brought into the current graph."""
         mesh_impl = lowering.mesh_impl(operation)
         if tf.is_tensor(operation._scalar) and hasattr(mesh_impl, "taken_in"):
             operation = copy.copy(operation)

@@ -164,6 +164,12 @@ class Configuration:
         new_job: bool = False,
         start: tuple[Sequence[str], Sequence[str]] = ((), ()),
     ) -> None:
+        """Gives gin all the settings, each source over those before, and makes their objects.
+
+        The order is the run saved in `base`, `start`, `gin_files`, `bindings` and `flags`.
+        `modules` are imported first. If nothing names a model, all is parsed again over the default
+        one.
+        """
         self._base = base
         given = {name: value for name, value in (flags or {}).items() if value is not None}
         parsing.search_current_folder()
@@ -197,7 +203,7 @@ class Configuration:
             if _bound(name) is None:  # That stands for those of the data, which the run has found.
                 gin.bind_parameter(name, value)
         self.inherits_classes = bool(classes) and classes == _bound_classes(saved)
-        # Those of the two that the user has set, and not just inherited.
+        # Which of the layout and the vocabulary the user has set, and not just inherited.
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
         named = {binding.split("=")[0].strip() for binding in bindings}
         for name in parsing.unused_macros(saved.keys() - named) & named:

@@ -59,6 +59,7 @@ class Description:
     """
 
     def __init__(self) -> None:
+        """Starts with no objects, which are kept by gin scope, and no settings of `Run`."""
         self._scopes: dict[str, _Object] = {}
         self._of_the_run: dict[str, Any] = {}
 

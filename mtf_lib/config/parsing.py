@@ -152,6 +152,7 @@ class _IncludeResolver:
     """
 
     def __init__(self) -> None:
+        """Starts the counts of included files and of their characters, which both have limits."""
         self._count = 0
         self._characters = 0
 

@@ -140,17 +140,27 @@ class _LocalConvolution:
     # input to a group, nothing is summed over i, and elementwise operations are faster.
 
     def _to_output(self, x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        """One tap's term of the output, [windows, groups, group_outputs].
+
+        `x` is [windows, groups, group_inputs], and the tap's `weights` are [group_inputs, groups,
+        group_outputs].
+        """
         if self.group_inputs == 1:
             return x * weights
         return tf.einsum("ngi,igo->ngo", x, weights)
 
     def _to_input(self, y: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        """What the output's gradient `y` sends back through one tap's `weights` to the inputs.
+
+        The result is [windows, groups, group_inputs].
+        """
         y = tf.reshape(y, [-1, self.groups, self.group_outputs])
         if self.group_inputs == 1:
             return tf.reduce_sum(y * weights, -1)
         return tf.einsum("ngo,igo->ngi", y, weights)
 
     def _to_kernel(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        """The gradient of one tap's weights, from the inputs under it and the output's gradient."""
         y = tf.reshape(y, [-1, self.groups, self.group_outputs])
         if self.group_inputs == 1:
             return tf.reduce_sum(x * y, 0)
@@ -217,6 +227,7 @@ class ConvolutionProduct:
             return tf.reshape(result, placement.slice_shape(shape))
 
         def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
+            """Each given operand's gradient, which is the product of the other with `dy`."""
             first, second = given
             first_tensor, second_tensor = tensors
             return [
@@ -228,6 +239,8 @@ class ConvolutionProduct:
         return ops.on_slices(local, tensors, shape, dtype, name=ops.CONVOLUTION, gradient=gradient)
 
     def _on_one_device(self, placement: Placement) -> _LocalConvolution:
+        """The sizes of the part of this convolution that each device computes."""
+
         def local_size(dims: Sequence[mtf.Dimension]) -> int:
             return math.prod(placement.slice_shape(dims))
 

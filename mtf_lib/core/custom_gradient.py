@@ -30,6 +30,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
     @functools.wraps(function)
     def with_custom_gradient(*arguments: Any, **options: Any) -> Any:
+        """Calls the function, and gives its `y` the gradient that it returned with it."""
         sources = [x for x in arguments if isinstance(x, mtf.Tensor)]
         if not sources:
             raise UserError(
@@ -71,6 +72,7 @@ def _checked_outputs(name: str, result: object) -> list[mtf.Tensor]:
 
 
 def _check_gradient_arguments(name: str, gradient: Callable[..., Any], count: int) -> None:
+    """Refuses a `gradient` that cannot take one argument for each of `count` outputs."""
     try:
         inspect.signature(gradient).bind(*range(count))
     except TypeError:
@@ -142,6 +144,11 @@ class CustomGradient(mtf.Operation):
         gradient: Callable[..., Any],
         forward_operations: Sequence[mtf.Operation],
     ) -> None:
+        """An operation that gives out `values`, and whose `gradient` gives those of `sources`.
+
+        `forward_operations` are those that the user's function made. The layer and the scans that
+        it stands in are kept too, so that the gradient can be built as if in the same place.
+        """
         super().__init__([*values, *sources], name="custom_gradient")
         self._subject = f"The gradient of '{function_name}'"
         self._sources = sources
@@ -154,10 +161,15 @@ class CustomGradient(mtf.Operation):
         ]
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Gives each output its value's slices, since the forward pass changes nothing."""
         for output, value in zip(self.outputs, self.inputs, strict=False):
             lowering.set_tensor_lowering(output, lowering.tensors[value])
 
     def gradient(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[mtf.Tensor | None]:
+        """Calls the user's function on the outputs' gradients, and checks what it returns.
+
+        The result has None for each of `values`, and then the gradients of `sources`.
+        """
         dys = [_output_gradient(y, dy) for y, dy in zip(self.outputs, grad_ys, strict=True)]
         with self._as_in_forward_pass(), self.graph.refusing_variables(self._subject):
             result = self._gradient(*dys)

@@ -96,6 +96,11 @@ class ExactGraph(mtf.Graph):
     """
 
     def __init__(self, placement: Placement, constants: tf.Graph) -> None:
+        """An empty graph with one mesh, whose tensors will be split as `placement` says.
+
+        `constants` is the TensorFlow graph for tensors made on the way. It gets a placeholder as
+        its global step, for code that asks TensorFlow for that.
+        """
         super().__init__()
         self.placement = placement
         self.constants = constants
@@ -300,6 +305,7 @@ class ExactGraph(mtf.Graph):
             return cond_fn(*carried)
 
         def body(index: mtf.Tensor, *carried: mtf.Tensor) -> list[mtf.Tensor]:
+            """Runs `body_fn` with random numbers of this iteration's own, and counts it."""
             outer_random = self.random
             first_operation = len(self.operations)
             self.random = outer_random.keyed(index)

@@ -80,6 +80,7 @@ class FusedAttention(mtf.Operation):
     is_product = True
 
     def __init__(self, *inputs: mtf.Tensor, causal: bool) -> None:
+        """Attention of (query, key, value, segment), or with a fifth input `dy` its gradient."""
         super().__init__(list(inputs), name="attention")
         query, key, value, _segment, *dy = inputs
         self._causal = causal
@@ -92,6 +93,7 @@ class FusedAttention(mtf.Operation):
         self._unsplittable_dims = frozenset([length.name, d_kv.name])
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
+        """The gradients of query, key and value, as one fused operation. Segments have none."""
         if self.is_gradient:
             raise NotImplementedError("Fused attention has no second derivative.")
         d_query, d_key, d_value = FusedAttention(
@@ -109,6 +111,7 @@ class FusedAttention(mtf.Operation):
         return tuple(tf.reshape(y, x.shape) for y, x in zip(results, parts, strict=False))
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Runs attention on each device's slices, which hold whole rows."""
         slices = [lowering.tensors[x] for x in self.inputs]
         results = lowering.mesh_impl(self).slicewise(self._on_one_device, *slices)
         query, *_ = self.inputs

@@ -44,6 +44,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
     """
 
     def __init__(self, placement: Placement) -> None:
+        """Shows upstream a mesh axis for each real one, and for each group that a rule uses."""
         self.placement = placement
         mesh = placement.mesh
         groups: list[Axes] = [(name,) for name in mesh.names]
@@ -173,6 +174,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         """Gives `values` as new tensors, which nothing can read before `event` is computed."""
 
         def behind_barrier(first: tf.Tensor, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            """Copies of `parts` that the compiler cannot make before it has `first`."""
             if not under_xla():
                 return tuple(tf.identity_n([first, *parts])[1:])
             parts = tf_xla.optimization_barrier(first, *parts)[1:]

@@ -82,6 +82,7 @@ class RandomStream:
     """
 
     def __init__(self, *key: mtf.Tensor) -> None:
+        """Hashes the int32 tensors of `key` into the two uint32 words that all draws start from."""
         self._mesh = key[0].mesh
         self._draw_counts: Counter[str] = Counter()
         self._key = [mtf.constant(self._mesh, start, dtype=tf.uint32) for start in (0, 1)]

@@ -28,6 +28,7 @@ class Iteration:
     """
 
     def __init__(self, mesh: mtf.Mesh, dim: mtf.Dimension) -> None:
+        """Makes the placeholder for the index, within the body of a loop along `dim`."""
         self.dim = dim
         self.index = parameter(mtf.constant(mesh, 0, dtype=tf.int32))
         self.slices: dict[mtf.Tensor, mtf.Tensor] = {}
@@ -129,6 +130,12 @@ class Loop(SubgraphOperation):
         backwards: bool,
         float32_gradients: bool,
     ) -> None:
+        """A loop that runs `body` for each index of `dim`, from the last if `backwards`.
+
+        `carried` are the first values of what each iteration hands on, and each reads one entry of
+        `sliced`. Of the body's further outputs, the first `summed_count` are added up, and the rest
+        are stacked along `dim`.
+        """
         super().__init__([*carried, *sliced, *body.captured], body.parameters[0].mesh, name="loop")
         self.body = body
         self.dim = dim
@@ -178,7 +185,10 @@ class Loop(SubgraphOperation):
         stack_of |= {x: outer_of[x] for x in sliced}
 
         def backward_body(iteration: Iteration, carried_dys: Tensors) -> LoopValues:
+            """One iteration's backward pass, given the gradients of what it handed on."""
+
             def forward_value(x: mtf.Tensor) -> mtf.Tensor:
+                """The value that the body's `x` had in this iteration of the forward loop."""
                 if x is index:
                     return iteration.index
                 return iteration.of(stack_of[x]) if x in stack_of else outer_of[x]
@@ -222,6 +232,7 @@ class Loop(SubgraphOperation):
         pending_axes: dict[int, Sequence[int]] = {}
 
         def iterate(done: tf.Tensor, variables: list[list[tf.Tensor]]) -> tuple[tf.Tensor, Any]:
+            """Runs the body once more after `done` iterations, and updates the sums and stacks."""
             at = count - 1 - done if self._backwards else done
             old = self.by_kind([mesh_impl.LaidOutTensor(parts) for parts in variables])
             index = mesh_impl.slicewise(lambda: tf.identity(at))

@@ -45,6 +45,10 @@ class _Digits:
     """
 
     def __init__(self, placement: Placement, shape: NamedSizes) -> None:
+        """Notes which mesh axes split each dimension of `shape`.
+
+        A dimension's first place is the product of the sizes of those before it.
+        """
         self._ways = placement.mesh.ways
         self.sizes = [size for _, size in shape]
         self.axes = [list(axes) for axes in placement.split(shape)]

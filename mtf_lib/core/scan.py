@@ -65,6 +65,7 @@ def scan(
     output_structure: Nest = None
 
     def run_step(iteration: Iteration, old_state: Tensors) -> LoopValues:
+        """Calls the user's `step` on one entry, and checks the state and output that it gives."""
         nonlocal output_structure
         entries = [iteration.of(x) for x in stacked_inputs]
         first_operation = len(mesh.graph.operations)

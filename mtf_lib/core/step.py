@@ -63,11 +63,13 @@ class Input(mtf.Operation):
     """The placeholder for the array that a runner feeds under `key`."""
 
     def __init__(self, mesh: mtf.Mesh, key: str, shape: mtf.Shape, dtype: tf.DType) -> None:
+        """An operation with no inputs, whose output is the array that is fed under `key`."""
         super().__init__([], mesh, name="input")
         self._key = key
         self._outputs = [mtf.Tensor(self, shape, dtype)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Gives the output the slices that the runner has fed under its key."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.mesh_impl(self).inputs[self._key])
 
 
@@ -95,6 +97,7 @@ class StepGraph(ExactGraph):
     """The graph of one step while it is built. Get one from `building`."""
 
     def __init__(self, placement: Placement, constants: tf.Graph) -> None:
+        """An empty graph. `inputs` will hold the tensors that a runner feeds, by key."""
         super().__init__(placement, constants)
         self.inputs: dict[str, mtf.Tensor] = {}
 

@@ -22,6 +22,7 @@ class Parameter(mtf.Operation):
     """The placeholder for one argument of a subgraph. It is in no graph, and is never lowered."""
 
     def __init__(self, source: mtf.Tensor, shape: mtf.Shape, dtype: tf.DType) -> None:
+        """A stand-in for `source` inside a subgraph, which takes itself out of the graph."""
         super().__init__([], source.mesh, name="parameter")
         self.graph.operations.pop()
         self._inputs = [source]  # `mtf.assign` finds its variable through inputs.
@@ -42,6 +43,7 @@ class Hoisted(mtf.Operation):
     """Marks its input to be computed outside any subgraph whose parameters it does not need."""
 
     def __init__(self, x: mtf.Tensor) -> None:
+        """An identity of `x`, which only serves as the mark."""
         super().__init__([x], name="hoisted")
         self._outputs = [mtf.Tensor(self, x.shape, x.dtype)]
 
@@ -49,6 +51,7 @@ class Hoisted(mtf.Operation):
         return grad_ys
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Gives the output its input's slices, since the mark computes nothing."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.tensors[self.inputs[0]])
 
 
@@ -261,6 +264,7 @@ class Call(SubgraphOperation):
         keep_products: bool = False,
         after: mtf.Tensor | None = None,
     ) -> None:
+        """A call of `body`, whose inputs are `arguments` and the outer tensors that it captures."""
         super().__init__([*arguments, *body.captured], body.outputs[0].mesh, name="call")
         self.body = body
         self.keep_products = keep_products
@@ -270,6 +274,10 @@ class Call(SubgraphOperation):
         ]
 
     def gradient(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[mtf.Tensor | None]:
+        """Calls the body's backward pass, which computes again whatever was not kept.
+
+        That call waits for the output's gradient, so that a compiler cannot merge it with this one.
+        """
         output_places = places_with_gradients(grad_ys)
         inner_inputs = self.body.inputs
         backward = self.body.backward(output_places, self.keep_products)
@@ -284,6 +292,7 @@ class Call(SubgraphOperation):
         return [dx_of.get(x) for x in inner_inputs]
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Emits the body's operations on the inputs' slices, behind a barrier if `after` is set."""
         values = [lowering.tensors[x] for x in self.inputs]
         if self.after is not None:
             values = lowering.mesh_impl(self).after(lowering.tensors[self.after], values)

@@ -29,6 +29,7 @@ class Normal:
     stddev: float
 
     def __call__(self, mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
+        """A variable's first value: normal numbers of `stddev`, drawn under its name."""
         return random.normal(variable.name, variable.shape.dims) * self.stddev
 
 
@@ -39,6 +40,7 @@ class Constant:
     value: float
 
     def __call__(self, mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
+        """A variable's first value: the same number in each element."""
         # A full-size constant would be written into the program.
         return mtf.broadcast(mtf.constant(mesh, self.value), variable.shape)
 

@@ -97,6 +97,7 @@ class _Tracer:
         return ("all_reduce", x, x.pending, None) in self._computed
 
     def _split(self, dim: mtf.Dimension) -> _Split:
+        """The mesh axes that split a dimension, and its size on one device."""
         if dim not in self._splits:
             local_size = dim.size // self.placement.ways(dim.name)
             self._splits[dim] = _Split(self.placement.axes(dim.name), local_size)

@@ -79,6 +79,10 @@ class ArrayRows(Rows):
     """Examples of arrays that are held in memory, one to a row."""
 
     def __init__(self, given: Mapping[str, Any], features: Features, name: str) -> None:
+        """Checks the `given` arrays against `features`, and takes a fingerprint of their content.
+
+        `name` is what messages call the data.
+        """
         self._arrays = _checked(given, features, name)
         self._features = features
         self._name = name
@@ -93,9 +97,11 @@ class ArrayRows(Rows):
         return len(next(iter(self._arrays.values())))
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
+        """The one example of a row: its entry of each array."""
         return [{name: x[row] for name, x in self._arrays.items()}]
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
+        """A batch that holds `rows[i]` in place i. Other places are zeros, and not marked REAL."""
         batch = _padded({name: x[:0] for name, x in self._arrays.items()}, batch_size)
         for place, (example,) in rows.items():
             for name, value in {**example, REAL: True}.items():
@@ -151,6 +157,11 @@ class DatasetRows(Rows):
     """A `tf.data.Dataset` of examples or of batches. It is read in its own order, and repeated."""
 
     def __init__(self, dataset: tf.data.Dataset, features: Features, name: str) -> None:
+        """Takes the arrays of `features` from a data set, and unbatches it if it holds batches.
+
+        `name` is what messages call the data. Its content is not read, so the fingerprint covers
+        only the features and the count.
+        """
         _check_names(dataset.element_spec, features, name)
         first = features[0]
         if dataset.element_spec[first.name].shape.rank == len(first.shape) + 1:
@@ -164,6 +175,7 @@ class DatasetRows(Rows):
         self.fingerprint = hashlib.sha256(repr((features, self._count)).encode()).hexdigest()[:32]
 
     def __len__(self) -> int:
+        """The number of examples. If TensorFlow does not know it, they are counted once."""
         if self._count == tf.data.INFINITE_CARDINALITY:
             raise UserError(f"{self._name} never ends, so it can only be trained on.")
         if self._count < 0:
@@ -171,15 +183,18 @@ class DatasetRows(Rows):
         return self._count
 
     def __bool__(self) -> bool:
+        """Always true. Python would otherwise ask `__len__`, which may read it all or fail."""
         return True
 
     def epochs(self, rows: int) -> float | None:
+        """How many passes over the data that many rows are. None while its size is unknown."""
         return rows / self._count if self._count > 0 else None
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
         raise TypeError("A tf.data.Dataset can only be read in order.")
 
     def _batches(self, dataset: tf.data.Dataset, batch_size: int) -> Iterator[HostBatch]:
+        """The examples of `dataset` in checked batches, the last of which is padded."""
         empty = True
         for batch in dataset.batch(batch_size).as_numpy_iterator():
             empty = False
@@ -200,4 +215,5 @@ class DatasetRows(Rows):
             yield batch
 
     def once(self, batch_size: int, places: Sequence[int]) -> Iterator[HostBatch]:
+        """One pass in batches. All of each is read, whichever `places` this host needs."""
         return self._batches(self._dataset, batch_size)

@@ -62,6 +62,10 @@ class Corpus:
     """
 
     def __init__(self, folder: str, vocabulary: Vocabulary, name: str) -> None:
+        """Reads the manifest in `folder`, which lists the shards. Tokens are read on demand.
+
+        It refuses a corpus that is unfinished, damaged, or of another vocabulary.
+        """
         self.name = name
         self.vocabulary = vocabulary
         self.is_remote = files.is_remote(folder)
@@ -106,6 +110,7 @@ class Corpus:
         finished = os.stat(self._manifest).st_mtime_ns
 
         def is_touched(shard: ShardFiles) -> bool:
+            """Whether a file of the shard is gone, or has changed since the corpus was done."""
             paths = (shard.path(kind) for kind in (TOKENS, ENDS))
             return any(
                 not files.exists(path) or os.stat(path).st_mtime_ns > finished for path in paths

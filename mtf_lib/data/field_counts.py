@@ -49,6 +49,11 @@ class FieldCounts:
     """
 
     def __init__(self, name: str, noun: str, is_users_choice: bool) -> None:
+        """Starts with no counts. The arguments only decide the wording of its messages.
+
+        `name` is the data's, `noun` is 'document' or 'prompt', and `is_users_choice` says that
+        `--fields` chose the fields.
+        """
         self._name = name
         self._noun = noun
         self._is_users_choice = is_users_choice

@@ -13,6 +13,7 @@ class Mixture(Rows):
     """Tasks take turns as evenly as their weights allow, and each goes through its own epochs."""
 
     def __init__(self, parts: Mapping[str, Rows], weights: Sequence[float] | None = None) -> None:
+        """Mixes the rows of `parts`, by task name, in proportion to `weights` or to their sizes."""
         self._parts = parts
         self.is_remote = any(x.is_remote for x in parts.values())
         exact = [Fraction(str(weight)) for weight in weights or map(len, parts.values())]
@@ -24,12 +25,14 @@ class Mixture(Rows):
 
     @property
     def parts(self) -> Mapping[str, Rows]:
+        """Each task's own rows, by its name, so that it can be evaluated apart."""
         return self._parts
 
     def __len__(self) -> int:
         return sum(map(len, self._parts.values()))
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Example]:
+        """The examples in one row, where the tasks' rows are numbered one task after another."""
         for rows in self._parts.values():
             if row < len(rows):
                 break

@@ -83,7 +83,13 @@ class Packing:
     """
 
     def __init__(self, corpus: Corpus, length: int, span: range) -> None:
+        """Cuts each document in `span` into full rows and a remainder, and packs the remainders.
+
+        The arrays that say where each document is cut are kept in the cache, and mapped from there.
+        """
+
         def fill(folder: Path) -> None:
+            """Writes the arrays of a new entry of the cache into `folder`."""
             ends = corpus.document_ends()
             inside = ends[(span.start < ends) & (ends < span.stop)]
             bounds = np.concatenate([[span.start], inside, [span.stop]])

@@ -68,6 +68,11 @@ class PairRows(Rows):
         mixed: bool = False,
         source: Source | None = None,
     ) -> None:
+        """Packs the pairs into rows, or maps a cached packing, and warns of those that are cut.
+
+        `span` gives the numbers of the corpus's pairs to use, by default all. With `mixed` they are
+        shuffled before they are packed.
+        """
         self._corpus = corpus
         self._examples = examples
         self._row_format = row_format
@@ -132,6 +137,7 @@ class PairRows(Rows):
         return tokens[:inputs], tokens[inputs + 1 :]
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
+        """Reads each pair that was packed into a row, and gives it as the model's arrays."""
         for place in self._places[self._bounds[row] : self._bounds[row + 1]].tolist():
             inputs, targets = self._read(*place)
             yield self._examples.encode(inputs, targets, self._row_format)

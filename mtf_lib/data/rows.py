@@ -108,6 +108,7 @@ class DocumentRows(Rows):
     """The tokens of a corpus, or of a `span` of it, each a target in exactly one row."""
 
     def __init__(self, corpus: Corpus, length: int, span: range | None = None) -> None:
+        """Rows of `length` tokens, over the tokens in `span`, which is by default all of them."""
         self._corpus = corpus
         self._length = length
         self._span = span or range(corpus.size)
@@ -121,6 +122,7 @@ class DocumentRows(Rows):
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
+        """The packing's key, which differs if any row does."""
         return self._packing.key
 
     def __len__(self) -> int:
@@ -133,6 +135,7 @@ class DocumentRows(Rows):
         return {"inputs": inputs, "targets": targets}
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
+        """An example for each piece of a document that was packed into the row."""
         for start, stop in self._packing.pieces(row):
             yield self._example(start, stop)
 

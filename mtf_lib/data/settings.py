@@ -85,6 +85,7 @@ class Data(DataFiles):
             self._check_tasks()
 
     def _check_tasks(self) -> None:
+        """Refuses a mixture unless its tasks have distinct names, and all have weights or none."""
         if not isinstance(self.tasks, list | tuple):
             raise UserError("Data.tasks takes a list, such as [@first/Task(), @second/Task()].")
         for task in self.tasks:

@@ -38,6 +38,7 @@ class ShardText:
     empty_documents: int = 0
 
     def add(self, part: Pair | TextBlock) -> None:
+        """Appends a pair or a block, and adds the memory that its texts take to `weight`."""
         self.parts.append(part)
         self.weight += sum(len(text) + _TEXT_OVERHEAD for text in _texts(part))
 

@@ -97,6 +97,7 @@ class ShardFiles:
     has_sums: bool
 
     def path(self, kind: str) -> str:
+        """The path of the shard's file of one `kind`: its tokens, ends or checksums."""
         return shard_path(self.folder, self.number, kind)
 
     def size(self, kind: str) -> int:
@@ -113,6 +114,7 @@ class ShardFiles:
         )
 
     def _read_file(self, kind: str) -> bytes:
+        """The whole content of the shard's file of that `kind`. A missing one counts as damage."""
         content = files.read_if_present(self.path(kind))
         if content is None:
             raise self.damaged(kind, "is gone")

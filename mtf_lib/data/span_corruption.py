@@ -74,6 +74,10 @@ class CorruptedRows(Rows):
         corruption: SpanCorruption,
         span: range,
     ) -> None:
+        """Finds the longest text that still fits a row once corrupted, to cut `span` into those.
+
+        It refuses rows that are too short, and a vocabulary with too few sentinels.
+        """
         self._corpus = corpus
         self._examples = examples
         self._row_format = row_format
@@ -109,6 +113,7 @@ class CorruptedRows(Rows):
         return -(-len(self._span) // self._text_size)
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
+        """The one example of a row: its text with spans dropped, as `row` and `draw` seed it."""
         vocabulary = self._row_format.vocabulary
         part = self._span[row * self._text_size :][: self._text_size]
         ids = self._corpus.tokens(part.start, part.stop).astype(np.int32)

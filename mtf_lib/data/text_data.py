@@ -55,6 +55,7 @@ class TextData:
     row_format: RowFormat
 
     def _tokenize(self, source: Source) -> _Opened:
+        """A source with its corpus of tokens, which comes from the cache if it is there."""
         vocabulary = self.row_format.vocabulary
         corpus = cached_corpus(source, vocabulary, self.examples, self.row_format.rules)
         corpus.report(source.notes)

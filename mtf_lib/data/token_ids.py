@@ -56,10 +56,12 @@ class LostCharacters:
     """Counts the characters that a vocabulary drops or turns into spaces."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        """Finds which characters, such as line breaks and tabs, this vocabulary does not keep."""
         self.counts = Counter[str]()
         self._lost = [x for x in _CHARACTER_NAMES if vocabulary.model and _loses(vocabulary, x)]
 
     def add(self, text: str) -> None:
+        """Counts the characters of `text` that the vocabulary will lose."""
         for character in self._lost:
             count = text.count(character)
             if count:

@@ -124,6 +124,7 @@ def _best_extensions(
     vocab = logits.shape[-1]
 
     def scores(part: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
+        """Each beam's log-probability with each token added, as [batch, beams * vocab]."""
         part = tf.where(tf.range(vocab.size) < classes, part, EMPTY)
         total = before[..., None] + tf.nn.log_softmax(part)
         return tf.reshape(tf.where(rules.allowed(vocab.size), total, EMPTY), [part.shape[0], -1])
@@ -213,6 +214,7 @@ def beam_search_step(
             return _advance(beams, extensions, budget, search, rules)
 
         def body(carried: list[mtf.Tensor]) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
+            """Extends the beams by a token. Gives whether to go on, and the new beams and state."""
             before, state = _Beams.unflatten(carried)
             logits, state = decoder.step(before.newest, before.steps, state)
             after, parent = advance(before, logits)

@@ -27,6 +27,7 @@ class CheckedDecoder(Decoder):
         return mtf.transpose(logits, rows + vocab), tuple(state or ())
 
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
+        """The wrapped decoder's first logits, as [batch, vocab], and its state, both checked."""
         return self._unpack("prefill", self._decoder.prefill(prompts), prompts.padding.shape)
 
     def step(
@@ -45,4 +46,5 @@ class CheckedDecoder(Decoder):
         return logits, tuple(mtf.transpose(new, old.shape) for new, old in pairs)
 
     def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
+        """Gives each beam the state of its `parent`, in the wrapped decoder's own way."""
         return self._decoder.reorder(state, parent, generated)

@@ -51,6 +51,7 @@ class Sampling(Settings):
         vocab = logits.shape[-1]
 
         def best(part: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
+            """The allowed id with the highest logit, or with Gumbel `noise` a sampled one."""
             allowed = rules.allowed(vocab.size)
             if noise is None:
                 return tf.argmax(tf.where(allowed, part, tf.float32.min), -1, tf.int32)

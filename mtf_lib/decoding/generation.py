@@ -52,6 +52,7 @@ def generation_step(
         generated_before = graph.input("generated", [batch])
 
         def append_token(logits: mtf.Tensor, outputs: _Outputs) -> _Outputs:
+            """Chooses a token for each live row, and retires those that end or reach the budget."""
             random = RandomStream(seed, example, generated_before + outputs.steps)
             token = ops.select(outputs.live, sampling.choose(logits, rules, random), 0)
             count = outputs.lengths + mtf.to_int32(outputs.live)
@@ -61,6 +62,7 @@ def generation_step(
             return _Outputs(token, outputs.steps + 1, live, count, tokens)
 
         def body(carried: list[mtf.Tensor]) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
+            """Generates a token. Gives whether any row goes on, and the new outputs and state."""
             outputs = _Outputs(*carried[:fields])
             logits, state = decoder.step(outputs.newest, outputs.steps, tuple(carried[fields:]))
             outputs = append_token(logits, outputs)

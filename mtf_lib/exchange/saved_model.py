@@ -30,6 +30,10 @@ class _Served:
         rows: int,
         length: int,
     ) -> None:
+        """Builds the step that decodes `rows` prompts of `length` ids, for one device.
+
+        It is greedy unless `generation` has a strategy. `variables` is filled in later.
+        """
         self._model = model
         self._examples = model.example_format
         self._generation = generation

@@ -39,6 +39,7 @@ class ForeignSettings:
     def __init__(
         self, path: str, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> None:
+        """Holds the `values` of the file at `path`, and `defaults` for those that it leaves out."""
         self.path = path
         self.values = values
         self._defaults = defaults or {}

@@ -47,6 +47,10 @@ class FrozenModel:
     _entered: ExitStack = field(default_factory=ExitStack)
 
     def __enter__(self) -> Any:
+        """Gives the frozen model, under its run's own settings and variable scope.
+
+        Until the block ends, new variables are marked as that frozen model's.
+        """
         self._entered.enter_context(self.run.own_settings())
         self._entered.enter_context(scope(self.run.prefix))
         frozen = self.graph.declaring(role=Role.FROZEN, frozen_model=self.run.name)

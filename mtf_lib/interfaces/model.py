@@ -106,9 +106,11 @@ class TokenModel(Settings, BaseModel):
 
     @property
     def shortest_row(self) -> int:
+        """One token is enough for a model of text to make all its variables."""
         return 1
 
     def as_token_model(self, purpose: str) -> "TokenModel":
+        """Itself, since it is a model of text. Other models refuse, and name `purpose`."""
         return self
 
     def predict_targets(self, batch: Batch, random: RandomStream | None = None) -> Predictions:

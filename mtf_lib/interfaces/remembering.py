@@ -9,6 +9,7 @@ class RemembersArguments:
     constructed_with: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Makes the instance, and records its arguments so that they can be saved as settings."""
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__}() takes no arguments")
         instance = super().__new__(cls)

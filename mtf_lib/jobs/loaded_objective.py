@@ -29,6 +29,7 @@ class _FrozenModels(Mapping[str, FrozenModel]):
         self._graph = graph
 
     def __getitem__(self, name: str) -> FrozenModel:
+        """Opens the frozen run of that name, and gives its model for use in this step's graph."""
         return FrozenModel(self._runs[name](), self._graph)
 
     def __iter__(self) -> Iterator[str]:

@@ -56,6 +56,7 @@ class LoadedRun:
         objective: LoadedObjective = LoadedObjective(),
         find_checkpoints: Callable[[], Sequence[Checkpoint]] | None = None,
     ) -> None:
+        """Joins a model with its runner. Steps are built, and weights loaded, only when needed."""
         self.runner = runner
         self.model = model
         self.vocabulary = vocabulary

@@ -63,6 +63,10 @@ class MetricsLog:
     """
 
     def __init__(self, folder: str, since: float, keeps_evaluation: bool = True) -> None:
+        """Opens a folder's log, and drops the lines after step `since`, which will be run again.
+
+        Without `keeps_evaluation`, the evaluation of that very step goes too.
+        """
         self._folder = folder
         self._path = f"{folder}/{METRICS_FILE}"
         # The records that are not yet written, each after the time at which it was added.
@@ -70,6 +74,7 @@ class MetricsLog:
         self._last_flush_time = time.monotonic()
 
         def is_kept(line: bytes) -> bool:
+            """Whether a line of the file is whole, and from a step that will not be run again."""
             record = _parse_line(line)
             if not line.endswith(b"\n") or record.get("step", 0) > since:
                 return False

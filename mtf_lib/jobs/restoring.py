@@ -101,6 +101,7 @@ def _check_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
 def _check_shapes(
     checkpoint: Checkpoint, source: StoredVariables, wanted: Mapping[str, Variable]
 ) -> None:
+    """Refuses a checkpoint whose variables, as `source` offers them, do not fit those `wanted`."""
     differences = _differences(source.shapes, wanted)
     if differences:
         more = f"; and {len(differences) - _LISTED} more" if len(differences) > _LISTED else ""
@@ -153,6 +154,7 @@ def restore_frozen(runner: Runner, run: FrozenRun, variables: Mapping[str, Varia
     wanted = {name: x for name, x in variables.items() if x.frozen_model == run.name}
 
     def under_prefix(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> StoredVariables:
+        """The frozen run's stored variables, under the names that they have in this step."""
         unprefixed = {name.removeprefix(prefix): x for name, x in wanted.items()}
         stored = view_for(run.model)(checkpoint, unprefixed)
         return StoredVariables(

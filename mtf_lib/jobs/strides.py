@@ -18,6 +18,10 @@ class Strides:
     """
 
     def __init__(self, hosts: Hosts, activity: str, least: int = 1) -> None:
+        """Starts with strides of `least` steps, until their time has been measured.
+
+        A stride is the steps that are started at once. `activity` names them if a host stalls.
+        """
         self._hosts = hosts
         self._activity = activity
         self._least = least

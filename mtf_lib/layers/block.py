@@ -54,6 +54,7 @@ class _Branch:
         return scope(self.scope_name) if self.scope_name else nullcontext()
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
+        """Applies the sublayer to `x`, and returns its value. The rest is kept in `outputs`."""
         with self._scope():
             output = call_sublayer(self.name, self.sublayer, x, self.context, self.state)
         check_output(self.name, output, x)
@@ -61,6 +62,7 @@ class _Branch:
         return output.value
 
     def dropout(self, x: mtf.Tensor) -> mtf.Tensor:
+        """Applies the block's dropout, drawn in this branch's scope so that each has its own."""
         with self._scope():
             return self.context.dropout(x, self.dropout_rate)
 

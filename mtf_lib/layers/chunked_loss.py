@@ -103,6 +103,7 @@ def sum_in_chunks(
     chunked = [_split_into_chunks(x, count) for x in (hidden, targets, mask)]
 
     def one_chunk(iteration: Iteration, _: Tensors) -> LoopValues:
+        """One chunk's loss with its gradients, so that its logits need not be kept."""
         x, chunk_targets, chunk_mask = map(iteration.of, chunked)
         logits = logits_of(x, table)
         losses = score(logits, chunk_targets)
@@ -118,6 +119,7 @@ def sum_in_chunks(
     nats, d_hidden = results.stacked
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
+        """Scales the gradients that the forward loop has already computed by `dy`."""
         return [
             _join_chunks(ops.scaled_before_summing(d_hidden, dy, like=d_hidden)),
             ops.scaled_before_summing(d_table, dy, like=table),

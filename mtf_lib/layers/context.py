@@ -40,6 +40,7 @@ class SharedTensors:
     """Tensors that the layers of one stack compute only once, in the stack's variable scope."""
 
     def __init__(self) -> None:
+        """Notes the current variable scope, in which the shared tensors will all be made."""
         self._scope = tf1.get_variable_scope()
         self._tensors: dict[Hashable, mtf.Tensor] = {}
 
@@ -95,6 +96,7 @@ class Context:
 
     @property
     def training(self) -> bool:
+        """Whether this is a pass of training, which alone has random numbers for dropout."""
         return self.random is not None
 
     @property

@@ -275,6 +275,10 @@ def _ready_to_join(
 
 
 def _check_input(x: object, name: object, subject: str) -> None:
+    """Refuses a kernel's `name` that is no text, or an `x` that is no tensor of floats.
+
+    `subject` is what the message calls the convolution.
+    """
     if not (isinstance(name, str) and name):
         raise UserError(f"The second argument of convolution is its kernel's name, not {name!r}.")
     if not (isinstance(x, mtf.Tensor) and x.dtype.is_floating):

@@ -23,6 +23,7 @@ class GatedLinearUnit:
     """`(x W_value + b) * sigmoid(x W_gate + c)`."""
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
+        """Maps [..., d_model] to the same: one linear map, gated by the sigmoid of another."""
         d_model = x.shape[-1]
         units = mtf.Dimension("_units", d_model.size)
         value = linear(x, "value", [d_model], [units], use_bias=True)
@@ -68,6 +69,7 @@ class ConvolutionBranch(Settings):
             check_choice("ConvolutionBranch.activation", self.activation, ACTIVATIONS)
 
     def output_size(self, d_model: mtf.Dimension) -> int:
+        """The number of features that it gives: `width` times `d_model`, and at least 1."""
         return max(round(self.width * d_model.size), 1)
 
     def __call__(
@@ -141,6 +143,7 @@ class BranchedConvolutions(Settings):
         def convolve(
             name: str, branch: ConvolutionBranch, y: mtf.Tensor, outputs_name: str
         ) -> mtf.Tensor:
+            """Applies one convolution, with the next part of `state`, and keeps its new state."""
             start = len(new_state)
             branch_state = state[start : start + branch.window - 1]
             outputs = mtf.Dimension(outputs_name, branch.output_size(d_model))

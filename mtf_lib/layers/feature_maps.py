@@ -69,6 +69,10 @@ class Windows:
     """
 
     def __init__(self, x: FeatureMap, window: int, stride: int, outside: float = 0) -> None:
+        """Gives each device all of the map `x` that its windows cover, by exchanging halos.
+
+        The windows are `window` wide and `stride` apart. Beyond the image they read `outside`.
+        """
         placement = x.value.graph.placement
         placement.check_shapes([x.value.shape])
         padding = (window - 1) // 2

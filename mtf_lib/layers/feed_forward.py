@@ -74,6 +74,8 @@ class FeedForward(MLP):
     use_bias: bool = False
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
+        """Maps each token of [..., d_model] to the same size, through `d_ff` hidden units."""
+
         def project(y: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
             return linear(y, name, [y.shape[-1]], [outputs], use_bias=self.use_bias)
 

@@ -47,6 +47,8 @@ def cross_entropy(
         objective += mtf.square(log_z) * z_loss
 
     def gradient(dy: mtf.Tensor) -> mtf.Tensor:
+        """The logits' gradient: the softmax, scaled for any z-loss, less the smoothed target."""
+
         def of_logit(
             e: tf.Tensor, factor: tf.Tensor, token: tf.Tensor, label: tf.Tensor, scale: tf.Tensor
         ) -> tf.Tensor:
@@ -69,6 +71,7 @@ def rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
     def preferred(
         logit: tf.Tensor, own: tf.Tensor, token: tf.Tensor, target: tf.Tensor
     ) -> tf.Tensor:
+        """1 for a real class whose logit beats the target's `own`. The lower id wins a tie."""
         return tf.cast(
             (token < classes) & tf.where(token < target, logit >= own, logit > own), tf.int32
         )

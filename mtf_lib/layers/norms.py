@@ -27,6 +27,7 @@ class RMSNorm(Settings):
     epsilon: NonNegative = 1e-6
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
+        """Divides by the root mean square of the last dimension, in float32, and scales."""
         normalized = _rms_norm(mtf.cast(x, tf.float32), self.epsilon)
         return mtf.cast(normalized, x.dtype)
 
@@ -38,6 +39,7 @@ class LayerNorm(Settings):
     epsilon: NonNegative = 1e-6
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
+        """Standardizes the last dimension, in float32, and applies a learned scale and bias."""
         features = x.shape[-1]
         y = mtf.cast(x, tf.float32)
         centered = y - mtf.reduce_mean(y, reduced_dim=features)

@@ -101,6 +101,7 @@ def _apply_in_loop(
     report = Report()
 
     def one_cycle(iteration: Iteration, carried: Tensors) -> LoopValues:
+        """Applies each layer of `cycle` once, under a scope that names all those it stands for."""
         nonlocal report
         (y,) = carried
         with y.graph.looping(iteration):

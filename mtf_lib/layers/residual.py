@@ -43,6 +43,7 @@ class PreNorm:
     """`x + dropout(f(norm(x)))`, as in GPT-2, T5 and Llama."""
 
     def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
+        """Adds to `x` what each branch, a sublayer with its dropout, makes of `norm(x)`."""
         normalized = norm(x)
         for branch in branches:
             x += branch.dropout(branch(normalized))
@@ -56,6 +57,7 @@ class PostNorm:
     ends_in_norm: ClassVar[bool] = True
 
     def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
+        """Adds to `x` what each branch, a sublayer with its dropout, makes of it. Then the norm."""
         total = x
         for branch in branches:
             total += branch.dropout(branch(x))
@@ -67,6 +69,7 @@ class Sandwich:
     """`x + dropout(post_norm(f(norm(x))))`, as in Gemma 2. Branches are added before post_norm."""
 
     def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
+        """Adds to `x` the sum of the branches, with one norm before them and another after."""
         normalized = norm(x)
         total = mtf.add_n([branch(normalized) for branch in branches])
         # A sublayer may return its dimensions in any order, and a norm goes by the last.

@@ -30,6 +30,7 @@ class _AreBlocks(Constraint):
     least: int
 
     def check(self, setting: str, value: Blocks) -> None:
+        """Refuses a value of `setting` with too few blocks, or with anything that is no `Block`."""
         blocks = _as_list(value)
         check_count(f"The length of {setting}", len(blocks), self.least)
         for block in blocks:

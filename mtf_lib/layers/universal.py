@@ -51,6 +51,7 @@ class _Halting:
     """
 
     def __init__(self, x: mtf.Tensor) -> None:
+        """Starts with every token of `x`, [..., d_model], still running, and all sums at zero."""
         per_token = x.shape - x.shape[-1]
         self.total = mtf.zeros(x.mesh, per_token)
         self.ponder_cost = mtf.zeros(x.mesh, per_token)
@@ -96,6 +97,11 @@ class UniversalStack(Stack):
             raise UserError("A UniversalStack repeats one block, so it takes no first_blocks.")
 
     def _apply_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
+        """Applies the one block `num_layers` times, each time with the next part of `cache`.
+
+        With `halting`, a token stops changing once it has halted, and its result is the weighted
+        mean of its states.
+        """
         new_cache: Cache = ()
         reports = []
         halting = _Halting(x)

@@ -47,6 +47,7 @@ class Model(BaseModel):
         raise UserError(f"{type(self).__name__} has no method `predict`.")
 
     def predict_examples(self, batch: Batch) -> Any:
+        """What the subclass's `predict` gives for a batch: a result for each example."""
         return self.predict(batch)
 
     @property
@@ -62,4 +63,5 @@ class Model(BaseModel):
         return ArrayExamples(declared_features(f"{name}.inputs", inputs))
 
     def default_objective(self) -> Objective:
+        """Unless the run names another objective, it minimizes its own `loss`."""
         return OwnLoss()

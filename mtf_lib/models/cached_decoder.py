@@ -53,6 +53,10 @@ class CachedDecoder(Decoder):
         output_layer: Callable[[mtf.Tensor], LazyLogits],
         prompt_is_prefix: bool = False,
     ) -> None:
+        """Takes the two halves of a forward pass: ids to hidden states, and those to logits.
+
+        With `prompt_is_prefix`, all the prompt's tokens but its last see each other.
+        """
         self._hidden_states = hidden_states
         self._output_layer = output_layer
         self._prompt_is_prefix = prompt_is_prefix

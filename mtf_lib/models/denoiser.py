@@ -44,6 +44,7 @@ class MaskNoise(Noise):
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
+        """The batch's targets, each replaced by MASK with the probability `rate`, and no report."""
         ids = batch["targets"]
         keep = random.bernoulli("keep", ids.shape.dims, 1 - self.rate)
         return ops.select(keep, ids, MASK), Report()
@@ -58,6 +59,10 @@ class ZipfNoise(Noise):
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
+        """The batch's targets, each redrawn with the probability `rate`, and no report.
+
+        A new id has the weight `1 / (id + 10)`, and is drawn by inverting the cumulative sum.
+        """
         ids = batch["targets"]
         totals = np.cumsum(1 / (np.arange(vocab_size) + 10))
         bounds = (totals / totals[-1]).astype(np.float32)
@@ -122,6 +127,7 @@ class Denoiser(Transformer):
 
     @property
     def example_format(self) -> TextExamples:
+        """It reads documents as they are, and adds the noise itself."""
         return DenoisingExamples()
 
     def corrupt(self, batch: Batch, random: RandomStream | None) -> tuple[mtf.Tensor, Report]:
@@ -137,6 +143,11 @@ class Denoiser(Transformer):
         return ops.select(has_eval_noise, as_in_evaluation, ids), report
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """The logits of each original token, from a corrupted copy of its whole text.
+
+        Masked tokens get a learned vector of their own. The report joins the noise's and the
+        layers'.
+        """
         ids, noise_report = self.corrupt(batch, random)
         x = self.embed(ids)
         mask_vector = weight(x.mesh, "mask", [x.shape[-1]], Normal(self.embedding_stddev))

@@ -66,13 +66,19 @@ class Encoder(Transformer):
 
     @property
     def example_format(self) -> LabelExamples:
+        """It reads pairs of a text and its labels: one for the text, each word or each token."""
         return LabelExamples(tuple(map(str, self.classes)), self.label_each)
 
     @property
     def depends_on_padding(self) -> bool:
+        """Whether a result depends on how far its input is padded, as some layers' results do."""
         return self.encoder.depends_on_padding
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """The logits of the classes at each token of packed rows, and what the layers report.
+
+        For a whole sequence's label, each token has those of its example's mean hidden state.
+        """
         context = Context.of_rows(batch["segment"], batch["position"], random, causal=False)
         x = self.embed(batch["inputs"])
         with scope("encoder"):
@@ -87,6 +93,7 @@ class Encoder(Transformer):
         return LazyLogits(logits, labels.size, cap=self.logit_cap), output.report
 
     def make_decoder(self) -> ParallelDecoder:
+        """A decoder that gives the likeliest class at every token in one pass."""
         return _Labeller(self)
 
 
@@ -97,6 +104,7 @@ class _Labeller(ParallelDecoder):
         self._model = model
 
     def decode(self, prompts: Prompts) -> mtf.Tensor:
+        """The number of the likeliest class at each token of the prompts, [batch, length]."""
         tokens = prompts.tokens
         batch = {"inputs": prompts.ids, "segment": tokens.segment, "position": tokens.position}
         logits, _ = self._model.target_logits(batch, None)

@@ -30,10 +30,12 @@ class EncoderDecoder(Transformer):
 
     @property
     def example_format(self) -> TextExamples:
+        """It reads pairs: the input goes to the encoder, and the target to the decoder."""
         return Seq2SeqExamples()
 
     @property
     def depends_on_padding(self) -> bool:
+        """Whether a result depends on how far its input is padded, which the encoder decides."""
         return self.encoder.depends_on_padding
 
     def encode(
@@ -58,6 +60,7 @@ class EncoderDecoder(Transformer):
             return self.decoder(x, context, cache)
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """Encodes the sources, and gives each target token's logits and both stacks' report."""
         encoded, encoder_report = self.encode(
             batch["source"], batch["source_segment"], batch["source_position"], random
         )
@@ -66,6 +69,7 @@ class EncoderDecoder(Transformer):
         return self.output_layer(hidden.value), encoder_report | hidden.report
 
     def make_decoder(self) -> Decoder:
+        """A decoder that encodes the prompts once, and then generates with a cache."""
         return _Seq2SeqDecoder(self)
 
 

@@ -74,6 +74,7 @@ class ImageModel(Settings, Model):
 
     @property
     def example_format(self) -> ImageExamples:
+        """An example is an image, [rows, columns, _colors], and its label if that is read."""
         rows, columns = self.size
         image = Feature(IMAGE, (("rows", rows), ("columns", columns), ("_colors", self.colors)))
         arrays = (image, Feature(LABEL, ())) if self.reads_labels else (image,)

@@ -45,6 +45,7 @@ class ImageTransformer(ImageModel):
 
     @property
     def reads_labels(self) -> bool:
+        """Whether its examples need labels, which only a model conditioned on the class does."""
         return self.conditional
 
     @property
@@ -110,15 +111,18 @@ class ImageTransformer(ImageModel):
         return self.logits(previous, label, self.context(index, training)), values
 
     def loss_and_report(self, batch: Batch, training: bool) -> tuple[Batch, Report]:
+        """The cross-entropy of the images' values, in nats and in bits, and the layers' report."""
         logits, values = self.logits_and_values(batch, training)
         nats = cross_entropy(logits.value, values, LEVELS.size).objective
         return {"loss": nats, "bits_per_dim": nats / math.log(2)}, logits.report
 
     def loss(self, batch: Batch, training: bool) -> Batch:
+        """The figures of `loss_and_report`, by name, without the report."""
         figures, _ = self.loss_and_report(batch, training)
         return figures
 
     def make_decoder(self) -> Decoder:
+        """A decoder that generates an image one value at a time."""
         return _ImageDecoder(self)
 
 

@@ -26,6 +26,7 @@ class LanguageModel(Transformer):
 
     @property
     def example_format(self) -> TextExamples:
+        """It reads documents, or pairs whose target continues the input as one text."""
         return ContinuationExamples()
 
     def hidden_states(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
@@ -36,11 +37,13 @@ class LanguageModel(Transformer):
             return self.decoder(x, context, cache)
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """The next token's logits at each place of packed rows, and what the layers report."""
         context = Context.of_rows(batch["segment"], batch["position"], random)
         hidden = self.hidden_states(batch["inputs"], context)
         return self.output_layer(hidden.value), hidden.report
 
     def make_decoder(self) -> Decoder:
+        """A decoder that runs the same forward pass a token at a time, with a cache."""
         return CachedDecoder(self.hidden_states, self.output_layer)
 
 
@@ -50,13 +53,19 @@ class PrefixLanguageModel(LanguageModel):
 
     @property
     def example_format(self) -> TextExamples:
+        """It reads pairs, with the input as a prefix in the same row as the target."""
         return PrefixExamples()
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """The next token's logits at each place of packed rows, and what the layers report.
+
+        The tokens with no target to score are a pair's input, and all see each other.
+        """
         is_input = mtf.to_int32(mtf.equal(batch["targets"], UNSCORED))
         context = Context.of_rows(batch["segment"], batch["position"], random, prefix=is_input)
         hidden = self.hidden_states(batch["inputs"], context)
         return self.output_layer(hidden.value), hidden.report
 
     def make_decoder(self) -> Decoder:
+        """A decoder with a cache, in which the prompt's tokens see each other as in training."""
         return CachedDecoder(self.hidden_states, self.output_layer, prompt_is_prefix=True)

@@ -89,6 +89,7 @@ class ResNet(ImageModel):
 
     @property
     def default_classes(self) -> int:
+        """The number of classes until it has seen data: ImageNet's or CIFAR-10's, by the stem."""
         return 1000 if self.stem == "imagenet" else 10
 
     def _normalized(self, image: mtf.Tensor) -> mtf.Tensor:
@@ -160,6 +161,7 @@ class ResNet(ImageModel):
         return figures
 
     def predict(self, batch: Batch) -> mtf.Tensor:
+        """The logits of each image's classes, with batch norm as outside training."""
         return self.logits(batch[IMAGE], training=False)
 
     def predict_targets(
@@ -180,4 +182,5 @@ class ResNet(ImageModel):
         )
 
     def make_decoder(self) -> NoReturn:
+        """Refuses, since a classifier has nothing to generate."""
         raise UserError("A ResNet does not sample. To label images, use mtf classify.")

@@ -45,6 +45,7 @@ class TextModel(TokenModel):
 
     @property
     def example_format(self) -> TextExamples:
+        """It reads documents, or pairs whose target continues the input as one text."""
         return ContinuationExamples()
 
     @property
@@ -53,14 +54,17 @@ class TextModel(TokenModel):
         return self.max_length
 
     def default_objective(self) -> Objective:
+        """Unless the run names another objective, it minimizes the targets' cross-entropy."""
         return Likelihood()
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        """The logits that the subclass's `predict` gives for packed rows, and an empty report."""
         context = Context.of_rows(batch["segment"], batch["position"], random)
         logits = _checked_logits(self, batch["inputs"], context)
         return LazyLogits(logits, self.vocab_size), Report()
 
     def make_decoder(self) -> Decoder:
+        """A decoder with no cache, which runs `predict` on the whole row for each new token."""
         return _WholeRowDecoder(self)
 
 

@@ -51,10 +51,12 @@ class Transformer(TokenModel):
             raise UserError(f"With {name}.sinusoids, set {name}.learned_positions = False.")
 
     def default_objective(self) -> Objective:
+        """Unless the run names another objective, it minimizes the targets' cross-entropy."""
         return Likelihood()
 
     @property
     def reads_longer_rows(self) -> bool:
+        """Whether rows may pass `max_length`. Only a learned table of positions ends there."""
         return not self.learned_positions
 
     @property

@@ -10,6 +10,7 @@ _CHOICES = "_choices"
 
 
 def choices_dimension(count: int) -> mtf.Dimension:
+    """The dimension along which the `count` experts that a token has chosen stand."""
     return mtf.Dimension(_CHOICES, count)
 
 

@@ -118,10 +118,12 @@ def _sort_by_expert(
         return tf.cast(tf.equal(tf.reshape(chosen, [-1, 1]), tf.reshape(local, [-1])), tf.int32)
 
     def run_lengths(chosen: tf.Tensor, local: tf.Tensor) -> tf.Tensor:
+        """How many of the choices go to each of this device's experts."""
         lengths = tf.reduce_sum(matches(chosen, local), 0)
         return tf.reshape(lengths, [*chosen.shape[:-1], *local.shape])
 
     def choice_in_each_row(chosen: tf.Tensor, local: tf.Tensor) -> tf.Tensor:
+        """The number of the choice in each row of the sorted queue, or -1 in an empty row."""
         hits = matches(chosen, local)
         run_start = tf.cumsum(tf.reduce_sum(hits, 0), exclusive=True)
         # A choice for another device's expert gets the row -1, which the scatter passes over.

@@ -53,6 +53,7 @@ class Distillation(Settings, Objective):
 
     @property
     def frozen_models(self) -> Mapping[str, Any]:  # type: ignore[override]
+        """The one run that it reads without training it: the teacher, with its checkpoint."""
         return {"teacher": (self.teacher, self.checkpoint)} if self.teacher else {}
 
     @property

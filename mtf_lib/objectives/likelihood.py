@@ -28,6 +28,7 @@ class Likelihood(Objective):
     def losses(
         self, model: TokenModel, batch: MaskedBatch, random: RandomStream | None, frozen: Frozen
     ) -> Loss:
+        """The mean cross-entropy of a batch's targets. `random` is None in evaluation."""
         return model.predict_targets(batch, random).cross_entropy()
 
     def metrics(self, model: TokenModel, batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
@@ -44,5 +45,6 @@ class Likelihood(Objective):
         }
 
     def derived_metrics(self, model: TokenModel, means: Mapping[str, float]) -> Mapping[str, float]:
+        """The perplexity, from the mean loss over all the data. Infinite if it would overflow."""
         loss = means["loss"]
         return {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}

@@ -31,11 +31,16 @@ class OwnLoss(Objective):
     def losses(
         self, model: "Model", batch: MaskedBatch, random: RandomStream | None, frozen: Frozen
     ) -> Loss:
+        """The batch's mean of each figure that `Model.loss` gives.
+
+        'objective' is minimized if there is one, and else 'loss'. The others are only logged.
+        """
         means, report = _means(model, batch, training=random is not None)
         loss = means.pop("loss")
         minimized = means.pop("objective", loss).value
         return Loss(loss, metrics=means, minimized=minimized, report=report)
 
     def metrics(self, model: "Model", batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
+        """The batch's mean of each figure that `Model.loss` gives outside training."""
         means, _ = _means(model, batch, training=False)
         return means

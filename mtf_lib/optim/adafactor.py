@@ -43,6 +43,11 @@ class Adafactor(Settings):
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
+        """What to subtract from `weight`: its gradient over the root of its second moments.
+
+        A large matrix keeps those in `slots` only as a row and a column. The update is then
+        clipped, scaled by the weight's size and averaged, as the settings ask.
+        """
         decay = ops.elementwise(self._decay, clock.step)
         square = mtf.square(gradient)
         epsilon = self.gradient_epsilon

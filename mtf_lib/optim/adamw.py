@@ -27,6 +27,10 @@ class AdamW(Settings):
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
+        """What to subtract from `weight`: Adam's direction plus any decay, times the learning rate.
+
+        It also updates the moving averages, in `slots`, of the gradient and of its square.
+        """
         first = slots.average("first_moment", gradient, self.beta1)
         second = slots.average("second_moment", mtf.square(gradient), self.beta2)
         update = ops.elementwise(self._direction, first, second, clock.step)

@@ -49,6 +49,7 @@ class Slots:
     variable: Variable
 
     def __init__(self, variable: Variable) -> None:
+        """The optimizer's state for the weight that `variable` describes, with no updates yet."""
         self.variable = variable
         self.updates: dict[str, mtf.Tensor] = {}
 
@@ -85,6 +86,7 @@ class IsOptimizer(Constraint):
     """An object with the method of `Optimizer`."""
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that lacks an optimizer's method `change`."""
         check_method(setting, value, "change", "weight", "gradient", "slots", "clock")
 
 

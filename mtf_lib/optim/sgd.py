@@ -16,6 +16,7 @@ class SGD(Settings):
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
+        """What to subtract from `weight`: the learning rate times its gradient, or its velocity."""
         if self.momentum:
             gradient = slots.accumulate("velocity", gradient, self.momentum)
         return gradient * clock.learning_rate

@@ -207,6 +207,7 @@ def estimate(step: Step, hardware: Hardware) -> Estimate:
     """Estimates what a step costs each device of `hardware`, from the step's graph alone."""
 
     def has_attention_kernel(query: mtf.Tensor) -> bool:
+        """Whether the chip fuses this attention: a GPU in 16 bits, a TPU in blocks of 128."""
         if hardware.chip.platform == "cuda":
             return query.dtype.size == 2
         length = query.shape[1]

@@ -116,6 +116,7 @@ class SearchSpace:
     """
 
     def __init__(self, step: Step) -> None:
+        """Reads from a step's graph which dimensions can be split, and which over one axis."""
         shapes = [dict(shape) for shape in step.graph.meetings]
         self._sizes = _splittable_sizes(step, shapes)
         # Two dimensions of one tensor or operation cannot be split over the same axis.

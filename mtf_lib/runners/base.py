@@ -25,6 +25,7 @@ class Runner(ABC):
     min_steps_at_once = 1
 
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
+        """A runner that splits tensors as `placement` says. With no `hosts`, it is one process."""
         self.placement = placement
         self.hosts = hosts or Hosts()
         self.input_wait = InputWait()

@@ -63,6 +63,7 @@ def is_not_found(error: BaseException) -> bool:
 
 
 def _is_bad_path(error: BaseException) -> bool:
+    """Whether a storage error says that the path itself is wrong, so that no retry can help."""
     return any(text in reason(error) for text in _BAD_PATHS)
 
 

@@ -44,6 +44,7 @@ class _LoggedBar(Bar):
     """A progress bar that logs a line for each update, since a log file cannot be drawn over."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        """Logs the bar as a line. tqdm gives a `msg` only to clear it, which a log cannot do."""
         if msg is None:
             log.info("%s", self)
         return False

@@ -41,6 +41,7 @@ class Whole(Constraint):
     most: int = 2**31 - 1
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that is no whole number from `least` to `most`."""
         checks.check_count(setting, value, self.least, self.most)
 
 
@@ -53,9 +54,11 @@ class Number(Constraint):
 
     @property
     def can_be_off(self) -> bool:
+        """Whether False or 0 may stand for None. Not where the number must be above 0."""
         return not self.positive
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that is no number from 0, or above it, to under `below`."""
         checks.check_number(setting, value, self.below, self.positive)
 
 
@@ -67,6 +70,7 @@ class OneOf(Constraint):
 
     @property
     def can_be_off(self) -> bool:
+        """False or an empty value may stand for None, where the field is optional."""
         return True
 
     def check(self, setting: str, value: Any) -> None:
@@ -81,9 +85,11 @@ class InstanceOf(Constraint):
 
     @property
     def can_be_off(self) -> bool:
+        """False or an empty value may stand for None, where the field is optional."""
         return True
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that is not of the class `kind`, or lacks that attribute."""
         checks.check_part(setting, value, self.kind)
 
 
@@ -94,6 +100,7 @@ class Takes(Constraint):
         self._arguments = arguments
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that cannot be called with these arguments."""
         checks.check_callable(setting, value, *self._arguments)
 
 
@@ -136,6 +143,7 @@ class Settings:
     """The base of a dataclass whose fields are checked against their annotations."""
 
     def __post_init__(self: Any) -> None:
+        """Checks each field of the dataclass against the constraints in its annotation."""
         for field in dataclasses.fields(self):
             setting = f"{type(self).__name__}.{field.name}"
             _check_field(setting, field.type, getattr(self, field.name))

@@ -67,6 +67,10 @@ class Pruned:
     def __init__(
         self, checkpoint: Checkpoint, weights: Sequence[Variable], sparsity: float, by: str
     ) -> None:
+        """Will set the share `sparsity` of each of `weights` to zero, as it is read.
+
+        `by` is 'weight' to take that share of each unit's inputs, or 'unit' to take whole units.
+        """
         self._checkpoint = checkpoint
         self._weights = {x.name: x for x in weights}
         self._sparsity = sparsity

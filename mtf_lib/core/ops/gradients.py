@@ -19,14 +19,17 @@ class GivenGradient(mtf.Operation):
     def __init__(
         self, value: mtf.Tensor, sources: Sequence[mtf.Tensor], gradient: Gradient
     ) -> None:
+        """`gradient` maps the output's gradient to one for each of `sources`."""
         super().__init__([value, *sources], name="with_gradient")
         self._gradient = gradient
         self._outputs = [mtf.Tensor(self, value.shape, value.dtype)]
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor | None]:
+        """None for the value itself, and then what the given function sends to the sources."""
         return [None, *self._gradient(grad_ys[0])]
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Gives the output its value's slices, since the forward pass changes nothing."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.tensors[self.inputs[0]])
 
 
@@ -61,11 +64,13 @@ class BeforeSumming(mtf.Operation):
         shape: mtf.Shape,
         dtype: tf.DType,
     ) -> None:
+        """`fn` maps a device's slices of `inputs` to its slice of a result of this `shape`."""
         super().__init__(inputs, name="before_summing")
         self._fn = fn
         self._outputs = [mtf.Tensor(self, shape, dtype)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Applies `fn` on each device. If the first input is a pending sum, so is the result."""
         mesh_impl = lowering.mesh_impl(self)
         x, *others = [lowering.tensors[tensor] for tensor in self.inputs]
         if mesh_impl.is_pending(x):
@@ -80,4 +85,5 @@ class _CastBeforeSumming(BeforeSumming):
     """A cast before summing. It has a gradient, since a scan's own may be differentiated again."""
 
     def gradient(self, grad_ys: list[mtf.Tensor]) -> list[mtf.Tensor]:
+        """The output's gradient, cast back to the input's type."""
         return [cast_before_summing(grad_ys[0], self.inputs[0].dtype)]

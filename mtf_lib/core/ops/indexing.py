@@ -42,10 +42,12 @@ def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
         return tf.where(align(inside, index.shape, shape), values, tf.zeros([], values.dtype))
 
     def gather(part: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
+        """The `wanted` rows that this device's part of the table has, and zeros for the rest."""
         local, inside = _within_slice(wanted, slice_ids)
         return zeros_outside(tf.gather(part, local), inside)
 
     def scatter(dy: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
+        """Adds each looked-up row's gradient into this device's part of the table."""
         local, inside = _within_slice(wanted, slice_ids)
         return tf.math.unsorted_segment_sum(zeros_outside(dy, inside), local, slice_ids.shape[0])
 
@@ -65,6 +67,7 @@ def pick(x: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
         raise ValueError(f"Cannot pick from {x.shape} with indices of {index.shape}.")
 
     def gather(part: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
+        """The `wanted` entries that this device's part has, and zeros for the rest."""
         local, inside = _within_slice(tf.reshape(wanted, [-1]), slice_ids)
         coordinates = tf.stack([tf.range(local.shape[0]), local], axis=1)
         values = tf.gather_nd(tf.reshape(part, [-1, slice_ids.shape[0]]), coordinates)

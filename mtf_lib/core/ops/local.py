@@ -33,6 +33,11 @@ class LocalOperation(mtf.Operation):
         gradient: Gradient | None,
         name: str,
     ) -> None:
+        """An operation that applies `fn` to each device's slices of `inputs`.
+
+        `shape` and `dtype` are those of the whole result. The dimensions in `whole` may not be
+        split, and `gradient` maps the result's gradient to those of the inputs.
+        """
         super().__init__(list(inputs), name=name)
         self._fn = fn
         self._gradient = gradient
@@ -50,6 +55,7 @@ class LocalOperation(mtf.Operation):
         return self._gradient(grad_ys[0])
 
     def lower(self, lowering: mtf.Lowering) -> None:
+        """Applies `fn` on each device, and sums over the split dimensions that the result lacks."""
         inputs = [lowering.tensors[x] for x in self.inputs]
         result = lowering.mesh_impl(self).slicewise(self._fn, *inputs)
         lower_as_sum(lowering, self.outputs[0], result, _broadcast_shape(self.inputs))

@@ -28,15 +28,19 @@ class ArrayExamples(Examples):
 
     @property
     def count_names(self) -> tuple[str, ...]:
+        """The logs count examples, since a loss is averaged over those."""
         return ("examples",)
 
     def features(self, length: int = 1, target_length: int | None = None) -> list[Feature]:
+        """An example's arrays, and the flag REAL, which is false in rows that only fill a batch."""
         return [*self.arrays, Feature(REAL, (), "bool")]
 
     def mask(self, batch: Mapping[str, mtf.Tensor]) -> mtf.Tensor:
+        """[batch]: true for each real example, and false for the rows that only fill the batch."""
         return batch[REAL]
 
     def only(self: _Self, features: Sequence[Feature]) -> _Self:
+        """The same examples with just these of their arrays, for predicting without labels."""
         return replace(self, arrays=tuple(features))
 
     def _read(self, data: DataFiles, setting: str) -> ArrayRows | ImageRows:
@@ -44,12 +48,14 @@ class ArrayExamples(Examples):
         return npz_rows(data.listed(setting), self.arrays)
 
     def training_rows(self, data: DataFiles, row_format: RowFormat) -> tuple[Rows, Rows | None]:
+        """The rows to train on, and any to evaluate on: their own files, or the held-out share."""
         rows = self._read(data, "train")
         if data.holdout and not data.evaluation:
             return rows.holding_out(data.holdout)
         return rows, self.held_out_rows(data, row_format)
 
     def held_out_rows(self, data: DataFiles, row_format: RowFormat) -> Rows | None:
+        """The rows of the evaluation files, or else the held-out share of training's, or None."""
         if data.evaluation:
             return self._read(data, "evaluation")
         if not data.holdout:
@@ -60,5 +66,6 @@ class ArrayExamples(Examples):
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
+        """The rows of `given`, which is a dict of arrays or a `tf.data.Dataset`."""
         rows_class = ArrayRows if isinstance(given, Mapping) else DatasetRows
         return rows_class(given, self.arrays, name_in_messages(training))

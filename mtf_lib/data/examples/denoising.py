@@ -21,6 +21,7 @@ class DenoisingExamples(TextExamples):
     preview_note = "A Denoiser reads these tokens with noise, which it draws anew in each step"
 
     def check_reads_pairs(self, name: str) -> None:
+        """Refuses the data called `name`, which has been found to hold pairs."""
         raise UserError(f"{name} holds pairs, but a Denoiser reads documents.")
 
     def document_rows(

@@ -47,6 +47,7 @@ class ImageExamples(ArrayExamples):
         return ImageRows(sets, self.arrays, self.labels, self.crop_share, name, augmentation)
 
     def _read(self, data: DataFiles, setting: str) -> ImageRows:
+        """The images that a `setting` of `data` lists: 'train' or 'evaluation'."""
         patterns = data.listed(setting)
         sets = open_images(patterns, SPLITS[setting])
         return self.rows_of(sets, ", ".join(patterns), data.augmentation)
@@ -54,6 +55,7 @@ class ImageExamples(ArrayExamples):
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
+        """The rows of a dict of images and labels. A `tf.data.Dataset` is read as plain arrays."""
         if not isinstance(given, Mapping):
             return super().rows_in_memory(given, data, row_format, training)
         name = name_in_messages(training)
@@ -63,6 +65,12 @@ class ImageExamples(ArrayExamples):
     def classes_for_a_new_run(
         self, data: DataFiles, inherited: bool, suggested: Sequence[str] = ()
     ) -> Classes | None:
+        """The names or number of the classes to give a new run's model. None if its own stay.
+
+        A model that declares none takes the `suggested` ones, or else the training data's. Declared
+        ones give way if they are `inherited` from `--init_from` and do not cover the data, or if
+        they are only a number, for which the data has the names.
+        """
         if not self.labels:
             return None
         if suggested and self.declared_classes is None:
@@ -88,4 +96,5 @@ class ImageExamples(ArrayExamples):
         return names or count
 
     def traits(self) -> dict[str, object]:
+        """All that two models must agree in to read the same batch, with the image's shape."""
         return super().traits() | {"image_size and colors": [self.image_shape]}

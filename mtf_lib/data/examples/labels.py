@@ -48,15 +48,18 @@ class LabelExamples(TextExamples):
         return ("examples", "tokens") if self.label_each == "sequence" else ("tokens",)
 
     def traits(self) -> dict[str, object]:
+        """All that two models must agree in to read the same batch, with what gets a label."""
         return super().traits() | {"label_each": self.label_each}
 
     def document_rows(
         self, corpus: Corpus, span: range, corruption: SpanCorruption | None, row_format: RowFormat
     ) -> Rows:
+        """Refuses a corpus of documents, since only pairs have labels."""
         raise documents_refused(corpus)
 
     @property
     def tokenization_identity(self) -> tuple[object, ...]:
+        """What keys the cache of corpora. Labels are stored as numbers, so their names count."""
         return self.stored_name, self.labels, self.label_each
 
     def _ids_and_places(self, text: str, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
@@ -124,6 +127,7 @@ class LabelExamples(TextExamples):
         return {"inputs": prompt, "targets": np.append(classes[kept], classes[-1])}
 
     def encode_prompt(self, text: str, vocabulary: Vocabulary) -> list[int]:
+        """A prompt's ids as in training, which is word by word if each word gets a label."""
         ids, _ = self._ids_and_places(text, vocabulary)
         return ids
 

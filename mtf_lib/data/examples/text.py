@@ -81,6 +81,7 @@ class TextExamples(Examples):
 
     @property
     def count_names(self) -> tuple[str, ...]:
+        """The logs count tokens, since a loss is averaged over those."""
         return ("tokens",)
 
     def row_lengths(self, length: int, target_length: int | None = None) -> dict[str, int]:
@@ -88,10 +89,12 @@ class TextExamples(Examples):
         return dict.fromkeys(TEXT_FEATURES, length)
 
     def features(self, length: int, target_length: int | None = None) -> list[Feature]:
+        """The arrays of one packed row, each along `length`, with the sizes of `row_lengths`."""
         lengths = self.row_lengths(length, target_length)
         return [Feature(name, (("length", size),)) for name, size in lengths.items()]
 
     def mask(self, batch: Mapping[str, mtf.Tensor]) -> mtf.Tensor:
+        """[batch, length]: true at each token that is no padding, and has a target."""
         return scored_tokens(batch)
 
     # From data to rows.
@@ -105,6 +108,7 @@ class TextExamples(Examples):
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
+        """Tokenizes and packs a dict or a `tf.data.Dataset`. `data` says only how to read it."""
         reading = data.reading(row_format.rules)
         source = text_source(given, row_format.vocabulary, reading, name_in_messages(training))
         return TextData(data, self, row_format).rows_of(source, training)

@@ -38,6 +38,7 @@ class RecordIndex:
     """
 
     def __init__(self, dataset: Dataset) -> None:
+        """Opens the index of where each example lies, and first writes it if it is not cached."""
         self._shards = dataset.shards()
         key = hashlib.sha256(f"1 {dataset.identity}".encode()).hexdigest()[:32]
         self._locations = np.load(cached("records", key, self._write_index) / "places.npy", "r")

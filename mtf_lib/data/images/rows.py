@@ -78,6 +78,11 @@ class ImageRows(Rows):
         name: str,
         augmentation: Augmentation | None = None,
     ) -> None:
+        """Numbers the images of all `sets` in order, and matches their labels with `classes`.
+
+        An image is scaled so that its centre crop has `crop_share` of its shorter side. `name` is
+        what messages call the data.
+        """
         self._sets = sets
         self._features = features
         self._crop_share = crop_share

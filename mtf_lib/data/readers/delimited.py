@@ -54,6 +54,7 @@ def _quoted_rows(
     has_return = False
 
     def lines() -> Iterator[str]:
+        """Feeds `csv` the file's lines, and stops at a row that grows past the limit."""
         nonlocal size, has_return
         for _, line in itertools.islice(
             text_files.read_lines(path, text_format), skipped_lines, None

@@ -52,6 +52,7 @@ def generated_records(pattern: str, default_split: str) -> Callable[[], Iterator
         )
 
     def pairs() -> Iterator[tuple[str, str]]:
+        """Endless pairs. A hash of the input decides its split, so that the splits share none."""
         for number in itertools.count():
             random_bytes = hashlib.sha256(f"{name} {number}".encode()).digest()
             inputs, targets = _TASKS[name](random_bytes)

@@ -29,6 +29,7 @@ class _Pattern(NamedTuple):
 
 
 def _parse_pattern(pattern: str) -> _Pattern:
+    """Splits `NAME:CONFIG@SPLIT#FIELDS`, after the prefix. A part that is left out is empty."""
     rest, _, fields = pattern.removeprefix(PREFIX).partition("#")
     rest, _, split = rest.partition("@")
     name, _, config = rest.partition(":")
@@ -51,6 +52,7 @@ class HubDataset:
     """One split of a data set on the hub or in a folder. `datasets` downloads and caches it."""
 
     def __init__(self, pattern: str, default_split: str) -> None:
+        """Loads the split that `pattern` names, or else `default_split`, through `datasets`."""
         self._pattern = pattern
         name, config, split, fields = _parse_pattern(absolute_dataset(pattern))
         self.fields = fields.split(",") if fields else []

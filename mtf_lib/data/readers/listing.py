@@ -28,6 +28,7 @@ class _FolderWalker:
     """Lists the files under a path in order of name, and collects the clutter that it skips."""
 
     def __init__(self) -> None:
+        """Starts with no `clutter`: what it has skipped on the way, as being no data."""
         self.clutter: set[str] = set()
 
     def keeps(self, path: str) -> bool:

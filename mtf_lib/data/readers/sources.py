@@ -190,6 +190,7 @@ class _SourceOpener:
         counts = FieldCounts(pattern, "document", bool(reading.fields))
 
         def examples_of_records(path: str) -> Iterator[RawExample]:
+            """An example for each record of one file. Refuses a file in which all are blank."""
             is_blank = True
             names = formats.wanted_names(reading)
             for record in formats.records_in(path, Columns(reading), self.notes, names):
@@ -224,6 +225,7 @@ class _SourceOpener:
         return self._open_preprocessed(pattern, records)
 
     def __call__(self, pattern: str) -> Source:
+        """Opens a pattern by its prefix, such as `tfds:`. Without a known one, it names files."""
         openers = {
             tfds.PREFIX: self._open_tfds,
             hf_datasets.PREFIX: self._open_hub_dataset,
@@ -261,6 +263,7 @@ def open_source(
         return source
 
     def examples() -> Iterator[RawExample]:
+        """The source's examples, and then a note if its files look like aligned pairs."""
         yield from source.examples()
         paths = [
             path

@@ -256,6 +256,7 @@ def table_records(
     num_empty = 0
 
     def counting_empty() -> Iterator[Row]:
+        """Passes the rows on, and counts those that have several cells but no content."""
         nonlocal num_empty
         for number, cells in rows:
             if len(cells) > 1 and not is_filled(cells):

@@ -19,6 +19,7 @@ class Dataset:
     """One split of a TFDS data set, which is prepared in `TFDS_DATA_DIR` if it is not there."""
 
     def __init__(self, pattern: str, default_split: str) -> None:
+        """Opens `tfds:NAME@SPLIT#FEATURES`, and prepares the data set if that is still to do."""
         self._pattern = pattern
         self._tfds = import_tfds()
         rest, _, feature = pattern.removeprefix(PREFIX).partition("#")

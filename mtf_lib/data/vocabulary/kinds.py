@@ -93,11 +93,13 @@ class ByteVocabulary(Vocabulary):
     size = 256 + _OFFSET
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        """An int32 array for each text: its UTF-8 bytes, moved up past the special ids."""
         return [
             np.frombuffer(text.encode(), np.uint8).astype(np.int32) + self._OFFSET for text in texts
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without start and end tokens. Broken UTF-8 becomes U+FFFD."""
         return bytes(token - self._OFFSET for token in ids if token >= self._OFFSET).decode(
             errors="replace"
         )
@@ -113,6 +115,7 @@ class IdVocabulary(Vocabulary):
 
     @property
     def record(self) -> dict[str, Any]:
+        """The JSON fields that restore this vocabulary: its kind and its size."""
         return super().record | {"size": self.size}
 
     def _parse_ids(self, text: str) -> np.ndarray:
@@ -127,6 +130,7 @@ class IdVocabulary(Vocabulary):
         return np.array(words, np.int32)
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        """An array for each text, which is itself a list of ids that are parted by spaces."""
         return list(map(self._parse_ids, texts))
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -139,6 +143,10 @@ class SentencePieceVocabulary(Vocabulary):
     kind = "sentencepiece"
 
     def __init__(self, model: bytes, name: str = "The vocabulary") -> None:
+        """Loads a SentencePiece model from its file's content, and reads its special ids.
+
+        Examples start from its beginning-of-sequence id, or failing that its padding or its end.
+        """
         self.model = model
         self._pieces = pieces = sentencepiece.SentencePieceProcessor()
         try:
@@ -182,6 +190,7 @@ class _ExtendedVocabulary(Vocabulary):
     """A `plain` vocabulary, then `extra_ids` sentinels, then unused ids up to `size`."""
 
     def __init__(self, plain: Vocabulary, extra_ids: int, size: int) -> None:
+        """Adds `extra_ids` sentinels after the ids of `plain`. As in T5, they count downwards."""
         self._plain = plain
         self.size = size
         self.kind = plain.kind
@@ -201,10 +210,12 @@ class _ExtendedVocabulary(Vocabulary):
 
     @property
     def usable(self) -> int:
+        """The number of ids in use: the plain vocabulary's and the sentinels."""
         return self._plain.size + len(self.sentinels)
 
     @property
     def record(self) -> dict[str, Any]:
+        """The JSON fields that restore this vocabulary: its kind, its sentinels and its size."""
         return super().record | {"extra_ids": len(self.sentinels), "size": self.size}
 
     def _encode_with_sentinels(self, text: str) -> np.ndarray:
@@ -218,6 +229,7 @@ class _ExtendedVocabulary(Vocabulary):
         return np.array(ids, np.int32)
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
+        """The plain vocabulary's ids for each text, but a sentinel for each `<extra_id_N>`."""
         encoded = zip(texts, self._plain.encode_all(texts, threads), strict=True)
         return [
             self._encode_with_sentinels(text) if "<extra_id_" in text else ids

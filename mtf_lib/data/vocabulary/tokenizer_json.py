@@ -68,6 +68,11 @@ class TokenizerVocabulary(Vocabulary):
         drops_broken_bytes: bool = False,
         config_ids: Mapping[str, int | list[int]] | None = None,
     ) -> None:
+        """Loads the content of a `tokenizer.json`, and checks that its ids fit the model's `size`.
+
+        It is set never to cut or pad a text. Added tokens may lie beyond `size`, and are then
+        listed in `tokens_without_embedding`.
+        """
         try:
             self._tokenizer = tokenizer = Tokenizer.from_buffer(model)
         except ValueError as error:

@@ -36,6 +36,7 @@ class SafetensorsReader:
     """Reads tensors from `model.safetensors`, or from the shards that its index lists."""
 
     def __init__(self, folder: Path) -> None:
+        """Finds the files of weights in `folder`, and notes each tensor's file and shape."""
         shards = read_json(folder / INDEX).get("weight_map", {}).values()
         if (folder / WEIGHTS).exists():
             file_names = [WEIGHTS]

@@ -238,6 +238,7 @@ class SwitchTransformers(T5):
         return config.get("tie_word_embeddings")
 
     def ties_tensors(self, config: ForeignSettings) -> bool:
+        """Whether a missing table is the shared embedding. Unlike T5's, its config decides."""
         return config.get("tie_word_embeddings")
 
     def warn(self, config: ForeignSettings) -> None:

@@ -16,11 +16,13 @@ class _ReferencesAsText(ParserDelegate):
     """Imports and calls nothing: a reference is read as '@' and its last name."""
 
     def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
+        """Reads gin's `@scope/module.name` as the text '@scope/name', importing nothing."""
         scope, _, name = scoped_configurable_name.rpartition("/")
         last_name = name.split(".")[-1]
         return f"@{scope}/{last_name}" if scope else f"@{last_name}"
 
     def macro(self, macro_name: str) -> _Macro:
+        """Reads gin's `%name` as a placeholder, to be looked up later."""
         return _Macro(macro_name)
 
 

@@ -126,6 +126,7 @@ class _StackTranslator:
     """
 
     def __init__(self, settings: ForeignSettings, scope: str, our_prefix: str) -> None:
+        """Will read the stack under their gin `scope`, and name our bindings with `our_prefix`."""
         self._settings = settings
         self._scope = scope
         self._our_prefix = our_prefix

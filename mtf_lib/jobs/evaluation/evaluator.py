@@ -41,6 +41,10 @@ class Evaluator:
         generation: Generation | None = None,
         objective: LoadedObjective = LoadedObjective(),
     ) -> None:
+        """Builds the evaluation step, and checks that all hosts have the same `rows`.
+
+        With `generation`, a model that writes text also gets a sampler, which is greedy by default.
+        """
         self._runner = runner
         self._model = model
         self._vocabulary = vocabulary

@@ -45,6 +45,7 @@ class Scorer:
     def __init__(
         self, runner: Runner, model: TokenModel, vocabulary: Vocabulary, source: Source, data: Data
     ) -> None:
+        """Tokenizes and packs the pairs of `source`, and builds the step that scores them."""
         self._runner = runner
         examples = model.example_format
         corpus = cached_corpus(source, vocabulary, examples)

@@ -26,6 +26,7 @@ class _AnyScriptTokenizer(Tokenizer):
     """Splits words for ROUGE as the library's own tokenizer does, but not only in ASCII."""
 
     def tokenize(self, text: str) -> list[str]:
+        """The words of a text in lower case, in any script, for ROUGE to compare."""
         return "".join(map(_with_word_breaks, text.lower())).split()
 
 

@@ -22,11 +22,13 @@ class _LazyInputs(Mapping[str, mtf.Tensor]):
     """A batch that makes an array an input of the step only when the model takes it."""
 
     def __init__(self, graph: StepGraph, features: Sequence[Feature], rows: int) -> None:
+        """A batch of `rows` examples that offers `features`, none of which is an input yet."""
         self._graph = graph
         self._rows = rows
         self._features = {feature.name: feature for feature in features}
 
     def __getitem__(self, name: str) -> mtf.Tensor:
+        """The tensor of that name, which becomes an input of the step when first asked for."""
         if name not in self._graph.inputs:
             batch_inputs(self._graph, [self._features[name]], self._rows)
         return self._graph.inputs[name]
@@ -47,6 +49,7 @@ class ArrayPredictor:
     """
 
     def __init__(self, runner: Runner, model: BaseModel, batch_size: int) -> None:
+        """Builds the step for the model's `predict`, and finds which arrays that reads."""
         self._runner = runner
         self._batch_size = runner.placement.round_up("batch", batch_size)
         features = [x for x in model.example_format.features(1) if x.name != REAL]

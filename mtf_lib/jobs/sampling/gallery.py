@@ -32,6 +32,7 @@ class Gallery:
     """Writes images as PNG files in `folder`, and the first few as events in `events`."""
 
     def __init__(self, folder: str, events: str, step: int) -> None:
+        """Makes the `folder` for PNG files. TensorBoard's events will go to `events`, at `step`."""
         files.make_folder(folder)
         self._folder = folder
         self._events_folder = events

@@ -43,6 +43,7 @@ class ImageSampler:
     def __init__(
         self, runner: Runner, model: BaseModel, strategy: Strategy | None, batch_size: int
     ) -> None:
+        """Builds the step that samples a batch of images value by value. Refuses beam search."""
         strategy = strategy or Sampling()
         if not isinstance(strategy, Sampling):
             raise UserError("Images are sampled, so they take no --beam_size.")

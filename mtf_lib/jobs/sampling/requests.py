@@ -110,6 +110,10 @@ class Request:
         vocabulary: Vocabulary,
         generation: Generation,
     ) -> None:
+        """Tokenizes the prompt `text`, decides how many tokens to generate, and cuts it to fit.
+
+        `number` is its place among all prompts, which seeds its sampling.
+        """
         self.number = number
         self.text = text
         self.generated = 0

@@ -11,6 +11,11 @@ class Shortfalls:
     """Adds up, over finished requests, each way in which one fell short of what was asked."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        """Starts a count of each way in which decoding can fall short, for one warning each.
+
+        Prompts can have characters that `vocabulary` loses, have unknown tokens, or be cut to fit.
+        Outputs can fill the model's row, or reach their limit of tokens, before their end.
+        """
         self._lost = LostCharacters(vocabulary)
         self._unknown_tokens = 0
         self._cut_prompts = 0

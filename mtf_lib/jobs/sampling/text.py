@@ -43,6 +43,10 @@ class Sampler:
         batch_size: int,
         batch_tokens: int | None = None,
     ) -> None:
+        """Fills in the model's defaults for `generation`. Steps are built later, for each shape.
+
+        A batch has up to `batch_size` prompts, and fewer where those would pass `batch_tokens`.
+        """
         self._runner = runner
         self._model = model
         self._vocabulary = vocabulary

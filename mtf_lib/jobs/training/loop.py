@@ -47,6 +47,7 @@ class TrainingLoop:
     callbacks: Sequence[Callback] = ()
 
     def __post_init__(self) -> None:
+        """Sets up the pacing, timing and profiling of steps, and what the loop keeps track of."""
         self._runner = self.run.runner
         self._strides = Strides(self._runner.hosts, "training", self._runner.min_steps_at_once)
         unit = self.run.model.example_format.count_names[0]

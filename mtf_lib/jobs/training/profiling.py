@@ -29,6 +29,7 @@ class Profiler:
     """Traces some `steps` into the model directory, where TensorBoard looks for profiles."""
 
     def __init__(self, runner: Runner, model_dir: str, steps: range) -> None:
+        """Will trace these `steps` into `model_dir`. No trace is open until they are reached."""
         self._runner = runner
         self._model_dir = model_dir
         self._steps = steps

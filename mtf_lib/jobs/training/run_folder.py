@@ -26,6 +26,7 @@ class RunFolder:
     """
 
     def __init__(self, path: str, hosts: Hosts, config: str | None) -> None:
+        """Checks the path. The folder is claimed only on entry, and `config` is saved later."""
         check_model_dir(path)
         self.path = path
         self._hosts = hosts
@@ -35,6 +36,7 @@ class RunFolder:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "RunFolder":
+        """Has the leader claim the folder, and checks that every host can see it."""
         with ExitStack() as stack:
             if self._hosts.is_leader:
                 check_may_train_in(self.path, saves_config=self._unsaved_config is not None)
@@ -83,10 +85,12 @@ class RunFolder:
             self._metrics.flush()
 
     def flush_if_due(self) -> None:
+        """Writes the pending lines of metrics, if the log says that it is time."""
         if self._metrics and self._metrics.due:
             self.flush()
 
     def __exit__(self, *_: object) -> None:
+        """Writes the last metrics, if this job still holds the lease, and then releases that."""
         with self._cleanup:
             if self._metrics:
                 self._lease.check()

@@ -26,6 +26,7 @@ class BackgroundSaver:
         names: Collection[str],
         saved_step: int | None,
     ) -> None:
+        """Will save the variables `names`. `saved_step` is that of the last checkpoint, if any."""
         self._runner = runner
         self._writer = writer
         self._names = names

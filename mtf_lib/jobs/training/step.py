@@ -92,6 +92,7 @@ class _Differentiation:
         return x if count == 1 else x * (1 / count)
 
     def _weights_trained_by(self, loss: Loss, frozen: set[str]) -> list[mtf.Variable]:
+        """The weights that are not `frozen`, and that the loss names, if it names any."""
         weights = [x for x in self.graph.trainable_variables if x.name not in frozen]
         if not weights:
             raise UserError("--freeze leaves no weight to train.")

@@ -32,6 +32,7 @@ class Speedometer:
     """Measures the speed of a training step. `unit` is what it counts: 'tokens' or 'examples'."""
 
     def __init__(self, runner: Runner, step: Step, unit: str) -> None:
+        """Notes the wait for input so far, and for MFU the step's FLOPs and the devices' peak."""
         self._wait = runner.input_wait
         self._waited = runner.input_wait.seconds
         self._unit = unit

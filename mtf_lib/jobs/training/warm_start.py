@@ -39,6 +39,7 @@ def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Stor
         log.info("Filling the experts of %d layer(s) from the feed-forward weights", len(layers))
 
     def read(name: str, index: Index) -> np.ndarray:
+        """A slice of a stored variable, or for experts the dense layer's, repeated for each."""
         if name not in copied_from:
             return checkpoint.read(name, index)
         sizes = [len(range(size)[part]) for size, part in zip(shapes[name], index, strict=True)]
@@ -63,6 +64,7 @@ def _with_fewer_positions(
             shapes[name] = (rows, *other_sizes)
 
     def read(name: str, index: Index) -> np.ndarray:
+        """A slice of a stored variable. In a table that is cut, it stays within the kept rows."""
         if shapes[name] != source.shapes[name]:
             row_slice, *other_slices = index
             start, stop, _ = row_slice.indices(shapes[name][0])

@@ -84,6 +84,7 @@ class _Logits:
 
     @property
     def is_bare_product(self) -> bool:
+        """Whether the logits are just `query . key`, with no cap and no bias."""
         return self.cap is None and self.bias is None
 
     def __call__(self, query: mtf.Tensor, key: mtf.Tensor, mask: Mask) -> mtf.Tensor:

@@ -42,6 +42,10 @@ class CompressedAttention(Heads):
     extra_logit: bool = field(default=True, init=False)  # The first tokens see no pool.
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
+        """Lets each token of `x` attend to pools of `factor` tokens, and not to single ones.
+
+        With a `state` it is a decoding step, which adds its token to the cached pools.
+        """
         pools = self._add_to_pools(x, context, state) if state else self._pool_rows(x, context)
         mask = Mask(context.tokens, pools.last_tokens, context.causal)
         attended = self._attend(self.project_query(x), pools.key_values, mask, context)

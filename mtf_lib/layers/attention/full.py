@@ -67,10 +67,12 @@ class SelfAttention(Heads):
     def _mask(
         self, queries: Tokens, keys: Tokens, context: Context, same_tokens: bool = False
     ) -> Mask:
+        """Which keys each query sees: those of its example, within causality and any window."""
         window = self._window(context)
         return Mask(queries, keys, context.causal, window=window, same_tokens=same_tokens)
 
     def _bias(self, context: Context) -> Bias | None:
+        """The function that gives the logits' bias for relative positions, if the layer has one."""
         if not self.relative:
             return None
         return functools.partial(self.relative, heads=self.query_heads, context=context)

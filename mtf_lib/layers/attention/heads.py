@@ -22,6 +22,7 @@ class _NamesProjections(Constraint):
     """True for all projections, False for none, or a list of their names."""
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that is neither a bool nor a list of projections' names."""
         is_list = isinstance(value, list | tuple) and all(name in PROJECTIONS for name in value)
         if not (is_list or isinstance(value, bool)):
             names = ", ".join(map(repr, PROJECTIONS))
@@ -116,6 +117,7 @@ class Heads(Settings):
         return mtf.Dimension("d_value", self.d_value)
 
     def _apply_qk_norm(self, x: mtf.Tensor, scope_name: str) -> mtf.Tensor:
+        """Normalizes queries or keys, with weights under `scope_name`, if `qk_norm` is set."""
         if self.qk_norm is None:
             return x
         with scope(scope_name):

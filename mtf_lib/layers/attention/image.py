@@ -31,6 +31,7 @@ class BlockAttention(NearbyAttention):
     size: Count = 128
 
     def _window(self, context: Context) -> Window:
+        """The rule that a query sees no key from before the block that precedes its own."""
         _image_grid(self, context)
 
         def is_near(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
@@ -39,15 +40,18 @@ class BlockAttention(NearbyAttention):
         return is_near
 
     def _reach(self, context: Context) -> int:
+        """How many of the last values hold all that one can see: two blocks."""
         return 2 * self.size
 
     def _uses_blocks(self, context: Context) -> bool:
+        """Whether to attend block by block: if the row is more than two blocks, all whole."""
         (length,) = context.tokens.index.shape
         return length.size % self.size == 0 and length.size > 2 * self.size
 
     def _attend_in_blocks(
         self, query: mtf.Tensor, key_values: KeyValues, context: Context
     ) -> mtf.Tensor:
+        """Lets each block of queries attend to its own keys, and to those of the block before."""
         return self._attend_with_halos(
             query, key_values, context, block_size=self.size, before=self.size, after=0
         )
@@ -74,6 +78,7 @@ class TileAttention(NearbyAttention):
     size: Annotated[Sequence[int], _RowsAndColumns()] = (16, 16)
 
     def _window(self, context: Context) -> Window:
+        """The rule that a query sees no key more than one tile above it, or one tile to a side."""
         _, columns = _image_grid(self, context)
         tile_height, tile_width = self.size
 
@@ -91,6 +96,7 @@ class TileAttention(NearbyAttention):
         return is_near
 
     def _reach(self, context: Context) -> int:
+        """How many of the last values hold all that one can see: two rows of tiles."""
         _, columns = _image_grid(self, context)
         tile_height, _ = self.size
         return 2 * tile_height * columns.size
@@ -129,6 +135,7 @@ class TileAttention(NearbyAttention):
             return mtf.transpose(x, without_repeats([x.shape[0], rows, columns, *x.shape]))
 
         def in_windows(x: mtf.Tensor, leading: Sequence[mtf.Dimension] = ()) -> mtf.Tensor:
+            """For each tile, the values of the six tiles that it sees, along one dimension."""
             trailing = x.shape - image_dims - list(leading)
             x = mtf.transpose(in_tiles(x), [*leading, rows, columns, height, width, *trailing])
             # The tiles below come later, so they are left out.

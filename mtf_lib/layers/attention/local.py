@@ -48,6 +48,10 @@ class NearbyAttention(SelfAttention, ABC):
     def _attend_within_rows(
         self, query: mtf.Tensor, key_values: KeyValues, context: Context
     ) -> mtf.Tensor:
+        """Attends block by block where that pays, and else over whole rows under a mask.
+
+        A recording of the weights needs whole rows too.
+        """
         if is_recording() or not self._uses_blocks(context):
             return super()._attend_within_rows(query, key_values, context)
         return self._attend_in_blocks(query, key_values, context)
@@ -131,12 +135,15 @@ class LocalAttention(NearbyAttention):
     radius: Count = 128
 
     def _window(self, context: Context) -> Window:
+        """The rule that a key is less than `radius` before its query, or at most that after it."""
+
         def is_near(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
             return (key - query > -self.radius) & (key - query <= self.radius)
 
         return is_near
 
     def _reach(self, context: Context) -> int:
+        """How many of the last tokens, itself included, hold all that a token can see."""
         return self.radius
 
     def _block_size(self, context: Context) -> int:
@@ -152,6 +159,7 @@ class LocalAttention(NearbyAttention):
         return self.radius if context.bidirectional else 0
 
     def _uses_blocks(self, context: Context) -> bool:
+        """Whether blocks pay: one with its halos is shorter than a row, and a halo spans few."""
         (length,) = context.tokens.index.shape
         block_size = self._block_size(context)
         window_size = self.radius + block_size + self._lookahead(context)
@@ -160,6 +168,7 @@ class LocalAttention(NearbyAttention):
     def _attend_in_blocks(
         self, query: mtf.Tensor, key_values: KeyValues, context: Context
     ) -> mtf.Tensor:
+        """Lets each block see itself, `radius` tokens before, and in an encoder as many after."""
         return self._attend_with_halos(
             query,
             key_values,

@@ -41,6 +41,7 @@ def recording() -> Iterator[list[Recorded]]:
 
 
 def is_recording() -> bool:
+    """Whether attention weights are being collected, inside a `recording` block."""
     return _records.get() is not None
 
 

@@ -129,6 +129,7 @@ def attend_in_a_ring(
     labels = [_in_blocks(x, blocks, "memory_length") for x in _key_labels(mask)]
 
     def attend_to_block(old_peak: mtf.Tensor, *visiting: mtf.Tensor) -> _SoftmaxSums:
+        """One visiting block's softmax sums, relative to the largest logit so far."""
         block = KeyValues.from_tensors(visiting[: len(floats)])
         key_tokens = _tokens_of_labels(*visiting[len(floats) :])
         block_mask = replace(mask, queries=query_tokens, keys=key_tokens, same_tokens=False)
@@ -173,6 +174,12 @@ class _Ring(ops.GivenGradient):
         peak: mtf.Tensor,
         total: mtf.Tensor,
     ) -> None:
+        """Builds the forward loop round the ring of `blocks`, and attaches the gradient's loop.
+
+        `body` attends to one block. `floats` are the keys and values that travel, and `labels` the
+        integers that mask them. `peak` and `total` are the softmax's running maximum and sum before
+        the first block.
+        """
         self._body = body
         self._blocks = blocks
         self._floats = floats
@@ -188,6 +195,7 @@ class _Ring(ops.GivenGradient):
         count = len(start)
 
         def one_hop(_: Iteration, carried: Tensors) -> LoopValues:
+            """Adds the visiting block to the sums, rescaled to the new peak, and passes it on."""
             old = _SoftmaxSums(*carried[:count])
             visiting = carried[count:]
             new = _SoftmaxSums(*Call(self._body, [old.peak, *visiting]).outputs)
@@ -219,6 +227,7 @@ class _Ring(ops.GivenGradient):
         staying = [x for x in body.captured if x in backward.sources]
 
         def one_hop(_: Iteration, carried: Tensors) -> LoopValues:
+            """Adds this device's term to the visiting block's gradients, and passes both on."""
             sums_so_far = carried[:count]
             visiting = carried[count:]
             given = dict(zip(body.parameters, [self._sums.peak, *visiting], strict=True))

@@ -50,6 +50,11 @@ class ExpertChoice(Router, Settings):
     needs_capacity = True
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
+        """Lets each expert fill its slots with the tokens of a group that it scores highest.
+
+        `x` is the tokens' features, [*groups, _group, d_model]. A token may get any number of
+        experts, and its gates are divided by that number.
+        """
         self.check_lookahead(self.allow_lookahead, request)
         is_real = request.is_real
         # Every token has each expert as one of its choices, and the slots say which are served.

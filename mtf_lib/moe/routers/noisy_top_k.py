@@ -45,10 +45,16 @@ class NoisyTopK(Router, Settings):
     load_loss: NonNegative = 0.01
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
+        """The one dimension of `count` experts. Refuses fewer than the `k` that a token chooses."""
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
+        """Sends each token to the `k` experts with the highest logits, which are noisy in training.
+
+        `x` is the tokens' features, [*groups, _group, d_model]. Two losses even out the experts'
+        summed gates, and their chances of being chosen.
+        """
         experts = request.experts
         random = request.context.random
         clean_logits = linear(x, "scores", [x.shape[-1]], [experts], gain=0)

@@ -27,6 +27,11 @@ class Switch(ScoredRouter):
     dropout_rate: Rate = 0.1
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
+        """Sends each token to one expert, with that expert's score as its gate.
+
+        `x` is the tokens' features, [*groups, _group, d_model]. Subclasses change how many experts
+        a token may try, and which tokens a full expert keeps.
+        """
         ranking = self.rank_experts(
             self._add_input_noise(x, request.context),
             request,
@@ -80,6 +85,7 @@ class SwitchByPriority(Switch):
     allow_lookahead: bool = False
 
     def _assign_slots(self, ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
+        """Gives each expert's slots to the tokens that score it highest, wherever they stand."""
         if request.capacity is not None:
             self.check_lookahead(self.allow_lookahead, request)
         return slots.assign_by_priority(
@@ -94,8 +100,10 @@ class NoTokenLeftBehind(Switch):
     tries: Annotated[int, Whole(most=MAX_CHOICES)] = 4
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
+        """The one dimension of `count` experts. Refuses fewer than a token's `tries`."""
         self.check_choices("tries", self.tries, count)
         return super().expert_dimensions(count)
 
     def _num_tries(self, request: RoutingInput) -> int:
+        """How many experts a token may try in turn. One is enough if none can be full."""
         return 1 if request.capacity is None else self.tries

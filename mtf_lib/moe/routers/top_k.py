@@ -41,6 +41,7 @@ class TopK(ScoredRouter):
     in_token_order: bool = False
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
+        """The one dimension of `count` experts. Refuses fewer than the `k` that a token chooses."""
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
@@ -63,6 +64,10 @@ class TopK(ScoredRouter):
         return slots.assign_by_rank(expert, wanted, num_experts, capacity)
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
+        """Sends each token to its best expert, and to the next `k - 1` if `policy` allows.
+
+        `x` is the tokens' features, [*groups, _group, d_model].
+        """
         ranking = self.rank_experts(x, request, num_choices=self.k, num_balanced=self.k)
         expert = ranking.expert
         gate = balance.divide_by_sum(ranking.score) if self.k > 1 else ranking.score

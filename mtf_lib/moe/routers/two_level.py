@@ -80,6 +80,7 @@ class TwoLevel(Router, Settings):
             raise UserError(f"TwoLevel.outer must choose 2 clusters, not {self.outer.k}.")
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
+        """The grid of `count` experts: clusters, and the experts in each. Refuses an uneven one."""
         if count % self.num_clusters or count < 2 * self.num_clusters:
             raise UserError(
                 f"{count} experts cannot form TwoLevel.num_clusters = {self.num_clusters} equal "
@@ -89,6 +90,11 @@ class TwoLevel(Router, Settings):
         return [clusters, mtf.Dimension("experts", count // self.num_clusters)]
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
+        """Routes each token to two clusters by `outer`, and then to up to three of their experts.
+
+        `x` is the tokens' features, [*groups, _group, d_model]. A token is strong in its first
+        cluster if its gate there is above a half, and only those count in the inner balance loss.
+        """
         clusters = mtf.Dimension("_clusters", self.num_clusters)
         members = mtf.Dimension("_members", request.experts.size // clusters.size)
         with scope("outer"):

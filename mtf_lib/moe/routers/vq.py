@@ -86,10 +86,16 @@ class VQ(Router, Settings):
             check_number("VQ.average_decay", self.average_decay, below=1)
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
+        """The one dimension of `count` experts. Refuses fewer than the `k` that a token chooses."""
         self.check_choices("k", self.k, count)
         return super().expert_dimensions(count)
 
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
+        """Sends each of a token's `k` vectors to the expert with the nearest centroid, at gate 1.
+
+        `x` is the tokens' features, [*groups, _group, d_model]. The centroids learn by a codebook
+        loss, or with `average_decay` as moving averages of their vectors.
+        """
         experts = request.experts
         is_real = request.is_real
         vectors = self._vectors_to_quantize(x)

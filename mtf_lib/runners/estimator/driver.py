@@ -42,6 +42,11 @@ class Driver(tf1.train.SessionRunHook):
         values: MutableMapping[str, np.ndarray],
         loop_size: int | None,
     ) -> None:
+        """Prepares the thread for the Estimator, and the queues of its orders and replies.
+
+        It will run `wiring`'s step on `batches`, from the variables' `values`. A TPU runs up to
+        `loop_size` steps at once.
+        """
         self._estimator = estimator
         self._wiring = wiring
         self._batches = batches

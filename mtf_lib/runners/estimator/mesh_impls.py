@@ -49,6 +49,7 @@ class HostMeshImpl(_WithMasters, _UpstreamHostImpl):  # type: ignore[misc, valid
     SlicedVariable = _UpstreamHostImpl.LaidOutVariable
 
     def __init__(self, placement: Placement, devices: Sequence[str]) -> None:
+        """Gives upstream's base the TensorFlow `devices` by name, and ours the mesh and layout."""
         _UpstreamHostImpl.__init__(self, [], [], list(devices))
         _WithMasters.__init__(self, placement)
 
@@ -91,6 +92,7 @@ class TpuMeshImpl(_WithMasters, _UpstreamTpuImpl):  # type: ignore[misc, valid-t
     SlicedVariable = _UpstreamTpuImpl.LaidOutVariable
 
     def __init__(self, placement: Placement, assignment: Any) -> None:
+        """Maps each device of the mesh to a core of the TPU's `assignment`."""
         # Devices that are neighbours along the busiest axis become neighbours on the torus.
         mesh = placement.mesh
         core_coordinates = np.asarray(assignment.core_assignment)[:, 0]  # A replica has one core.

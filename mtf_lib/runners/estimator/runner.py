@@ -88,6 +88,10 @@ class EstimatorRunner(Runner):
         tpu: Tpu | None = None,
         iterations_per_loop: int = 100,
     ) -> None:
+        """Chooses the `tpu` if given, else GPUs or the CPU. An Estimator starts only with a step.
+
+        `iterations_per_loop` is how many steps a TPU runs at once.
+        """
         super().__init__(placement, hosts)
         use_loops_of_version_1()
         self._tpu = tpu
@@ -105,17 +109,20 @@ class EstimatorRunner(Runner):
 
     @property
     def device_kind(self) -> str:
+        """The GPU's own name if TensorFlow knows it, and else 'GPU', 'TPU core' or 'cpu'."""
         gpus = tf.config.get_visible_devices("GPU") if self._kind == "GPU" else []
         details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
         return details.get("device_name", self._kind)
 
     def tracing(self, folder: str) -> AbstractContextManager[object]:
+        """A context in which TensorFlow's profiler writes a trace into `folder`."""
         return tf.profiler.experimental.Profile(folder)
 
     def describe(self) -> str:
         return f"{self.placement.mesh.size} x {self._kind}, through TPUEstimator"
 
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
+        """Computes each variable's first value whole, on this host's CPU, and keeps it here."""
         log.info("Initializing the variables")
         for variable in variables:
             with tf.Graph().as_default(), tf.device("/CPU:0"), tf1.Session() as session:
@@ -124,11 +131,13 @@ class EstimatorRunner(Runner):
     def restore(
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
     ) -> None:
+        """Reads each variable whole, by `read(name, index)`, and keeps it on this host."""
         for variable in variables:
             everything = (slice(None),) * variable.shape.ndims
             self._values[variable.name] = read(variable.name, everything)
 
     def snapshot(self) -> list[Slice]:
+        """Each variable as one whole slice, fetched from the devices if a step is running."""
         if self._driver:
             with self.hosts.deadline("fetching the variables"):
                 self._driver.fetch_variables()
@@ -139,6 +148,7 @@ class EstimatorRunner(Runner):
 
     @contextmanager
     def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
+        """Starts `step` in an Estimator, and yields a function that runs it on more `batches`."""
         self._end_call()
         wiring = Wiring(step)
         if wiring.mode == PREDICT:  # Its loop on the TPU ends only with the input.
@@ -168,6 +178,7 @@ class EstimatorRunner(Runner):
         self._kept_open.close()
 
     def close(self) -> None:
+        """Ends any step that was kept ready, and lets go of the variables."""
         self._end_call()
         self._values.clear()
 

@@ -44,6 +44,7 @@ class Wiring:
     """
 
     def __init__(self, step: Step, batch_count: int = -1, mode: str | None = None) -> None:
+        """Will feed `step` with `batch_count` batches, or with -1 endlessly, in that `mode`."""
         self.step = step
         self._batch_count = batch_count
         self.mode = mode or self.mode_of(step)

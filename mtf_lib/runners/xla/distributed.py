@@ -87,6 +87,7 @@ class DistributedHosts(WatchedHost):
     """One of several hosts. Each posts a heartbeat in the store, and watches the others'."""
 
     def __init__(self, cluster: Cluster) -> None:
+        """Takes this host's place from `jax.distributed`, and starts exchanging heartbeats."""
         super().__init__(cluster.stall_timeout)
         self.index = global_state.process_id
         self.count = global_state.num_processes
@@ -104,6 +105,10 @@ class DistributedHosts(WatchedHost):
         self._heartbeat_thread.start()
 
     def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
+        """Gives `value` to all hosts, and returns every host's value in the order of their numbers.
+
+        Unless it is `patient`, the wait has a deadline.
+        """
         with nullcontext() if patient else self.deadline(f"the hosts' meeting '{topic}'"):
             return self._exchange(topic, value)
 

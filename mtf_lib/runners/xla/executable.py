@@ -50,6 +50,7 @@ class Executable:
     """A program that is compiled for the devices of a mesh."""
 
     def __init__(self, program: Program, mesh: Mesh) -> None:
+        """Compiles `program` for the devices of `mesh`, and notes how its inputs are split."""
         self.program = program
         self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
         self.compiled = trace(program, mesh).lower().compile()

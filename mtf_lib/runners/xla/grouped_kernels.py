@@ -39,6 +39,7 @@ def _fold_tiles(
     row_ends = jnp.cumsum(sizes)
 
     def body(tile: jax.Array, result: jax.Array) -> jax.Array:
+        """Finds a tile's group and rows, zeroes those past the group's end, and calls `update`."""
         group = jnp.sum(tile >= tile_ends)
         group_start = row_ends[group] - sizes[group]
         tile_in_group = tile - tile_ends[group] + tile_counts[group]

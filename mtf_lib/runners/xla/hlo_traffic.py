@@ -85,6 +85,7 @@ def traffic_in(hlo: str) -> dict[str, int]:
     totals: Counter[str] = Counter()
 
     def add_traffic(name: str, repeats: int) -> None:
+        """Adds the bytes of a computation that runs `repeats` times, and of those it calls."""
         for instruction in computations[name].splitlines():
             for kind, size in _collective_traffic(instruction).items():
                 totals[kind] += size * repeats

@@ -33,6 +33,7 @@ class _OneCore(PlacedMeshImpl):
     supports_control_dependencies = False
 
     def __init__(self, placement: Placement, core: tf.Tensor) -> None:
+        """`core` is a scalar tensor: the number of the core that runs the program."""
         super().__init__(placement)
         self._core = core
 
@@ -73,18 +74,22 @@ class _OneCore(PlacedMeshImpl):
         return self._collective(kernel, x, self.real_axes(mesh_axes), dtype, **attributes)
 
     def allreduce(self, x: LaidOut, mesh_axes: Sequence[int], reduction_fn_string: str) -> LaidOut:
+        """Reduces `x` over the devices along `mesh_axes`, so that each has the whole result."""
         if not mesh_axes:
             return x
         # In one order, XLA can merge the all-reduces over the same devices.
         return self._reduce("all_reduce", x, sorted(mesh_axes), reduction=reduction_fn_string)
 
     def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
+        """Sums `x` over a mesh axis, and leaves each device its part along `split_axis`."""
         return self._reduce("reduce_scatter", x, [mesh_axis], split=split_axis)
 
     def allconcat(self, x: LaidOut, mesh_axis: int, concat_axis: int) -> LaidOut:
+        """Joins the slices of the devices on a mesh axis along `concat_axis`: an all-gather."""
         return self._collective("all_gather", x, self.axis_groups[mesh_axis], join=concat_axis)
 
     def alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
+        """Has a mesh axis split the tensor's `split_axis` in the place of its `concat_axis`."""
         axes = self.axis_groups[mesh_axis]
         return self._collective("all_to_all", x, axes, split=split_axis, join=concat_axis)
 
@@ -118,6 +123,7 @@ def lower(step: Step) -> Program:
         return tuple(array_spec(placement, name, x) for name, x in tensors.items())
 
     def core_program(core: tf.Tensor, *parts: tf.Tensor) -> list[tf.Tensor]:
+        """One core's outputs and updates, from its slices of the inputs and then the variables."""
         mesh_impl = _OneCore(placement, core)
         slices = (mesh_impl.LaidOutTensor([part]) for part in parts)
         inputs = {name: next(slices) for name in step.inputs}

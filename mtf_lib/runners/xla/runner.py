@@ -82,6 +82,7 @@ class XlaRunner(Runner):
     """
 
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
+        """Arranges JAX's devices as the mesh. No variable is held yet, and no step compiled."""
         super().__init__(placement, hosts)
         self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
         self._executables: dict[StepGraph, Executable] = {}
@@ -95,6 +96,7 @@ class XlaRunner(Runner):
         return self._mesh.devices.flat[0].device_kind
 
     def tracing(self, folder: str) -> AbstractContextManager[object]:
+        """A context in which JAX's profiler writes a trace into `folder`."""
         return jax.profiler.trace(folder)
 
     def describe(self) -> str:
@@ -117,11 +119,13 @@ class XlaRunner(Runner):
         self.compile(step)
 
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
+        """Gives these variables their first values. Each device computes its own slices."""
         self.run(initial_values(self.placement, variables), {"seed": np.asarray(seed)})
 
     def restore(
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
     ) -> None:
+        """Sets these variables from `read(name, index)`, asking only for this host's slices."""
         self._held.forget(variable.name for variable in variables)
         for variable in variables:
             spec = array_spec(self.placement, variable.name, variable)
@@ -131,9 +135,11 @@ class XlaRunner(Runner):
             release_freed_memory()
 
     def snapshot(self) -> list[Slice]:
+        """Copies of the variables' slices that this host should save."""
         return list(self._held.slices())
 
     def close(self) -> None:
+        """Lets go of the variables and the compiled steps, and releases their memory."""
         self.variables.clear()
         self._executables.clear()
         self._last_run = None
@@ -144,6 +150,7 @@ class XlaRunner(Runner):
         return self._held.whole()
 
     def local_rows(self, batch_size: int) -> Sequence[int]:
+        """The rows of a batch that this host's devices read, so that it need load no others."""
         split = self.placement.split([("batch", batch_size)])
         spec = ArraySpec("rows", (batch_size,), "int32", split)
         index_by_device = sharding(spec, self._mesh).addressable_devices_indices_map(spec.shape)
@@ -166,6 +173,10 @@ class XlaRunner(Runner):
 
     @contextmanager
     def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:
+        """Compiles `step` if need be, and yields a function that runs it on more `batches`.
+
+        A thread sends the batches to the devices ahead of time.
+        """
         executable = self._make_ready(step)
         # The outputs of the steps that were started, which the devices may still be computing.
         pending: list[dict[str, jax.Array]] = []
@@ -173,6 +184,7 @@ class XlaRunner(Runner):
         placed_batches = prefetched(map(executable.place, batches), self.input_wait)
 
         def advance(count: int) -> list[Arrays]:
+            """Starts `count` steps without waiting between them, and returns each one's outputs."""
             with _reporting_device_errors(step.name):
                 for inputs in itertools.islice(placed_batches, count):
                     pending.append(executable(inputs, self.variables))
