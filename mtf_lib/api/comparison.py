@@ -31,6 +31,7 @@ def _rounding_noise(
     size = max(tolerance * _NUDGE_SHARE, _LEAST_NUDGE)
 
     def nudge(x: np.ndarray) -> np.ndarray:
+        """Changes each float by a random share of at most `size`. Integers stay as they are."""
         if x.dtype.kind in "iub":
             return x
         return np.asarray(x * (1 + size * draws.uniform(-1, 1, x.shape)), x.dtype)
@@ -61,10 +62,13 @@ def assert_same(
         raise AssertionError(f"{sorted(actual.keys() ^ expected.keys())} exist only once{note}.")
     expected = {name: np.asarray(x, np.float64) for name, x in expected.items()}
     noise = None
-    for name, value in expected.items():
-        found = np.asarray(actual[name], np.float64)
-        limit = tolerance * _largest(value)
-        if rerun and found.shape == value.shape and not np.allclose(found, value, 0, limit):
+    for name, expected_value in expected.items():
+        actual_value = np.asarray(actual[name], np.float64)
+        limit = tolerance * _largest(expected_value)
+        has_same_shape = actual_value.shape == expected_value.shape
+        if rerun and has_same_shape and not np.allclose(actual_value, expected_value, 0, limit):
             noise = noise or _rounding_noise(expected, rerun, tolerance)
             limit += _MARGIN * noise[name]
-        np.testing.assert_allclose(found, value, 0, limit, False, f"'{name}' differs{note}")
+        np.testing.assert_allclose(
+            actual_value, expected_value, 0, limit, False, f"'{name}' differs{note}"
+        )

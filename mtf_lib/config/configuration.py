@@ -122,7 +122,8 @@ def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str])
             saved["Encoder.classes"],
             base,
         )
-    if by_files := [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]:
+    by_files = [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]
+    if by_files:
         listed = (
             f"{x} ({saved[x]} to {now[x]})" if len(saved[x] + now[x]) < 60 else x for x in by_files
         )
@@ -163,6 +164,12 @@ class Configuration:
         new_job: bool = False,
         start: tuple[Sequence[str], Sequence[str]] = ((), ()),
     ) -> None:
+        """Gives gin all the settings, each source over those before, and makes their objects.
+
+        The order is the run saved in `base`, `start`, `gin_files`, `bindings` and `flags`.
+        `modules` are imported first. If nothing names a model, all is parsed again over the default
+        one.
+        """
         self._base = base
         given = {name: value for name, value in (flags or {}).items() if value is not None}
         parsing.search_current_folder()
@@ -175,6 +182,7 @@ class Configuration:
             if _bound("Run.model") is not None:
                 saved_text = None
                 self.is_from_python = False
+        # The second round, with the default model, comes only if the first has named none.
         for default in [], [str(parsing.SHIPPED / DEFAULT_MODEL)]:
             _parse_modules(modules)
             if base and saved_text:
@@ -195,6 +203,7 @@ class Configuration:
             if _bound(name) is None:  # That stands for those of the data, which the run has found.
                 gin.bind_parameter(name, value)
         self.inherits_classes = bool(classes) and classes == _bound_classes(saved)
+        # Which of the layout and the vocabulary the user has set, and not just inherited.
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
         named = {binding.split("=")[0].strip() for binding in bindings}
         for name in parsing.unused_macros(saved.keys() - named) & named:
@@ -291,7 +300,8 @@ class Configuration:
         arguments = {}
         if getattr(make, "takes_vocab_size", True):
             name = f"{getattr(make, '__name__', '')}.vocab_size"
-            if (size := _bound(name)) not in (None, vocabulary.size):
+            size = _bound(name)
+            if size not in (None, vocabulary.size):
                 raise UserError(
                     f"{name} is {size}, but the vocabulary has {vocabulary.size} ids. Leave it "
                     "unbound: --vocab and Data.extra_ids decide it."

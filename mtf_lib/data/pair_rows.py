@@ -68,6 +68,11 @@ class PairRows(Rows):
         mixed: bool = False,
         source: Source | None = None,
     ) -> None:
+        """Packs the pairs into rows, or maps a cached packing, and warns of those that are cut.
+
+        `span` gives the numbers of the corpus's pairs to use, by default all. With `mixed` they are
+        shuffled before they are packed.
+        """
         self._corpus = corpus
         self._examples = examples
         self._row_format = row_format
@@ -99,7 +104,9 @@ class PairRows(Rows):
         order = np.arange(self.span.start, self.span.stop)
         if mixed:  # NumPy keeps the results of this older generator the same for good.
             order = np.random.RandomState(0).permutation(order)
-        inputs, targets = (sizes[order] for sizes in pair_sizes(self._corpus))
+        input_sizes, target_sizes = pair_sizes(self._corpus)
+        inputs = input_sizes[order]
+        targets = target_sizes[order]
         kept_inputs, kept_targets = self._examples.kept_sizes(inputs, targets, self._row_format)
         input_is_cut = kept_inputs < inputs
         target_is_cut = kept_targets < targets
@@ -130,6 +137,7 @@ class PairRows(Rows):
         return tokens[:inputs], tokens[inputs + 1 :]
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
+        """Reads each pair that was packed into a row, and gives it as the model's arrays."""
         for place in self._places[self._bounds[row] : self._bounds[row + 1]].tolist():
             inputs, targets = self._read(*place)
             yield self._examples.encode(inputs, targets, self._row_format)

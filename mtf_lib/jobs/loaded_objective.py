@@ -29,6 +29,7 @@ class _FrozenModels(Mapping[str, FrozenModel]):
         self._graph = graph
 
     def __getitem__(self, name: str) -> FrozenModel:
+        """Opens the frozen run of that name, and gives its model for use in this step's graph."""
         return FrozenModel(self._runs[name](), self._graph)
 
     def __iter__(self) -> Iterator[str]:
@@ -75,7 +76,8 @@ class LoadedObjective:
     def _check_names(self, model: BaseModel, means: Mapping[str, Mean]) -> None:
         """Refuses a figure whose name would be mixed up with one of the logs' own."""
         source = f"{type(self.chosen).__name__}" if self.chosen else f"{type(model).__name__}.loss"
-        if taken := means.keys() & _RESERVED_NAMES:
+        taken = means.keys() & _RESERVED_NAMES
+        if taken:
             raise UserError(f"{source} gives '{min(taken)}', a name that the logs use.")
 
     def losses(self, model: BaseModel, tensors: Batch, random: RandomStream) -> dict[str, Loss]:

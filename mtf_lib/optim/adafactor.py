@@ -43,16 +43,22 @@ class Adafactor(Settings):
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
+        """What to subtract from `weight`: its gradient over the root of its second moments.
+
+        A large matrix keeps those in `slots` only as a row and a column. The update is then
+        clipped, scaled by the weight's size and averaged, as the settings ask.
+        """
         decay = ops.elementwise(self._decay, clock.step)
         square = mtf.square(gradient)
         epsilon = self.gradient_epsilon
         largest = sorted(own_dims(weight), key=lambda dim: -dim.size)[:2]
         if len(largest) == 2 and largest[1].size >= self.min_factored_size:
-            row, column = (
-                slots.average(name, mtf.reduce_mean(square, reduced_dim=dim) + epsilon, decay)
-                for name, dim in zip(("row", "column"), largest, strict=True)
-            )
-            relative_row = row / mtf.reduce_mean(row, reduced_dim=largest[1])
+            longer, shorter = largest
+            row_square = mtf.reduce_mean(square, reduced_dim=longer) + epsilon
+            row = slots.average("row", row_square, decay)
+            column_square = mtf.reduce_mean(square, reduced_dim=shorter) + epsilon
+            column = slots.average("column", column_square, decay)
+            relative_row = row / mtf.reduce_mean(row, reduced_dim=shorter)
             update = gradient * mtf.rsqrt(relative_row) * mtf.rsqrt(column)
         else:
             update = gradient * mtf.rsqrt(slots.average("second_moment", square + epsilon, decay))

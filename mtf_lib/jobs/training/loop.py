@@ -47,6 +47,7 @@ class TrainingLoop:
     callbacks: Sequence[Callback] = ()
 
     def __post_init__(self) -> None:
+        """Sets up the pacing, timing and profiling of steps, and what the loop keeps track of."""
         self._runner = self.run.runner
         self._strides = Strides(self._runner.hosts, "training", self._runner.min_steps_at_once)
         unit = self.run.model.example_format.count_names[0]
@@ -167,7 +168,8 @@ class TrainingLoop:
         if self.plan.is_due(self.plan.log_every, step):
             if skipped is not None:
                 figures["skipped_steps"] = self.progress.skipped_steps
-            if epochs := self.batches.rows.epochs(self.progress.rows):
+            epochs = self.batches.rows.epochs(self.progress.rows)
+            if epochs:
                 figures["epoch"] = epochs
             self._log({"step": step, "loss": loss, **figures, **speed.figures})
         if step == self.plan.steps:
