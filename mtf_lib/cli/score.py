@@ -13,6 +13,7 @@ def run(options: Namespace) -> None:
     """Writes the log-probability of each pair's target, as a line of JSON."""
     model_dir = trained_run(options)
     config = configure(options, pair_flags(options), model_dir)
+    config.model(config.vocabulary())  # It must be one of text.
     data = data_for(options, config.data, [options.input])
     if data.preprocessor and not options.fields:  # The fields that it was given need not be a pair.
         data = replace(data, fields=())

@@ -210,7 +210,7 @@ class TrainingLoop:
         self.saver.wait()  # The checkpoint is complete, and its copy is out of memory.
         step = self.progress.step
         with self._saving_on_failure():
-            result = self.evaluator(give_up=self._check_for_signal)
+            result = self.evaluator(self._check_for_signal)
         if not result:
             return
         self.progress = self.progress.evaluated(self.evaluator.rows.fingerprint, result["loss"])
