@@ -23,7 +23,10 @@ Features = Sequence[Feature]
 
 
 def as_dtype(value: Any, dtype: str, what: str) -> np.ndarray:
-    """`value` as an array of `dtype`. Floats may be rounded; other conversions must be exact."""
+    """`value` as an array of `dtype`. Floats may be rounded; other conversions must be exact.
+
+    `what` names the value in error messages.
+    """
     try:
         array = np.asarray(value)
         with np.errstate(invalid="ignore"):
@@ -97,11 +100,17 @@ class ArrayRows(Rows):
         return len(next(iter(self._arrays.values())))
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
-        """The one example of a row: its entry of each array."""
+        """The one example of a row: its entry of each array.
+
+        `draw` would seed random changes to the examples, and these rows make none.
+        """
         return [{name: x[row] for name, x in self._arrays.items()}]
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
-        """A batch that holds `rows[i]` in place i. Other places are zeros, and not marked REAL."""
+        """A batch that holds `rows[i]` in place i. Other places are zeros, and not marked REAL.
+
+        REAL names the batch's boolean array that tells examples from padding.
+        """
         batch = _padded({name: x[:0] for name, x in self._arrays.items()}, batch_size)
         for place, (example,) in rows.items():
             for name, value in {**example, REAL: True}.items():
@@ -191,6 +200,7 @@ class DatasetRows(Rows):
         return rows / self._count if self._count > 0 else None
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
+        """Always raises, since a `tf.data.Dataset` cannot be read by row number."""
         raise TypeError("A tf.data.Dataset can only be read in order.")
 
     def _batches(self, dataset: tf.data.Dataset, batch_size: int) -> Iterator[HostBatch]:
@@ -205,7 +215,11 @@ class DatasetRows(Rows):
     def shuffled(
         self, batch_size: int, places: Sequence[int], seed: int, position: int
     ) -> Iterator[HostBatch]:
-        """Endless batches. Reaching a position means reading up to it, so the place is kept."""
+        """Endless batches in the data set's own order, after its first `position` examples.
+
+        Skipping means reading, so the iterator is kept for a call that goes on where this one
+        stopped. It ignores `seed`, and `places`, the rows of a batch that this host feeds.
+        """
         if self._stream is None or self._stream[:2] != (position, batch_size):
             rest = self._dataset.repeat().skip(position)
             self._stream = position, batch_size, self._batches(rest, batch_size)
@@ -215,5 +229,8 @@ class DatasetRows(Rows):
             yield batch
 
     def once(self, batch_size: int, places: Sequence[int]) -> Iterator[HostBatch]:
-        """One pass in batches. All of each is read, whichever `places` this host needs."""
+        """One pass over the data set in batches, the last of which is padded.
+
+        It reads whole batches, and so ignores `places`, the rows of a batch that this host feeds.
+        """
         return self._batches(self._dataset, batch_size)

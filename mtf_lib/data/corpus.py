@@ -40,7 +40,11 @@ def token_dtype(vocabulary: Vocabulary) -> np.dtype:
 def write_manifest(
     folder: str, vocabulary: Vocabulary, shards: Sequence[Shard], pairs: bool, notes: Notes
 ) -> None:
-    """Writes `corpus.json`, which lists the shards and marks the corpus as finished."""
+    """Writes `corpus.json`, which lists the shards and marks the corpus as finished.
+
+    `pairs` says that the documents alternate between an input and its target. `notes` are the
+    messages from reading the data, which later runs log again.
+    """
     fields = {
         "vocabulary": vocabulary.fingerprint,
         "dtype": token_dtype(vocabulary).str,
@@ -119,7 +123,11 @@ class Corpus:
         return list(filter(is_touched, self._files))
 
     def check(self) -> None:
-        """Finds the damage that is cheap to find now, and not in the middle of a run."""
+        """Verifies the digests and token ids of some shards, so that damage shows before a run.
+
+        It reads all of a small corpus, and of a large local one the shards modified since it was
+        finished, up to a limit of bytes.
+        """
         checked_bytes = 0
         for shard in self._shards_to_check():
             tokens, _ = shard.read_and_verify()
@@ -130,7 +138,11 @@ class Corpus:
                 break
 
     def report(self, notes: Notes | None = None) -> None:
-        """Logs the corpus's size, and what was lost in making it. Skips what is in `notes`."""
+        """Logs the corpus's size, and warns of text that was left out or lost in tokenizing it.
+
+        It also repeats the messages stored from reading the data, except those that `notes` has
+        logged already.
+        """
         notes = notes or Notes()
         for message, level in self._notes.items():
             notes.add(level, message)
@@ -159,7 +171,10 @@ class Corpus:
             )
 
     def _read(self, shard: int, kind: str, first: int, count: int) -> np.ndarray:
-        """`count` entries of a shard's `TOKENS` or `ENDS`, from number `first` on."""
+        """`count` entries of a shard's `TOKENS` or `ENDS`, from number `first` on.
+
+        Those are its two files: the token ids, and the offsets at which documents end.
+        """
         shard_files = self._files[shard]
         return shard_files.read(kind, first, count, self._block_sums_of(shard_files))
 
@@ -179,7 +194,7 @@ class Corpus:
             yield self._read(number, ENDS, 0, shard.documents) + self._shard_starts[number]
 
     def each_document_end(self) -> Iterator[int]:
-        """Like `document_ends`, but holds only one shard's ends at a time."""
+        """Yields the position just after each document's last token, reading a shard at a time."""
         return (end for ends in self._ends_by_shard() for end in ends.tolist())
 
     def document_ends(self) -> np.ndarray:

@@ -46,7 +46,11 @@ class Feature:
 
 
 def declared_features(setting: str, declared: Mapping[str, Any]) -> tuple[Feature, ...]:
-    """Reads a user's declaration of arrays, such as `{"x": ("pixels:64", "float32")}`."""
+    """Reads a user's declaration of arrays, such as `{"x": ("pixels:64", "float32")}`.
+
+    Each value is one example's named dimensions and its dtype. `setting` is what error messages
+    call the declaration.
+    """
     features = []
     for name, description in declared.items():
         where = f"{setting}['{name}']"

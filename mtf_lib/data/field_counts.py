@@ -79,7 +79,10 @@ class FieldCounts:
         return f"{text} as the input, and '{fields.target}' as the target"
 
     def _advice(self, fields: Fields, unread: list[str]) -> str:
-        """How to choose another reading, if an unread field suggests one."""
+        """A hint to add to the log on `--fields`, if a field in `unread` looks like training data.
+
+        `fields` are those that were read. It is '' if the user chose them, or if they are prompts.
+        """
         if (
             self._is_users_choice
             or self._noun == "prompt"
@@ -96,7 +99,10 @@ class FieldCounts:
         )
 
     def report(self, notes: Notes) -> None:
-        """Notes a line for each set of fields, as a warning if the choice looks wrong."""
+        """Logs which fields of the records were read, which were empty and which were left unread.
+
+        There is a line through `notes` for each choice of fields: a warning if that looks wrong.
+        """
         for fields, counts in self._counts.items():
             unread = list(counts.unread)
             empty = ", ".join(f"'{name}' in {count:,}" for name, count in counts.empty.items())
@@ -111,7 +117,10 @@ class FieldCounts:
             note(message)
 
     def example(self, record: Record, reading: Reading) -> RawExample:
-        """Counts a record, and gives its document or pair."""
+        """A record's document or input-target pair. It also tallies the fields read, for `report`.
+
+        `reading` holds the user's settings, such as which fields to read.
+        """
         fields = record.fields(reading)
         texts = record.texts(fields)
         self.add(record, fields, texts)
@@ -121,7 +130,10 @@ class FieldCounts:
 def counted_examples(
     name: str, records: Iterable[Record], reading: Reading, notes: Notes
 ) -> Iterator[RawExample]:
-    """The example of each record. After the last, it notes how they were read."""
+    """Yields each record's document or input-target pair, then logs which fields were read.
+
+    `name` is what messages call the data, and `reading` holds the user's choice of fields.
+    """
     counts = FieldCounts(name, "document", bool(reading.fields))
     for record in records:
         yield counts.example(record, reading)

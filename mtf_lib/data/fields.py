@@ -101,13 +101,20 @@ def named_fields(find: Callable[[str], str | None], wanted: Sequence[str]) -> Fi
 
 
 def named_among(names: Iterable[str], wanted: Sequence[str]) -> Fields | None:
-    """`named_fields`, for a record or a table with no nested fields."""
+    """The fields that `--fields` asks for in `wanted`, as `names` spells them, or None.
+
+    `names` are a table's columns or a record's keys. It is None unless all are found.
+    """
     names = list(names)
     return named_fields(lambda name: find_name(names, [name]), wanted)
 
 
 def _instruction_fields(names: Sequence[str], target: str | None) -> Fields | None:
-    """The fields of a record whose input is an 'instruction', perhaps with details after it."""
+    """The fields of a record whose input is an 'instruction', perhaps with details after it.
+
+    `names` are the record's fields, and `target` the one chosen as its target, if any. It is None
+    with no instruction, or if another field holds the whole prompt.
+    """
     instruction = find_name(names, [_INSTRUCTION])
     has_prompt = find_name(names, _WHOLE_PROMPTS) and not find_name(names, ["input"])
     if instruction is None or has_prompt:
@@ -118,7 +125,11 @@ def _instruction_fields(names: Sequence[str], target: str | None) -> Fields | No
 
 
 def pair_fields(names: Iterable[str], rules: int) -> Fields | None:
-    """The fields of a pair, guessed from their names. Version 1 of `rules` has no instructions."""
+    """Guesses which of a record's field `names` hold an input and its target. None if none do.
+
+    `rules` is the version of the reading rules. Version 1 does not know the fields 'instruction'
+    and 'response'.
+    """
     names = list(names)
     pair = _find_pair(names, _PLAIN_INPUT_NAMES, _PLAIN_TARGET_NAMES)
     pair = pair or _find_pair(names, INPUT_NAMES, TARGET_NAMES)
@@ -131,7 +142,11 @@ def pair_fields(names: Iterable[str], rules: int) -> Fields | None:
 
 @functools.lru_cache(256)  # The records of a file mostly have the same names.
 def guess_fields(names: tuple[str, ...], rules: int) -> Fields | None:
-    """The fields of a document or of a pair, guessed from their names."""
+    """The fields of a document or of a pair, guessed from their names.
+
+    It is None if no name is recognized. `rules` is the version of the rules by which files become
+    tokens; an older run keeps its own.
+    """
     pair = _find_pair(names, ("inputs", "input"), ("targets", "target"))
     if pair is None:
         # A corpus of documents often has a label or a source beside its text, so 'text' wins.
@@ -142,7 +157,11 @@ def guess_fields(names: tuple[str, ...], rules: int) -> Fields | None:
 
 
 def prompt_fields(names: Iterable[str], wanted: Sequence[str], rules: int) -> Fields | None:
-    """The fields of a prompt: the first of `wanted`, or else what would be a pair's input."""
+    """The fields of a prompt: the first of `wanted`, or else what would be a pair's input.
+
+    `names` are the record's fields, `wanted` those given by `--fields`, and `rules` the version of
+    the rules for guessing. It is None if no field fits.
+    """
     names = list(names)
     fields = (
         (named_among(names, wanted[:1]) if wanted else None)

@@ -26,7 +26,10 @@ def name_in_messages(training: bool) -> str:
 
 
 def as_text(value: Any, vocabulary: Vocabulary, where: str) -> str:
-    """The text of a value that is a string, bytes, or under an `IdVocabulary` a row of ids."""
+    """The text of a value that is a string, bytes, or under an `IdVocabulary` a row of ids.
+
+    `where` names the value in error messages.
+    """
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -69,7 +72,11 @@ def _listed(column: Any, what: str) -> list[Any]:
 
 
 def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> Iterator[Record]:
-    """A record for each example, with its chosen fields as text."""
+    """A record for each example, with its chosen fields as text.
+
+    `data` is a dict of columns or a `tf.data.Dataset`, which messages call `name`. `reading` holds
+    the user's choice of fields; without one they are guessed.
+    """
     numbers = itertools.count(1)
     for columns in _columns(data, name):
         if reading.fields:
@@ -96,7 +103,11 @@ def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> 
 
 
 def text_source(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> Source:
-    """The data's documents or pairs. It is read just once, since its order may change each time."""
+    """The data's documents or pairs. It is read just once, since its order may change each time.
+
+    `data` is a dict of columns or a `tf.data.Dataset`, which messages call `name`. `reading` holds
+    the user's choice of fields.
+    """
     records = _records(data, vocabulary, reading, name)
     examples: list[RawExample] = list(counted_examples(name, records, reading, Notes()))
     digest = hashlib.sha256()

@@ -32,7 +32,10 @@ class Mixture(Rows):
         return sum(map(len, self._parts.values()))
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Example]:
-        """The examples in one row, where the tasks' rows are numbered one task after another."""
+        """The examples in one row, where the tasks' rows are numbered one task after another.
+
+        `draw` seeds whatever is random about them.
+        """
         for rows in self._parts.values():
             if row < len(rows):
                 break
@@ -40,7 +43,10 @@ class Mixture(Rows):
         return rows.examples(row, draw)
 
     def in_stream(self, position: int, seed: int) -> Iterable[Example]:
-        """Finds the task whose turn it is at a position of the stream, and gives its next row."""
+        """The examples of the row at `position` of the training stream that mixes the tasks.
+
+        It finds the task whose turn that is, and takes that task's next row, as shuffled by `seed`.
+        """
         for rows, share in zip(self._parts.values(), self._shares, strict=True):
             taken = math.floor(position * share)
             if math.floor((position + 1) * share) > taken:

@@ -121,7 +121,10 @@ class Packing:
         return self._group_starts[-1]
 
     def pieces(self, row: int) -> list[tuple[int, int]]:
-        """The start and stop, in the corpus, of each piece of a row."""
+        """The start and stop, in the corpus, of each piece of a row.
+
+        A piece is a document, or a part of one that was cut to fit.
+        """
         group_number = bisect.bisect_right(self._group_starts, row) - 1
         if group_number < 0:  # It is a full row.
             document = np.searchsorted(self._full_rows_before, row, side="right") - 1

@@ -26,7 +26,7 @@ VERSION = 1
 
 
 def pair_sizes(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens of each input, without its end of sequence, and of each target, with it."""
+    """The token counts of each pair's input, without its end of sequence, and target, with it."""
     sizes = np.diff(corpus.document_ends(), prepend=0)
     return sizes[0::2] - 1, sizes[1::2]
 
@@ -71,7 +71,8 @@ class PairRows(Rows):
         """Packs the pairs into rows, or maps a cached packing, and warns of those that are cut.
 
         `span` gives the numbers of the corpus's pairs to use, by default all. With `mixed` they are
-        shuffled before they are packed.
+        shuffled before they are packed. `examples` is the model's example format. `source` has the
+        pairs' texts as written, before tokenizing, if those are at hand.
         """
         self._corpus = corpus
         self._examples = examples
@@ -99,7 +100,8 @@ class PairRows(Rows):
         """Decides which pairs share a row, and saves that in `folder`.
 
         `places` has each pair's start in the corpus and its two sizes, `bounds` each row's first
-        pair, and `cuts` the numbers of pairs, of inputs and of targets that lose tokens.
+        pair, and `cuts` the numbers of pairs, of inputs and of targets that lose tokens. With
+        `mixed`, the pairs are shuffled first.
         """
         order = np.arange(self.span.start, self.span.stop)
         if mixed:  # NumPy keeps the results of this older generator the same for good.
@@ -132,12 +134,19 @@ class PairRows(Rows):
         return int(self._bounds[row + 1] - self._bounds[row])
 
     def _read(self, start: int, inputs: int, targets: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of the input and of the target of the pair that has this start and sizes."""
+        """The token ids of one pair's input and of its target.
+
+        `start` is the pair's position in the corpus, and `inputs` and `targets` are its token
+        counts.
+        """
         tokens = self._corpus.tokens(start, start + inputs + 1 + targets).astype(np.int32)
         return tokens[:inputs], tokens[inputs + 1 :]
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
-        """Reads each pair that was packed into a row, and gives it as the model's arrays."""
+        """Reads each pair that was packed into a row, and gives it as the model's arrays.
+
+        `draw` would seed random changes to the examples, and these rows make none.
+        """
         for place in self._places[self._bounds[row] : self._bounds[row + 1]].tolist():
             inputs, targets = self._read(*place)
             yield self._examples.encode(inputs, targets, self._row_format)

@@ -43,7 +43,7 @@ class Reading:
 
     @property
     def identity(self) -> list[str]:
-        """The settings that are given, for the key of a cache."""
+        """The reading settings that the user has set, as strings for the key of the token cache."""
         settings = {name: getattr(self, name) for name in ("encoding", "sheet", "quotes", "limit")}
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
         return [*self.fields, *given]

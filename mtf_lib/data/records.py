@@ -128,7 +128,10 @@ class Record:
         return find_name(self.values, [name]) or name
 
     def fields(self, reading: Reading) -> Fields:
-        """The fields that make its document or pair: the file's choice, the user's, or a guess."""
+        """The fields that make its document or pair: the file's choice, the user's, or a guess.
+
+        `reading` holds the user's `--fields`, if any. It raises if no fields fit.
+        """
         if self.chosen:
             return self.chosen
         if reading.fields:
@@ -148,7 +151,10 @@ class Record:
         raise UserError(f"{self.where}: expected {wanted}, but the fields are {paths}. {advice}")
 
     def prompt_fields(self, wanted: Sequence[str] = ()) -> Fields:
-        """The fields that make its prompt: the first of `wanted` if it has that, or a guess."""
+        """The fields that make its prompt: the first of `wanted` if it has that, or a guess.
+
+        `wanted` are the names given by `--fields`.
+        """
         fields = (
             self.chosen
             or (named_fields(self._find_field, wanted[:1]) if wanted else None)
@@ -200,13 +206,20 @@ class Record:
 
 
 def input_text(fields: Fields, texts: Mapping[str, str]) -> str:
-    """A document or a prompt, from the `texts` of a record's fields."""
+    """A document or a prompt, from the `texts` of a record's fields.
+
+    It is the main field's text, and on a new line that of `fields.detail`, such as an instruction's
+    context, unless that is blank.
+    """
     if fields.detail is None or not texts[fields.detail].strip():
         return texts[fields.text]
     return "\n".join(filter(None, (texts[fields.text], texts[fields.detail])))
 
 
 def as_example(fields: Fields, texts: Mapping[str, str], where: str) -> RawExample:
-    """A document, or if `fields` has a target a pair, from the `texts` of a record's fields."""
+    """A document, or if `fields` has a target a pair, from the `texts` of a record's fields.
+
+    `where` is the record's file and line, for messages.
+    """
     text = input_text(fields, texts)
     return [text] if fields.target is None else Pair(text, texts[fields.target], where)

@@ -22,7 +22,8 @@ def packed_batch(
 ) -> HostBatch:
     """A batch of text whose row i has the examples `rows[i]`, end to end. The rest is zeros.
 
-    It adds the arrays that number each row's examples, and each example's tokens.
+    It adds the arrays that number each row's examples, and each example's tokens. Those are
+    `segment`, from 1, and `position`, from 0. `lengths` has each array's length by name.
     """
     batch = {name: np.zeros((batch_size, size), np.int32) for name, size in lengths.items()}
     for place, examples in rows.items():
@@ -54,11 +55,17 @@ class Rows(ABC):
     is_remote = False
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """The number of rows in one pass over the data. A row is one entry of a batch."""
+        ...
 
     @abstractmethod
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterable[Example]:
-        """The examples in one row. The numbers in `draw` seed whatever is random about them."""
+        """The examples packed into row number `row`, each a dict of arrays.
+
+        `draw` seeds any randomness, such as augmentation. In training it is the seed and the epoch,
+        and otherwise empty.
+        """
 
     def in_order(self) -> Iterator[Example]:
         """Every example, in the order of the data."""
@@ -75,12 +82,15 @@ class Rows(ABC):
 
     @property
     def parts(self) -> Mapping[str, "Rows"]:
-        """The tasks that are evaluated apart, by name. A lone one has the name ''."""
+        """The rows of each task of a mixture, by name, so that each can be evaluated apart.
+
+        Data that is no mixture has one part, itself, with the name ''.
+        """
         return {"": self}
 
     @property
     def digest(self) -> str:
-        """A short form of the fingerprint, for the name of a folder."""
+        """A short hash that tells this data from other data, for the name of a folder."""
         return hashlib.sha256(self.fingerprint.encode()).hexdigest()[:8]
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
@@ -93,12 +103,20 @@ class Rows(ABC):
     def shuffled(
         self, batch_size: int, places: Sequence[int], seed: int, position: int
     ) -> Iterator[HostBatch]:
-        """Endless batches, from the `position`-th row on. Only `places` of each are read."""
+        """Endless training batches, from row `position` of the stream that `seed` shuffles.
+
+        `places` are the indices, within a batch, of the rows that this host feeds. The others are
+        not read, and stay padding.
+        """
         for first in itertools.count(position, batch_size):
             yield self._batch(batch_size, {n: self.in_stream(first + n, seed) for n in places})
 
     def once(self, batch_size: int, places: Sequence[int]) -> Iterator[HostBatch]:
-        """Batches of every row in order, the last filled with padding. Only `places` are read."""
+        """Batches of every row in order, for one pass. The last is filled with padding.
+
+        `places` are the indices, within a batch, of the rows that this host feeds. The others are
+        not read, and stay padding.
+        """
         for first in range(0, len(self), batch_size):
             rows = {n: self.examples(first + n) for n in places if first + n < len(self)}
             yield self._batch(batch_size, rows)
@@ -117,12 +135,12 @@ class DocumentRows(Rows):
 
     @cached_property
     def _packing(self) -> Packing:
-        """Which pieces share a row. A look at the first few examples does not need to know."""
+        """Which pieces of documents share each row. Computed late, as a preview needs none."""
         return Packing(self._corpus, self._length, self._span)
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        """The packing's key, which differs if any row does."""
+        """A text that differs if any row does, by which a resumed run can tell changed data."""
         return self._packing.key
 
     def __len__(self) -> int:
@@ -135,7 +153,10 @@ class DocumentRows(Rows):
         return {"inputs": inputs, "targets": targets}
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
-        """An example for each piece of a document that was packed into the row."""
+        """An example for each piece of a document that was packed into the row.
+
+        `draw` would seed random changes to the examples, and these rows make none.
+        """
         for start, stop in self._packing.pieces(row):
             yield self._example(start, stop)
 

@@ -123,18 +123,26 @@ class Data(DataFiles):
 
     @property
     def batch_tokens(self) -> int:
-        """The tokens of a batch's inputs. A batch of longer rows should have fewer of them."""
+        """The input tokens in a full batch: the budget for decoding or scoring longer rows."""
         return self.batch_size * self.sequence_length
 
     def vocabulary(self, existing: Vocabulary | None = None) -> Vocabulary:
-        """The vocabulary asked for. `existing` is returned in place of training it again."""
+        """The vocabulary that these settings ask for, with `extra_ids` sentinels if it is new.
+
+        `existing` is one that was saved earlier. If it matches, it is returned and not trained
+        again.
+        """
         plain = self._plain_vocabulary(existing.plain if existing else None)
         if existing and plain.fingerprint == existing.plain.fingerprint:
             return existing
         return add_sentinels(plain, self.extra_ids)
 
     def _plain_vocabulary(self, existing: Vocabulary | None) -> Vocabulary:
-        """The vocabulary without sentinels: a named one, that of prepared data, or a new one."""
+        """The vocabulary without sentinels: a named one, that of prepared data, or a new one.
+
+        Sentinels are T5's `<extra_id_N>` tokens, which stand for the spans cut out of a text.
+        `existing` is a vocabulary that was saved earlier, which is reused unless another is named.
+        """
         parts: Sequence[DataFiles] = self._tasks or [self]
         name = str(self.vocab)
         if self.vocab is not None and not name.isdecimal():
@@ -155,13 +163,21 @@ class Data(DataFiles):
         return existing
 
     def row_format(self, vocabulary: Vocabulary, rules: int = RULES) -> RowFormat:
-        """What these settings say about rows of text."""
+        """Bundles what turning text into batch rows needs: the vocabulary, lengths and truncation.
+
+        `rules` is the version of the rules by which files become tokens; an older run keeps its
+        own.
+        """
         return RowFormat(vocabulary, self.sequence_length, self.target_length, self.truncate, rules)
 
     def training_rows(
         self, vocabulary: Vocabulary, examples: Examples, rules: int = RULES
     ) -> tuple[Rows, Rows | None]:
-        """The rows to train on, and those to evaluate on, if any."""
+        """The rows to train on, and those to evaluate on, if any.
+
+        `examples` is the model's example format. `rules` is the version of the rules by which files
+        become tokens; an older run keeps its own.
+        """
         row_format = self.row_format(vocabulary, rules)
         if not self.tasks:
             return examples.training_rows(self, row_format)
@@ -180,7 +196,11 @@ class Data(DataFiles):
     def evaluation_rows(
         self, vocabulary: Vocabulary, examples: Examples, rules: int = RULES
     ) -> Rows:
-        """The rows to evaluate on. It is an error if there are none."""
+        """The rows to evaluate on. It is an error if there are none.
+
+        `examples` is the model's example format. `rules` is the version of the rules by which files
+        become tokens; an older run keeps its own.
+        """
         row_format = self.row_format(vocabulary, rules)
         if self.evaluation or not self.tasks:
             rows = examples.held_out_rows(self, row_format)
@@ -200,7 +220,12 @@ class Data(DataFiles):
         training: bool = False,
         rules: int = RULES,
     ) -> Rows:
-        """The rows of data that a program hands over: a dict, a `tf.data.Dataset`, or paths."""
+        """The rows of data that a program hands over: a dict, a `tf.data.Dataset`, or paths.
+
+        `training` says whether they are to train on. `examples` is the model's example format.
+        `rules` is the version of the rules by which files become tokens; an older run keeps its
+        own.
+        """
         paths = as_paths(given)
         if paths and training:
             rows, _ = replace(self, train=paths).training_rows(vocabulary, examples, rules)
@@ -217,7 +242,11 @@ class Data(DataFiles):
     def first_examples(
         self, vocabulary: Vocabulary, examples: TextExamples, count: int
     ) -> Iterator[tuple[str, Example]]:
-        """The first few examples to train on, of each task, with that task's name if it has one."""
+        """For a preview: each task's first `count` training examples, with its name, or ''.
+
+        A task is one data set of a mixture. `examples` is the model's example format, which says
+        how data becomes its arrays.
+        """
         row_format = self.row_format(vocabulary)
         by_name: dict[str, DataFiles] = {task.name: task for task in self._tasks} or {"": self}
         for name, task in by_name.items():

@@ -82,7 +82,10 @@ class Tokenization:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What decides the tokens, beside the text and the vocabulary's fingerprint."""
+        """What decides the tokens, beside the text and the vocabulary's fingerprint.
+
+        It is part of the key under which tokenized data is cached.
+        """
         vocabulary = self.vocabulary
         special = vocabulary.start_id, vocabulary.eos_id, vocabulary.adds_start
         return self.rules, *special, *self.examples.tokenization_identity
@@ -104,7 +107,12 @@ class Tokenization:
             is_first = False
 
     def _block_ids(self, block: TextBlock, ids: np.ndarray) -> np.ndarray:
-        """A block's own ids, from the `ids` of the block together with the text before it."""
+        """A block's own ids, from the `ids` of the block together with the text before it.
+
+        A block is a part of a long document, tokenized after some context so that it is not taken
+        for a text's start. A start or end token of the document's own is dropped, from version 2 of
+        the reading rules on.
+        """
         vocabulary = self.vocabulary
         if block.before:
             (before,) = vocabulary.encode_all([block.before])

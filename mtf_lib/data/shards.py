@@ -101,13 +101,19 @@ class ShardFiles:
         return shard_path(self.folder, self.number, kind)
 
     def size(self, kind: str) -> int:
-        """The size in bytes that its file of `TOKENS`, or of `ENDS`, must have."""
+        """The size in bytes that its file of `TOKENS`, or of `ENDS`, must have.
+
+        The first holds its token ids, and the second the offsets at which its documents end.
+        """
         if kind == TOKENS:
             return self.shard.tokens * self.dtype.itemsize
         return self.shard.documents * END_DTYPE.itemsize
 
     def damaged(self, kind: str, how: str = "has changed since it was written") -> DamagedError:
-        """The error for one of its files. `how` completes "it ..."."""
+        """The error to raise for the shard's damaged file of that `kind`, such as its tokens.
+
+        `how` says what is wrong with the file, such as "is gone".
+        """
         return DamagedError(
             f"The shard {self.path(kind)} is damaged: it {how}. Delete {self.folder}, and make "
             "it again."
@@ -121,7 +127,10 @@ class ShardFiles:
         return content
 
     def read_and_verify(self) -> tuple[bytes, bytes]:
-        """Reads all its tokens and all its ends, as bytes, and checks them against its digest."""
+        """Reads all its tokens and all its ends, as bytes, and checks them against its digest.
+
+        The ends are the offsets at which its documents end.
+        """
         tokens = self._read_file(TOKENS)
         ends = self._read_file(ENDS)
         if _digest(tokens, ends) != self.shard.digest:
@@ -161,7 +170,11 @@ class ShardFiles:
         return files.retrying(f"read {self.path(kind)}", attempt)
 
     def read(self, kind: str, first: int, count: int, sums: np.ndarray) -> np.ndarray:
-        """`count` tokens or ends, from number `first` on. `sums` are its `block_sums`."""
+        """Reads `count` entries of one of the shard's files, from number `first`, and checks them.
+
+        `kind` is TOKENS for token ids, or ENDS for the offsets at which documents end. `sums` are
+        the shard's expected checksums, from `block_sums`.
+        """
         dtype = self.dtype if kind == TOKENS else END_DTYPE
         start = first * dtype.itemsize
         stop = (first + count) * dtype.itemsize

@@ -45,7 +45,11 @@ class SpanCorruption(Settings):
     def __call__(
         self, ids: np.ndarray, sentinels: Sequence[int], draws: np.random.RandomState
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The input and the target for a text's `ids`."""
+        """Cuts random spans out of a text's `ids`, and gives the input and the target, as in T5.
+
+        In the input, the next id of `sentinels` stands for each span. The target has each of those
+        ids followed by its span. `draws` is the random generator.
+        """
         if not len(ids):
             return ids, ids
         noise, spans = self.counts(len(ids))
@@ -76,7 +80,9 @@ class CorruptedRows(Rows):
     ) -> None:
         """Finds the longest text that still fits a row once corrupted, to cut `span` into those.
 
-        It refuses rows that are too short, and a vocabulary with too few sentinels.
+        It refuses rows that are too short, and a vocabulary with too few sentinels. `span` is the
+        range of the corpus's tokens to use, and `examples` the model's example format. Sentinels
+        are the tokens that stand for the parts that `corruption` cuts out.
         """
         self._corpus = corpus
         self._examples = examples

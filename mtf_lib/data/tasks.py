@@ -21,7 +21,10 @@ SPLITS = {"train": "train", "evaluation": "validation"}
 
 
 def prepared_folder(patterns: Sequence[str]) -> str | None:
-    """The folder of a prepared corpus, if that is what `patterns` name."""
+    """The folder of a prepared corpus, if that is what `patterns` name.
+
+    A prepared corpus is data that `mtf prepare` has tokenized ahead of time.
+    """
     paths = (files.absolute(pattern) for pattern in patterns if not pattern.startswith(PREFIXES))
     folders = list(filter(is_prepared, paths))
     if folders and len(patterns) > 1:
@@ -76,13 +79,21 @@ class DataFiles(Settings):
         return as_list(f"{type(self).__name__}.{setting}", getattr(self, setting))
 
     def reading(self, rules: int = RULES, limit: int | None = None) -> Reading:
-        """How to read the files, under that version of the rules, for up to `limit` examples."""
+        """The settings for reading the files: their fields, encoding, sheet and quoting.
+
+        `rules` is the version of the rules by which files become tokens; an older run keeps its
+        own. `limit` is the most records to read of each pattern.
+        """
         return Reading(self.listed("fields"), self.encoding, self.sheet, self.quotes, rules, limit)
 
     def source(
         self, setting: str = "train", rules: int = RULES, limit: int | None = None
     ) -> Source:
-        """The documents or pairs in the files that the setting 'train' or 'evaluation' names."""
+        """The documents or pairs in the files that the setting 'train' or 'evaluation' names.
+
+        `rules` is the version of the rules by which files become tokens; an older run keeps its
+        own. `limit` is the most records to read of each pattern.
+        """
         reading = self.reading(rules, limit)
         return open_source(self.listed(setting), SPLITS[setting], reading, self.preprocessor)
 

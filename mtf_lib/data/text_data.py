@@ -36,7 +36,10 @@ class _Opened(NamedTuple):
 
 
 def _with_short_documents(source: Source, tokens: int) -> Source:
-    """The same source, with each long document cut well after it has given that many tokens."""
+    """The same data with long documents cut short, so that a preview need not read them whole.
+
+    Each keeps enough blocks of text to give well over `tokens` tokens.
+    """
     blocks = 1 + tokens // _LEAST_TOKENS_IN_A_BLOCK
 
     def examples() -> Iterator[RawExample]:
@@ -78,7 +81,11 @@ class TextData:
         return _Opened(corpus, None)
 
     def _rows(self, opened: _Opened, span: range, mixed: bool = False) -> Rows:
-        """The rows for a `span` of the corpus. With `mixed`, pairs are shuffled before packing."""
+        """The rows for a `span` of the corpus. With `mixed`, pairs are shuffled before packing.
+
+        `opened` is the tokenized corpus with its source texts. `span` numbers its pairs, or in a
+        corpus of documents its tokens.
+        """
         corpus, source = opened
         if not corpus.pair_count:
             return self.examples.document_rows(corpus, span, self.files.corruption, self.row_format)
@@ -86,7 +93,10 @@ class TextData:
         return PairRows(corpus, self.examples, self.row_format, span, mixed, source)
 
     def _split(self, opened: _Opened) -> tuple[range, range]:
-        """The pairs or tokens to train on, and those held out."""
+        """The ranges of a corpus to train on and to hold out for evaluation, which is its end.
+
+        They number its pairs, or in a corpus of documents its tokens.
+        """
         size = len(opened.everything)
         share = self.files.held_out_share
         cut = int(size * (1 - share))
@@ -118,7 +128,10 @@ class TextData:
         return self._rows(opened, held_out)
 
     def rows_of(self, source: Source, training: bool) -> Rows:
-        """The rows of all of a source that is given in the place of the files."""
+        """Tokenizes and packs all of `source`, texts that are given in the place of the files.
+
+        With `training`, input-target pairs are shuffled before packing.
+        """
         opened = self._tokenize(source)
         return self._rows(opened, opened.everything, mixed=training)
 

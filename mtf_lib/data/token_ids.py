@@ -27,16 +27,17 @@ def without_end(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """How many ids two texts begin with alike."""
+    """The length of the common prefix of two arrays of token ids."""
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length
 
 
 def cut_between_words(blocks: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """A document's blocks, cut anew where no token spans the cut, each with the text before it.
+    """Cuts a document's blocks of text anew between words, so that no token spans a cut.
 
-    A tokenizer may treat the start of a text specially, so it must see that a block is none.
+    It yields (the end of the text before, the block). A tokenizer may treat the start of a text
+    specially, so it needs that context for a block from the middle.
     """
     before = waiting = ""
     for block in blocks:
@@ -74,7 +75,10 @@ def _loses(vocabulary: Vocabulary, character: str) -> bool:
 
 
 def warn_of_lost_characters(counts: Mapping[str, int], name: str) -> None:
-    """Logs the `LostCharacters.counts` of the data called `name`."""
+    """Warns of characters, such as line breaks, that the vocabulary drops from the data `name`.
+
+    `counts` says how often the data has each.
+    """
     if counts:
         lost = " and ".join(f"{n:,} {_CHARACTER_NAMES[x]}" for x, n in counts.items())
         log.warning("The vocabulary has no token for %s of %s, so they are lost.", lost, name)

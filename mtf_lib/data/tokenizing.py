@@ -82,7 +82,10 @@ def _finished_shard(folder: str, number: int, dtype: np.dtype) -> Shard | None:
 
 
 def tokenize(source: Source, tokenization: Tokenization, folder: str, threads: int = 0) -> None:
-    """Writes the corpus to `folder`, on all cores by default. Finished shards are kept."""
+    """Writes the corpus to `folder`, on all cores by default. Finished shards are kept.
+
+    `source` gives the texts, and `tokenization` the vocabulary and how to apply it.
+    """
     log.info("Tokenizing %s", source.name)
     vocabulary = tokenization.vocabulary
     threads = threads or os.cpu_count() or 1
@@ -104,7 +107,11 @@ def tokenize(source: Source, tokenization: Tokenization, folder: str, threads: i
 
 
 def origin_digest(source: Source, vocabulary: Vocabulary, *more: object) -> str:
-    """A digest of what a corpus is made from. Prepared corpora hold it, so its first facts stay."""
+    """A hash of the data and the vocabulary that a corpus is made from, and of any `more` facts.
+
+    It tells whether stored tokens can be reused. Folders from `mtf prepare` record it, so the facts
+    before `more` must never change.
+    """
     facts = (1, SHARD_CHARACTERS, source.identity, vocabulary.fingerprint, *more)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
@@ -112,7 +119,11 @@ def origin_digest(source: Source, vocabulary: Vocabulary, *more: object) -> str:
 def cached_corpus(
     source: Source, vocabulary: Vocabulary, examples: "TextExamples", rules: int = RULES
 ) -> Corpus:
-    """The source's tokens for such `examples`, from the cache if it has them."""
+    """The tokenized corpus of `source`: from the cache, or tokenized now and put there.
+
+    `examples` is the model's example format. `rules` is the version of the rules by which files
+    become tokens; an older run keeps its own.
+    """
     tokenization = Tokenization(vocabulary, examples, rules)
     key = origin_digest(source, vocabulary, corpus.FORMAT_VERSION, *tokenization.identity)
     folder = cached("corpora", key, lambda draft: tokenize(source, tokenization, str(draft)))
@@ -125,14 +136,22 @@ def is_prepared(path: str) -> bool:
 
 
 def differs_when_joined(prepared: Corpus) -> bool:
-    """Whether a corpus has pairs whose ids may change if each is tokenized as one text."""
+    """Whether a corpus has pairs whose ids may change if each is tokenized as one text.
+
+    If so, a language model needs a second copy, with input and target tokenized together. Bytes and
+    plain ids have no tokenizer `model`, and never differ.
+    """
     return bool(prepared.pair_count and prepared.vocabulary.model)
 
 
 def prepared_corpus(
     folder: str, vocabulary: Vocabulary, joined: bool, rules: int = RULES
 ) -> Corpus:
-    """Opens a prepared corpus. With `joined`, each pair has the ids of its joined text."""
+    """Opens and checks a corpus that `mtf prepare` has tokenized into `folder`.
+
+    `joined` asks for each input and target tokenized as one text, as a language model reads them.
+    It is ignored under version 1 of the reading `rules`.
+    """
     prepared = Corpus(folder, vocabulary, folder)
     if joined and differs_when_joined(prepared):
         if prepared.version == 1:

@@ -44,7 +44,10 @@ class BeamSearch(Settings):
 
 
 def _holds_text(score: mtf.Tensor) -> mtf.Tensor:
-    """False where a score is EMPTY, or has been computed from that."""
+    """Whether each slot of a beam holds a hypothesis, judged by its `score`.
+
+    An unused slot has the very low score EMPTY, or one computed from that.
+    """
     return mtf.greater(score, EMPTY / 2)
 
 
@@ -71,7 +74,7 @@ class _Hypotheses(NamedTuple):
         return _Hypotheses(*(gather_rows(x, x.shape[1], index) for x in self))
 
     def followed_by(self, others: "_Hypotheses") -> "_Hypotheses":
-        """Each row's texts, and then its `others`."""
+        """These hypotheses and `others`, concatenated for each row of the batch."""
         joined = []
         for pair in zip(self, others, strict=True):
             alike = [mtf.rename_dimension(x, x.shape[1].name, "_all") for x in pair]
@@ -79,7 +82,7 @@ class _Hypotheses(NamedTuple):
         return _Hypotheses(*joined)
 
     def only(self, kept: mtf.Tensor) -> "_Hypotheses":
-        """The same texts, with the score EMPTY for those that are not `kept`."""
+        """The same hypotheses, with those not `kept` marked as unused by the low score EMPTY."""
         is_text = mtf.logical_and(kept, _holds_text(self.score))
         return self._replace(score=ops.select(is_text, self.score, EMPTY))
 
@@ -118,7 +121,12 @@ class _Extensions(NamedTuple):
 def _best_extensions(
     beams: _Beams, logits: mtf.Tensor, classes: int, rules: TokenRules
 ) -> _Extensions:
-    """The best ways to add a token to a live text: enough to fill the beam, whichever end."""
+    """The likeliest one-token extensions of each row's unfinished beams.
+
+    There are enough to refill the beam even if every end token is among them. `classes` is how many
+    logits are real ids and not padding, and `rules` says which ids are allowed and which end a
+    text.
+    """
     logits = whole_logits(logits)
     batch, beam = beams.live.score.shape
     vocab = logits.shape[-1]
@@ -150,7 +158,12 @@ def _advance(
     search: BeamSearch,
     rules: TokenRules,
 ) -> tuple[_Beams, mtf.Tensor]:
-    """The search after one more token, and the beam that each of its live texts comes from."""
+    """The search after one more token, and the beam that each of its live texts comes from.
+
+    `extensions` are the candidates with a token added. Those with an end token, by `rules`, join
+    the finished ones, and the best of the rest stay live. A row that has used its `budget` of new
+    tokens is left as it is.
+    """
     _, beam = beams.live.score.shape
     in_budget = mtf.less(beams.steps, budget)
     ends = rules.ends(extensions.token)
@@ -170,7 +183,10 @@ def _advance(
 
 
 def _can_improve(beams: _Beams, budget: mtf.Tensor, search: BeamSearch) -> mtf.Tensor:
-    """Whether any row has a live text that could still be among its `n_best` finished ones."""
+    """Whether any row has a live text that could still be among its `n_best` finished ones.
+
+    The search stops once this is false. `budget` is each row's limit of new tokens.
+    """
     batch, beam = beams.live.score.shape
     leader = mtf.reduce_max(beams.live.score, reduced_dim=beam)
     to_beat = mtf.slice(beams.finished.score, search.n_best - 1, 1, beam.name)
@@ -202,6 +218,10 @@ def beam_search_step(
 
     Inputs: each row's `prompts`, `padding` and `budget`. Outputs: `tokens`, `count` and `score`,
     each with `n_best` entries for a row. Those that hold no text have the score EMPTY.
+
+    A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
+    for, and `rules` the ids that are allowed and that end a text. `budget` limits a row's new
+    tokens.
     """
     with building(placement) as graph:
         prompts = prompt_inputs(graph, shape, rules)
@@ -210,6 +230,7 @@ def beam_search_step(
         budget = graph.input("budget", [batch])
 
         def advance(beams: _Beams, logits: mtf.Tensor) -> tuple[_Beams, mtf.Tensor]:
+            """Extends the beams by `logits`. Gives the new beams, and each one's parent beam."""
             extensions = _best_extensions(beams, logits, classes, rules)
             return _advance(beams, extensions, budget, search, rules)
 

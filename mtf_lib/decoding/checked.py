@@ -15,7 +15,11 @@ class CheckedDecoder(Decoder):
         self._decoder = decoder
 
     def _unpack(self, method: str, result: Any, rows: mtf.Shape) -> tuple[mtf.Tensor, State]:
-        """The logits, as [*rows, vocab], and the state, from what a method has returned."""
+        """The logits, as [*rows, vocab], and the state, from what a method has returned.
+
+        It raises if a user's decoder gave the wrong form. `method` is the name for that message,
+        and `rows` the dimensions before `vocab`: the batch, and any beams.
+        """
         name = f"{type(self._decoder).__name__}.{method}"
         logits, state = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
         is_state = isinstance(state, tuple | list) and all(isinstance(x, mtf.Tensor) for x in state)
@@ -33,7 +37,11 @@ class CheckedDecoder(Decoder):
     def step(
         self, token: mtf.Tensor, generated: mtf.Tensor, state: State
     ) -> tuple[mtf.Tensor, State]:
-        """The decoder's step, refused unless the state keeps its shapes and types."""
+        """The decoder's step, refused unless the state keeps its shapes and types.
+
+        It reads each row's newest `token`, and gives the next one's logits and the new state.
+        `generated` counts the new tokens so far, with `token`.
+        """
         result = self._decoder.step(token, generated, state)
         logits, new_state = self._unpack("step", result, token.shape)
         before = [(set(x.shape), x.dtype) for x in state]
@@ -46,5 +54,9 @@ class CheckedDecoder(Decoder):
         return logits, tuple(mtf.transpose(new, old.shape) for new, old in pairs)
 
     def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
-        """Gives each beam the state of its `parent`, in the wrapped decoder's own way."""
+        """Gives each beam the state of its `parent`, in the wrapped decoder's own way.
+
+        `parent`, [batch, beams], is the beam that each one extends. `generated` counts the new
+        tokens so far.
+        """
         return self._decoder.reorder(state, parent, generated)

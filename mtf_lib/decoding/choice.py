@@ -46,7 +46,11 @@ class Sampling(Settings):
         return tf.where(scores >= cut_off, scores, tf.float32.min)
 
     def choose(self, logits: mtf.Tensor, rules: TokenRules, random: RandomStream) -> mtf.Tensor:
-        """An allowed id for each row of logits. The largest score plus Gumbel noise is a draw."""
+        """Samples the next token id for each row of `logits`, among the ids that `rules` allows.
+
+        It takes the argmax of the scores plus Gumbel noise from `random`, or at temperature 0 the
+        plain argmax.
+        """
         logits = whole_logits(logits)
         vocab = logits.shape[-1]
 

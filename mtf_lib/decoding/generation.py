@@ -42,6 +42,9 @@ def generation_step(
     Inputs, for each row: `prompts`; its `padding`; its `budget` of new tokens; and, as the key
     of its random numbers beside `seed`, its `example` number and how many tokens it has
     `generated` before. Outputs: `tokens`, and the `count` of them, the end of sequence included.
+
+    A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
+    for, and `rules` the ids that are allowed and that end a text.
     """
     with building(placement) as graph:
         prompts = prompt_inputs(graph, shape, rules)

@@ -28,7 +28,7 @@ class TokenRules:
     banned: tuple[int, ...] = ()
 
     def allowed(self, size: int) -> tf.Tensor:
-        """For each of `size` ids, whether it may be given."""
+        """A boolean mask over `size` token ids: true for those that decoding may generate."""
         ids = tf.range(size)
         return (ids < self.usable) & ~_among(ids, self.banned)
 
@@ -38,7 +38,11 @@ class TokenRules:
 
 
 def prompt_inputs(graph: StepGraph, shape: GenerationShape, rules: TokenRules) -> Prompts:
-    """Adds the inputs `prompts`, [batch, length], and `padding`, [batch], to a step."""
+    """Adds the inputs `prompts`, [batch, length], and `padding`, [batch], to a step.
+
+    It returns them as a decoder takes them. `padding` counts each row's padding on the left,
+    `shape` has the sizes to compile for, and `rules` supplies the start token.
+    """
     batch = mtf.Dimension("batch", shape.rows)
     ids = graph.input("prompts", [batch, mtf.Dimension("length", shape.prompt_length)])
     return Prompts(ids, graph.input("padding", [batch]), shape.new_tokens, rules.start_id)

@@ -24,7 +24,10 @@ def choose_strategy(
     length_penalty: float = LENGTH_PENALTY,
     n_best: int = 1,
 ) -> Strategy | None:
-    """The strategy that these flags ask for. None if they ask for nothing."""
+    """The sampling or beam search that these flags ask for. None if they ask for neither.
+
+    The caller then uses its own default.
+    """
     search = BeamSearch(beam_size, length_penalty, n_best)
     sampling = Sampling(1.0 if temperature is None else temperature, top_k, top_p)
     filters = bool(top_k) or top_p != 1
@@ -62,7 +65,11 @@ def decoding_step(
     strategy: Strategy,
     rules: TokenRules,
 ) -> Step:
-    """The step that takes `prompts`, padded on the left, and gives the model's output `tokens`."""
+    """The step that takes `prompts`, padded on the left, and gives the model's output `tokens`.
+
+    A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
+    for, and `rules` the ids that are allowed and that end a text.
+    """
     decoder = checked_decoder(model, strategy)
     for name in decoder.whole_dimensions:
         placement = placement.without(name)

@@ -12,7 +12,11 @@ from mtf_lib.layers.context import State, Tokens
 
 
 def left_padded(index: mtf.Tensor, padding: mtf.Tensor) -> Tokens:
-    """Where the tokens at `index` stand, in rows that begin with `padding` places of padding."""
+    """The segment and position of the tokens at `index`, in rows that are padded on the left.
+
+    `padding` counts each row's padding tokens. The segment is 0 for those and 1 for real ones,
+    whose positions count from 0.
+    """
     position = mtf.sub(index, padding, padding.shape + index.shape)
     segment = mtf.cast(mtf.greater_equal(position, 0), tf.int32)
     return Tokens(segment, mtf.maximum(position, 0), index)
@@ -56,7 +60,11 @@ class Decoder(ABC):
 
     @abstractmethod
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
-        """The logits of the first new token, [batch, vocab], and the state for the first step."""
+        """The logits of the first new token, [batch, vocab], and the state for the first step.
+
+        It runs the model over all the prompts at once. The state is whatever changes from token to
+        token, such as attention's cached keys and values.
+        """
 
     @abstractmethod
     def step(
@@ -68,7 +76,11 @@ class Decoder(ABC):
         """
 
     def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
-        """Gives each beam the state of its `parent`, [batch, beams], after a step."""
+        """Gives each beam the state of its `parent`, [batch, beams], after a step.
+
+        In beam search, `parent` is the index of the beam that each one extends. `generated` counts
+        the new tokens so far, so that an override can move only those.
+        """
         return tuple(gather_rows(x, parent.shape[1], parent) for x in state)
 
 

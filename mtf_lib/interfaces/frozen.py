@@ -32,13 +32,19 @@ class FrozenRun:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What a checkpoint keeps of it, so that later commands read the same weights."""
+        """Which folder and step this frozen model, such as a teacher, was loaded from.
+
+        The trained model's checkpoints store it, so that later commands read the same weights.
+        """
         folder = self.checkpoint.model_dir
         return {"requested": list(self.requested), "folder": folder, "step": self.checkpoint.step}
 
     @property
     def prefix(self) -> str:
-        """What its variables have in a step, before the names that its checkpoint knows."""
+        """The scope of this frozen model's variables, which keeps them apart from the trained ones.
+
+        A variable's name in the graph is this, and then its name in the frozen run's checkpoint.
+        """
         return f"{TRAINING_ONLY}/{self.name}"
 
 

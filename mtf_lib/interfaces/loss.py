@@ -20,6 +20,7 @@ class MaskedBatch(dict[str, mtf.Tensor]):
     """
 
     def __init__(self, tensors: Mapping[str, mtf.Tensor], mask: mtf.Tensor) -> None:
+        """A batch's `tensors` by name, with a `mask` that is true at each target to score."""
         super().__init__(tensors)
         self.mask = mask
 
@@ -47,7 +48,11 @@ class Mean:
 
     @property
     def value(self) -> mtf.Tensor:
-        """The average, as a scalar. Those of a batch's microbatches average to the batch's own."""
+        """The average, as a scalar.
+
+        Under gradient accumulation the total is divided by the microbatches' mean count, so that
+        their values average to that of the whole batch.
+        """
         return self.total / divisor(self.count)
 
 

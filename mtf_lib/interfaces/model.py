@@ -42,31 +42,43 @@ class BaseModel(RemembersArguments, ABC):
     @property
     @abstractmethod
     def example_format(self) -> Examples:
-        """What an example is to this model."""
+        """The format of this model's examples: their arrays, and how data becomes those."""
 
     @abstractmethod
     def default_objective(self) -> "Objective":
-        """What it is trained and evaluated by, unless the run names another objective."""
+        """The objective that gives this model's loss and metrics, unless the run names another."""
 
     def make_decoder(self) -> Decoder | ParallelDecoder:
-        """A new decoder, with which it generates its output for prompts."""
+        """A new decoder, with which it generates its output for prompts.
+
+        This default raises. A model that can generate overrides it.
+        """
         raise UserError(
             f"This {type(self).__name__} can be trained and evaluated, but cannot decode."
         )
 
     def predict_examples(self, batch: Batch) -> Any:
-        """A tensor or a dict of them, with a result for each example of a batch of arrays."""
+        """A tensor or a dict of them, with a result for each example of a batch of arrays.
+
+        This default raises. A model of arrays overrides it.
+        """
         raise UserError("`predict` is for a Model of arrays. For text, call `sample`.")
 
     def as_token_model(self, purpose: str) -> "TokenModel":
-        """Itself, if it is a model of text. Otherwise an error that it cannot `purpose`."""
+        """This model as a model of text, for a caller that needs one. This default raises.
+
+        `purpose` is what the caller wants to do, such as "use beam search", for the error message.
+        """
         raise UserError(
             f"{type(self).__name__} reads images or other arrays, so it cannot {purpose}."
         )
 
     @property
     def shortest_row(self) -> int:
-        """The length of the shortest rows of text with which it makes all its variables, or 0."""
+        """The least sequence length at which a forward pass creates all the model's variables.
+
+        A small graph of that length is built to list them. It is 0 for a model that reads no text.
+        """
         return 0
 
 
@@ -88,15 +100,25 @@ class TokenModel(Settings, BaseModel):
 
     @property
     @abstractmethod
-    def example_format(self) -> TextExamples: ...
+    def example_format(self) -> TextExamples:
+        """The format of this model's examples: how documents and pairs become rows of tokens."""
+        ...
 
     @abstractmethod
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
-        """The forward pass over packed rows: each target's logits, and what the layers report."""
+        """The forward pass over packed rows: each target's logits, and what the layers report.
+
+        A packed row holds several examples end to end. The report holds the layers' auxiliary
+        losses and metrics. `random` is the source of dropout, and None outside training.
+        """
 
     @property
     def depends_on_padding(self) -> bool:
-        """Whether the result for an input depends on how far it is padded."""
+        """Whether the result for an input depends on how far it is padded.
+
+        If so, as when an expert's capacity follows the row's length, scoring and decoding always
+        pad to `max_length`.
+        """
         return False
 
     @property
@@ -106,15 +128,22 @@ class TokenModel(Settings, BaseModel):
 
     @property
     def shortest_row(self) -> int:
-        """One token is enough for a model of text to make all its variables."""
+        """The least sequence length at which a forward pass creates all its variables: 1."""
         return 1
 
     def as_token_model(self, purpose: str) -> "TokenModel":
-        """Itself, since it is a model of text. Other models refuse, and name `purpose`."""
+        """Itself, for a caller that needs a model of text.
+
+        `purpose` is what the caller wants to do, which other models name in their error.
+        """
         return self
 
     def predict_targets(self, batch: Batch, random: RandomStream | None = None) -> Predictions:
-        """Runs the model on packed rows. With `random`, the source of dropout, as in training."""
+        """Runs the model on packed rows. With `random`, the source of dropout, as in training.
+
+        The result holds the logits, targets and mask, from which an objective computes its loss. A
+        packed row holds several examples end to end.
+        """
         targets: mtf.Tensor = batch["targets"]
         length = max(batch[name].shape[-1].size for name in batch.keys() & {"targets", "source"})
         if length > self.max_length and not self.reads_longer_rows:

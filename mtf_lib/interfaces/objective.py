@@ -57,7 +57,11 @@ class Objective(RemembersArguments, ABC):
 
     @property
     def evaluates_as_usual(self) -> bool:
-        """Whether evaluation is by the model's own objective. Held-out data is never on policy."""
+        """Whether evaluation uses the model's default objective in the place of this one.
+
+        By default it does if this one is on policy, that is, trains on batches that it makes with
+        the current model, which held-out data cannot supply.
+        """
         return self.on_policy
 
     @abstractmethod
@@ -74,7 +78,8 @@ class Objective(RemembersArguments, ABC):
     def metrics(self, model: Any, batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
         """The averages that evaluation reports, of which 'loss' decides the best checkpoint.
 
-        By default they are those of `losses`.
+        By default they are those of `losses`. `frozen` holds the other runs' models that the
+        objective reads, such as a teacher.
         """
         if self.evaluates_as_usual:
             return model.default_objective().metrics(model, batch, frozen)
@@ -92,6 +97,7 @@ class Objective(RemembersArguments, ABC):
         """On policy, the batch to train on after `step` updates, given the data's next `batch`.
 
         `run` has the weights as they are then. Seed what it generates by `step`, so that a resumed
-        run draws the same.
+        run draws the same. An on-policy objective overrides this to make its own training data,
+        such as samples from the current model.
         """
         raise UserError(f"{type(self).__name__} is on policy, so it needs a method `draw_batch`.")

@@ -12,7 +12,8 @@ def for_each_example(
 ) -> dict[str, mtf.Tensor]:
     """The `result` of a model's method, by name and with `batch` first.
 
-    A tensor that is in no dict gets the name `lone_name`.
+    A tensor that is in no dict gets the name `lone_name`. It raises unless each is a tensor with a
+    `batch` dimension. `model` and `method`, the method's name, are for that message.
     """
     named = dict(result) if isinstance(result, Mapping) else {lone_name: result}
     for name, x in named.items():

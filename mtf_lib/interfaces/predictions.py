@@ -51,7 +51,7 @@ class Predictions:
 
     @property
     def classes(self) -> int:
-        """How many of the logits are real."""
+        """The number of classes or token ids. Logits past that only pad the dimension."""
         return self.output.classes
 
     def log_probabilities(self) -> mtf.Tensor:
@@ -67,7 +67,11 @@ class Predictions:
         return ops.select(self.mask, -nats, 0)
 
     def scores(self) -> Scores:
-        """What evaluation and scoring need to know of each target. There is no gradient."""
+        """Each target's negative log-probability, and its rank, which is 0 for the likeliest class.
+
+        Both are 0 where there is no target. They are for evaluation and scoring, and have no
+        gradient.
+        """
 
         def of_targets(logits: mtf.Tensor, targets: mtf.Tensor) -> Tensors:
             nats = cross_entropy(logits, targets, self.classes).nats
@@ -80,7 +84,8 @@ class Predictions:
         """The usual loss: the targets' mean negative log-probability.
 
         In training, what is minimized also has the model's label smoothing and z-loss. A caller
-        that reads all the `logits` anyway gains nothing by having it `chunked`.
+        that reads all the `logits` anyway gains nothing by having it `chunked`. `chunked` computes
+        the logits a part at a time in training, to save memory.
         """
 
         def score(logits: mtf.Tensor, targets: mtf.Tensor) -> TokenLosses:
@@ -99,4 +104,7 @@ class PredictsTargets(Protocol):
     """A model that gives a distribution for each target: any model of text, or a classifier."""
 
     def predict_targets(self, batch: Any, random: RandomStream | None = None) -> Predictions:
-        """Runs the model on a batch. With `random`, the source of dropout, it is in training."""
+        """Runs the model on a batch. With `random`, the source of dropout, it is in training.
+
+        The result holds the logits, targets and mask, from which an objective computes its loss.
+        """

@@ -39,7 +39,11 @@ class Model(BaseModel):
         )
 
     def loss_and_report(self, batch: Batch, training: bool) -> tuple[Any, Report]:
-        """What `loss` gives, and what the layers report. Override it if they do, as experts do."""
+        """What `loss` gives, and what the layers report. Override it if they do, as experts do.
+
+        The report holds auxiliary losses and metrics, such as a mixture of experts' balance loss.
+        By default it is empty.
+        """
         return self.loss(batch, training), Report()
 
     def predict(self, batch: Batch) -> mtf.Tensor | Mapping[str, mtf.Tensor]:
@@ -52,7 +56,7 @@ class Model(BaseModel):
 
     @property
     def example_format(self) -> ArrayExamples:
-        """The arrays that `inputs` declares."""
+        """The format of this model's examples: the arrays that its attribute `inputs` declares."""
         name = type(self).__name__
         inputs = getattr(self, "inputs", None)
         if not (isinstance(inputs, Mapping) and inputs):

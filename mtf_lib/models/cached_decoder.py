@@ -17,12 +17,20 @@ from mtf_lib.layers.stack import Cache, StackOutput
 
 
 def changing_tensors(cache: Cache) -> State:
-    """The tensors of a stack's cache that a decoding step changes, in one flat tuple."""
+    """The tensors of a stack's cache that a decoding step changes, in one flat tuple.
+
+    They are what the decoding loop carries. Fixed states, such as an encoder's keys and values, are
+    left out.
+    """
     return tuple(x for state in cache if not isinstance(state, FixedState) for x in state)
 
 
 def with_tensors(cache: Cache, tensors: State) -> Cache:
-    """A cache like this one, with `tensors` in the place of its `changing_tensors`."""
+    """A cache like this one, with `tensors` in the place of its `changing_tensors`.
+
+    It rebuilds the layers' cache from the flat tuple that the decoding loop carries, and keeps the
+    states that no step changes.
+    """
     rest = iter(tensors)
     return tuple(
         state if isinstance(state, FixedState) else tuple(next(rest) for _ in state)
@@ -31,9 +39,10 @@ def with_tensors(cache: Cache, tensors: State) -> Cache:
 
 
 def inherited(cache: tf.Tensor, parent: tf.Tensor, last: tf.Tensor, first: int) -> tf.Tensor:
-    """Gives each beam of a cache, [batch, beams, ...], the entries of its `parent` beam.
+    """In beam search, gives each beam of `cache`, [batch, beams, ...], its `parent` beam's entries.
 
-    A row's beams differ only in the slots from `first` to `last`, so a kernel moves no other.
+    This plain form ignores `first` and `last`. They are for the fast kernel that may replace it,
+    which copies only the positions between them, since a row's beams agree elsewhere.
     """
     return tf.gather(cache, parent, batch_dims=1)
 
@@ -64,14 +73,21 @@ class CachedDecoder(Decoder):
         self.encoded: EncoderOutput | None = None
 
     def _mark_prefix(self, tokens: Tokens) -> Tokens:
-        """The same tokens, with those that all others see marked, if the model has a prefix."""
+        """For a prefix language model, marks the prompt's tokens but its last as visible to all.
+
+        Attention is then bidirectional among them. For other models, `tokens` are returned as they
+        are.
+        """
         if not self._prompt_is_prefix:
             return tokens
         before_last = mtf.to_int32(mtf.less(tokens.index, self._last_index))
         return replace(tokens, prefix=tokens.segment * before_last)
 
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
-        """Runs the prompts through the stack, which gives caches with room for the new tokens."""
+        """Runs the prompts through the stack, which gives caches with room for the new tokens.
+
+        It returns the logits of the first new token, and the caches' tensors as the decoding state.
+        """
         length = prompts.ids.shape[-1]
         self._padding = prompts.padding
         self._last_index = length.size - 1
@@ -95,16 +111,25 @@ class CachedDecoder(Decoder):
     def step(
         self, token: mtf.Tensor, generated: mtf.Tensor, state: State
     ) -> tuple[mtf.Tensor, State]:
-        """Runs one token of each row through the stack, whose layers add it to their caches."""
+        """Runs one token of each row through the stack, whose layers add it to their caches.
+
+        It returns the next token's logits and the new `state`, the caches' tensors. `generated`
+        counts the new tokens so far, with `token`.
+        """
         tokens = left_padded(generated + self._last_index, self._padding)
         context = Context(tokens, self._memory, cache_size=self._cache_size, encoded=self.encoded)
         hidden = self._hidden_states(token, context, with_tensors(self._first_cache, state))
         return self._output_layer(hidden.value).value, changing_tensors(hidden.cache)
 
     def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
-        """Gives each beam its parent's caches. Of keys and values, only the new ones are moved."""
+        """Gives each beam its parent's caches. Of keys and values, only the new ones are moved.
+
+        In beam search, `parent` is the index of the beam that each one extends. `generated` counts
+        the new tokens so far.
+        """
 
         def move_new_slots(*parts: tf.Tensor) -> tf.Tensor:
+            """Reorders a device's slice of a cache. `parts` are (cache, parent, last position)."""
             spec = tf.TensorSpec.from_tensor(parts[0])
             return call_kernel(inherited, parts, spec, first=self._last_index + 1)
 

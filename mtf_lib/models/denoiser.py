@@ -32,7 +32,7 @@ class Noise(Settings, ABC):
     def __call__(
         self, batch: Batch, vocab_size: int, random: RandomStream
     ) -> tuple[mtf.Tensor, Report]:
-        """A corrupted copy of the batch's targets, and anything for the trainer."""
+        """A corrupted copy of the batch's target ids, and a report of any auxiliary loss."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,11 @@ class Denoiser(Transformer):
         return DenoisingExamples()
 
     def corrupt(self, batch: Batch, random: RandomStream | None) -> tuple[mtf.Tensor, Report]:
-        """The targets with noise, and its report. Without `random`, a row's text is its seed."""
+        """The batch's target ids with noise, and a report of any auxiliary loss of that noise.
+
+        In evaluation `random` is None, and the noise is seeded by each row's text, so that it
+        repeats. In training, `eval_share` of the rows get evaluation's kind of noise.
+        """
         rows, length = batch["targets"].shape
         if random is None:
             terms = mtf.mod(batch["targets"], 1021) * (mtf.mod(batch["position"], 61) + 1)

@@ -23,7 +23,10 @@ MAX_CLASSES = 2**16 - 1
 
 
 def _mean_over_example(hidden: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """At each token, the mean of the hidden states of all its example's tokens."""
+    """At each token, the mean of the hidden states of all its example's tokens.
+
+    A row packs several examples, and `context` says which one each token belongs to.
+    """
     tokens = context.tokens
     same_example = mtf.to_float(mtf.equal(tokens.segment, context.memory.segment))
     shares = same_example / mtf.reduce_sum(same_example, output_shape=tokens.segment.shape)
@@ -71,7 +74,11 @@ class Encoder(Transformer):
 
     @property
     def depends_on_padding(self) -> bool:
-        """Whether a result depends on how far its input is padded, as some layers' results do."""
+        """Whether a result depends on how far its input is padded, as some layers' results do.
+
+        If so, as when an expert's capacity follows the row's length, inputs are padded to
+        `max_length`.
+        """
         return self.encoder.depends_on_padding
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:

@@ -45,7 +45,12 @@ class EncoderDecoder(Transformer):
         position: mtf.Tensor,
         random: RandomStream | None = None,
     ) -> tuple[EncoderOutput, Report]:
-        """Takes the input through the encoder, in which every token sees its whole example."""
+        """Takes the input through the encoder, in which every token sees its whole example.
+
+        `segment` numbers the examples packed in a row, with 0 for padding, and `position` counts
+        within each. It returns what cross-attention reads, and the layers' auxiliary losses and
+        metrics.
+        """
         context = Context.of_rows(segment, position, random, causal=False)
         x = self.embed(ids, "embedding" if self.share_embedding else "encoder/embedding")
         with scope("encoder"):
@@ -53,14 +58,22 @@ class EncoderDecoder(Transformer):
         return EncoderOutput(hidden.value, context.memory.segment), hidden.report
 
     def hidden_states(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
-        """Takes the target so far through the decoder, which reads `context.encoded`."""
+        """Takes the target so far through the decoder, which reads `context.encoded`.
+
+        `context` gives the tokens' positions and what they may attend to. `cache` is the layers'
+        state from earlier decoding steps.
+        """
         x = self.embed(ids)
         with scope("decoder"):
             x = self.add_positions(x, context.tokens.position)
             return self.decoder(x, context, cache)
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
-        """Encodes the sources, and gives each target token's logits and both stacks' report."""
+        """Encodes the sources, and gives each target token's logits and both stacks' report.
+
+        The report holds the layers' auxiliary losses and metrics. `random` is the source of
+        dropout, and None outside training.
+        """
         encoded, encoder_report = self.encode(
             batch["source"], batch["source_segment"], batch["source_position"], random
         )

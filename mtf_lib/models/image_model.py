@@ -62,7 +62,7 @@ class ImageModel(Settings, Model):
 
     @property
     def default_classes(self) -> int:
-        """How many classes it is sized for until it has seen data."""
+        """How many classes the model is built with if neither its settings nor data give one."""
         return 10
 
     @property

@@ -27,7 +27,10 @@ START = -1
 
 
 def _tokens_at(index: mtf.Tensor) -> Tokens:
-    """The values at `index` of one image, which is a single example with no padding."""
+    """The segment and position that attention needs, for the pixel values at `index` of an image.
+
+    An image is one example with no padding, so the segment is 1 and the position is the index.
+    """
     return Tokens(mtf.ones_like(index), index, index)
 
 
@@ -55,13 +58,20 @@ class ImageTransformer(ImageModel):
         return mtf.Dimension("rows", rows), mtf.Dimension("columns", columns * self.colors)
 
     def _embed(self, table: str, rows: mtf.Dimension, ids: mtf.Tensor) -> mtf.Tensor:
-        """The vectors of `ids`, from the table of that name."""
+        """The vectors of `ids`, from the table of that name.
+
+        `rows` is the table's dimension that `ids` index.
+        """
         return Embedding(table, rows, mtf.Dimension("d_model", self.d_model)).look_up(ids)
 
     def logits(
         self, previous: mtf.Tensor, label: mtf.Tensor | None, context: Context, cache: Cache = ()
     ) -> StackOutput:
-        """The logits of the values at `context.tokens`, from the value just before each."""
+        """The logits of the pixel values at `context.tokens`, from the `previous` value of each.
+
+        A value is one colour of one pixel, from 0 to 255. `label` is the class to condition on, if
+        any, and `cache` the layers' decoding state. The logits are the result's `value`.
+        """
         rows, columns = self.grid
         x = self._embed("embedding", LEVELS, previous)
         if label is not None:
@@ -76,7 +86,11 @@ class ImageTransformer(ImageModel):
         return replace(hidden, value=logits)
 
     def context(self, index: mtf.Tensor, training: bool, cache_size: int | None = None) -> Context:
-        """The context of one pass over the values at `index`."""
+        """What the layers need for a pass over the pixel values at `index`: positions and dropout.
+
+        `index` counts an image's values in raster order. With `cache_size`, the layers return
+        caches for decoding that many values.
+        """
         tokens = memory = _tokens_at(index)
         if "length" in index.shape.dimension_names:
             memory = tokens.mapped(as_memory, as_memory(index))
@@ -84,16 +98,21 @@ class ImageTransformer(ImageModel):
         return Context(tokens, memory, random, cache_size, grid=self.grid)
 
     def _value_dimensions(self) -> list[mtf.Dimension]:
-        """The dimensions along which an image's values go through the stack.
+        """The dimensions that index an image's pixel values inside the stack of layers.
 
-        Tiles alone need no `length`, so that the whole stack is split by rows and columns.
+        If all attention is within local tiles, they are rows and columns, which a layout can split.
+        Otherwise the image is flattened to one `length`.
         """
         if all(isinstance(x, TileAttention | FeedForward) for x in self.decoder.sublayers):
             return list(self.grid)
         return [mtf.Dimension("length", mtf.Shape(self.grid).size)]
 
     def logits_and_values(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
-        """The logits of every value of a batch's images, and those values."""
+        """The logits of every value of a batch's images, and those values.
+
+        A value is one colour of one pixel, predicted from those before it in raster order. The
+        values are the targets for the logits.
+        """
         image = batch[IMAGE]
         rows, columns = self.grid
         values = mtf.reshape(image, [image.shape[0], rows, columns])
@@ -117,7 +136,7 @@ class ImageTransformer(ImageModel):
         return {"loss": nats, "bits_per_dim": nats / math.log(2)}, logits.report
 
     def loss(self, batch: Batch, training: bool) -> Batch:
-        """The figures of `loss_and_report`, by name, without the report."""
+        """The cross-entropy of each pixel value: 'loss' in nats, and 'bits_per_dim' in bits."""
         figures, _ = self.loss_and_report(batch, training)
         return figures
 
@@ -136,7 +155,11 @@ class _ImageDecoder(Decoder):
         self._size = mtf.Shape(model.grid).size
 
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
-        """The logits of the first value, and caches with room for the whole image."""
+        """The logits of the first value, and caches with room for the whole image.
+
+        A value is one colour of one pixel. A prompt is one token, the image's class, which only a
+        conditional model reads.
+        """
         mesh = prompts.ids.mesh
         _, length = prompts.ids.shape
         self._label = ops.last(prompts.ids, length) if self._model.conditional else None
@@ -150,7 +173,10 @@ class _ImageDecoder(Decoder):
     def step(
         self, token: mtf.Tensor, generated: mtf.Tensor, state: State
     ) -> tuple[mtf.Tensor, State]:
-        """The logits of the value that follows the `generated` ones, and the new caches."""
+        """Reads the newest pixel value, `token`. Gives the next one's logits, and the new caches.
+
+        `generated` counts the values so far, and `state` holds the layers' caches.
+        """
         grid = self._model.grid
         context = Context(_tokens_at(generated), self._memory, cache_size=self._size, grid=grid)
         cache = with_tensors(self._first_cache, state)

@@ -30,14 +30,22 @@ class LanguageModel(Transformer):
         return ContinuationExamples()
 
     def hidden_states(self, ids: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
-        """Embeds the tokens, and takes them through the stack."""
+        """Embeds the tokens, and takes them through the stack.
+
+        `context` gives the tokens' positions and what they may attend to. `cache` is the layers'
+        state from earlier decoding steps.
+        """
         x = self.embed(ids)
         with scope("decoder"):
             x = self.add_positions(x, context.tokens.position)
             return self.decoder(x, context, cache)
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
-        """The next token's logits at each place of packed rows, and what the layers report."""
+        """The next token's logits at each place of packed rows, and what the layers report.
+
+        A packed row holds several examples end to end. The report holds the layers' auxiliary
+        losses and metrics. `random` is the source of dropout, and None outside training.
+        """
         context = Context.of_rows(batch["segment"], batch["position"], random)
         hidden = self.hidden_states(batch["inputs"], context)
         return self.output_layer(hidden.value), hidden.report

@@ -167,7 +167,10 @@ class ResNet(ImageModel):
     def predict_targets(
         self, batch: MaskedBatch, random: RandomStream | None = None
     ) -> Predictions:
-        """The distribution over each image's classes, for an objective. It reports accuracies."""
+        """The distribution over each image's classes, for an objective. It reports accuracies.
+
+        `random` is given only in training, and here just switches that mode on.
+        """
         training = random is not None
         logits = self.logits(batch[IMAGE], training)
         accuracies = _accuracies(logits, batch[LABEL])

@@ -40,7 +40,10 @@ class TextModel(TokenModel):
 
     @property
     def vocab(self) -> mtf.Dimension:
-        """The dimension of the logits, which is `vocab_size` rounded up."""
+        """The dimension of the logits, which is `vocab_size` rounded up.
+
+        The rounding lets the devices split it evenly.
+        """
         return vocab_dimension(self.vocab_size)
 
     @property
@@ -50,7 +53,10 @@ class TextModel(TokenModel):
 
     @property
     def shortest_row(self) -> int:
-        """A user's model may have weights for each place in a row."""
+        """The least sequence length at which a forward pass is sure to create all its variables.
+
+        That is `max_length`, since a user's model may have weights for each position.
+        """
         return self.max_length
 
     def default_objective(self) -> Objective:
@@ -101,7 +107,11 @@ class _WholeRowDecoder(Decoder):
         return mtf.reduce_sum(at_newest, reduced_dim=self._length)
 
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
-        """Moves each prompt to the start of its row, since a model may count on starting there."""
+        """Moves each prompt to the start of its row, since a model may count on starting there.
+
+        It returns the logits of the first new token, and as the state those rows of ids. The
+        prompts arrive padded on the left.
+        """
         prompt_length = prompts.ids.shape[-1]
         self._prompt_end = -prompts.padding + (prompt_length.size - 1)
         source = ops.elementwise(
@@ -117,7 +127,11 @@ class _WholeRowDecoder(Decoder):
     def step(
         self, token: mtf.Tensor, generated: mtf.Tensor, state: State
     ) -> tuple[mtf.Tensor, State]:
-        """Appends the token to each text, and runs the model over them."""
+        """Appends the token to each text, and runs the model over them.
+
+        It returns the next token's logits and the new `state`, which is the rows of ids so far.
+        `generated` counts the new tokens so far, with `token`.
+        """
         (text,) = state
         newest = self._prompt_end + generated
         is_old = mtf.not_equal(ops.indices(token.mesh, self._length), newest)

@@ -84,7 +84,11 @@ class Transformer(TokenModel):
         return mtf.cast(x, tf.as_dtype(self.activation_dtype))
 
     def output_layer(self, hidden: mtf.Tensor) -> LazyLogits:
-        """The logits over the vocabulary, for hidden states of [..., d_model]."""
+        """The logits over the vocabulary, for hidden states of [..., d_model].
+
+        They are lazy: the product with the output matrix is left for later, so that a loss can
+        compute it in chunks.
+        """
         if not self.tie_output:
             output = self._token_table("output", self.d_model**-0.5)
         else:

@@ -58,13 +58,17 @@ class Distillation(Settings, Objective):
 
     @property
     def evaluates_as_usual(self) -> bool:
-        """The student is judged by itself, so evaluation needs no teacher."""
+        """True: evaluation uses the student's default objective, and so needs no teacher."""
         return True
 
     def losses(
         self, model: Any, batch: MaskedBatch, random: RandomStream | None, frozen: Frozen
     ) -> Loss:
-        """The student's usual loss, mixed with its cross-entropy against the teacher."""
+        """The student's usual loss, mixed with its cross-entropy against the teacher.
+
+        `model` is the student, and `frozen["teacher"]` the teacher. `random` is the source of
+        dropout, and None in evaluation.
+        """
         if not self.teacher:
             return model.default_objective().losses(model, batch, random, frozen)
         _check_compatible(frozen["teacher"].run, model)

@@ -28,11 +28,17 @@ class Likelihood(Objective):
     def losses(
         self, model: TokenModel, batch: MaskedBatch, random: RandomStream | None, frozen: Frozen
     ) -> Loss:
-        """The mean cross-entropy of a batch's targets. `random` is None in evaluation."""
+        """The mean cross-entropy of a batch's targets. `random` is None in evaluation.
+
+        `frozen` holds other runs' models, such as a teacher, and is not needed here.
+        """
         return model.predict_targets(batch, random).cross_entropy()
 
     def metrics(self, model: TokenModel, batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
-        """The loss, and the shares of tokens and of whole examples that are predicted right."""
+        """The loss, and the shares of tokens and of whole examples that are predicted right.
+
+        `frozen` holds other runs' models, such as a teacher, and is not needed here.
+        """
         nats, rank = model.predict_targets(batch).scores()
         is_right = mtf.equal(rank, 0)
         targets = sum_by_example(mtf.to_int32(batch.mask), batch["segment"])

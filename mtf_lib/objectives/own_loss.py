@@ -34,6 +34,8 @@ class OwnLoss(Objective):
         """The batch's mean of each figure that `Model.loss` gives.
 
         'objective' is minimized if there is one, and else 'loss'. The others are only logged.
+        `random` is None in evaluation. `frozen` holds other runs' models, such as a teacher, and is
+        not needed here.
         """
         means, report = _means(model, batch, training=random is not None)
         loss = means.pop("loss")
@@ -41,6 +43,9 @@ class OwnLoss(Objective):
         return Loss(loss, metrics=means, minimized=minimized, report=report)
 
     def metrics(self, model: "Model", batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
-        """The batch's mean of each figure that `Model.loss` gives outside training."""
+        """The batch's mean of each figure that `Model.loss` gives outside training.
+
+        `frozen` holds other runs' models, such as a teacher, and is not needed here.
+        """
         means, _ = _means(model, batch, training=False)
         return means

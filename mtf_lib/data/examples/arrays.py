@@ -28,7 +28,7 @@ class ArrayExamples(Examples):
 
     @property
     def count_names(self) -> tuple[str, ...]:
-        """The logs count examples, since a loss is averaged over those."""
+        """The unit that the logs count in: examples, since a loss is averaged over those."""
         return ("examples",)
 
     def features(self, length: int = 1, target_length: int | None = None) -> list[Feature]:
@@ -40,7 +40,7 @@ class ArrayExamples(Examples):
         return batch[REAL]
 
     def only(self: _Self, features: Sequence[Feature]) -> _Self:
-        """The same examples with just these of their arrays, for predicting without labels."""
+        """This example format with just the arrays `features`, to predict without labels."""
         return replace(self, arrays=tuple(features))
 
     def _read(self, data: DataFiles, setting: str) -> ArrayRows | ImageRows:
@@ -66,6 +66,10 @@ class ArrayExamples(Examples):
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
-        """The rows of `given`, which is a dict of arrays or a `tf.data.Dataset`."""
+        """The rows of `given`, which is a dict of arrays or a `tf.data.Dataset`.
+
+        `training` only decides what messages call the data. `data` and `row_format`, the settings
+        for files and for text, are unused.
+        """
         rows_class = ArrayRows if isinstance(given, Mapping) else DatasetRows
         return rows_class(given, self.arrays, name_in_messages(training))

@@ -31,11 +31,18 @@ class Examples(ABC):
     @property
     @abstractmethod
     def count_names(self) -> tuple[str, ...]:
-        """What the logs call the things that a loss is averaged over. The first is the unit."""
+        """The units that the logs count in, such as ("tokens",) or ("examples", "tokens").
+
+        Each is a name for the things that the loss is averaged over. The first is the main one.
+        """
 
     @abstractmethod
     def features(self, length: int, target_length: int | None = None) -> list[Feature]:
-        """The arrays of one row of a batch. The lengths matter only to text."""
+        """The name, shape and type of each array in one row of a batch: the inputs of a step.
+
+        For text, `length` is a row's tokens, and `target_length` those of an encoder-decoder's
+        targets if they differ. Other formats ignore both.
+        """
 
     @abstractmethod
     def mask(self, batch: Mapping[str, mtf.Tensor]) -> mtf.Tensor:
@@ -43,20 +50,34 @@ class Examples(ABC):
 
     @abstractmethod
     def training_rows(self, data: DataFiles, row_format: RowFormat) -> tuple[Rows, Rows | None]:
-        """The rows to train on, and those to evaluate on, if any."""
+        """The rows to train on, and those to evaluate on, if any.
+
+        `data` names the files and how to read them. `row_format` is the vocabulary and row lengths
+        for text. A row is one entry of a batch.
+        """
 
     @abstractmethod
     def held_out_rows(self, data: DataFiles, row_format: RowFormat) -> Rows | None:
-        """The rows to evaluate on, if any."""
+        """The rows to evaluate on: `data`'s evaluation files, or a share of its training files.
+
+        None if it has neither. `row_format` is the vocabulary and row lengths for text.
+        """
 
     @abstractmethod
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
-        """The rows of a dict or a `tf.data.Dataset`. `data` says only how to read it."""
+        """Turns `given`, a dict or a `tf.data.Dataset`, into rows to make batches of.
+
+        `data` says only how to read it. `row_format` is the vocabulary and row lengths for text.
+        `training` says whether the rows are to train on.
+        """
 
     def check_mixable(self) -> None:
-        """Refuses `Data.tasks`, unless these examples can be mixed."""
+        """Raises unless this example format supports `Data.tasks`, a mixture of data sets.
+
+        Only text does, and overrides this.
+        """
         raise UserError("Data.tasks mixes text. Give a model of arrays its files as --data.")
 
     @property
@@ -81,9 +102,15 @@ class Examples(ABC):
         return None
 
     def only(self, features: Sequence[Feature]) -> "Examples":
-        """The same examples with just these of their arrays, for predicting without labels."""
+        """This example format with just the arrays `features`, to predict without labels.
+
+        By default nothing is dropped. Formats of arrays override this.
+        """
         return self
 
     def traits(self) -> dict[str, object]:
-        """All that two models must agree in to read the same batch, by its name in messages."""
+        """The properties of this example format, keyed by what error messages call them.
+
+        Two models, such as a teacher and its student, can share a batch only if these are equal.
+        """
         return {"way to read an example": self.description, "classes": list(self.class_names)}

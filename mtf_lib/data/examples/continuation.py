@@ -23,7 +23,11 @@ class ContinuationExamples(TextExamples):
     def tokenize_pairs(
         self, pairs: Sequence[Pair], vocabulary: Vocabulary, rules: int, threads: int
     ) -> TokenizedPairs:
-        """The ids of each pair's joined text, cut where they part from those of its input."""
+        """Tokenizes each input and target as one text, and splits the ids where the input's end.
+
+        A token that spans the boundary goes to the target, and is counted as a merged seam. Under
+        version 1 of the reading `rules`, the two texts are tokenized apart.
+        """
         is_same_apart = not vocabulary.model  # As bytes and ids are.
         if rules == 1 or is_same_apart:
             return super().tokenize_pairs(pairs, vocabulary, rules, threads)
@@ -45,11 +49,14 @@ class ContinuationExamples(TextExamples):
         return token_ids.without_start(ids, vocabulary) if vocabulary.adds_start else ids
 
     def framed(self, ids: list[int], vocabulary: Vocabulary) -> list[int]:
-        """The ids after a start token, if the vocabulary adds one or the input is empty."""
+        """A prompt's ids as the model reads them, with a start token in front if one is needed.
+
+        It is needed if the vocabulary adds one, or if the prompt is empty.
+        """
         return [vocabulary.start_id, *ids] if vocabulary.adds_start or not ids else ids
 
     def _frame_sizes(self, inputs: Sizes, vocabulary: Vocabulary) -> Sizes | int:
-        """How many start tokens inputs of these sizes get."""
+        """How many start tokens, 0 or 1, go before each input. `inputs` are their token counts."""
         return 1 if vocabulary.adds_start else np.where(inputs == 0, 1, 0)
 
     def decode(self, prompt: Prompt, output: list[int], vocabulary: Vocabulary) -> str:

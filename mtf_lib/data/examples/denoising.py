@@ -27,9 +27,15 @@ class DenoisingExamples(TextExamples):
     def document_rows(
         self, corpus: Corpus, span: range, corruption: SpanCorruption | None, row_format: RowFormat
     ) -> Rows:
-        """Plain rows of the documents. Span corruption does not apply."""
+        """Packs the corpus's tokens at the positions `span` into rows, unchanged.
+
+        It ignores `corruption`, T5's span corruption, since a denoiser adds its own noise.
+        """
         return DocumentRows(corpus, row_format.length, span)
 
     def shown_tokens(self, example: Example) -> tuple[list[int], list[bool]]:
-        """The example's clean tokens, and for each that it counts in the loss."""
+        """For a preview of the data: an example's clean tokens, and which count in the loss.
+
+        All of them do.
+        """
         return example["targets"].tolist(), [True] * len(example["targets"])

@@ -43,7 +43,10 @@ class ImageExamples(ArrayExamples):
     def rows_of(
         self, sets: Sequence[ImageSet], name: str, augmentation: Augmentation | None = None
     ) -> ImageRows:
-        """A row for each image of `sets`. Messages call them `name`."""
+        """The images of `sets` as rows for batches, at the model's size and with its classes.
+
+        `name` is what messages call the data. `augmentation` changes images at random in training.
+        """
         return ImageRows(sets, self.arrays, self.labels, self.crop_share, name, augmentation)
 
     def _read(self, data: DataFiles, setting: str) -> ImageRows:
@@ -55,7 +58,11 @@ class ImageExamples(ArrayExamples):
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
-        """The rows of a dict of images and labels. A `tf.data.Dataset` is read as plain arrays."""
+        """The rows of a dict of images and labels. A `tf.data.Dataset` is read as plain arrays.
+
+        `data` supplies the augmentation. `training` chooses between `x_train` and `x_test` if the
+        dict has both. `row_format` matters only to text.
+        """
         if not isinstance(given, Mapping):
             return super().rows_in_memory(given, data, row_format, training)
         name = name_in_messages(training)
@@ -96,5 +103,8 @@ class ImageExamples(ArrayExamples):
         return names or count
 
     def traits(self) -> dict[str, object]:
-        """All that two models must agree in to read the same batch, with the image's shape."""
+        """The properties of this example format, including the image's shape, by name.
+
+        Two models, such as a teacher and its student, can share a batch only if these are equal.
+        """
         return super().traits() | {"image_size and colors": [self.image_shape]}

@@ -44,11 +44,14 @@ class LabelExamples(TextExamples):
 
     @property
     def count_names(self) -> tuple[str, ...]:
-        """With one label for a sequence, the count of scored tokens is that of examples too."""
+        """The units that the logs count in: tokens, and examples too if each has just one label."""
         return ("examples", "tokens") if self.label_each == "sequence" else ("tokens",)
 
     def traits(self) -> dict[str, object]:
-        """All that two models must agree in to read the same batch, with what gets a label."""
+        """The properties of this example format, including what gets a label, by name.
+
+        Two models, such as a teacher and its student, can share a batch only if these are equal.
+        """
         return super().traits() | {"label_each": self.label_each}
 
     def document_rows(
@@ -59,11 +62,18 @@ class LabelExamples(TextExamples):
 
     @property
     def tokenization_identity(self) -> tuple[object, ...]:
-        """What keys the cache of corpora. Labels are stored as numbers, so their names count."""
+        """The settings that decide how data is tokenized, as part of the key of the token cache.
+
+        Labels are stored as numbers, so the key includes their names.
+        """
         return self.stored_name, self.labels, self.label_each
 
     def _ids_and_places(self, text: str, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
-        """The ids of an input, and the places that have labels. One past the last is its end."""
+        """A text's token ids, and the indices of those that get a label.
+
+        That is every token, or each word's first. A whole sequence's label is at `len(ids)`, where
+        the end-of-sequence token will stand.
+        """
         if self.label_each != "word":
             ids = vocabulary.encode(text)
             return ids, [len(ids)] if self.label_each == "sequence" else list(range(len(ids)))
@@ -94,7 +104,11 @@ class LabelExamples(TextExamples):
     def tokenize_pairs(
         self, pairs: Sequence[Pair], vocabulary: Vocabulary, rules: int, threads: int
     ) -> TokenizedPairs:
-        """Each input's ids, and the class at each of its places, as a corpus stores them."""
+        """Each input's token ids, and as its target a class for each token and for its end.
+
+        The classes are shifted up by one for storage, so that 0 means no label. `rules`, the
+        version of the reading rules, and `threads` are unused.
+        """
         inputs = []
         targets = []
         for pair in pairs:
@@ -112,17 +126,29 @@ class LabelExamples(TextExamples):
         return TokenizedPairs(inputs, targets, targets_are_tokens=False)
 
     def kept_sizes(self, inputs: Sizes, targets: Sizes, row: RowFormat) -> tuple[Sizes, Sizes]:
-        """How many tokens stay of each input and target. Labels are cut later, with the input."""
+        """The token counts of `inputs` once cut to fit a row, and those of `targets` unchanged.
+
+        One place is kept for the end of sequence. Labels are cut later, along with their input.
+        """
         return np.minimum(inputs, row.length - 1), targets
 
     def space(self, inputs: Sizes, targets: Sizes, vocabulary: Vocabulary) -> dict[str, Sizes]:
-        """The places in a row that inputs of these sizes take, with their ends of sequence."""
+        """How many positions of a row each example takes, by array name, for packing.
+
+        `inputs` and `targets` are token counts, one for each input-target pair. An input needs one
+        more for its end of sequence, and labels need none of their own.
+        """
         return {"inputs": inputs + 1}
 
     def _arrange(
         self, prompt: np.ndarray, targets: np.ndarray, kept: slice, vocabulary: Vocabulary
     ) -> Example:
-        """The prompt, and the classes of the input's tokens that were `kept` and of its end."""
+        """An example's arrays: `prompt` as `inputs`, and each of its tokens' class as `targets`.
+
+        `kept` is the slice of the input that survived truncation. The given `targets` are as
+        stored: a shifted class for each token of the uncut input and its end, then an end of
+        sequence.
+        """
         classes = targets[:-1] + UNSCORED
         return {"inputs": prompt, "targets": np.append(classes[kept], classes[-1])}
 
@@ -138,7 +164,11 @@ class LabelExamples(TextExamples):
         return " ".join(self.labels[number] for number in classes)
 
     def decode(self, prompt: Prompt, output: list[int], vocabulary: Vocabulary) -> str:
-        """The labels in `output`, which has a class for each of the prompt's ids and its end."""
+        """The labels in `output`, which has a class for each of the prompt's ids and its end.
+
+        The result is their names as one text. `prompt.skipped` counts the tokens that were cut from
+        the prompt's start.
+        """
         whole, places = self._ids_and_places(prompt.text, vocabulary)
         kept = range(prompt.skipped, prompt.skipped + len(prompt.ids))
         classes = [output[place - prompt.skipped] for place in places if place in kept]
@@ -147,7 +177,7 @@ class LabelExamples(TextExamples):
         return self._in_words(classes, vocabulary)
 
     def shown_tokens(self, example: Example) -> tuple[list[int], list[bool]]:
-        """The input's tokens, and which of them have a label."""
+        """For a preview of the data: an example's input tokens, and which of them have a label."""
         return example["inputs"].tolist(), (example["targets"] != UNSCORED).tolist()
 
     def shown_labels(self, example: Example, vocabulary: Vocabulary) -> str:

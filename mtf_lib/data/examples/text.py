@@ -38,13 +38,20 @@ class Prompt(NamedTuple):
 
 
 def scored_tokens(batch: Mapping[str, mtf.Tensor]) -> mtf.Tensor:
-    """[batch, length]: true at each token that is no padding, and has a target."""
+    """[batch, length]: true at each token that is no padding, and has a target.
+
+    Only those count in the loss. Padding has `segment` 0, and a prompt's tokens have the target
+    UNSCORED.
+    """
     is_token = mtf.not_equal(batch["segment"], 0)
     return mtf.logical_and(is_token, mtf.not_equal(batch["targets"], UNSCORED))
 
 
 def sum_by_example(values: mtf.Tensor, segment: mtf.Tensor) -> mtf.Tensor:
-    """From values of [batch, length] to their sum for each example of a row: [batch, _examples]."""
+    """From values of [batch, length] to their sum for each example of a row: [batch, _examples].
+
+    A row packs several examples, and `segment` numbers each token's from 1, with 0 for padding.
+    """
     batch, length = segment.shape
     examples = mtf.Dimension("_examples", length.size)
     return add_rows(values, examples, segment - 1, mtf.Shape([batch, examples]))
@@ -81,11 +88,14 @@ class TextExamples(Examples):
 
     @property
     def count_names(self) -> tuple[str, ...]:
-        """The logs count tokens, since a loss is averaged over those."""
+        """The unit that the logs count in: tokens, since a loss is averaged over those."""
         return ("tokens",)
 
     def row_lengths(self, length: int, target_length: int | None = None) -> dict[str, int]:
-        """The length of each array of a row, by its name."""
+        """The length of each array of a row, by its name.
+
+        All have `length` here. `target_length` is for an encoder-decoder, which overrides this.
+        """
         return dict.fromkeys(TEXT_FEATURES, length)
 
     def features(self, length: int, target_length: int | None = None) -> list[Feature]:
@@ -100,29 +110,41 @@ class TextExamples(Examples):
     # From data to rows.
 
     def training_rows(self, data: DataFiles, row_format: RowFormat) -> tuple[Rows, Rows | None]:
+        """Tokenizes and packs `data`'s files into rows to train on, and any to evaluate on."""
         return TextData(data, self, row_format).training_rows()
 
     def held_out_rows(self, data: DataFiles, row_format: RowFormat) -> Rows | None:
+        """Tokenizes and packs `data`'s evaluation files or held-out share. None with neither."""
         return TextData(data, self, row_format).held_out_rows()
 
     def rows_in_memory(
         self, given: Any, data: DataFiles, row_format: RowFormat, training: bool
     ) -> Rows:
-        """Tokenizes and packs a dict or a `tf.data.Dataset`. `data` says only how to read it."""
+        """Tokenizes and packs a dict or a `tf.data.Dataset`. `data` says only how to read it.
+
+        `given` holds the texts. With `training`, input-target pairs are shuffled before packing.
+        """
         reading = data.reading(row_format.rules)
         source = text_source(given, row_format.vocabulary, reading, name_in_messages(training))
         return TextData(data, self, row_format).rows_of(source, training)
 
     def check_mixable(self) -> None:
-        """Rows of text can always be mixed."""
+        """Does not raise, since text supports `Data.tasks`, a mixture of several data sets."""
 
     def check_reads_pairs(self, name: str) -> None:
-        """Refuses the data called `name`, which holds pairs, if the model cannot use those."""
+        """A hook that is called when the data called `name` turns out to hold input-target pairs.
+
+        It accepts them. A format that reads only documents overrides it to raise.
+        """
 
     def document_rows(
         self, corpus: Corpus, span: range, corruption: SpanCorruption | None, row_format: RowFormat
     ) -> Rows:
-        """The rows for the tokens in `span` of a corpus of documents."""
+        """The rows for the tokens in `span` of a corpus of documents.
+
+        With `corruption`, they hold T5's task of restoring spans cut out of the text. Without it,
+        they hold the documents as they are, packed to `row_format.length`.
+        """
         if corruption is None:
             return DocumentRows(corpus, row_format.length, span)
         log.info(
@@ -136,13 +158,17 @@ class TextExamples(Examples):
 
     @property
     def tokenization_identity(self) -> tuple[object, ...]:
-        """All of this object that decides a text's tokens. It keys the cache of corpora."""
+        """The settings that decide how data is tokenized, as part of the key of the token cache."""
         return (self.stored_name,)
 
     def tokenize_pairs(
         self, pairs: Sequence[Pair], vocabulary: Vocabulary, rules: int, threads: int
     ) -> TokenizedPairs:
-        """The ids of each input and of each target, under that version of the reading rules."""
+        """The token ids of each pair's input and of its target, tokenized apart.
+
+        `rules` is the version of the rules by which files become tokens. From version 2, a start or
+        end token that a text has itself is dropped where another will be added.
+        """
         inputs = vocabulary.encode_all([pair.inputs for pair in pairs], threads)
         targets = vocabulary.encode_all([pair.targets for pair in pairs], threads)
         if rules > 1:
@@ -151,27 +177,38 @@ class TextExamples(Examples):
         return TokenizedPairs(inputs, targets)
 
     def unframed(self, ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-        """An input's ids without the special token that `framed` adds, if its text had that."""
+        """An input's ids without a final end of sequence, so that `framed` does not double it."""
         return token_ids.without_end(ids, vocabulary)
 
     def framed(self, ids: list[int], vocabulary: Vocabulary) -> list[int]:
-        """An input's ids with their special tokens, as both training and decoding read them."""
+        """An input's ids with an end of sequence after them, as training and decoding read them."""
         return [*ids, vocabulary.eos_id]
 
     # From a pair's ids to its arrays.
 
     def _frame_sizes(self, inputs: Sizes, vocabulary: Vocabulary) -> Sizes | int:
-        """How many special tokens `framed` adds to inputs of these sizes."""
+        """How many special tokens are added to each input: here one, its end of sequence.
+
+        `inputs` are the inputs' token counts, on which an override may depend.
+        """
         return 1
 
     def kept_sizes(self, inputs: Sizes, targets: Sizes, row: RowFormat) -> tuple[Sizes, Sizes]:
-        """How many tokens stay of each input and target. Either may claim half of the row."""
+        """The token counts of inputs and targets once each pair is cut to fit one row.
+
+        `inputs` and `targets` are the counts before that. Each side may keep half of the row, and
+        more if the other is shorter.
+        """
         room = row.length + 1 - self._frame_sizes(inputs, row.vocabulary)
         inputs = np.minimum(inputs, np.maximum(room - targets, room // 2))
         return inputs, np.minimum(targets, room - inputs)
 
     def space(self, inputs: Sizes, targets: Sizes, vocabulary: Vocabulary) -> dict[str, Sizes]:
-        """The places that pairs of these sizes take, uncut, in each array that can fill up."""
+        """How many positions of a row each pair takes, by the name of the array, for packing.
+
+        `inputs` and `targets` are token counts, one for each input-target pair. Special tokens are
+        added, and the shift between inputs and targets saves one position.
+        """
         return {"targets": inputs + self._frame_sizes(inputs, vocabulary) + targets - 1}
 
     def encode(self, inputs: np.ndarray, targets: np.ndarray, row: RowFormat) -> Example:
@@ -186,7 +223,11 @@ class TextExamples(Examples):
     def _arrange(
         self, prompt: np.ndarray, targets: np.ndarray, kept: slice, vocabulary: Vocabulary
     ) -> Example:
-        """An example's arrays, from its `targets` and the part `kept` of its input, framed."""
+        """An example's `inputs` and next-token `targets`, for a prompt followed by its target.
+
+        `prompt` has its special tokens already, and its own tokens are not scored. `kept`, the
+        slice of the input that survived truncation, is for overrides.
+        """
         unscored = np.full(len(prompt) - 1, UNSCORED)
         return {"inputs": np.append(prompt, targets[:-1]), "targets": np.append(unscored, targets)}
 
@@ -198,7 +239,10 @@ class TextExamples(Examples):
         return self.unframed(ids, vocabulary).tolist()
 
     def decode(self, prompt: Prompt, output: list[int], vocabulary: Vocabulary) -> str:
-        """The text of the ids that a model has given for a prompt."""
+        """The text of the ids that a model has given for a prompt.
+
+        Sentinels, T5's `<extra_id_N>` tokens, are left out unless the prompt has some.
+        """
         # Sentinels mean something only as answers to those of the input.
         sentinels = set(vocabulary.sentinels)
         hidden = sentinels if sentinels.isdisjoint(prompt.ids) else set()
@@ -207,11 +251,17 @@ class TextExamples(Examples):
     # For `mtf inspect --data`.
 
     def shown_tokens(self, example: Example) -> tuple[list[int], list[bool]]:
-        """The tokens that the decoder or the only stack goes through, and which of them count."""
+        """For a preview of the data: an example's tokens, and whether each counts in the loss.
+
+        Of an encoder-decoder, these are the decoder's tokens.
+        """
         targets = example["targets"].tolist()
         counted = [target != UNSCORED for target in targets]
         return [*example["inputs"].tolist(), targets[-1]], [False, *counted]
 
     def shown_labels(self, example: Example, vocabulary: Vocabulary) -> str | None:
-        """An example's targets in words, if they are not among its `shown_tokens`."""
+        """For a preview of the data: an example's class labels as text, in formats that have any.
+
+        Here it is None, since the targets are tokens, which the preview shows already.
+        """
         return None

@@ -63,7 +63,7 @@ def as_png(values: np.ndarray) -> bytes:
 
 
 def is_own_png(content: bytes) -> bool:
-    """Whether a file's content has the mark that `as_png` gives it."""
+    """Whether a PNG has the text tag that `as_png` writes, and so is safe to overwrite."""
     return "\0".join(_SIGNATURE).encode() in content[:100]
 
 

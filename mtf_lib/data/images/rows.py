@@ -28,7 +28,8 @@ def listed(names: Sequence[str]) -> str:
 def _by_number(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> dict[Label, int]:
     """The model's class for each number that the data uses as a label.
 
-    A number is a class's place, unless the model's classes are named by numbers.
+    A number is a class's place, unless the model's classes are named by numbers. `classes` are the
+    model's class names, and `name` is what messages call the data.
     """
     numbers = map(int, classes) if all(map(str.isdecimal, classes)) else range(len(classes))
     places: dict[Label, int] = {number: place for place, number in enumerate(numbers)}
@@ -42,9 +43,10 @@ def _by_number(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> d
 
 
 def _by_name(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> dict[Label, int]:
-    """The model's class for each name that the data uses as a label.
+    """Maps each class name that the data uses to an index into `classes`, the model's names.
 
-    Names that all differ are matched in order, as ImageNet's folders and its descriptions are.
+    If they are as many but none matches, as with ImageNet's folders and its descriptions, they are
+    paired in order. `name` is what messages call the data.
     """
     names = class_names(sets)
     places: dict[Label, int] = {label: place for place, label in enumerate(classes)}
@@ -118,7 +120,10 @@ class ImageRows(Rows):
         return np.asarray(self._class_numbers[label])
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
-        """A row's one example: its image at the model's size, augmented if there is a `draw`."""
+        """A row's one example: its image at the model's size, augmented if there is a `draw`.
+
+        `draw` holds numbers that seed the augmentation: the run's seed and the epoch.
+        """
         images, number = self._locate(row)
         image, label = images.read(number)
         rows, columns, colors = self._features[0].shape

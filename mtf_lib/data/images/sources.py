@@ -93,7 +93,10 @@ def _as_labels(array: Any, num_images: int, what: str) -> list[Any]:
 
 
 def of_arrays(arrays: Mapping[str, Any], name: str, split: str) -> ImageSet:
-    """The images and labels in a dict of arrays or an `.npz`, which messages call `name`."""
+    """The images and labels in a dict of arrays or an `.npz`, which messages call `name`.
+
+    `split` chooses between `x_train` and `x_test`, in data that has both.
+    """
 
     def key_among(*wanted: str) -> str | None:
         return find_name(arrays, wanted)
@@ -217,7 +220,8 @@ def _open_tfds(pattern: str, split: str) -> ImageSet:
 def _open_pattern(pattern: str, split: str, report: bool) -> list[ImageSet]:
     """A set for each `.npz` that a pattern names, and one for all its image files.
 
-    With `report`, it logs which files it leaves out.
+    With `report`, it logs which files it leaves out. `pattern` is a path, folder, glob or `tfds:`
+    name. `split` is the default for data that has several.
     """
     if pattern.startswith(tfds.PREFIX):
         return [_open_tfds(pattern, split)]
@@ -244,7 +248,11 @@ def _open_pattern(pattern: str, split: str, report: bool) -> list[ImageSet]:
 
 
 def open_images(patterns: Sequence[str], split: str, report: bool = True) -> list[ImageSet]:
-    """The image sets of all `patterns`. `split` is the default for data that has several."""
+    """The image sets of all `patterns`. `split` is the default for data that has several.
+
+    A pattern is a path, folder, glob or `tfds:` name. With `report`, files that are left out are
+    logged.
+    """
     if not patterns:
         raise UserError(
             "A model of images needs its data. Name folders, .npz files or tfds:NAME with --data."

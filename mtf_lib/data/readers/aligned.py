@@ -37,12 +37,15 @@ def _split_pattern(pattern: str) -> tuple[str, str]:
 
 
 def absolute_aligned(pattern: str) -> str:
-    """`pattern` in a form that names the same files from any folder."""
+    """An `aligned:SOURCE,TARGET` pattern with both paths made absolute."""
     return PREFIX + ",".join(map(absolute_glob, _split_pattern(pattern)))
 
 
 def aligned_paths(pattern: str, notes: Notes | None = None) -> list[tuple[str, str]]:
-    """Each file of sources with its file of targets. Several are matched in order of name."""
+    """Each file of sources with its file of targets. Several are matched in order of name.
+
+    `pattern` is `aligned:SOURCE,TARGET`, where each side is a path or a glob of parallel text.
+    """
     source_pattern, target_pattern = _split_pattern(pattern)
     sources = paths_of(source_pattern, notes)
     targets = paths_of(target_pattern, notes)
@@ -59,7 +62,10 @@ def aligned_paths(pattern: str, notes: Notes | None = None) -> list[tuple[str, s
 
 
 def aligned_records(source: str, target: str, reading: Reading, notes: Notes) -> Iterator[Record]:
-    """A record for each line. Blank lines after the end of the other file do not count."""
+    """An input-target record for each line of the file `source` and the same line of `target`.
+
+    Lines that are blank in both are skipped. It raises if one file has text past the other's end.
+    """
     source_lines = text_files.read_lines(source, reading.text_format)
     target_lines = text_files.read_lines(target, reading.text_format)
     source_length = target_length = num_blank = 0
@@ -102,7 +108,10 @@ def _count_lines(path: str, reading: Reading) -> int:
 
 
 def note_if_aligned(paths: Sequence[str], reading: Reading, notes: Notes) -> None:
-    """Warns of two files of running text that look like the two sides of a set of pairs."""
+    """Warns of two files of running text that look like the two sides of a set of pairs.
+
+    The sign is an equal number of lines, as in parallel text that was given without `aligned:`.
+    """
     text_paths = [path for path in paths if not holds_records(path)]
     if len(text_paths) > _MOST_COMPARED_FILES:
         return

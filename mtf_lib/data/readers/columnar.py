@@ -31,7 +31,10 @@ def needed_columns(columns: Sequence[str], names: Sequence[str] | None) -> list[
 
 
 def batch_records(name: str, columns: Sequence[str], batches: Iterable[Any]) -> Iterator[Record]:
-    """A record for each row of Arrow's batches or tables. The `columns` that they lack are None."""
+    """A record for each row of Arrow's batches or tables. The `columns` that they lack are None.
+
+    `name` is what messages call the data.
+    """
     unread = dict.fromkeys(columns)
     numbers = itertools.count(1)
     for batch in batches:

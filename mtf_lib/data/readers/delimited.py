@@ -95,7 +95,11 @@ class _SeparatorFit(NamedTuple):
 
 
 def _separator_fit(sample: str, separator: str, columns: Columns) -> _SeparatorFit:
-    """How much the start of a file looks like a table when it is split at `separator`."""
+    """How much the start of a file looks like a table when it is split at `separator`.
+
+    The result is a tuple of signs that sorts better fits higher. `columns` says which columns are
+    wanted, by which the header is recognized.
+    """
     filled_rows = filter(is_filled, csv.reader(io.StringIO(sample), delimiter=separator))
     rows = list(itertools.islice(filled_rows, _SAMPLE_ROWS))
     if len(sample) >= SAMPLE_CHARACTERS:
@@ -126,7 +130,9 @@ def _guess_separator(sample: str, columns: Columns) -> tuple[str, bool]:
 def csv_rows(path: str, columns: Columns, notes: Notes) -> Iterator[Row]:
     """The rows of a `.csv`, whose separator is declared on its first line or else guessed.
 
-    A spreadsheet saves `.csv` with semicolons where the comma is the decimal mark.
+    A spreadsheet saves `.csv` with semicolons where the comma is the decimal mark. Each row is its
+    line number and its cells. `columns` holds the reading settings and the wanted columns, by which
+    a header is recognized.
     """
     text_format = _text_format(path, columns.reading)
     sample = next(text_files.read_blocks(path, SAMPLE_CHARACTERS, text_format), "")
@@ -199,7 +205,11 @@ def _has_quoted_cells(path: str, text_format: TextFormat, columns: Columns, note
 
 
 def tsv_rows(path: str, columns: Columns, notes: Notes) -> Iterator[Row]:
-    """The rows of a `.tsv`. Unless `--quotes` says what quotes mean, the whole file decides."""
+    """The rows of a `.tsv`. Unless `--quotes` says what quotes mean, the whole file decides.
+
+    Each row is its line number and its cells. `columns` holds the reading settings and the wanted
+    columns, and `notes` logs a warning if the guess is doubtful.
+    """
     text_format = _text_format(path, columns.reading)
     quotes = columns.reading.quotes
     if quotes == "csv" or (quotes is None and _has_quoted_cells(path, text_format, columns, notes)):

@@ -40,7 +40,7 @@ def running_text(path: str, reading: Reading) -> Document:
 
 
 def wanted_names(reading: Reading) -> Sequence[str]:
-    """The names of all the fields that may be read."""
+    """The fields worth loading: those that the user named, or else all that a guess could pick."""
     return reading.fields or KNOWN_NAMES
 
 
@@ -49,7 +49,9 @@ def records_in(
 ) -> Iterator[Record]:
     """A file's records. Running text gives one for each line, with the field `text`.
 
-    With `names`, other fields may be left as None, where that saves reading them.
+    With `names`, other fields may be left as None, where that saves reading them. `columns` holds
+    the reading settings, and says which columns of a table are wanted. `notes` logs each message
+    for the user once.
     """
     suffix = text_files.suffix(path)
     text_format = columns.reading.text_format

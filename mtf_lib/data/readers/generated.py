@@ -41,7 +41,8 @@ _TASKS: dict[str, Callable[[bytes], tuple[str, str]]] = {
 def generated_records(pattern: str, default_split: str) -> Callable[[], Iterator[Record]]:
     """A function that gives the records of a made-up task, anew at each call.
 
-    They are the same on every machine, and no input is in both splits.
+    They are the same on every machine, and no input is in both splits. `pattern` is
+    `generated:TASK[@SPLIT]`, where the task is copy, reverse or addition.
     """
     name, _, split = pattern.removeprefix(PREFIX).partition("@")
     split = split or default_split

@@ -85,7 +85,10 @@ class HubDataset:
         return splits[self._split]
 
     def _load(self, name: str, config: str | None, is_default: bool) -> Any:
-        """Loads our split from a saved folder, a folder of data files, or the hub."""
+        """Loads our split from a saved folder, a folder of data files, or the hub.
+
+        `is_default` says that the user named no split, so that another may stand in for it.
+        """
         log.info("Loading %s", self._pattern)
         try:
             if any(os.path.exists(f"{name}/{file}") for file in _SAVED_FILES):

@@ -86,7 +86,11 @@ def _expand_glob(pattern: str) -> list[str]:
 
 
 def paths_of(pattern: str, notes: Notes | None = None) -> list[str]:
-    """The files that a path, folder or glob names, by name, without hidden files and clutter."""
+    """The files that a path, folder or glob names, by name, without hidden files and clutter.
+
+    Clutter is what other programs leave, such as `Thumbs.db`. If `notes` is given, it logs that
+    some was left out.
+    """
     pattern = absolute_glob(pattern)
     walker = _FolderWalker()
     if files.exists(pattern):

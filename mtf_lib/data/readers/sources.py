@@ -43,7 +43,10 @@ class Source:
                 yield example
 
     def examples_of_one_kind(self) -> Iterator[RawExample]:
-        """The examples, checked to be either all pairs or all documents."""
+        """The examples, checked to be either all pairs or all documents.
+
+        A pair is an input text and its target. One tokenized corpus cannot hold both kinds.
+        """
         pair = None
         has_documents = False
         for example in self.examples():
@@ -69,7 +72,10 @@ def absolute_pattern(pattern: str) -> str:
 
 
 def input_files(pattern: str) -> list[str]:
-    """The files that `pattern` names. Those in a library's own cache are not known."""
+    """The files that `pattern` names. Those in a library's own cache are not known.
+
+    A command asks so that its output does not overwrite its input.
+    """
     if pattern.startswith(aligned.PREFIX):
         return [path for pair in aligned.aligned_paths(pattern) for path in pair]
     if pattern.startswith(hf_datasets.PREFIX):
@@ -89,7 +95,7 @@ def built_in_source() -> Source:
 
 
 def example_bytes(example: RawExample) -> bytes:
-    """What a digest of an example covers: its text, and not where it stood."""
+    """The bytes to hash for a document or a pair: its text, without its file and line."""
     if isinstance(example, Pair):
         return repr((example.inputs, example.targets)).encode()
     return repr(example).encode()
@@ -138,7 +144,11 @@ class _SourceOpener:
         records: Callable[[], Iterable[Record]],
         fields: Sequence[str],
     ) -> Source:
-        """A source that reads `fields` of each record, or hands the record to the preprocessor."""
+        """A source that reads `fields` of each record, or hands the record to the preprocessor.
+
+        A source is a stream of examples that can be read again: `records` starts each pass. `name`
+        is for messages, and `identity` is a cache key that changes whenever the data may have.
+        """
         if self.preprocessor:
             return self._open_preprocessed(name, records)
         reading = replace(self.reading, fields=fields)
@@ -150,7 +160,7 @@ class _SourceOpener:
         return Source(name, identity, examples)
 
     def _open_tfds(self, pattern: str) -> Source:
-        """A source for a `tfds:` pattern."""
+        """The documents or pairs of the TensorFlow data set that `tfds:NAME` names."""
         dataset = tfds.Dataset(pattern, self.split)
         if self.preprocessor:
             return self._open_preprocessed(pattern, dataset.records)
@@ -159,7 +169,7 @@ class _SourceOpener:
         return self._open_records(pattern, identity, lambda: dataset.records(chosen), chosen)
 
     def _open_hub_dataset(self, pattern: str) -> Source:
-        """A source for an `hf:` pattern."""
+        """The documents or pairs of the Hugging Face data set that `hf:NAME` names."""
         dataset = hf_datasets.HubDataset(pattern, self.split)
         reading = replace(self.reading, fields=dataset.fields or self.reading.fields)
         names = None if self.preprocessor else formats.wanted_names(reading)
@@ -167,13 +177,13 @@ class _SourceOpener:
         return self._open_records(pattern, identity, lambda: dataset.records(names), reading.fields)
 
     def _open_generated(self, pattern: str) -> Source:
-        """A source for a `generated:` pattern."""
+        """The synthetic input-target pairs of a toy task, such as `generated:copy`."""
         records = generated.generated_records(pattern, self.split)
         fields = self.reading.fields
         return self._open_records(pattern, f"{pattern} {self.split} {fields}", records, fields)
 
     def _open_aligned(self, pattern: str) -> Source:
-        """A source for an `aligned:` pattern."""
+        """The input-target pairs of `aligned:SOURCE,TARGET`: parallel text, a pair to a line."""
         pairs = aligned.aligned_paths(pattern, self.notes)
         identities = (file_identity(path) for pair in pairs for path in pair)
 
@@ -212,7 +222,7 @@ class _SourceOpener:
         counts.report(self.notes)
 
     def _open_files(self, pattern: str) -> Source:
-        """A source for a path, a folder or a glob."""
+        """The documents or pairs in the files of a path, a folder or a glob."""
         paths = paths_of(pattern, self.notes)
         identity = "\n".join([*map(file_identity, paths), *self.reading.identity])
         if not self.preprocessor:
@@ -252,7 +262,12 @@ def open_source(
     reading: Reading = Reading(),
     preprocessor: Preprocessor | None = None,
 ) -> Source:
-    """The examples of all `patterns`, in order. `split` is the default for a data set."""
+    """The examples of all `patterns`, in order. `split` is the default for a data set.
+
+    A pattern is a path, a glob or a name such as `tfds:NAME`; with none, it gives the built-in
+    text. `reading` holds settings such as the fields to read, and `preprocessor` is the user's
+    function from a record to examples.
+    """
     if not patterns:
         if preprocessor:
             raise UserError("A preprocessor needs data to read. Name some with --data.")

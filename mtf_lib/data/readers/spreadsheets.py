@@ -107,7 +107,9 @@ def _first_filled_column(cells: list[str]) -> int:
 def workbook_rows(path: str, columns: Columns, notes: Notes) -> Iterator[Row]:
     """The rows of the first sheet with a header that we know, or else of the first sheet.
 
-    All are equally wide, and the empty columns on the left are dropped.
+    All are equally wide, and the empty columns on the left are dropped. Each row is its number and
+    its cells. `columns` holds any sheet that the user chose, and the wanted columns, by which a
+    header is recognized.
     """
     sheets = _read_sheets(path, columns.reading.sheet, notes)
     if not sheets:

@@ -56,7 +56,10 @@ class Columns:
 
     @property
     def are_named(self) -> bool:
-        """Whether the user has named them, so that the table must have a header."""
+        """Whether the user chose the columns with `--fields`, so that a table must have a header.
+
+        It is false when reading prompts, which fall back on a guess.
+        """
         return bool(self.reading.fields) and not self.prompts
 
     def _known_fields(self, names: Sequence[str]) -> Fields | None:
@@ -210,7 +213,11 @@ def _table_with_header(
 
 
 def as_table(path: str, every_row: Iterable[Row], columns: Columns) -> Table:
-    """Finds the header, which has the wanted names and may follow titles. Drops empty rows."""
+    """Finds the header, which has the wanted names and may follow titles. Drops empty rows.
+
+    It gives the column names and the rows of data. `columns` says which columns are wanted, and a
+    row is its line number and its cells.
+    """
     rows = ((number, cells) for number, cells in every_row if is_filled(cells))
     top = []
     size = 0
@@ -252,7 +259,11 @@ def _note_if_guessed(path: str, table: Table, columns: Columns, notes: Notes) ->
 def table_records(
     path: str, rows: Iterable[Row], columns: Columns, notes: Notes
 ) -> Iterator[Record]:
-    """A record for each row of data."""
+    """Yields each data row of a table as a record: its cells by their column names.
+
+    `rows` are line numbers with their cells. `columns` says which columns are wanted, by which the
+    header is recognized. `notes` logs what was skipped or guessed.
+    """
     num_empty = 0
 
     def counting_empty() -> Iterator[Row]:

@@ -135,7 +135,10 @@ class Dataset:
         return f"{self._builder.data_dir} {written} {sizes} {self._split}"
 
     def _to_python(self, value: Any, feature: Any = None) -> Any:
-        """Converts NumPy values to Python's, bytes to text, and a class's number to its name."""
+        """Converts NumPy values to Python's, bytes to text, and a class's number to its name.
+
+        `feature` is the value's TFDS feature, which has the names if it is a class label.
+        """
         if isinstance(value, dict):
             return {name: self._to_python(item) for name, item in value.items()}
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -81,7 +81,11 @@ def _tokenizer_faults(vocabulary: TokenizerVocabulary) -> Iterator[str]:
 
 
 def known_faults(vocabulary: Vocabulary) -> list[str]:
-    """A message for each way in which its ids are known to differ from the model's own."""
+    """Warnings on how a vocabulary imported in format version 1 differs from the original's.
+
+    Such an import could tokenize otherwise than the pretrained model did. The list is empty if no
+    such difference can be seen.
+    """
     faults = []
     if isinstance(vocabulary, TokenizerVocabulary):
         faults = list(_tokenizer_faults(vocabulary))

@@ -37,7 +37,11 @@ class Vocabulary(ABC):
 
     @property
     def plain(self) -> "Vocabulary":
-        """This vocabulary without the sentinels and unused ids that `add_sentinels` has added."""
+        """This vocabulary without the sentinels and unused ids that `add_sentinels` has added.
+
+        Sentinels are T5's `<extra_id_N>` tokens, which stand for the spans cut out of a text. Here
+        none were added, so it is itself.
+        """
         return self
 
     @property
@@ -81,7 +85,10 @@ class Vocabulary(ABC):
 
     @property
     def record(self) -> dict[str, Any]:
-        """The JSON fields that are saved beside `model`, and restore the vocabulary with it."""
+        """The JSON fields that are saved beside `model`, and restore the vocabulary with it.
+
+        `model` is the content of the tokenizer's file, if there is one.
+        """
         return {"kind": self.kind}
 
 
@@ -183,6 +190,7 @@ class SentencePieceVocabulary(Vocabulary):
 
 
 def sentinel_name(number: int) -> str:
+    """The text of a sentinel: T5's token that stands for the `number`-th span cut from a text."""
     return f"<extra_id_{number}>"
 
 
@@ -190,7 +198,11 @@ class _ExtendedVocabulary(Vocabulary):
     """A `plain` vocabulary, then `extra_ids` sentinels, then unused ids up to `size`."""
 
     def __init__(self, plain: Vocabulary, extra_ids: int, size: int) -> None:
-        """Adds `extra_ids` sentinels after the ids of `plain`. As in T5, they count downwards."""
+        """Adds `extra_ids` sentinels after the ids of `plain`. As in T5, they count downwards.
+
+        Sentinels are T5's `<extra_id_N>` tokens, which stand for the spans cut out of a text.
+        `size` is the total of ids, with any unused ones at the end.
+        """
         self._plain = plain
         self.size = size
         self.kind = plain.kind
@@ -206,11 +218,12 @@ class _ExtendedVocabulary(Vocabulary):
 
     @property
     def plain(self) -> Vocabulary:
+        """The wrapped vocabulary, without the `<extra_id_N>` tokens and unused ids added here."""
         return self._plain
 
     @property
     def usable(self) -> int:
-        """The number of ids in use: the plain vocabulary's and the sentinels."""
+        """How many ids stand for text: the wrapped vocabulary's and the `<extra_id_N>`."""
         return self._plain.size + len(self.sentinels)
 
     @property

@@ -72,6 +72,14 @@ class TokenizerVocabulary(Vocabulary):
 
         It is set never to cut or pad a text. Added tokens may lie beyond `size`, and are then
         listed in `tokens_without_embedding`.
+
+        Args:
+            adds_start: A language model reads `start_id` before each prompt.
+            tidies_spaces: Decoding drops the space before punctuation and English contractions.
+            companions: The contents of the tokenizer's other files, by name, kept for an export.
+            splits_special_tokens: The name of a special token in a text is ordinary text.
+            drops_broken_bytes: Decoding drops bytes that are not UTF-8, as ByT5's does.
+            config_ids: The special ids of the model's `config.json`, kept for an export.
         """
         try:
             self._tokenizer = tokenizer = Tokenizer.from_buffer(model)
@@ -111,10 +119,12 @@ class TokenizerVocabulary(Vocabulary):
 
     @property
     def usable(self) -> int:
+        """One more than the highest id with a token and an embedding. No later id is sampled."""
         return self._usable
 
     @property
     def end_ids(self) -> tuple[int, ...]:
+        """All the ids that end a generated text, with `eos_id` first."""
         return self._end_ids
 
     @property
@@ -131,6 +141,7 @@ class TokenizerVocabulary(Vocabulary):
 
     @property
     def special_names(self) -> Mapping[int, str]:
+        """The text of each token that was added to the tokenizer, special or not, by its id."""
         return self.added_tokens
 
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
