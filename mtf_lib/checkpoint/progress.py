@@ -38,6 +38,7 @@ class Progress:
         """The progress after an evaluation at this step, which may have set a new best loss.
 
         Losses on other data cannot be compared, so on new data any finite loss is the best.
+        `eval_data` is the fingerprint of the data that `loss` was measured on.
         """
         progress = replace(self, evaluated_step=self.step)
         loss_to_beat = math.inf

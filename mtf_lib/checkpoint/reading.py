@@ -84,7 +84,10 @@ class Checkpoint:
 
     @property
     def has_lost_marker(self) -> bool:
-        """Whether its weights were written to the end, and `progress.json` is gone."""
+        """Whether its weights were written to the end, and `progress.json` is gone.
+
+        That is damage, unlike a save that was cut short, which leaves the file `unfinished`.
+        """
         names = files.list_folder(self.folder)
         return _INDEX in names and MARKER not in names and UNFINISHED not in names
 
@@ -178,7 +181,7 @@ class Checkpoint:
 
     @cached_property
     def roles(self) -> Roles:
-        """Which of its variables only training needs."""
+        """The names of its variables that only training needs, such as the optimizer's state."""
         return self._record.roles or Roles.by_prefix(self.shapes)
 
     def read(self, name: str, index: Index | None = None) -> np.ndarray:
@@ -201,7 +204,10 @@ def checkpoints(model_dir: str) -> list[Checkpoint]:
 
 
 def check_markers(model_dir: str) -> None:
-    """Refuses a run with no complete checkpoint, if it has had one."""
+    """Refuses a run that has lost all its complete checkpoints, lest it be taken for a new run.
+
+    A checkpoint is complete if it has its marker, the file `progress.json`.
+    """
     begun = all_checkpoints(model_dir)
     if any(checkpoint.complete for checkpoint in begun):
         return
@@ -230,7 +236,11 @@ def _no_checkpoint_error(model_dir: str) -> UserError:
 
 
 def candidates(model_dir: str, which: str = "latest") -> list[Checkpoint]:
-    """The checkpoints that may serve as 'latest', 'best' or a step, in the order to try them."""
+    """The checkpoints that may serve as 'latest', 'best' or a step, in the order to try them.
+
+    `which` is 'latest', 'best' (by evaluation loss) or a step's number. Only 'latest' gives
+    several, newest first, so that an older one can stand in for a damaged one.
+    """
     complete = checkpoints(model_dir)
     if not complete:
         check_markers(model_dir)

@@ -15,7 +15,10 @@ class Roles:
 
     @classmethod
     def of(cls, variables: Collection[Variable]) -> "Roles":
-        """The roles that these variables declare."""
+        """Lists which variables are the optimizer's state, and which are marked `training_only`.
+
+        A checkpoint records this, so that its readers can tell them from the model's weights.
+        """
         return cls(
             optimizer=[variable.name for variable in variables if variable.role is Role.OPTIMIZER],
             training_only=[variable.name for variable in variables if variable.training_only],
@@ -23,7 +26,10 @@ class Roles:
 
     @classmethod
     def by_prefix(cls, names: Collection[str]) -> "Roles":
-        """The roles that variables' scopes imply, for a checkpoint that does not record them."""
+        """Tells the optimizer's and the training-only variables by how their `names` begin.
+
+        This is for a checkpoint that does not record which those are.
+        """
         return cls(
             optimizer=[name for name in names if name.startswith("optimizer/")],
             training_only=[name for name in names if name.startswith("training_only/")],

@@ -40,7 +40,10 @@ class Slice:
 
 
 def small_parts(shape: Sequence[int]) -> Iterator[Index]:
-    """Indices that cover a float32 variable, in parts of about the size that it is stored in."""
+    """Tuples of slices that cover a float32 variable of `shape`, in parts of at most 16 MiB.
+
+    With them a caller can read a large variable from a checkpoint a part at a time.
+    """
     ranges_by_dimension: list[list[slice]] = []
     # The last dimensions stay whole, for as long as a part has room for them.
     room = _PIECE_BYTES // _FLOAT32_BYTES
@@ -78,7 +81,10 @@ def write_slices(prefix: str, slices: Sequence[Slice]) -> None:
 
 
 def merge_parts(parts: Sequence[str], prefix: str) -> None:
-    """Joins the hosts' files into one checkpoint, by renaming them and writing one index."""
+    """Joins the hosts' files into one checkpoint, by renaming them and writing one index.
+
+    `parts` are the path prefixes of the partial checkpoints, and `prefix` is that of the result.
+    """
     with tf.device("CPU"):
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
@@ -88,7 +94,10 @@ def merge_parts(parts: Sequence[str], prefix: str) -> None:
 def read_slice(
     prefix: str, name: str, shape: Sequence[int], dtype: str, index: Index
 ) -> np.ndarray:
-    """Any part of a variable, however it was sliced when it was saved."""
+    """Reads the part `index` of the variable `name`, however it was sliced when it was saved.
+
+    `prefix` is the checkpoint's path, and `shape` is that of the whole variable.
+    """
     ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
     start = [positions.start for positions in ranges]
     sizes = [len(positions) for positions in ranges]

@@ -44,7 +44,11 @@ class Retention(Settings):
     keep_every: CountOrZero = 0
 
     def steps_to_keep(self, steps: Sequence[int], best_step: int | None) -> set[int]:
-        """The steps whose checkpoints stay, out of the saved `steps` in rising order."""
+        """The steps whose checkpoints stay, out of the saved `steps` in rising order.
+
+        They are the newest, the multiples of `keep_every`, and with `keep_best` also `best_step`,
+        which had the lowest evaluation loss.
+        """
         milestones = {step for step in steps if self.keep_every and step % self.keep_every == 0}
         best = {step for step in steps if self.keep_best and step == best_step}
         return milestones | best | set(steps[-self.keep_last :])
@@ -112,7 +116,11 @@ def _step_slice(progress: Progress) -> Slice:
 
 
 def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) -> None:
-    """Writes a checkpoint from one process, which holds only a few of its slices at a time."""
+    """Writes a checkpoint from one process, which holds only a few of its slices at a time.
+
+    `slices` are the variables' values, whole or in parts. `progress` is the run's step and its
+    place in its data, which are saved with them.
+    """
     checkpoint = Checkpoint(model_dir, progress.step)
     action = f"save the checkpoint {checkpoint.folder}"
     part_prefixes: list[str] = []
@@ -143,7 +151,10 @@ class CheckpointWriter:
     def __init__(
         self, model_dir: str, retention: Retention, hosts: Hosts, roles: Roles = Roles()
     ) -> None:
-        """`retention` says which checkpoints to keep, and `roles` what the variables are for."""
+        """`retention` says which checkpoints to keep, and `roles` what the variables are for.
+
+        `hosts` are the job's processes, which each write a part of every checkpoint.
+        """
         self._model_dir = model_dir
         self._retention = retention
         self._hosts = hosts
@@ -165,7 +176,10 @@ class CheckpointWriter:
             raise OSError(causes[0])
 
     def write(self, progress: Progress, slices: Sequence[Slice]) -> None:
-        """Saves a checkpoint. Each host writes its own `slices`, and host 0 merges the files."""
+        """Saves a checkpoint. Each host writes its own `slices`, and host 0 merges the files.
+
+        `slices` are parts of variables. `progress` is the run's step and its place in its data.
+        """
         hosts = self._hosts
         checkpoint = Checkpoint(self._model_dir, progress.step)
         part_prefixes = [f"{checkpoint.folder}/part-{host}" for host in range(hosts.count)]
@@ -196,7 +210,11 @@ class CheckpointWriter:
         self.mark(progress)
 
     def mark(self, progress: Progress) -> None:
-        """Completes the checkpoint of `progress.step`, or changes what it records."""
+        """Completes the checkpoint of `progress.step`, or changes what it records.
+
+        Host 0 writes `progress.json`, whose presence marks a checkpoint as complete, and then
+        deletes the old checkpoints. The other hosts wait for it.
+        """
         checkpoint = Checkpoint(self._model_dir, progress.step)
         if self._hosts.is_leader:
             record = asdict(progress)
@@ -208,7 +226,10 @@ class CheckpointWriter:
         self._hosts.exchange("checkpoint")
 
     def _apply_retention(self, progress: Progress) -> None:
-        """Deletes the checkpoints that are no longer wanted, and lists the others."""
+        """Deletes the checkpoints that are no longer wanted, and lists the others.
+
+        `progress` is that of the checkpoint just saved. The list is TensorFlow's file `checkpoint`.
+        """
         begun = reading.all_checkpoints(self._model_dir)
         steps = {checkpoint.step for checkpoint in begun if checkpoint.complete}
         # The one that was just marked stays, even if a listing lags behind.

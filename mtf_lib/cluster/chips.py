@@ -134,7 +134,7 @@ def chip_named(name: str) -> Chip | None:
 
 
 def chip_in(device_kind: str) -> Chip | None:
-    """The chip that a runtime's description mentions, such as 'NVIDIA H100 80GB HBM3', if any."""
+    """The known accelerator that a name such as 'NVIDIA H100 80GB HBM3' mentions, if any."""
     names = [*_ALIASES, *CHIPS]
     mentioned = [name for name in names if re.search(rf"\b{name}(?!\d)", device_kind.lower())]
     # The longest is the most exact: 'TPU v5 lite' also mentions 'v5'.

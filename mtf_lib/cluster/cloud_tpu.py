@@ -24,7 +24,7 @@ class TpuGoneError(JobError):
 
 
 def look_up_error(name: str, cause: str) -> JobError:
-    """The error for a failed question about a TPU: a `TpuGoneError` if there is no such TPU."""
+    """The error for a failed query of the Cloud TPU API: `TpuGoneError` if the TPU is not found."""
     kind = TpuGoneError if re.search(r"NOT_FOUND|HttpError 404", cause) else JobError
     return kind(f"Cannot look up the TPU '{name}': {cause}")
 

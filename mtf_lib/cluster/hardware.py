@@ -132,7 +132,11 @@ class Hardware:
         return replace(self, chip=replace(self.chip, memory=memory))
 
     def compute_seconds(self, flops: float, moved_bytes: float, in_float32: bool) -> float:
-        """The time of one operation: that of its arithmetic or of its memory traffic, if longer."""
+        """Estimates one operation's time on a device: that of its arithmetic or its memory traffic.
+
+        The longer of the two counts. `moved_bytes` is what it reads and writes, and `in_float32`
+        says that it multiplies in float32 and not in bfloat16.
+        """
         rate = self.chip.flops * _PRODUCT_EFFICIENCY
         slowdown = self.chip.float32_slowdown if in_float32 else 1
         return max(flops * slowdown / rate, moved_bytes / self.chip.memory_bandwidth)

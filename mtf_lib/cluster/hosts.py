@@ -29,8 +29,9 @@ class Hosts:
     def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
         """Gives `value` to all hosts, and returns every host's value in the order of their numbers.
 
-        JSON must be able to hold it. All hosts make the same exchanges on a topic, in one order and
-        from one thread. Unless it is `patient`, the wait has a deadline.
+        JSON must be able to hold `value`. `topic` names a series of exchanges, which all hosts make
+        in one order and from one thread. The wait has a deadline unless `patient` is set. In this
+        base class the job has only one host.
         """
         return [value]
 
@@ -48,7 +49,10 @@ class Hosts:
 
     @contextmanager
     def deadline(self, activity: str) -> Iterator[None]:
-        """Ends the job if the block hangs on another machine. A lone host has no deadlines."""
+        """Ends the job if the block hangs on another machine. A lone host has no deadlines.
+
+        `activity` says what the block does, such as 'compiling', for the error message.
+        """
         yield
 
     def __enter__(self) -> "Hosts":
@@ -76,7 +80,10 @@ class WatchedHost(Hosts):
 
     @contextmanager
     def deadline(self, activity: str) -> Iterator[None]:
-        """Ends the process if the block takes longer than the stall timeout."""
+        """Ends the process if the block takes longer than the stall timeout.
+
+        `activity` says what the block does, such as 'compiling', for the error message.
+        """
         complaint = (
             f"No progress in {activity} for {self._stall_timeout} s: a host or a device has hung. "
             "If it is only slow, raise --stall_timeout."

@@ -29,7 +29,10 @@ def _free_port() -> int:
 
 
 def local_commands(arguments: Sequence[str], hosts: int, gpus_per_host: int = 0) -> list[Command]:
-    """The commands that run one job as several processes on this machine, each with its GPUs."""
+    """The commands that run one job as several processes on this machine, each with its GPUs.
+
+    `arguments` are those of the `mtf` command, and `hosts` is the number of processes.
+    """
     cluster_flags = [f"--coordinator=127.0.0.1:{_free_port()}", f"--num_hosts={hosts}"]
     commands = []
     for host in range(hosts):
@@ -42,7 +45,10 @@ def local_commands(arguments: Sequence[str], hosts: int, gpus_per_host: int = 0)
 
 
 def estimator_command(arguments: Sequence[str], cluster: Cluster) -> Command:
-    """The command for the estimator runner: one process here, which drives all a TPU's workers."""
+    """The command for the estimator runner: one process here, which drives all a TPU's workers.
+
+    `arguments` are those of the `mtf` command, and `cluster` names the TPU.
+    """
     names = {"tpu": cluster.tpu, "tpu_zone": cluster.tpu_zone, "gcp_project": cluster.gcp_project}
     flags = [f"--{name}={value}" for name, value in names.items() if value]
     # On a pod's own VM, the worker's server holds the chips.
@@ -89,7 +95,8 @@ class Gcloud:
     def job(self, arguments: Sequence[str], python: str, folder: str | None) -> Command:
         """The command that runs `mtf` on all workers, in `folder`, with a command to stop it.
 
-        The workers' shell sees each argument quoted, so it stays text.
+        The workers' shell sees each argument quoted, so it stays text. `python` is the path of the
+        interpreter on the workers.
         """
         job_arguments = [*arguments, "--runner=xla", f"--coordinator={AUTO}"]
         job = shlex.join(_mtf_arguments(python, job_arguments))

@@ -45,11 +45,15 @@ def _is_running(pid: int, started: float) -> bool:
 
 
 def _describe_holder(record: dict[str, Any]) -> str:
+    """Names the process that wrote a lease file's `record`, for an error message."""
     return f"process {record['pid']} on {record['host']}"
 
 
 def is_leased(model_dir: str) -> bool:
-    """Whether a model directory has a lease file. Its holder may have died."""
+    """Whether a model directory has a lease file, by which a trainer claims it while it runs.
+
+    That trainer may have died since.
+    """
     return files.exists(f"{model_dir}/{LEASE_FILE}")
 
 
@@ -57,7 +61,7 @@ class Lease:
     """A trainer's claim on a model directory, which a thread renews while the block runs."""
 
     def __init__(self, model_dir: str) -> None:
-        """Prepares the record that names this process as the holder. Nothing is written yet."""
+        """Prepares this process's claim to be the only trainer in `model_dir`, but writes none."""
         self._model_dir = model_dir
         self._path = f"{model_dir}/{LEASE_FILE}"
         self._record: dict[str, Any] = {
@@ -112,9 +116,9 @@ class Lease:
                 self._renew()
 
     def check(self) -> None:
-        """Raises if another trainer has taken the lease, as it may while this one is frozen.
+        """Raises if another trainer has claimed the model directory. Call it before a write.
 
-        Call it before a write.
+        That can happen while this process is suspended, and so fails to renew its own claim.
         """
         if rival := self._rival():
             raise UserError(f"Another trainer ({rival}) has taken over {self._model_dir}.")

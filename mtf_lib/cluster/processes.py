@@ -105,7 +105,11 @@ def _wait_for_all(
     processes: Sequence[subprocess.Popen[str]],
     stop: StopRequest | None,
 ) -> int:
-    """Waits until all have ended, or one failed a little while ago. Returns its status, or 0."""
+    """Waits until all processes have ended, or until a grace period after the first failure.
+
+    Returns the exit status of that failure, or 0. Once `stop` has caught SIGTERM or Ctrl-C, each
+    process is asked to stop.
+    """
     status = 0
     deadline = float("inf")
     asked_to_stop = False

@@ -14,7 +14,7 @@ class Watchdog:
     """Timers on a thread of their own. One that runs out calls `on_expiry` with its complaint."""
 
     def __init__(self, on_expiry: Callable[[str], None]) -> None:
-        """Starts the thread that calls `on_expiry` with the complaint of a timer that runs out."""
+        """Starts the thread that calls `on_expiry` with the message of any timer that runs out."""
         self._on_expiry = on_expiry
         self._timers: dict[object, tuple[int, str]] = {}
         # Time is counted in ticks, so that a pause of this very process blames nobody else.
@@ -22,7 +22,10 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def arm(self, key: object, seconds: float, complaint: str) -> None:
-        """Starts the timer `key`, or starts it afresh."""
+        """Starts the timer `key`, or starts it afresh.
+
+        Unless it is disarmed within `seconds`, `on_expiry` gets the error message `complaint`.
+        """
         last_tick = self._ticks + round(seconds / _TICK_SECONDS)
         self._timers[key] = last_tick, complaint
 

@@ -9,13 +9,16 @@ _SET_HERE = "MTF_SET_NO_GCE_CHECK"
 
 
 def forbid_cloud() -> None:
-    """Tells Google's libraries not to probe, unless the user has set their switch already."""
+    """Keeps Google's libraries from probing for a cloud VM's metadata server.
+
+    It sets the environment variable NO_GCE_CHECK, unless the user has set it already.
+    """
     if _SWITCH not in os.environ:
         os.environ[_SWITCH] = os.environ[_SET_HERE] = "True"
 
 
 def allow_cloud() -> None:
-    """Undoes `forbid_cloud`. Call it when the user names a bucket or a TPU.
+    """Lets Google's libraries probe again after `forbid_cloud`, for a user's bucket or TPU.
 
     A cloud VM's credentials come from the metadata address.
     """

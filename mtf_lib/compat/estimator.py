@@ -17,10 +17,14 @@ def tpu_metadata(master: str, cluster_def: Any) -> Any:
 
 
 def drop_unwanted_hooks(estimator: Any) -> None:
-    """Keeps a TPUEstimator from adding `UNWANTED_HOOKS` to the graphs that it builds."""
+    """Keeps a TPUEstimator from adding `UNWANTED_HOOKS` to the graphs that it builds.
+
+    Those hooks would take over Ctrl-C, and save a checkpoint when the TPU shuts down.
+    """
     call_model_fn = estimator._call_model_fn
 
     def call_and_drop_hooks(*arguments: Any) -> Any:
+        """Calls the `model_fn`, and drops the hooks for signals and shutdown from its spec."""
         spec = call_model_fn(*arguments)
         hooks = [hook for hook in spec.training_hooks if type(hook).__name__ not in UNWANTED_HOOKS]
         return spec._replace(training_hooks=hooks)

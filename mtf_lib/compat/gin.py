@@ -76,7 +76,11 @@ class PrivateBindings:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within this, gin has these bindings. Afterwards it has the program's again."""
+        """Within the block, gin uses this object's bindings and not those of the calling program.
+
+        Where both have a configurable of one name, the program's is hidden inside the block, and
+        mtf_lib's after it.
+        """
         with _lock, gin.config_scope(None):
             _register(_set_aside)
             _set_aside.clear()

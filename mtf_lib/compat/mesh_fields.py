@@ -16,7 +16,7 @@ def loop_parts(loop: mtf.WhileLoopOperation) -> tuple[tuple[Any, ...], ...]:
 
 
 def is_summed(x: mtf.LazyAllreduceSum) -> bool:
-    """Whether a postponed sum over devices has been carried out."""
+    """Whether a lazy all-reduce, which sums over devices only on demand, has been carried out."""
     return x._reduced is not None
 
 

@@ -175,6 +175,7 @@ def _let_graph_replace(name: str) -> None:
 
     @functools.wraps(upstream)
     def function(*arguments: Any, **named: Any) -> Any:
+        """Calls the method `name` of the arguments' graph if it has one, or else mtf's function."""
         graph = _find_graph([*arguments, *named.values()])
         if not hasattr(graph, name):
             return upstream(*arguments, **named)

@@ -53,13 +53,20 @@ def recipe_configuration(
     bindings: Sequence[str] = (),
     modules: Sequence[str] = (),
 ) -> Configuration:
-    """The recipe's model, with the user's settings over it."""
+    """The configuration of an imported model: the gin file and bindings of its `recipe`.
+
+    The defaults for fine-tuning are added, and the user's `gin_files` and `bindings` go over all.
+    `modules` are the user's Python modules to import.
+    """
     start = [recipe.gin_file, _FINE_TUNING], recipe.lines
     return Configuration(gin_files, bindings, modules=modules, start=start)
 
 
 def _expected_shapes(links: Links, our_shapes: Shapes, vocab_size: int) -> Shapes:
-    """The tensors that their checkpoint must hold to fill our variables, and the shape of each."""
+    """The tensors that an imported checkpoint must hold to fill our variables, with their shapes.
+
+    `links` says which tensor holds each variable, and how it is laid out.
+    """
     expected = {}
     for name, shape in our_shapes.items():
         for tensor, expert in links[name].names(shape):
@@ -69,7 +76,11 @@ def _expected_shapes(links: Links, our_shapes: Shapes, vocab_size: int) -> Shape
 
 
 def _mismatches(foreign: ForeignModel, expected: Shapes, unlinked: Sequence[str]) -> list[str]:
-    """Phrases that name the checkpoint's missing, misshapen and unexplained tensors."""
+    """Phrases that name the checkpoint's missing, misshapen and unexplained tensors.
+
+    `foreign` is the model being imported, and `expected` has the shapes that our variables need.
+    `unlinked` names its tensors that none of our variables reads.
+    """
     problems = []
     missing = [name for name in expected if name not in foreign.shapes]
     if missing:
@@ -89,7 +100,11 @@ def _mismatches(foreign: ForeignModel, expected: Shapes, unlinked: Sequence[str]
 
 
 def _broken_ties(foreign: ForeignModel, unlinked: Sequence[str]) -> list[str]:
-    """Phrases that name the tensors which should be copies of another, and are not."""
+    """Phrases that name the tensors which should be copies of another, and are not.
+
+    `foreign` is the model being imported. Only its `unlinked` tensors, which none of our variables
+    reads, are compared.
+    """
     return [
         f"its settings tie {name} to {foreign.tied[name]}, but the two differ"
         for name in unlinked
@@ -99,7 +114,10 @@ def _broken_ties(foreign: ForeignModel, unlinked: Sequence[str]) -> list[str]:
 
 
 def _check_tensors(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> None:
-    """Refuses a checkpoint whose tensors do not match our variables, and logs those left out."""
+    """Refuses a checkpoint whose tensors do not match our variables, and logs those left out.
+
+    `foreign` is the model being imported, and `links` says which tensor holds each variable.
+    """
     check_links(links, our_shapes, foreign.name)
     expected = _expected_shapes(links, our_shapes, foreign.vocabulary.size)
     unlinked = [name for name in foreign.shapes if name not in expected]
@@ -116,7 +134,11 @@ def _check_tensors(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> N
 
 
 def _read_slices(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> Iterator[Slice]:
-    """Reads their tensors one at a time, each as a whole variable of ours or one expert's part."""
+    """Reads an imported model's tensors one at a time, as slices for our checkpoint.
+
+    Each is a whole variable of ours, or one expert's part of it. `links` says which of `foreign`'s
+    tensors holds each variable.
+    """
     for name, shape in progress_bar(
         "Importing", iterable=our_shapes.items(), unit=" variables", leave=False
     ):
@@ -132,7 +154,11 @@ def _read_slices(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> Ite
 
 
 def import_model(foreign: ForeignModel, config: Configuration, model_dir: str) -> int:
-    """Writes the model as step 0 of a run, with no optimizer. Returns its number of parameters."""
+    """Writes the model as step 0 of a run, with no optimizer. Returns its number of parameters.
+
+    `foreign` is another program's model, opened for importing, and `config` describes the same
+    model here.
+    """
     model, placement = config.any_model(foreign.vocabulary), Placement()
     variables = model_variables(model, placement)
     our_shapes = {name: tuple(x.shape.to_integer_list) for name, x in variables.items()}

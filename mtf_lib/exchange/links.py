@@ -42,7 +42,11 @@ class Link:
     axes: tuple[int, ...] = ()
 
     def names(self, shape: tuple[int, ...]) -> Iterator[tuple[str, int | None]]:
-        """Their tensors for a variable of `shape`, each with its expert's number, if any."""
+        """Yields (name, expert) for each tensor that holds our variable in another checkpoint.
+
+        Usually there is one, and `expert` is None. Where the other program keeps each expert apart,
+        there is one for each index along the first dimension of the variable's `shape`.
+        """
         if EXPERT not in self.name:
             yield self.name, None
             return
@@ -50,14 +54,20 @@ class Link:
             yield self.name.replace(EXPERT, str(expert)), expert
 
     def _merged_shape(self, shape: tuple[int, ...], vocab_size: int) -> tuple[int, ...]:
-        """Our `shape` merged into that of a vector or of [rows, columns], without filler rows."""
+        """Our variable's `shape`, merged into the vector or matrix that another program stores.
+
+        A matrix with a row for each token gets `vocab_size` rows, without those that pad ours.
+        """
         if self.inputs == VECTOR:
             return (math.prod(shape),)
         rows = vocab_size if self.by_token else math.prod(shape[: self.inputs])
         return rows, math.prod(shape[self.inputs :])
 
     def their_shape(self, shape: tuple[int, ...], vocab_size: int) -> tuple[int, ...]:
-        """The shape that their tensor must have, if our variable has `shape`."""
+        """The shape that another program's tensor must have, to hold our variable of `shape`.
+
+        `vocab_size` is the number of tokens, without the rows that pad our embedding.
+        """
         if self.axes:
             return tuple(shape[axis] for axis in self.axes)
         merged = self._merged_shape(shape, vocab_size)
@@ -66,7 +76,7 @@ class Link:
         return *leading, last * num_parts
 
     def to_ours(self, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Converts their tensor to the float32 value of our variable, which has `shape`."""
+        """Converts another program's tensor `value` to our float32 variable, which has `shape`."""
         if self.axes:
             value = value.transpose(np.argsort(self.axes))
         index, num_parts = self.part
@@ -78,7 +88,10 @@ class Link:
         return np.ascontiguousarray(value).reshape(shape)
 
     def to_theirs(self, value: np.ndarray, vocab_size: int) -> np.ndarray:
-        """Converts our variable's value to their tensor, or to its `part` of that tensor."""
+        """Converts our variable's `value` to another program's tensor, or to its part of one.
+
+        A matrix with a row for each token loses its padding, the rows from `vocab_size` on.
+        """
         merged_shape = self._merged_shape(value.shape, vocab_size)
         if self.by_token:
             value = value[:vocab_size]
@@ -91,7 +104,10 @@ Links = dict[str, Link]
 
 
 def check_links(links: Mapping[str, Link], variables: Mapping[str, object], other: str) -> None:
-    """Refuses a model with variables that have no link. `other` names their model."""
+    """Refuses a model with variables that no tensor of another program's model corresponds to.
+
+    `links` maps variables' names to those tensors. `other` names that model in the message.
+    """
     unlinked = [name for name in variables if name not in links]
     if unlinked:
         raise UserError(f"{other} has no place for these variables: {summarize_names(unlinked)}.")

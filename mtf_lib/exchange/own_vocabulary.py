@@ -13,7 +13,7 @@ def vocabulary_for_embedding(name: str, extra_ids: int | None, size: int) -> Voc
     """The vocabulary called `name`, extended to the `size` of a model's embedding.
 
     It gets `extra_ids` sentinels, or by default T5's 100 if there is room for them. Any ids that
-    remain stand for no text.
+    remain stand for no text. Sentinels are the tokens `<extra_id_N>`, which stand for masked spans.
     """
     base = named_vocabulary(name)
     if extra_ids is None:

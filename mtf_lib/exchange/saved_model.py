@@ -30,9 +30,10 @@ class _Served:
         rows: int,
         length: int,
     ) -> None:
-        """Builds the step that decodes `rows` prompts of `length` ids, for one device.
+        """Builds the graph that decodes `rows` prompts of `length` ids, for a SavedModel.
 
-        It is greedy unless `generation` has a strategy. `variables` is filled in later.
+        `generation` has the settings of decoding, which is greedy unless it names a strategy. The
+        caller then fills `variables` from a checkpoint.
         """
         self._model = model
         self._examples = model.example_format
@@ -89,7 +90,11 @@ class _Served:
         return outputs["tokens"], outputs["count"]
 
     def decode(self, ids: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The SavedModel's function: from rows of prompt ids to output `ids` and `lengths`."""
+        """The SavedModel's function: from rows of prompt ids to output `ids` and `lengths`.
+
+        A row may be padded on the right with -1, or with 0 if the model has no use for that id in a
+        prompt. Any number of rows is decoded, in batches of the fixed size.
+        """
         rows = self.shape.rows
         length = self.shape.prompt_length
         count, width = tf.unstack(tf.shape(ids))
@@ -130,7 +135,11 @@ def export_saved_model(
     batch_size: int,
     input_length: int,
 ) -> None:
-    """Writes a checkpoint as a SavedModel that decodes prompts of up to `input_length` ids."""
+    """Writes a checkpoint as a SavedModel that decodes prompts of up to `input_length` ids.
+
+    `generation` has the settings of decoding, and `batch_size` is how many prompts it decodes at
+    once.
+    """
     if input_length > model.max_length:
         raise UserError(
             f"--input_length is {input_length}, but the model reads at most {model.max_length}."

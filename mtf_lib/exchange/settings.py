@@ -39,7 +39,7 @@ class ForeignSettings:
     def __init__(
         self, path: str, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> None:
-        """Holds the `values` of the file at `path`, and `defaults` for those that it leaves out."""
+        """Holds the `values` of another program's config file at `path`, and their `defaults`."""
         self.path = path
         self.values = values
         self._defaults = defaults or {}
@@ -92,12 +92,15 @@ class ForeignSettings:
         return next(iter(choices.values()))
 
     def ignore(self, names: Iterable[str]) -> None:
-        """Marks settings as read, so that `unread` leaves them out."""
+        """Marks settings as read, so that the import does not report them as passed over."""
         self._read.update(names)
 
     @property
     def unread(self) -> list[str]:
-        """The names of the settings that have a value and that nothing has asked for."""
+        """The names of the settings that have a value and that nothing has asked for.
+
+        An import reports them, since they are not carried over.
+        """
         return [
             name
             for name, value in self.values.items()

@@ -25,7 +25,11 @@ class Runner(ABC):
     min_steps_at_once = 1
 
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
-        """A runner that splits tensors as `placement` says. With no `hosts`, it is one process."""
+        """Sets up what all runners share. A runner holds variables on devices, and runs steps.
+
+        `placement` is the mesh of devices, and how tensors are split over it. `hosts` are the job's
+        processes, by default this one alone.
+        """
         self.placement = placement
         self.hosts = hosts or Hosts()
         self.input_wait = InputWait()
@@ -41,23 +45,27 @@ class Runner(ABC):
 
     @abstractmethod
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
-        """Gives these variables their first values."""
+        """Gives these variables their initial values, drawn with the random `seed`."""
 
     @abstractmethod
     def restore(
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
     ) -> None:
-        """Sets these variables from `read(name, index)`, asking only for the parts on this host."""
+        """Sets these variables from `read(name, index)`, asking only for the parts on this host.
+
+        `read` gives the part of a saved variable that `index`, a tuple of slices, selects.
+        """
 
     @abstractmethod
     def snapshot(self) -> list[Slice]:
-        """Copies of the slices that this host should save. The hosts' lists do not overlap."""
+        """Copies of the parts of variables that this host should save. No two hosts' overlap."""
 
     @abstractmethod
     def running(self, step: Step, batches: Iterable[Arrays]) -> AbstractContextManager[Advance]:
-        """Starts `step` on a stream of inputs, and gives the function that advances it.
+        """A context that gives a function `advance(count)`, to run the graph `step` on `batches`.
 
-        Only one step runs at a time.
+        Each call runs it on the next `count` batches, and returns a list of their outputs. Only one
+        step may be running at a time.
         """
 
     @abstractmethod
@@ -68,7 +76,7 @@ class Runner(ABC):
         """Compiles a step now, if that can be done apart from running it."""
 
     def whole_variables(self) -> dict[str, np.ndarray]:
-        """A whole copy of each variable. Every host must ask."""
+        """A whole copy of each variable, by name. All hosts of the job must call this together."""
         return whole_arrays(self.snapshot())
 
     def local_rows(self, batch_size: int) -> Sequence[int]:
@@ -82,7 +90,11 @@ class Runner(ABC):
             return outputs
 
     def call(self, step: Step, batch: Arrays) -> Arrays:
-        """Runs a step that updates nothing, and keeps it ready for the next call."""
+        """Runs a step that changes no variable on one batch, and returns its outputs.
+
+        A runner whose steps are slow to start overrides this, to keep the step ready for the next
+        call.
+        """
         return self.run(step, batch)
 
     def close(self) -> None:  # noqa: B027

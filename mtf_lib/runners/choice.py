@@ -17,7 +17,10 @@ LEAST_JAX = (0, 6, 2)
 
 
 def _why_unavailable(name: str) -> str | None:
-    """A message that says why a runner cannot run in this installation, or None if it can."""
+    """A message that says why a runner cannot run in this installation, or None if it can.
+
+    A runner is a backend that executes steps. Its `name` is 'xla' or 'estimator'.
+    """
     if name == "estimator":
         if hasattr(tf1, "estimator"):
             return None

@@ -55,7 +55,7 @@ class GrowthWatch:
     """Releases freed memory once the process is a quarter larger than its steps need."""
 
     def __init__(self) -> None:
-        """The memory that the steps need is unknown until the first of them have run."""
+        """Starts to watch the process's memory, whose usual size the first steps will show."""
         self._needed_bytes: int | None = None
 
     def after_steps(self) -> None:

@@ -43,7 +43,10 @@ def _is_intact(entry: Path) -> bool:
 
 
 def _publish(entry: Path, draft: Path) -> None:
-    """Renames a finished draft to `entry`. It replaces a damaged entry, but not an intact one."""
+    """Renames a finished draft to `entry`. It replaces a damaged entry, but not an intact one.
+
+    Both are folders in the cache. Writing a draft first keeps readers from seeing half an entry.
+    """
     try:
         draft.rename(entry)
     except OSError:
@@ -58,7 +61,8 @@ def _publish(entry: Path, draft: Path) -> None:
 def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     """The folder of the cache entry `key`, which `fill` writes if it is missing or damaged.
 
-    Several processes may ask at once.
+    Several processes may ask at once. `kind` names the part of the cache, and `fill` gets an empty
+    folder to write into.
     """
     entry = cache_folder(kind) / key
     try:

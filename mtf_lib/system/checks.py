@@ -34,7 +34,7 @@ def check_switch(setting: str, value: object) -> None:
 
 
 def check_switches(settings: Any) -> None:
-    """Applies `check_switch` to every bool field of a dataclass."""
+    """Refuses a dataclass in which a bool field holds anything but True or False."""
     for field in dataclasses.fields(settings):
         if field.type in (bool, "bool"):
             check_switch(f"{type(settings).__name__}.{field.name}", getattr(settings, field.name))

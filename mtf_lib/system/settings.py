@@ -25,7 +25,7 @@ class Constraint(ABC):
 
     @property
     def can_be_off(self) -> bool:
-        """Whether False, 0 or an empty value will do for None, where the field is optional."""
+        """Whether False, 0 or an empty value turns an optional setting off, as None does."""
         return False
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Number(Constraint):
 
     @property
     def can_be_off(self) -> bool:
-        """Whether False or 0 may stand for None. Not where the number must be above 0."""
+        """Whether False or 0 turns an optional setting off like None. Not if `positive`."""
         return not self.positive
 
     def check(self, setting: str, value: Any) -> None:
@@ -66,6 +66,7 @@ class OneOf(Constraint):
     """One of some strings."""
 
     def __init__(self, *choices: str) -> None:
+        """A rule that a setting must be one of `choices`."""
         self._choices = choices
 
     @property
@@ -74,6 +75,7 @@ class OneOf(Constraint):
         return True
 
     def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that is not one of the choices."""
         checks.check_choice(setting, value, self._choices)
 
 
@@ -97,6 +99,7 @@ class Takes(Constraint):
     """Anything that can be called with these arguments."""
 
     def __init__(self, *arguments: str) -> None:
+        """A rule that a setting must be callable with arguments such as these names describe."""
         self._arguments = arguments
 
     def check(self, setting: str, value: Any) -> None:

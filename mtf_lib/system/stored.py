@@ -43,7 +43,11 @@ def write_record(path: str, version: int, fields: Mapping[str, Any]) -> None:
 
 
 def read_versioned(path: str, supported: int) -> tuple[int, dict[str, Any]] | None:
-    """The version and the fields of the record at `path`, or None if there is none."""
+    """The version and the fields of the record at `path`, or None if there is none.
+
+    A record is a JSON file from `write_record`. One that is damaged, or of a newer format than the
+    version `supported`, is refused.
+    """
     content = files.read_if_present(path)
     if content is None:
         return None

@@ -128,7 +128,7 @@ def ends_lines_with_returns(path: str, encoding: str | None, or_most: bool = Fal
     """Whether lines end with a lone carriage return, as a Mac's Excel writes them.
 
     That is so if the file's start has no line feed, or only one that an editor has added after
-    several such lines. With `or_most`, it is enough that line feeds are fewer.
+    several such lines. With `or_most`, it is enough that most lines end that way.
     """
     with reading_bytes(path) as file:
         sample = file.read(_SAMPLE_BYTES).decode(encoding or "utf-8", "replace")
@@ -148,7 +148,10 @@ def _check_suffix(path: str) -> None:
 
 @contextmanager
 def _open_text(path: str, form: TextFormat) -> Iterator[IO[str]]:
-    """Opens a user's text file. Bytes that cannot be decoded are marked for `check_text`."""
+    """Opens a user's text file. Bytes that cannot be decoded are marked for `check_text`.
+
+    `form` gives the encoding, and says whether a lone carriage return always ends a line.
+    """
     _check_suffix(path)
     any_line_end = form.any_line_end or (
         not files.is_pipe(path) and ends_lines_with_returns(path, form.encoding)
@@ -182,7 +185,10 @@ def check_text(path: str, text: str, first_line: int, encoding: str | None = Non
 
 
 def read_lines(path: str, form: TextFormat = UTF_8) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a user's text file, without their line ends."""
+    """The numbered lines of a user's text file, without their line ends.
+
+    `form` gives the encoding, and says whether a lone carriage return always ends a line.
+    """
     with _open_text(path, form) as file:
         for number in itertools.count(1):
             # The room is for a byte order mark, and for CRLF.
@@ -202,7 +208,10 @@ def read_lines(path: str, form: TextFormat = UTF_8) -> Iterator[tuple[int, str]]
 
 
 def read_blocks(path: str, size: int = 2**16, form: TextFormat = UTF_8) -> Iterator[str]:
-    """A user's text file in blocks of about `size` characters that end with a line if they can."""
+    """A user's text file in blocks of about `size` characters that end with a line if they can.
+
+    `form` gives the encoding, and says whether a lone carriage return always ends a line.
+    """
     with _open_text(path, form) as file:
         line_number = 1
         first_character = file.read(1).removeprefix(_BYTE_ORDER_MARK)

@@ -108,7 +108,10 @@ def _to_tokenizer_json(tokenizer: Any) -> str | None:
 
 
 def _run_probes(tokenizer: Any) -> list[Probe]:
-    """What the tokenizer makes of `PROBES`, and of a text around each of its added tokens."""
+    """Encodes and decodes test texts, so that two tokenizers can be compared by the results.
+
+    The texts are `PROBES`, and one around each of the first added tokens.
+    """
     added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
     texts = list(PROBES)
     for token in added[:_PROBED_ADDED_TOKENS]:
@@ -157,7 +160,8 @@ def _companion_files(tokenizer: Any, serialized: str, folder: Path) -> dict[str,
     """The files, by name, from which `transformers` loads this tokenizer beside `serialized`.
 
     They are the folder's own if those give the same tokenizer, and otherwise new settings for the
-    generic class.
+    generic class. `serialized` is the text of its `tokenizer.json`. An export writes these files
+    next to that.
     """
     originals = _read_files(folder, (TOKENIZER_SETTINGS, *TOKEN_LISTS))
     settings = json.loads(originals.get(TOKENIZER_SETTINGS, "{}"))

@@ -110,7 +110,10 @@ ALIASES = {
 
 
 def config_settings(path: str, values: Mapping[str, Any]) -> ForeignSettings:
-    """The values of a `config.json`, with the defaults and aliases of its model_type."""
+    """The values of a `config.json`, with the defaults and aliases of its model_type.
+
+    The result records which settings are read. `path` names the file in messages.
+    """
     model_type = str(values.get("model_type"))
     resolved = dict(values)
     for alias, name in ALIASES.get(model_type, {}).items():

@@ -53,7 +53,11 @@ def _round_floats(value: Any) -> Any:
 
 
 def _sublayer_differences(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[str]:
-    """Like `differences`, for the (name, layer) pairs of two blocks."""
+    """Yields a phrase for each way in which the sublayers of two transformer blocks differ.
+
+    Both are lists of (name, layer). `ours` is from the model to export, and `theirs` from the
+    nearest model that the Hugging Face architecture, or family, can hold.
+    """
     our_layers = dict(ours)
     their_layers = dict(theirs)
     for name, layer in our_layers.items():
@@ -74,7 +78,7 @@ def _sublayer_differences(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterato
 
 
 def differences(ours: Any, theirs: Any, setting: str = "model") -> Iterator[str]:
-    """Compares our model, or a part of it, with the nearest that the family can hold.
+    """Compares `ours`, a model or a part, with `theirs`, the nearest that Hugging Face can hold.
 
     Yields phrases that complete "The model has ...", with gin's names. One may come more than once.
     `setting` is the gin name of the two values that are compared.

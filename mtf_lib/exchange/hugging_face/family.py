@@ -35,7 +35,11 @@ def their_activation(ours: str) -> str:
 
 
 def first_of(stack: Stack, layer_class: type) -> Any:
-    """The stack's first sublayer of a class. An export checks later that the rest are alike."""
+    """The first sublayer of `layer_class` in a stack of transformer blocks. Raises if it has none.
+
+    An export reads the settings for `config.json` from it, and checks later that the rest are
+    alike.
+    """
     sublayers = [pair for block in stack.layers for pair in block.sublayers]
     for _, sublayer in sublayers:
         if isinstance(sublayer, layer_class):
@@ -65,27 +69,39 @@ class Family(ABC):
 
     @abstractmethod
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
-        """Our gin settings for a model with this `config.json` and tensors of these names."""
+        """Translates a Hugging Face `config.json` into the gin file and bindings of the same model.
+
+        `tensors` are the names in its checkpoint, which show such things as tied embeddings.
+        """
 
     @abstractmethod
     def links(self, model: Any) -> Links:
-        """Their tensor for each variable of `model`. It may also list variables that it lacks."""
+        """Maps the name of each variable of `model` to the Hugging Face tensor that holds it.
+
+        Imports and exports both use the map. It may also list variables that `model` lacks.
+        """
 
     @abstractmethod
     def config(self, model: Any) -> dict[str, Any]:
-        """The values of the `config.json` that comes nearest to `model`."""
+        """The values of the Hugging Face `config.json` nearest to `model`, for an export."""
 
     @abstractmethod
     def resembles(self, model: Transformer) -> bool:
-        """Whether this is a family to try for exporting `model`."""
+        """Whether an export should try to write `model` as this Hugging Face architecture."""
 
     def ties_tensors(self, config: ForeignSettings) -> bool:
-        """Whether a tensor of `tied_tensors` that a checkpoint lacks is the token embedding."""
+        """Whether the model of this `config.json` shares its token embedding with `tied_tensors`.
+
+        If so, its checkpoint may leave out those tensors, such as the output matrix.
+        """
         return config.get("tie_word_embeddings")
 
     def warn(self, config: ForeignSettings) -> None:  # noqa: B027  Most families have nothing to say.
         """Logs where the imported model is known to compute otherwise than the original."""
 
     def embedding_copies(self, model: Any) -> list[str]:
-        """Tensors that an export must fill with the token embedding, beside those of `links`."""
+        """The names of further Hugging Face tensors that an export fills with the token embedding.
+
+        They are needed where `config.json` cannot say that they are tied. Most models have none.
+        """
         return []

@@ -19,7 +19,10 @@ from mtf_lib.models.transformer import Transformer
 
 
 def _norm_links(ours: str, theirs: str) -> Links:
-    """Links a layer norm's scale and bias, given both sides' names for the norm."""
+    """Maps a layer norm's scale and bias to the Hugging Face tensors that hold them.
+
+    `ours` and `theirs` are the norm's names here and in Hugging Face's checkpoint.
+    """
     return {
         f"{ours}/scale": Link(f"{theirs}.weight", VECTOR),
         f"{ours}/bias": Link(f"{theirs}.bias", VECTOR),
@@ -27,7 +30,11 @@ def _norm_links(ours: str, theirs: str) -> Links:
 
 
 def _dense_links(ours: str, theirs: str, inputs: int = 1, part: tuple[int, int] = (0, 1)) -> Links:
-    """Links a matrix and its bias. `inputs` and `part` are those of `Link`."""
+    """Maps our matrix `ours` and its bias to the tensors of the Hugging Face layer `theirs`.
+
+    `inputs` is how many of our leading dimensions form the rows of their matrix. `part` is (index,
+    count), where their tensor joins several of our variables along its last axis.
+    """
     return {
         ours: Link(f"{theirs}.weight", inputs, part=part),
         f"{ours}_bias": Link(f"{theirs}.bias", VECTOR, part=part),
@@ -51,7 +58,10 @@ class GPT2(Family):
     )
 
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
-        """Our gin settings for a GPT-2's `config.json`."""
+        """Translates a GPT-2's `config.json` into the gin file and bindings of the same model.
+
+        The names of the checkpoint's `tensors` make no difference here.
+        """
         config.expect("add_cross_attention", False)
         config.expect("scale_attn_by_inverse_layer_idx", False)
         d_model = config.count("n_embd")
@@ -83,7 +93,10 @@ class GPT2(Family):
         )
 
     def links(self, model: LanguageModel) -> Links:
-        """Their tensor for each variable. One of theirs, `c_attn`, joins query, key and value."""
+        """Maps the name of each variable of `model` to the Hugging Face tensor that holds it.
+
+        One of those tensors, `c_attn`, joins query, key and value.
+        """
         links = {
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),

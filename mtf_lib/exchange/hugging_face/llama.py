@@ -31,7 +31,7 @@ _MATRICES = {
 
 
 def _rotary_bindings(config: ForeignSettings) -> dict[str, Any]:
-    """Our bindings for `Rotary`, from their settings for rotary position embeddings."""
+    """Translates a Hugging Face config's rotary position settings into gin bindings of `Rotary`."""
     # The older name wins where a config has both.
     name = "rope_scaling" if config.get("rope_scaling", None) else "rope_parameters"
     values = config.get(name, {})
@@ -82,7 +82,11 @@ class Llama(Family):
     idle_settings = ("pretraining_tp", "is_llama_config")
 
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
-        """Our gin settings for a `config.json`. A sliding window becomes `LocalAttention`."""
+        """Translates a Llama's or Mistral's `config.json` into a gin file and bindings.
+
+        A sliding window becomes `LocalAttention`. The names of the checkpoint's `tensors` make no
+        difference here.
+        """
         config.expect("rope_interleaved", False)
         config.expect("partial_rotary_factor", 1)
         is_mistral = config.get("model_type") == "mistral"
@@ -123,7 +127,7 @@ class Llama(Family):
         return Recipe("models/llama.gin", bindings)
 
     def links(self, model: LanguageModel) -> Links:
-        """Their tensor for each variable that the model may have."""
+        """Maps each variable that `model` may have, by name, to its Hugging Face tensor."""
         links = {
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
@@ -180,5 +184,5 @@ class Llama(Family):
         }
 
     def resembles(self, model: Transformer) -> bool:
-        """Whether to try exporting `model` as this family: an LM without learned positions."""
+        """Whether to try exporting `model` as a Llama: an LM without learned positions."""
         return isinstance(model, LanguageModel) and not model.learned_positions

@@ -40,7 +40,7 @@ _BOOKKEEPING = (
 
 
 def _family(config: ForeignSettings) -> Family:
-    """The family that covers a config's model_type."""
+    """The translator for the Hugging Face architecture that a config's model_type names."""
     model_type = config.get("model_type")
     for family in FAMILIES:
         if model_type in family.model_types:
@@ -53,7 +53,7 @@ def _family(config: ForeignSettings) -> Family:
 
 
 def check_config(folder: Path) -> ForeignSettings:
-    """Reads `config.json`, and refuses all that can be refused without the other files."""
+    """Reads a Hugging Face folder's `config.json`, and refuses settings that cannot be imported."""
     config = config_settings(str(folder / CONFIG), read_json(folder / CONFIG))
     config.ignore(_BOOKKEEPING)
     if config.get("model_type") == resnet.MODEL_TYPE:
@@ -72,7 +72,12 @@ def check_config(folder: Path) -> ForeignSettings:
 def open_hugging_face(
     folder: Path, name: str, vocab: str | None, extra_ids: int | None
 ) -> ForeignModel:
-    """Opens a model for importing. `vocab` and `extra_ids` are the flags of those names."""
+    """Opens the Hugging Face model in `folder` for importing. Messages call it `name`.
+
+    `vocab` and `extra_ids` are the user's flags: a vocabulary to use, and its number of T5-style
+    sentinel tokens. The result has the model's gin settings, its vocabulary, and a reader of its
+    tensors.
+    """
     config = check_config(folder)
     if config.unread:
         log.warning(

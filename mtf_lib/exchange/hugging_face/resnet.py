@@ -39,7 +39,10 @@ _NORM_VARIABLES = {
 
 
 def _convolution_links(ours: str, theirs: str) -> Links:
-    """Links a convolution's kernel and its batch norm, given both sides' names for the layer."""
+    """Maps a convolution's kernel and batch norm to the Hugging Face tensors that hold them.
+
+    `ours` and `theirs` are the layer's names here and in Hugging Face's checkpoint.
+    """
     links = {
         f"{ours}/{name}": Link(f"{theirs}.normalization.{their_name}", VECTOR)
         for name, their_name in _NORM_VARIABLES.items()
@@ -50,7 +53,7 @@ def _convolution_links(ours: str, theirs: str) -> Links:
 
 
 def _model_links(model: ResNet) -> Links:
-    """Their tensor for each variable that a ResNet of this depth may have."""
+    """Maps each variable that a ResNet of this depth may have to its Hugging Face tensor."""
     links = _convolution_links("stem", "resnet.embedder.embedder")
     for stage, num_blocks in enumerate(model.stage_blocks):
         for block in range(num_blocks):
@@ -64,7 +67,10 @@ def _model_links(model: ResNet) -> Links:
 
 
 def _preprocessing_bindings(folder: Path) -> dict[str, object]:
-    """Our bindings for resizing and normalizing images: their processor's, or else ImageNet's."""
+    """Gin bindings for resizing and normalizing images, from a Hugging Face model's folder.
+
+    They follow its `preprocessor_config.json`, or without that ImageNet's usual values.
+    """
     path = folder / _PREPROCESSOR
     config = ForeignSettings(
         str(path), read_json(path), PROCESSOR_DEFAULTS if path.exists() else _IMAGENET
@@ -87,7 +93,7 @@ def _preprocessing_bindings(folder: Path) -> dict[str, object]:
 
 
 def bindings(config: ForeignSettings) -> dict[str, object]:
-    """Our bindings for the architecture and the classes in a ResNet's `config.json`."""
+    """Gin bindings for the architecture and the classes in a Hugging Face ResNet's config."""
     config.expect("hidden_act", "relu")
     config.expect("downsample_in_first_stage", False)
     config.expect("downsample_in_bottleneck", False)
@@ -114,7 +120,11 @@ def bindings(config: ForeignSettings) -> dict[str, object]:
 def open_resnet(
     folder: Path, name: str, config: ForeignSettings, tensors: SafetensorsReader
 ) -> ForeignModel:
-    """Opens a ResNet's folder for importing."""
+    """Opens a Hugging Face ResNet for importing. Messages call it `name`.
+
+    The result has its gin settings and a reader of its `tensors`. The vocabulary is a placeholder,
+    since the model reads no text.
+    """
     return ForeignModel(
         name=name,
         recipe=Recipe("models/resnet50.gin", bindings(config) | _preprocessing_bindings(folder)),

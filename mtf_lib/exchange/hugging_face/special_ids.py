@@ -42,14 +42,17 @@ class StatedIds:
 
     @classmethod
     def read(cls, folder: Path, config: ForeignSettings) -> "StatedIds":
-        """Reads them from a model's `config`, and from the generation config in its folder."""
+        """Reads the start, end and padding ids from `config`, and from `generation_config.json`."""
         size = config.count("vocab_size")
         path = folder / GENERATION_CONFIG
         generation_config = ForeignSettings(str(path), read_json(path))
         return cls(_usable_ids(config, size), _usable_ids(generation_config, size))
 
     def get(self, name: str) -> list[int]:
-        """The ids of one setting. The generation config wins, as it does in `generate`."""
+        """The token ids of a setting such as 'eos_token_id', or an empty list.
+
+        `generation_config.json` wins over `config.json`, as it does in Hugging Face's `generate`.
+        """
         return self.in_generation_config.get(name) or self.in_config.get(name, [])
 
     def starts(self, has_encoder: bool) -> list[int]:
@@ -59,7 +62,11 @@ class StatedIds:
         return self.get("decoder_start_token_id") + self.get("pad_token_id")
 
     def ends(self, tokenizers_end: int | None) -> list[int]:
-        """The ids that end a sample, with the tokenizer's own first if either config has it too."""
+        """The token ids that end a generated text, according to the model's config files.
+
+        `tokenizers_end` is the tokenizer's own end id. It comes first if either config has it too,
+        or if they give none.
+        """
         ends = self.get("eos_token_id")
         if tokenizers_end in ends + self.in_config.get("eos_token_id", []) or not ends:
             ends = _as_list(tokenizers_end) + ends

@@ -43,7 +43,10 @@ def _has_experts_by_block(stack: Stack) -> list[bool]:
 
 
 def _attention_links(ours: str, theirs: str) -> Links:
-    """Links the four matrices of an attention layer, given both sides' names for the layer."""
+    """Maps an attention layer's four matrices to the Hugging Face tensors that hold them.
+
+    `ours` and `theirs` are the layer's names here and in Hugging Face's checkpoint.
+    """
     links = {}
     for name, their_name in _MATRICES.items():
         inputs = ALL_BUT_LAST if name == "output" else 1
@@ -52,7 +55,10 @@ def _attention_links(ours: str, theirs: str) -> Links:
 
 
 def _feed_forward_links(ours: str, theirs: str, gated: bool) -> Links:
-    """Links the matrices of a feed-forward layer, given both sides' names for the layer."""
+    """Maps a feed-forward layer's matrices to the Hugging Face tensors that hold them.
+
+    `ours` and `theirs` are the layer's names here and in Hugging Face's checkpoint.
+    """
     names = {"gate": "wi_0", "input": "wi_1"} if gated else {"input": "wi"}
     return {
         f"{ours}/{name}": Link(f"{theirs}.{their_name}.weight", transposed=True)
@@ -63,7 +69,8 @@ def _feed_forward_links(ours: str, theirs: str, gated: bool) -> Links:
 def _switch_blocks(config: ForeignSettings, side: str, num_layers: int) -> Gin:
     """The repeating pattern of dense and sparse blocks in a Switch Transformer's stack.
 
-    One block in every `step` has experts: the second, or each block if `step` is 1.
+    One block in every `step` has experts: the second, or each block if `step` is 1. `side` is
+    "encoder" or "decoder". The result is gin's text for the list of blocks.
     """
     num_sparse = config.get(f"num_sparse_{side}_layers")
     step = config.get(f"{side}_sparse_step", num_layers // num_sparse if num_sparse else num_layers)
@@ -92,7 +99,7 @@ class T5(Family):
     )
 
     def _feed_forward_bindings(self, config: ForeignSettings) -> dict[str, Any]:
-        """The values of our macros that say what kind of feed-forward layer the model has."""
+        """The values of the gin macros `activation` and `gated`, from a T5's `config.json`."""
         activation, gated = config.choice("feed_forward_proj", _FEED_FORWARD_PROJ)
         if config.get("dense_act_fn", None):
             activation = config.choice("dense_act_fn", ACTIVATIONS)
@@ -107,7 +114,10 @@ class T5(Family):
         return scaled and config.get("model_type") != "mt5"
 
     def ties_tensors(self, config: ForeignSettings) -> bool:
-        """A T5's missing tables are always the shared embedding, whatever its config says."""
+        """Whether the shared embedding stands in for embedding or output matrices left unsaved.
+
+        In a T5's checkpoint it always does, whatever the config says.
+        """
         return True
 
     def warn(self, config: ForeignSettings) -> None:
@@ -122,7 +132,11 @@ class T5(Family):
             )
 
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
-        """Our gin settings for a T5's `config.json`, and the names of its `tensors`."""
+        """Translates a T5's `config.json` into the gin file and bindings of the same model.
+
+        `tensors` are the names in its checkpoint, which show whether it has an output matrix of its
+        own.
+        """
         config.expect("add_cross_attention", False)
         scaled = self._scales_output(config)
         num_layers = config.count("num_layers")
@@ -144,12 +158,15 @@ class T5(Family):
         )
 
     def _last_sublayer_links(self, ours: str, theirs: str, layer: Any) -> Links:
-        """Links the sublayer that follows a block's attention, given both sides' names for it."""
+        """Maps the weights of a block's feed-forward `layer` to their Hugging Face tensors.
+
+        `ours` and `theirs` are the sublayer's names here and in Hugging Face's checkpoint.
+        """
         gated = getattr(layer, "gated", False)
         return _feed_forward_links(ours, f"{theirs}.DenseReluDense", gated)
 
     def links(self, model: EncoderDecoder) -> Links:
-        """Their tensor for each variable that the model may have."""
+        """Maps each variable that `model` may have, by name, to its Hugging Face tensor."""
         links = {
             "embedding": Link(
                 self.embedding if model.share_embedding else _DECODER_TABLE, by_token=True
@@ -228,7 +245,7 @@ class SwitchTransformers(T5):
     )
 
     def _feed_forward_bindings(self, config: ForeignSettings) -> dict[str, Any]:
-        """Our macro for the activation. These models have no gated feed-forward layers."""
+        """The gin macro `activation`, from `config.json`. Refuses gated feed-forward layers."""
         config.expect("is_gated_act", False)
         config.ignore(["feed_forward_proj"])
         return {"activation": config.choice("dense_act_fn", ACTIVATIONS)}
@@ -238,7 +255,10 @@ class SwitchTransformers(T5):
         return config.get("tie_word_embeddings")
 
     def ties_tensors(self, config: ForeignSettings) -> bool:
-        """Whether a missing table is the shared embedding. Unlike T5's, its config decides."""
+        """Whether the shared embedding stands in for embedding or output matrices left unsaved.
+
+        Unlike in a T5, the config decides.
+        """
         return config.get("tie_word_embeddings")
 
     def warn(self, config: ForeignSettings) -> None:
@@ -255,7 +275,11 @@ class SwitchTransformers(T5):
             log.warning("router_dtype = %r is not carried over: routers here use float32.", dtype)
 
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
-        """T5's gin settings, with those of the experts and of the blocks that hold them."""
+        """Translates a Switch Transformer's `config.json` into a gin file and bindings.
+
+        They are T5's, with those of the experts and of the blocks that hold them. `tensors` are the
+        names in its checkpoint, which show which embeddings are shared.
+        """
         config.expect("router_bias", False)
         bindings = super().recipe(config, tensors).bindings | {
             "num_experts": config.count("num_experts"),
@@ -273,7 +297,10 @@ class SwitchTransformers(T5):
         return Recipe("models/t5_switch.gin", bindings)
 
     def _last_sublayer_links(self, ours: str, theirs: str, layer: Any) -> Links:
-        """Links a dense feed-forward layer, or else a router and a tensor for each expert."""
+        """Maps a dense feed-forward `layer`, or a router and experts, to Hugging Face's tensors.
+
+        `ours` and `theirs` are the sublayer's names here and in Hugging Face's checkpoint.
+        """
         if not isinstance(layer, MixtureOfExperts):
             return _feed_forward_links(ours, f"{theirs}.mlp", gated=False)
         links = _feed_forward_links(
@@ -299,7 +326,11 @@ class SwitchTransformers(T5):
         }
 
     def embedding_copies(self, model: EncoderDecoder) -> list[str]:
-        """The tensors to fill with the token embedding, where their config cannot tie them."""
+        """The Hugging Face tensors that an export must fill with copies of the token embedding.
+
+        Their `tie_word_embeddings` both ties and scales the output, so a model that does not do
+        both is exported with untied tensors.
+        """
         if model.tie_output and model.scale_tied_output:
             return []
         tables = [_ENCODER_TABLE, _DECODER_TABLE] if model.share_embedding else [self.embedding]

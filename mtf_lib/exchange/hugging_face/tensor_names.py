@@ -8,7 +8,11 @@ from mtf_lib.system.errors import UserError
 
 
 def stored_names(family: Family, config: ForeignSettings, stored: Iterable[str]) -> dict[str, str]:
-    """The checkpoint's name for each tensor, by the name that the family's links use."""
+    """Maps each tensor's full Hugging Face name to the name that this checkpoint gives it.
+
+    `stored` are the checkpoint's names. They may lack the prefix of the architecture, `family`, or
+    have the embedding under the name of a tensor that is tied to it.
+    """
     names: dict[str, str] = {}
     for name in stored:
         is_full_name = name == OUTPUT or name.startswith(family.prefix)

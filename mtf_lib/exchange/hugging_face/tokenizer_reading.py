@@ -65,7 +65,11 @@ def _load(folder: Path, name: str) -> LoadedTokenizer:
 
 
 def _ids_around_text(loaded: LoadedTokenizer, name: str) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before every text, and those after it."""
+    """The ids that the tokenizer puts before every text, and those after it.
+
+    They are found by comparing a test text's ids with and without special tokens. `name` is what
+    messages call the tokenizer.
+    """
     probe = next((probe for probe in loaded.probes if probe.ids), loaded.probes[0])
     for start in range(len(probe.ids_with_special_tokens) - len(probe.ids) + 1):
         end = start + len(probe.ids)
@@ -77,7 +81,11 @@ def _ids_around_text(loaded: LoadedTokenizer, name: str) -> tuple[list[int], lis
 def _check_ids_around_text(
     before: list[int], after: list[int], has_encoder: bool, tokenizer: Tokenizer, name: str
 ) -> None:
-    """Refuses a tokenizer that puts other tokens `before` and `after` a text than we can."""
+    """Refuses a tokenizer that adds special tokens in a way that mtf_lib's models cannot.
+
+    `before` and `after` are the ids that it puts around every text. `name` is what messages call
+    it.
+    """
 
     def token_names(ids: list[int]) -> str:
         return " ".join(str(tokenizer.id_to_token(token)) for token in ids) or "nothing"
@@ -104,9 +112,10 @@ def _check_probes(
     after: list[int],
     name: str,
 ) -> None:
-    """Refuses a tokenizer unless `vocabulary` encodes each probe text to the same ids.
+    """Refuses an import unless our `vocabulary` encodes some test texts as `transformers` does.
 
-    Texts are compared both bare and with the special ids `before` and `after` them.
+    `loaded` has the texts and the expected ids. They are compared both bare and with the special
+    ids `before` and `after` them. `name` is what messages call the tokenizer.
     """
     for probe in loaded.probes:
         if any(token >= vocabulary.size for token in probe.ids):
@@ -121,7 +130,11 @@ def _check_probes(
 
 
 def _compare_decoding(vocabulary: TokenizerVocabulary, loaded: LoadedTokenizer, name: str) -> None:
-    """Warns of the first probe that `vocabulary` decodes otherwise than `transformers` does."""
+    """Warns of the first test text that `vocabulary` decodes otherwise than `transformers` does.
+
+    `loaded` has the texts' ids and the expected results. `name` is what messages call the
+    tokenizer.
+    """
     for probe in loaded.probes:
         # We print sentinels, since they part the answers of a denoiser.
         if not set(probe.ids).isdisjoint(vocabulary.sentinels):
@@ -142,9 +155,10 @@ def _compare_decoding(vocabulary: TokenizerVocabulary, loaded: LoadedTokenizer, 
 def _end_ids(
     loaded: LoadedTokenizer, after: list[int], stated: StatedIds, config: ForeignSettings
 ) -> list[int]:
-    """The ids that end a sample. The first of them also closes texts in training and scoring.
+    """The ids that end a generated text. The first also closes texts in training and scoring.
 
-    `after` holds the ids that the tokenizer appends to every text.
+    `loaded` is the model's tokenizer, `after` holds the ids that it appends to every text, and
+    `stated` those that the model's config files give.
     """
     ends = stated.ends(loaded.eos_id) or [config.get("eos_token_id")]
     # A token that the tokenizer itself appends is what the model was trained on.
@@ -164,7 +178,11 @@ def _end_ids(
 def _start_id(
     loaded: LoadedTokenizer, before: list[int], stated: StatedIds, has_encoder: bool, size: int
 ) -> int | None:
-    """The id that the decoder reads first, or None if the model's files give no usable one."""
+    """The id that the decoder reads first, or None if the model's files give no usable one.
+
+    `loaded` is the model's tokenizer, `before` holds the ids that it puts before every text, and
+    `stated` those that the config files give. `size` is the vocabulary's size.
+    """
     if has_encoder:
         starts = stated.starts(has_encoder)
         return starts[0] if starts else 0  # T5's pad_token_id is 0 by default.

@@ -26,7 +26,10 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 def _byte_tokenizer() -> Tokenizer:
-    """It knows no character, and so falls back on bytes for all of them."""
+    """A Hugging Face tokenizer with the ids of our byte vocabulary: start, end, and 256 bytes.
+
+    It is a BPE model that knows no character, and so falls back on bytes for all of them.
+    """
     ids = {"<s>": 0, "</s>": 1} | {f"<0x{byte:02X}>": byte + 2 for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(ids, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
@@ -34,7 +37,11 @@ def _byte_tokenizer() -> Tokenizer:
 
 
 def _byte_pair_tokenizer(proto: Any) -> Tokenizer:
-    """SentencePiece joins any two pieces that make a third, the one of the highest score first."""
+    """Converts `proto`, a SentencePiece BPE model, to a Hugging Face tokenizer.
+
+    SentencePiece joins any two pieces that make a third, the one of the highest score first, so the
+    merges are listed in that order.
+    """
     ids = {x.piece: number for number, x in enumerate(proto.pieces)}
     scores = {x.piece: x.score for x in proto.pieces if x.type == x.NORMAL}
     merges = [
@@ -67,7 +74,11 @@ def _byte_pair_tokenizer(proto: Any) -> Tokenizer:
 
 
 def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_seq2seq: bool) -> Files:
-    """The files of a tokenizer, once it adds the start or the end token as our model does."""
+    """Gives `tokenizer` the vocabulary's special tokens, and returns its files' texts by name.
+
+    It is set to put the end token after a text if `is_seq2seq`, and otherwise the start token
+    before it, as our model does.
+    """
     ids = vocabulary.start_id, vocabulary.eos_id
     start, end = map(tokenizer.id_to_token, ids)
     sentinels = map(sentinel_name, reversed(range(len(vocabulary.sentinels))))
@@ -98,7 +109,10 @@ def _reads_alike(tokenizer: Tokenizer, vocabulary: Vocabulary) -> bool:
 
 
 def _suits_t5_tokenizer(proto: Any) -> bool:
-    """T5Tokenizer takes only the pieces from a model, and assumes T5's settings for the rest."""
+    """Whether the SentencePiece model `proto` can be exported for Hugging Face's T5Tokenizer.
+
+    That class takes only the pieces from a model, and assumes T5's settings for the rest.
+    """
     spec, normalizer = proto.trainer_spec, proto.normalizer_spec
     return (
         spec.model_type == spec.UNIGRAM
@@ -110,7 +124,10 @@ def _suits_t5_tokenizer(proto: Any) -> bool:
 
 
 def _is_companion(name: str) -> bool:
-    """The names come from a stored record, and must not lead out of the export's folder."""
+    """Whether `name` is a known file of tokenizer or generation settings, which may be exported.
+
+    The names come from a vocabulary's saved record, and must not lead out of the export's folder.
+    """
     is_known = any(fnmatch.fnmatchcase(name, pattern) for pattern in _COMPANIONS)
     return is_known and name.count("/") <= 1
 

@@ -37,7 +37,11 @@ def _has_same_tokens(given: Vocabulary, tokenizer: TokenizerVocabulary) -> bool:
 def _check_special_ids(
     vocabulary: Vocabulary, vocab: str, stated: StatedIds, has_encoder: bool
 ) -> None:
-    """Refuses a `--vocab` whose start or end token is not the config's. For bytes, only warns."""
+    """Refuses a `--vocab` whose start or end token is not the config's. For bytes, only warns.
+
+    `vocab` is the flag's text, and `vocabulary` what it names. `stated` has the ids in the imported
+    model's config files.
+    """
     conflicts = []
     ends = stated.get("eos_token_id")
     if ends and vocabulary.eos_id not in ends:
@@ -68,6 +72,8 @@ def _keeps_tokenizer(
     """Whether to use the model's tokenizer, given the flags. Refuses flags that contradict it.
 
     It is False only if `--extra_ids` asks for the same tokens with another number of sentinels.
+    Sentinels are T5's `<extra_id_N>` tokens. `vocab` is the value of `--vocab`, and `name` is what
+    messages call the model.
     """
     if vocab is None:
         if extra_ids is not None:
@@ -113,7 +119,8 @@ def choose_vocabulary(
 ) -> Vocabulary:
     """The vocabulary for an imported model: its own tokenizer if it has one, or else `--vocab`.
 
-    A `--vocab` beside a tokenizer must have the same tokens.
+    A `--vocab` beside a tokenizer must have the same tokens. `extra_ids` is the number of T5-style
+    sentinel tokens that the user asks for, and `name` is what messages call the model.
     """
     lone_model = _lone_sentencepiece_model(folder)
     if extra_ids is not None:

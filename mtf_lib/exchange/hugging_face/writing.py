@@ -33,7 +33,11 @@ _LISTED = 5
 def _checked_config(
     family: Family, model: Transformer, vocabulary: Vocabulary, tensors: set[str]
 ) -> dict[str, Any]:
-    """Importing it must give this model back."""
+    """The values of `config.json` for exporting `model` as the Hugging Face architecture `family`.
+
+    It is refused unless importing that config, with `tensors` of these names, gives the same model
+    back.
+    """
     config = family.config(model)
     recipe = family.recipe(config_settings(CONFIG, config), tensors)
     nearest = recipe_configuration(recipe).model(vocabulary)
@@ -60,7 +64,11 @@ def _special_ids(vocabulary: Vocabulary, is_seq2seq: bool) -> dict[str, Any]:
 
 
 def _tensors(checkpoint: Checkpoint, links: Links, tokens: int) -> Iterator[tuple[str, np.ndarray]]:
-    """Each of their tensors by name, made from our variables, with `tokens` rows in a table."""
+    """Yields (name, value) for each Hugging Face tensor, converted from our `checkpoint`.
+
+    `links` maps each of our variables to its tensor. `tokens` is the vocabulary's size, to which
+    padded embedding and output matrices are cut.
+    """
     parts: dict[str, dict[int, np.ndarray]] = {}
     for name, link in links.items():
         shape = checkpoint.shapes[name]
@@ -120,7 +128,8 @@ def export_hugging_face(
 ) -> None:
     """Writes a checkpoint as a folder that `transformers` loads, in float32.
 
-    `config.json` is written last, so an export that was cut short does not load.
+    `config.json` is written last, so an export that was cut short does not load. `variables` has
+    the names of the model's own variables as its keys.
     """
     examples = model.example_format
     is_seq2seq = isinstance(examples, Seq2SeqExamples)

@@ -45,7 +45,10 @@ def checkpoint_prefix(path: str) -> str | None:
 
 
 def _sublayer_links(ours: str, theirs: str, layer: Any) -> Links:
-    """Links the weights of an attention or feed-forward `layer`, given both sides' scopes."""
+    """Maps the weights of an attention or feed-forward `layer` to Mesh TensorFlow's tensors.
+
+    `ours` and `theirs` are the layer's variable scopes here and in the imported checkpoint.
+    """
     links = {
         f"{ours}/{name}": Link(f"{theirs}/{their_name}")
         for name, their_name in _PROJECTIONS.items()
@@ -65,7 +68,11 @@ def _sublayer_links(ours: str, theirs: str, layer: Any) -> Links:
 
 
 def _stack_links(side: str, stack: Any, naming: StackNaming) -> Links:
-    """Links the blocks and the final norm of one stack. `side` is "encoder" or "decoder"."""
+    """Maps the variables of a `stack` of blocks to the tensors of a Mesh TensorFlow checkpoint.
+
+    `side` is "encoder" or "decoder", and `naming` says how the checkpoint names that stack's
+    scopes.
+    """
     links = {f"{side}/final_norm/scale": Link(f"{naming.scope}/{naming.final_norm}/scale", VECTOR)}
     for number, block in enumerate(stack.layers):
         pairs = zip(block.sublayers, naming.layers, strict=True)
@@ -81,9 +88,13 @@ def _stack_links(side: str, stack: Any, naming: StackNaming) -> Links:
 
 
 def _model_links(namings: Mapping[str, StackNaming], tensors: Collection[str], model: Any) -> Links:
-    """Links each variable of `model` to one of the checkpoint's `tensors`."""
+    """Maps each variable of `model` to one of the `tensors` of a Mesh TensorFlow checkpoint.
+
+    `namings` says how the checkpoint names the scopes of its "decoder", and of any "encoder".
+    """
 
     def table_name(scope: str, name: str) -> str:
+        """The checkpoint's name for an embedding table: the shared one, or else that in `scope`."""
         shared = f"shared/{name}"
         return shared if shared in tensors else f"{scope}/{name}"
 
@@ -99,7 +110,10 @@ def _model_links(namings: Mapping[str, StackNaming], tensors: Collection[str], m
 
 
 def _report_unread_settings(settings: ForeignSettings) -> None:
-    """Refuses the unread settings that may change the model, and warns of the other ones."""
+    """Deals with the bindings of an imported gin config that the translation has not read.
+
+    It refuses those that may change what the model computes, and warns of the others.
+    """
     by_part: dict[str, list[str]] = {}
     for name in settings.unread:
         part, parameter = name.split("/")[-1].split(".")
@@ -116,7 +130,12 @@ def _report_unread_settings(settings: ForeignSettings) -> None:
 
 
 def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) -> ForeignModel:
-    """Opens a checkpoint for importing. `vocab` and `extra_ids` are the flags of those names."""
+    """Opens the Mesh TensorFlow checkpoint at the path `prefix` for importing.
+
+    `vocab` and `extra_ids` are the user's flags: the vocabulary, and its number of T5-style
+    sentinel tokens. The result has the model's gin settings, its vocabulary, and a reader of its
+    tensors.
+    """
     folder = posixpath.dirname(prefix)
     path = f"{folder}/{OPERATIVE_CONFIG}"
     if not files.exists(path):

@@ -126,20 +126,24 @@ class _StackTranslator:
     """
 
     def __init__(self, settings: ForeignSettings, scope: str, our_prefix: str) -> None:
-        """Will read the stack under their gin `scope`, and name our bindings with `our_prefix`."""
+        """Prepares to translate the Mesh TensorFlow `settings` of one stack of layers into ours.
+
+        `scope` is the stack's gin scope there, such as "encoder". `our_prefix`, such as "encoder/",
+        starts the name of each binding that results.
+        """
         self._settings = settings
         self._scope = scope
         self._our_prefix = our_prefix
         self.bindings: dict[str, Any] = {}
 
     def _key(self, name: str) -> str:
-        """The binding that decides a setting: the one in this stack's scope, if there is one."""
+        """The gin key for the setting `name`: under this stack's scope, if it is bound there."""
         scoped = f"{self._scope}/{name}"
         self._settings.ignore([name])  # An overridden binding is not one that was passed over.
         return scoped if scoped in self._settings.values else name
 
     def _get(self, name: str, default: Any) -> Any:
-        """The value of one of their settings in this stack."""
+        """The value of a setting in the imported gin config, as it applies to this stack."""
         return self._settings.get(self._key(name), default)
 
     def _bind(self, our_class: str, **values: Any) -> None:
@@ -148,11 +152,12 @@ class _StackTranslator:
             self.bindings[f"{self._our_prefix}{our_class}.{name}"] = value
 
     def _bind_attention(self, their_class: str, our_class: str) -> None:
-        """Translates the settings of one kind of attention."""
+        """Adds gin bindings for `our_class` of attention, from Mesh TensorFlow's `their_class`."""
         # Cross-attention passes its arguments on to self-attention, and so takes its settings.
         fallback_class = their_class if their_class == "LocalSelfAttention" else "SelfAttention"
 
         def setting(name: str, default: Any) -> Any:
+            """A parameter's value for `their_class`, or else for its fallback class."""
             fallback = self._get(f"{fallback_class}.{name}", default)
             return self._get(f"{their_class}.{name}", fallback)
 
@@ -181,7 +186,7 @@ class _StackTranslator:
             self._bind("RelativePositions", num_buckets=buckets, shared=bool(shared))
 
     def _bind_feed_forward(self) -> None:
-        """Translates the settings of their DenseReluDense."""
+        """Adds gin bindings for our `FeedForward`, from Mesh TensorFlow's `DenseReluDense`."""
         key = self._key("DenseReluDense.activation")
         activation, gated = self._settings.choice(key, _ACTIVATIONS_AND_GATES, "relu")
         self._bind(
@@ -194,7 +199,10 @@ class _StackTranslator:
         )
 
     def _bind_sublayers(self) -> list[TheirSublayer]:
-        """Translates the list of a block's sublayers, and the settings of each. Returns theirs."""
+        """Adds our gin bindings for the sublayers that Mesh TensorFlow's config lists for a block.
+
+        Returns each one's class and given name there, from which its variables' names follow.
+        """
         key = self._key("make_layer_stack.layers")
         our_classes: dict[str, str] = {}  # By our name for the sublayer.
         their_sublayers: list[TheirSublayer] = []
@@ -224,7 +232,10 @@ class _StackTranslator:
         return their_sublayers
 
     def translate(self, variable_scope: str) -> StackNaming:
-        """Fills `bindings` for the stack, and returns how their checkpoint names its variables."""
+        """Translates Mesh TensorFlow's settings of one stack of layers into our gin `bindings`.
+
+        Returns how the imported checkpoint names the stack's variables, under `variable_scope`.
+        """
         for name, value in _REQUIRED_VALUES.items():
             self._settings.expect(self._key(name), value)
         epsilon = self._get("sublayer_rms_norm.epsilon", 1e-6)
@@ -252,7 +263,7 @@ class _StackTranslator:
         )
 
     def model_bindings(self) -> dict[str, Any]:
-        """The settings of their Unitransformer, under the names of our model's parameters."""
+        """The settings of Mesh TensorFlow's Unitransformer, by our model's parameter names."""
         self._get("Unitransformer.vocab_divisor", None)  # The checkpoint's shapes tell.
         return {
             "d_model": self._get("Unitransformer.d_model", 1024),
@@ -299,7 +310,10 @@ def _has_encoder(settings: ForeignSettings) -> bool:
 
 
 def _check_stacks_agree(encoder: dict[str, Any], decoder: dict[str, Any], path: str) -> None:
-    """Refuses a model whose two stacks differ in a setting that ours has only once."""
+    """Refuses an import whose encoder and decoder differ in a setting that ours share.
+
+    `encoder` and `decoder` are their settings by name, and `path` is the gin file, for the message.
+    """
     names = ["d_model", "learned_positions"]
     if decoder["learned_positions"]:
         names.append("max_length")
@@ -312,7 +326,7 @@ def _check_stacks_agree(encoder: dict[str, Any], decoder: dict[str, Any], path: 
 
 
 def mesh_recipe(settings: ForeignSettings) -> tuple[Recipe, dict[str, StackNaming]]:
-    """Translates an operative config.
+    """Translates a Mesh TensorFlow run's `operative_config.gin` into our gin file and bindings.
 
     Returns:
         Our recipe for the model, and how their checkpoint names the variables of its "decoder"

@@ -44,8 +44,9 @@ class Driver(tf1.train.SessionRunHook):
     ) -> None:
         """Prepares the thread for the Estimator, and the queues of its orders and replies.
 
-        It will run `wiring`'s step on `batches`, from the variables' `values`. A TPU runs up to
-        `loop_size` steps at once.
+        `wiring` has the `input_fn` and `model_fn` of the step to run on `batches`. The variables
+        start from `values`, and are copied back into it. `loop_size` is the most steps that a TPU
+        runs at once, and None off a TPU.
         """
         self._estimator = estimator
         self._wiring = wiring
@@ -122,12 +123,15 @@ class Driver(tf1.train.SessionRunHook):
             self._replies.put(error)
 
     def begin(self) -> None:
-        """Finds the TPU's count of steps in a loop, once the graph is built."""
+        """A session hook: finds the variable that sets how many steps the TPU runs in one loop."""
         if self._loop_size and self._wiring.mode != PREDICT:
             self._iterations = iterations_variable()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
-        """Loads the variables onto the devices. Then feeds a prediction, or waits for an order."""
+        """Loads the variables onto the devices. Then feeds a prediction, or waits for an order.
+
+        An order comes from the caller's thread: to run steps, to fetch the variables, or to stop.
+        """
         if self._coordinator:  # Its own recovery would go on from older weights, unannounced.
             raise JobError("The session was lost: the TPU was preempted, or has restarted.")
         self._coordinator = coord
@@ -143,7 +147,10 @@ class Driver(tf1.train.SessionRunHook):
             coord.request_stop()
 
     def _await_steps(self, session: tf1.Session) -> bool:
-        """Follows orders until there are steps to run. Returns False if it is ordered to stop."""
+        """Follows orders until there are steps to run. Returns False if it is ordered to stop.
+
+        Orders come from the caller's thread: a number of steps, to fetch the variables, or to stop.
+        """
         while not self._steps_left:
             order = self._orders.get()
             if order == _STOP:

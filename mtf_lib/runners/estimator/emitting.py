@@ -32,7 +32,10 @@ def check_cores(mesh: DeviceMesh, cores: int) -> None:
 
 
 def first_value(variable: Variable, seed: int) -> tf.Tensor:
-    """The whole of a variable's first value, which no layout changes."""
+    """A tensor with a variable's initial value for this `seed`, unsplit.
+
+    The value is the same however the variable is later split over devices.
+    """
     mesh_impl = HostMeshImpl(Placement(), [""])
     inputs = {"seed": mesh_impl.LaidOutTensor([tf.constant(seed)])}
     _, values = mesh_impl.lower(initial_values(Placement(), [variable]), inputs, {})
@@ -58,7 +61,10 @@ class Emitted:
 
 
 def _as_mtf_variable(variable: Variable, master: tf.Variable) -> SimpleNamespace:
-    """A stand-in for an `mtf.Variable`, with all that upstream's `LaidOutVariable` asks of one."""
+    """A stand-in for an `mtf.Variable`, with all that upstream's `LaidOutVariable` asks of one.
+
+    `master` is the variable's whole copy on a host, from which the devices' slices are loaded.
+    """
     return SimpleNamespace(
         name=variable.name,
         outputs=[variable],
@@ -74,7 +80,11 @@ def _as_mtf_variable(variable: Variable, master: tf.Variable) -> SimpleNamespace
 def _mesh_impl_and_hosts(
     placement: Placement, params: Mapping[str, Any]
 ) -> tuple[HostMeshImpl | TpuMeshImpl, Sequence[str]]:
-    """The mesh implementation for a `model_fn`'s devices, and the hosts that can hold masters."""
+    """The mesh implementation for a `model_fn`'s devices, and the hosts that can hold masters.
+
+    Masters are the variables' whole copies. `placement` says how tensors are split over the mesh,
+    and `params` are those that the Estimator gave to the `model_fn`.
+    """
     if not params.get("use_tpu"):
         return HostMeshImpl(placement, host_devices(placement.mesh)), [""]
     context = params["context"]
@@ -88,7 +98,10 @@ def _mesh_impl_and_hosts(
 def _make_master(
     variable: Variable, host: str, initial: Callable[[Variable], tf.Tensor]
 ) -> tf.Variable:
-    """Creates a variable's whole copy on a host, outside the computation that a TPU replicates."""
+    """Creates a variable's whole copy on a host, outside the computation that a TPU replicates.
+
+    The devices' slices are loaded and saved through it. `initial` makes its first value.
+    """
     with mtf.utils.outside_all_rewrites(), tf1.device(host):
         with tf1.name_scope("first_value"):
             value = initial(variable)

@@ -49,7 +49,10 @@ class HostMeshImpl(_WithMasters, _UpstreamHostImpl):  # type: ignore[misc, valid
     SlicedVariable = _UpstreamHostImpl.LaidOutVariable
 
     def __init__(self, placement: Placement, devices: Sequence[str]) -> None:
-        """Gives upstream's base the TensorFlow `devices` by name, and ours the mesh and layout."""
+        """Sets up a mesh implementation for the CPUs or GPUs that `devices` names.
+
+        `placement` is the mesh, and how tensors are split over it.
+        """
         _UpstreamHostImpl.__init__(self, [], [], list(devices))
         _WithMasters.__init__(self, placement)
 
@@ -92,7 +95,11 @@ class TpuMeshImpl(_WithMasters, _UpstreamTpuImpl):  # type: ignore[misc, valid-t
     SlicedVariable = _UpstreamTpuImpl.LaidOutVariable
 
     def __init__(self, placement: Placement, assignment: Any) -> None:
-        """Maps each device of the mesh to a core of the TPU's `assignment`."""
+        """Maps each device of the mesh to a core of the TPU's `assignment`.
+
+        `placement` is the mesh, and how tensors are split over it. `assignment` is TensorFlow's
+        `DeviceAssignment`.
+        """
         # Devices that are neighbours along the busiest axis become neighbours on the torus.
         mesh = placement.mesh
         core_coordinates = np.asarray(assignment.core_assignment)[:, 0]  # A replica has one core.
@@ -121,7 +128,11 @@ class TpuMeshImpl(_WithMasters, _UpstreamTpuImpl):  # type: ignore[misc, valid-t
 
     @staticmethod
     def _all_to_all(part: tf.Tensor, groups: list[list[int]], split: int, join: int) -> tf.Tensor:
-        """Cuts `part` along `split` among its group, and joins what arrives along `join`."""
+        """Cuts `part` along `split` among its group, and joins what arrives along `join`.
+
+        `part` is this core's slice, `groups` lists the replicas that exchange with each other, and
+        `split` and `join` are axes of `part`.
+        """
         return tf.raw_ops.AllToAll(
             input=part,
             group_assignment=groups,
@@ -131,7 +142,10 @@ class TpuMeshImpl(_WithMasters, _UpstreamTpuImpl):  # type: ignore[misc, valid-t
         )
 
     def _all_gather(self, part: tf.Tensor, groups: list[list[int]], join: int) -> tf.Tensor:
-        """Joins a group's slices along `join`, by sending each member a copy of `part`."""
+        """Joins a group's slices along `join`, by sending each member a copy of `part`.
+
+        `part` is this core's slice, and `groups` lists the replicas that gather together.
+        """
         copies = tf.broadcast_to(part, [len(groups[0]), *part.shape])
         gathered = self._all_to_all(copies, groups, split=0, join=join + 1)
         return gathered[0]  # The dimension of the copies now has size 1.
@@ -143,7 +157,7 @@ class TpuMeshImpl(_WithMasters, _UpstreamTpuImpl):  # type: ignore[misc, valid-t
         return self.LaidOutTensor([self._all_gather(part, groups, concat_axis)])
 
     def alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
-        """Moves a mesh axis from splitting the dimension `concat_axis` to `split_axis`."""
+        """An all-to-all over a mesh axis: `x` gets split on `split_axis`, not on `concat_axis`."""
         part = x.to_laid_out_tensor().one_slice
         groups = self._create_group_assignment([mesh_axis])
         return self.LaidOutTensor([self._all_to_all(part, groups, split_axis, concat_axis)])

@@ -29,7 +29,10 @@ _MESSAGE_BYTES = 2**31
 
 
 def connect(cluster: Cluster) -> Hosts:
-    """The job's one host. With a TPU, it keeps deadlines."""
+    """The `Hosts` object of a job under the estimator runner, which is always one process.
+
+    With a TPU, it has a watchdog that ends the process if a call to the TPU hangs.
+    """
     if cluster.coordinator:
         raise UserError(
             "The estimator runner is one process that drives a whole TPU. Name the TPU with "
@@ -44,7 +47,11 @@ def start(
     cluster: Cluster,
     hosts: Hosts,
 ) -> "EstimatorRunner":
-    """Finds the devices, and makes the runner. With no mesh, they all split the batch."""
+    """Finds the devices, and makes the runner. With no mesh, they all split the batch.
+
+    `place` gives the layout of tensors once the mesh is known. `cluster` names the TPU, if any, and
+    `hosts` is what `connect` returned.
+    """
     tpu = Tpu.find(cluster) if cluster.tpu else None
     if tpu:
         with hosts.deadline("connecting to the TPU"):
@@ -90,7 +97,8 @@ class EstimatorRunner(Runner):
     ) -> None:
         """Chooses the `tpu` if given, else GPUs or the CPU. An Estimator starts only with a step.
 
-        `iterations_per_loop` is how many steps a TPU runs at once.
+        `iterations_per_loop` is how many steps a TPU runs at once. `placement` is the mesh, and how
+        tensors are split over it.
         """
         super().__init__(placement, hosts)
         use_loops_of_version_1()
@@ -184,7 +192,11 @@ class EstimatorRunner(Runner):
 
     @contextmanager
     def _driving(self, wiring: Wiring, batches: Iterator[Arrays]) -> Iterator[Advance]:
-        """Runs an Estimator for a step during the block, and then takes the variables back."""
+        """Runs an Estimator for a step during the block, and then takes the variables back.
+
+        `wiring` has the step's `input_fn` and `model_fn`. The block gets a function that runs the
+        step on a number of `batches`, and returns their outputs.
+        """
         if self._tpu and self._tpu.workers:
             _check_sendable(wiring.step.variables.values())
         log.info("Building the %s step", wiring.step.name)

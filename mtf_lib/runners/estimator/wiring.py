@@ -44,7 +44,11 @@ class Wiring:
     """
 
     def __init__(self, step: Step, batch_count: int = -1, mode: str | None = None) -> None:
-        """Will feed `step` with `batch_count` batches, or with -1 endlessly, in that `mode`."""
+        """Prepares to connect the graph `step` to an Estimator, as its `input_fn` and `model_fn`.
+
+        The input ends after `batch_count` batches, or with -1 never. `mode` is the Estimator's
+        mode, by default the one that suits the step.
+        """
         self.step = step
         self._batch_count = batch_count
         self.mode = mode or self.mode_of(step)
@@ -75,7 +79,11 @@ class Wiring:
     def model_fn(
         self, features: Mapping[str, tf.Tensor], mode: str, params: Mapping[str, Any]
     ) -> Any:
-        """Emits the step. Its variables start as zeros, for the driver to overwrite."""
+        """The Estimator's `model_fn`: adds the step to the graph, and returns its spec.
+
+        The variables start as zeros, and a session hook loads their real values. Except in
+        prediction, the outputs go to a queue on the host.
+        """
         # This drops the leading dimension that `input_fn` adds.
         inputs = {name: x[0] for name, x in features.items()}
         self.emitted = emit(

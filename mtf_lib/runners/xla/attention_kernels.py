@@ -23,7 +23,11 @@ _Kernel = Callable[..., jax.Array]
 def by_cudnn(
     query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array, causal: bool
 ) -> jax.Array:
-    """Attention by cuDNN's fused kernel, for NVIDIA GPUs."""
+    """Attention by cuDNN's fused kernel, for NVIDIA GPUs.
+
+    `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
+    numbers the sequences packed into a row: a query sees only the keys of its own.
+    """
     same_segment = (segment[:, :, None] == segment[:, None])[:, None]
     return jax.nn.dot_product_attention(
         query, key, value, mask=same_segment, scale=1.0, is_causal=causal, implementation="cudnn"
@@ -38,7 +42,11 @@ def by_splash(
     causal: bool,
     interpret: bool = False,
 ) -> jax.Array:
-    """Attention by the Pallas kernel for TPUs. With `interpret`, a CPU can run it."""
+    """Attention by the Pallas kernel for TPUs. With `interpret`, a CPU can run it.
+
+    `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
+    numbers the sequences packed into a row: a query sees only the keys of its own.
+    """
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It is slow to import.
 
     _, length, heads, _ = query.shape
@@ -64,7 +72,7 @@ def _with_backward(
     segment: jax.Array,
     causal: bool,
 ) -> tuple[jax.Array, Callable[[jax.Array], tuple[jax.Array, ...]]]:
-    """A kernel's output, and the function from its gradient to those of query, key and value."""
+    """An attention kernel's output, and the function from its gradient to those of q, k and v."""
     return jax.vjp(functools.partial(kernel, segment=segment, causal=causal), query, key, value)
 
 
@@ -89,7 +97,7 @@ def _supports(
 def _choose_kernel(
     platform: str, query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
 ) -> _Kernel:
-    """The platform's fused kernel if it can take these inputs, and otherwise `in_blocks`."""
+    """Picks the platform's fused attention kernel if it takes these inputs, or else plain JAX."""
     _, length, _, _ = query.shape
     fused: _Kernel | None = None
     if platform == "tpu" and length % min(_TPU_BLOCK_SIZES) == 0:
@@ -110,7 +118,11 @@ def attention(
     causal: bool,
     platform: str,
 ) -> jax.Array:
-    """softmax(query . key) . value, by the best kernel for the platform."""
+    """softmax(query . key) . value, by the best kernel for the platform.
+
+    `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
+    numbers the sequences packed into a row: a query sees only the keys of its own.
+    """
     kernel = _choose_kernel(platform, query, key, value, segment)
     # It is called just as in `attention_gradient`, so that the compiler can merge the two calls.
     output, _ = _with_backward(kernel, query, key, value, segment, causal)
@@ -127,7 +139,11 @@ def attention_gradient(
     causal: bool,
     platform: str,
 ) -> tuple[jax.Array, ...]:
-    """The gradients of query, key and value, from that of the attention's output."""
+    """The gradients of query, key and value, from that of the attention's output.
+
+    `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
+    numbers the sequences packed into a row: a query sees only the keys of its own.
+    """
     kernel = _choose_kernel(platform, query, key, value, segment)
     _, backward = _with_backward(kernel, query, key, value, segment, causal)
     return backward(d_output)

@@ -48,21 +48,30 @@ class _Residuals(NamedTuple):
 
 
 def _block_spans(length: int, causal: bool) -> Iterator[tuple[slice, slice]]:
-    """For each block, the positions of its queries and those of the keys that they may see."""
+    """Cuts a sequence into blocks of queries, so that causal attention can skip later keys.
+
+    Yields the positions of each block's queries, and those of the keys that they may see.
+    """
     size = max(math.ceil(length / _MOST_BLOCKS), _LEAST_BLOCK_LENGTH) if causal else length
     for start in range(0, length, size):
         yield slice(start, start + size), slice(start + size)
 
 
 def _product(x: jax.Array, y: jax.Array, summed: _AxisPairs, on_cpu: bool) -> jax.Array:
-    """A float32 matrix product for each row and group, which sums over the given axes."""
+    """A float32 matrix product, batched over the first two axes: rows, and groups of heads.
+
+    `summed` holds the axes of `x` to sum over, and the matching axes of `y`.
+    """
     if on_cpu:
         return cpu_products.product(x, y, summed, _ROWS_AND_GROUPS)
     return lax.dot_general(x, y, (summed, _ROWS_AND_GROUPS), preferred_element_type=jnp.float32)
 
 
 def _group_heads(x: jax.Array, groups: int) -> jax.Array:
-    """From [rows, length, heads, d_kv] to [rows, groups, length, heads of a group, d_kv]."""
+    """From [rows, length, heads, d_kv] to [rows, groups, length, heads of a group, d_kv].
+
+    A group is the query heads that share one head of keys and values.
+    """
     rows, length, _, d_kv = x.shape
     return x.reshape(rows, length, groups, -1, d_kv).swapaxes(1, 2)
 
@@ -80,7 +89,11 @@ def _forward(
     causal: bool,
     on_cpu: bool,
 ) -> tuple[jax.Array, _Residuals]:
-    """The output of `in_blocks`, and what its gradient needs."""
+    """Attention for a block of queries at a time: the output, and what the backward pass needs.
+
+    `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
+    numbers the sequences packed into a row: a query sees only the keys of its own.
+    """
     _, length, groups, _ = key.shape
     position = jnp.arange(length)
     queries = _group_heads(query, groups)
@@ -105,7 +118,7 @@ def _forward(
 
 
 def _sum_over_blocks(terms: list[jax.Array]) -> jax.Array:
-    """Adds up the blocks' terms of the gradient of the keys, or of the values.
+    """Adds up what each block of queries gives to attention's gradient of the keys, or values.
 
     Each term is [rows, groups, d_kv, keys], for the keys that its block sees, and the last sees
     all. The sum is [rows, keys, groups, d_kv]. It is made in place: on some CPUs a stack is slow to
@@ -121,7 +134,10 @@ def _sum_over_blocks(terms: list[jax.Array]) -> jax.Array:
 def _backward(
     causal: bool, on_cpu: bool, residuals: _Residuals, d_output: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
-    """The gradients of query, key and value, and None for `segment`."""
+    """The backward pass of attention in blocks: the gradients of query, key and value.
+
+    `residuals` is what the forward pass kept. The last result, None, is for the segment ids.
+    """
     queries, keys, values, blocks = residuals
     _, groups, length, _ = keys.shape
     dtype = d_output.dtype
@@ -158,7 +174,8 @@ def in_blocks(
 ) -> jax.Array:
     """Attention within segments, computed for a block of queries at a time, on any platform.
 
-    `segment` is [rows, length]. The other inputs and the result are [rows, length, heads, d_kv].
+    `segment` is [rows, length]. The other inputs and the result are [rows, length, heads, d_kv]. A
+    segment is one of the sequences packed into a row, and a query sees only its own segment's keys.
     """
     output, _ = _forward(query, key, value, segment, causal, on_cpu)
     return output

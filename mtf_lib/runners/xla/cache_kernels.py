@@ -21,7 +21,11 @@ def _set_rows(matrix: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Arr
 def overwritten(
     buffer: jax.Array, new: jax.Array, at: jax.Array, axis: int, platform: str
 ) -> jax.Array:
-    """`buffer` with its entry `at` along `axis` replaced by `new`, which has size 1 there."""
+    """`buffer` with its entry `at` along `axis` replaced by `new`, which has size 1 there.
+
+    Decoding uses it to write one position into its cache. On a CPU it is a scatter, since a slice's
+    update would copy the whole cache there.
+    """
     if platform != "cpu":
         return lax.dynamic_update_slice_in_dim(buffer, new, at, axis)
     sequences = math.prod(buffer.shape[:axis])
@@ -36,8 +40,9 @@ def inherited(
 ) -> jax.Array:
     """Gives each beam of a beam search the cache of the beam that it continues.
 
-    `cache` is [rows, beams, ..., slots, width], and `parent` is [rows, beams]. A row's beams differ
-    only in the slots from `first` to `last`, so a CPU copies no others.
+    `cache` is [rows, beams, ..., slots, width], with a slot for each position. `parent` is
+    [rows, beams], and has the number of the beam that each continues. A row's beams differ only in
+    the slots from `first` to `last`, so a CPU copies no others.
     """
     rows = jnp.arange(len(cache))[:, None]
     if platform != "cpu":
@@ -48,6 +53,7 @@ def inherited(
     parent_starts = starts[rows, parent]
 
     def copy_slots(iteration: jax.Array, matrix: jax.Array) -> jax.Array:
+        """Copies the next few positions of each beam's cache from its parent beam."""
         slots = jnp.minimum(first + iteration * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE), last)
         targets = starts + slots
         copied = matrix.at[parent_starts + slots].get(mode="promise_in_bounds")

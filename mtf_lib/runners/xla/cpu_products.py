@@ -61,20 +61,33 @@ class _Operand:
         return [self.value.shape[axis] for axis in axes]
 
     def _matrix_axes(self, summed_last: bool) -> list[AxisNumbers]:
-        """For each dimension of `as_matrices`, the operand's axes that are merged into it."""
+        """The operand's axes in the groups that merge into the dimensions of a batched matrix.
+
+        The axes that the product sums over come last if `summed_last`, and otherwise before the
+        free ones.
+        """
         matrix = [self.free, self.summed] if summed_last else [self.summed, self.free]
         return [self.batch, *matrix] if self.batch else matrix
 
     def _order(self, summed_last: bool) -> AxisNumbers:
-        """The transpose that `as_matrices` needs."""
+        """The permutation of axes that arranges the operand as a batch of matrices.
+
+        `summed_last` puts the axes that the product sums over at the end.
+        """
         return [axis for axes in self._matrix_axes(summed_last) for axis in axes]
 
     def cost(self, summed_last: bool) -> int:
-        """How many elements `as_matrices` copies."""
+        """How many elements are copied to arrange the operand as a batch of matrices.
+
+        `summed_last` puts the axes that the product sums over at the end.
+        """
         return _transpose_cost(self.value.shape, self._order(summed_last))
 
     def as_matrices(self, summed_last: bool) -> jax.Array:
-        """The operand as [free, summed] or [summed, free], after a batch dimension if any."""
+        """The operand as [free, summed] or [summed, free], after a batch dimension if any.
+
+        `summed` merges the axes that the product sums over, and `free` those that it keeps.
+        """
         shape = [math.prod(self.sizes(axes)) for axes in self._matrix_axes(summed_last)]
         return _transpose(self.value, self._order(summed_last)).reshape(shape)
 
@@ -96,7 +109,7 @@ class _ProductPlan:
 
     @property
     def _right_summed_last(self) -> bool:
-        """Whether to take the right matrix as [free, summed], to save a copy. Only float32 can."""
+        """Whether it saves a copy to keep the right matrix's summed axis last. Only float32 can."""
         is_float32 = self.right.value.dtype == jnp.float32
         return is_float32 and self.right.cost(summed_last=True) < self.right.cost(summed_last=False)
 
@@ -115,7 +128,7 @@ class _ProductPlan:
         return cost + _READS_OF_A_RESULT * _transpose_cost(self._result_shape, self.order)
 
     def compute(self) -> jax.Array:
-        """The product, in float32."""
+        """Multiplies the two operands as matrices, in float32, and transposes to `order`."""
         right_summed_last = self._right_summed_last
         # With a left matrix of [summed, free], XLA picks a kernel that is quicker for few rows.
         suits_few_rows_kernel = (
@@ -134,7 +147,10 @@ class _ProductPlan:
 
 
 def _swap_operands(plan: _ProductPlan) -> _ProductPlan:
-    """The plan that gives the same result from `right` times `left`."""
+    """The plan that gives the same result from `right` times `left`.
+
+    A plan is one way to compute a matrix product. The swapped one may need fewer transposes.
+    """
     batch_end = len(plan.left.batch)
     left_end = batch_end + len(plan.left.free)
     rank = left_end + len(plan.right.free)

@@ -44,7 +44,11 @@ def _cache_compilations() -> None:
 
 
 def reserve() -> None:
-    """Makes spare CPU devices, which PJRT cannot add later. No default mesh has them."""
+    """Asks JAX for several virtual CPU devices, so that a later, larger mesh can be filled.
+
+    JAX cannot add any once it has started. A count that the user has set is left alone, and a job
+    that names no mesh still uses only one.
+    """
     global _has_spare_devices
     is_set_by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not is_set_by_flag:
@@ -54,7 +58,10 @@ def reserve() -> None:
 
 
 def start(mesh: DeviceMesh | None, hosts: int = 1) -> int:
-    """Starts JAX, and returns the job's number of devices. CPUs are divided to fill `mesh`."""
+    """Starts JAX, and returns the job's number of devices. CPUs are divided to fill `mesh`.
+
+    `hosts` is the number of the job's processes.
+    """
     if mesh is not None and mesh.size % hosts:
         raise UserError(f"Mesh '{mesh}' has {mesh.size} devices, which {hosts} hosts cannot share.")
     devices_per_host = mesh.size // hosts if mesh else 0
@@ -76,7 +83,10 @@ def start(mesh: DeviceMesh | None, hosts: int = 1) -> int:
 
 
 def at_hand() -> tuple[str, int, int | None]:
-    """The devices' kind, their number, and the bytes of each if they have memory of their own."""
+    """The kind of JAX's devices, their number, and the bytes of memory that each has.
+
+    The last is None for devices with no memory of their own, such as CPUs.
+    """
     device = jax.local_devices()[0]
     memory_stats = device.memory_stats() or {}
     return device.device_kind, jax.device_count(), memory_stats.get("bytes_limit")
@@ -127,7 +137,11 @@ def _physical_grid(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
 def arrange(
     mesh: DeviceMesh, by_traffic: Axes | None = None, devices: Sequence[Any] | None = None
 ) -> Mesh:
-    """Lays `mesh` over the physical topology. `by_traffic` has its axes, the busiest last."""
+    """Lays our logical `mesh` over the physical `devices`, by default all, and returns JAX's mesh.
+
+    `by_traffic` lists the mesh's axes by how much they communicate. The last gets the fastest
+    links.
+    """
     devices = devices or jax.devices()
     _check_count(mesh, devices)
     if not mesh.axes:  # From 0.12.2, JAX maps nothing over a mesh without axes.

@@ -107,7 +107,8 @@ class DistributedHosts(WatchedHost):
     def exchange(self, topic: str, value: Any = None, patient: bool = False) -> list[Any]:
         """Gives `value` to all hosts, and returns every host's value in the order of their numbers.
 
-        Unless it is `patient`, the wait has a deadline.
+        `topic` names a series of exchanges, which all hosts make in one order. The wait has a
+        deadline unless `patient` is set.
         """
         with nullcontext() if patient else self.deadline(f"the hosts' meeting '{topic}'"):
             return self._exchange(topic, value)
@@ -152,7 +153,11 @@ class DistributedHosts(WatchedHost):
         return posts
 
     def _post(self, topic: str, value: Any) -> None:
-        """Sets this host's value on a topic, without waiting for anyone to read it."""
+        """Sets this host's value on a topic, without waiting for anyone to read it.
+
+        It goes into the key-value store that all hosts share. A topic is a kind of news, such as a
+        heartbeat or a failure.
+        """
         key = f"mtf/{topic}/{self.index}"
         self._store.key_value_set(key, json.dumps(value), allow_overwrite=True)
 

@@ -23,7 +23,10 @@ def sharding(spec: ArraySpec, mesh: Mesh) -> NamedSharding:
 
 
 def trace(program: Program, mesh: Mesh) -> Any:
-    """The program on every device of `mesh`, ready to be lowered for a platform."""
+    """Traces `program`, one device's HLO for a step, as a jitted function over all of `mesh`.
+
+    The result is ready to be lowered and compiled. It takes the inputs and then the variables.
+    """
     arguments = program.inputs + program.variables
     on_mesh = jax.shard_map(
         lambda *slices: call_on_core(program, *slices),
@@ -50,13 +53,16 @@ class Executable:
     """A program that is compiled for the devices of a mesh."""
 
     def __init__(self, program: Program, mesh: Mesh) -> None:
-        """Compiles `program` for the devices of `mesh`, and notes how its inputs are split."""
+        """Compiles `program` for the devices of `mesh`, and notes how its inputs are split.
+
+        `program` is one device's HLO for a step, with the shapes of its arguments and results.
+        """
         self.program = program
         self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
         self.compiled = trace(program, mesh).lower().compile()
 
     def place(self, batch: Mapping[str, Any]) -> list[jax.Array]:
-        """Sends each of this host's devices its slice of the inputs."""
+        """Sends each of this host's devices its slice of `batch`, and returns the step's inputs."""
         placed = []
         for spec, input_sharding in zip(self.program.inputs, self._input_shardings, strict=True):
             value = np.asarray(batch[spec.name], jnp.dtype(spec.dtype))

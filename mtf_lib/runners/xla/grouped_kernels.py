@@ -20,7 +20,10 @@ _TALLEST_TILE = 128
 
 
 def _tile_height(x: jax.Array, sizes: jax.Array) -> int:
-    """How many rows to multiply at once: those of an average group, within limits."""
+    """How many rows to multiply at once: those of an average group, within limits.
+
+    The rows of `x` come in consecutive groups of these `sizes`, such as each expert's tokens.
+    """
     return min(max(len(x) // len(sizes), _SHORTEST_TILE), _TALLEST_TILE)
 
 
@@ -30,7 +33,8 @@ def _fold_tiles(
     """Cuts each group's rows into tiles of one height, and builds a result from them in order.
 
     `update(result, group, first_row, *tiles)` returns the next result. It gets a tile of each
-    operand, in which the rows past the group's end are zeros.
+    operand, in which the rows past the group's end are zeros. The operands' rows come in
+    consecutive groups of these `sizes`, and the result starts as `initial`.
     """
     height = _tile_height(operands[0], sizes)
     padded = [jnp.pad(x, [(0, height), (0, 0)]) for x in operands]
@@ -57,13 +61,18 @@ def _fold_tiles(
 def tiled_product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
 ) -> jax.Array:
-    """`grouped_product` as a loop of ordinary products, one for each tile of rows."""
+    """Multiplies each group of rows by its own matrix, in a loop over tiles of a few rows.
+
+    The rows of `x` come in consecutive groups of these `sizes`, such as each expert's tokens.
+    `matrices` is [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs].
+    """
     equation = "ri,oi->ro" if transposed else "ri,io->ro"
     outputs = matrices.shape[1] if transposed else matrices.shape[2]
 
     def write_tile(
         y: jax.Array, group: jax.Array, first_row: jax.Array, tile: jax.Array
     ) -> jax.Array:
+        """Multiplies a tile of rows by its group's matrix, and writes that into `y`."""
         # The next group's tiles overwrite whatever this one writes past its end.
         product = jnp.einsum(equation, tile, matrices[group])
         return lax.dynamic_update_slice_in_dim(y, product, first_row, axis=0)
@@ -74,11 +83,16 @@ def tiled_product(
 
 
 def tiled_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`grouped_outer_product` as a loop of ordinary products, which are added up in float32."""
+    """`x.T @ y` for each group of rows, in a loop over tiles that are added up in float32.
+
+    The rows of both come in consecutive groups of these `sizes`, such as each expert's tokens. The
+    result is [groups, columns of x, columns of y].
+    """
 
     def add_tile(
         sums: jax.Array, group: jax.Array, _: jax.Array, x_tile: jax.Array, y_tile: jax.Array
     ) -> jax.Array:
+        """Adds `x_tile.T @ y_tile`, for a few rows of one group, to that group's sum."""
         group_sum = sums[group] + jnp.matmul(x_tile.T, y_tile, preferred_element_type=jnp.float32)
         return lax.dynamic_update_index_in_dim(sums, group_sum, group, axis=0)
 
@@ -89,14 +103,22 @@ def tiled_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Arr
 def ragged_product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
 ) -> jax.Array:
-    """`grouped_product` by XLA's ragged product."""
+    """Multiplies each group of rows by its own matrix, with XLA's ragged product.
+
+    The rows of `x` come in consecutive groups of these `sizes`, such as each expert's tokens.
+    `matrices` is [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs].
+    """
     y = lax.ragged_dot(x, matrices.mT if transposed else matrices, sizes)
     is_in_a_group = jnp.arange(len(x)) < sizes.sum()
     return jnp.where(is_in_a_group[:, None], y, 0)
 
 
 def ragged_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`grouped_outer_product` by XLA's ragged product."""
+    """`x.T @ y` for each group of rows, with XLA's ragged product.
+
+    The rows of both come in consecutive groups of these `sizes`, such as each expert's tokens. The
+    result is [groups, columns of x, columns of y].
+    """
     sum_over_rows = ([0], [0])
     no_batch: tuple[list[int], list[int]] = ([], [])
     dimension_numbers = lax.RaggedDotDimensionNumbers(
@@ -106,7 +128,7 @@ def ragged_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Ar
 
 
 def gpu_kernels() -> Any:
-    """The module `grouped_triton`, which is slow to import.
+    """Imports `grouped_triton`, the GPU kernels for grouped matrix products, which is slow.
 
     None on an old GPU, or if Pallas lacks Triton, as JAX 0.12's does.
     """
@@ -123,7 +145,8 @@ def grouped_product(
     """Multiplies each group of rows by its own matrix. Rows after the last group give zeros.
 
     `x` is [rows, inputs], and the result is [rows, outputs]. `matrices` is
-    [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs].
+    [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs]. The rows of `x` come in
+    consecutive groups of these `sizes`, such as each expert's tokens.
     """
     if platform == "cuda" and gpu_kernels():
         return gpu_kernels().product(x, matrices, sizes, transposed)
@@ -135,7 +158,8 @@ def grouped_product(
 def grouped_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array, platform: str) -> jax.Array:
     """`x.T @ y` over each group's rows, as the gradient of `grouped_product`'s matrices needs.
 
-    `x` is [rows, inputs], `y` is [rows, outputs], and the result is [groups, inputs, outputs].
+    `x` is [rows, inputs], `y` is [rows, outputs], and the result is [groups, inputs, outputs]. The
+    rows of `x` come in consecutive groups of these `sizes`, such as each expert's tokens.
     """
     if platform == "cuda" and gpu_kernels():
         return gpu_kernels().outer_product(x, y, sizes)

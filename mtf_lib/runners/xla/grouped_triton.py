@@ -66,6 +66,7 @@ def _product_kernel(
     rows_end = row_ends[tile]
 
     def load_pair(offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The blocks of `x` and of the group's matrix at `offset` along the summed dimension."""
         if transposed:
             weights = _load(matrices, column, matrices.shape[1], offset, group)
             return _load(x, first_row, rows_end, offset), weights.T
@@ -74,6 +75,7 @@ def _product_kernel(
 
     @pl.when(first_row < rows_end)
     def _() -> None:
+        """Computes and stores the block of `y`. A spare tile, which has no rows, skips this."""
         block = _sum_of_products(pl.cdiv(x.shape[1], _BLOCK), load_pair)
         _store(y, block, first_row, rows_end, column)
 
@@ -91,6 +93,7 @@ def _outer_product_kernel(first_rows: Any, row_ends: Any, x: Any, y: Any, result
     rows_end = row_ends[group]
 
     def load_pair(offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The blocks of `x.T` and of `y` that begin `offset` rows into the group."""
         left = _load(x, first_row + offset, rows_end, x_column).T
         right = _load(y, first_row + offset, rows_end, y_column)
         return left, right
@@ -133,7 +136,11 @@ def _pad_matrices(matrices: jax.Array) -> jax.Array:
 def product(
     x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, interpret: bool = False
 ) -> jax.Array:
-    """`grouped_kernels.grouped_product` on a GPU. With `interpret`, a CPU can run it."""
+    """Multiplies each group of rows by its own matrix on a GPU, or with `interpret` on a CPU.
+
+    The rows of `x` come in consecutive groups of these `sizes`, such as each expert's tokens.
+    `matrices` is [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs].
+    """
     tile_counts = (sizes + (_BLOCK - 1)) // _BLOCK
     row_ends = jnp.cumsum(sizes)
     tile_ends = jnp.cumsum(tile_counts)
@@ -161,7 +168,11 @@ def product(
 def outer_product(
     x: jax.Array, y: jax.Array, sizes: jax.Array, interpret: bool = False
 ) -> jax.Array:
-    """`grouped_kernels.grouped_outer_product` on a GPU. With `interpret`, a CPU can run it."""
+    """`x.T @ y` for each group of rows, on a GPU, or with `interpret` on a CPU.
+
+    The rows of both come in consecutive groups of these `sizes`, such as each expert's tokens. The
+    result is [groups, columns of x, columns of y].
+    """
     _, inputs = x.shape
     _, outputs = y.shape
     input_blocks = pl.cdiv(inputs, _BLOCK)

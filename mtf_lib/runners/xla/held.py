@@ -34,7 +34,10 @@ def _gather_function(mesh: Mesh) -> Any:
 
 
 def _member_names(names: Iterable[str]) -> set[str]:
-    """The names of the single variables that these variables or stacks stand for."""
+    """The names of the single variables that these variables or stacks stand for.
+
+    A stack is one array that holds the same weight of several layers.
+    """
     return {member for name in names for member in stacking.members(name)}
 
 
@@ -46,10 +49,14 @@ class HeldVariables:
     """
 
     def __init__(self) -> None:
+        """Starts empty. `arrays` will hold the variables' values on the devices, by name."""
         self.arrays: dict[str, jax.Array] = {}
 
     def _unstack_any_holding(self, members: set[str]) -> None:
-        """Takes apart every stack that holds one of these variables."""
+        """Takes apart every stack that holds one of these variables.
+
+        A stack is one array that holds the same weight of several layers.
+        """
         for name in list(filter(stacking.is_stack, self.arrays)):
             if not members.isdisjoint(stacking.members(name)):
                 stack = self.arrays.pop(name)
@@ -57,7 +64,11 @@ class HeldVariables:
                 self.arrays.update(zip(stacking.members(name), parts, strict=True))
 
     def arrange(self, names: Iterable[str]) -> None:
-        """Stacks and unstacks until each of `names` is a key of `arrays`, a stack at a time."""
+        """Stacks and unstacks until each of `names` is a key of `arrays`, a stack at a time.
+
+        A stack is one array that holds the same weight of several layers. A step that loops over
+        layers needs stacks, and other steps need the layers apart.
+        """
         missing = [name for name in names if name not in self.arrays]
         self._unstack_any_holding(_member_names(missing))
         for name in filter(stacking.is_stack, missing):
@@ -65,7 +76,10 @@ class HeldVariables:
             self.arrays[name] = _stack_function(parts[0].sharding)(parts).block_until_ready()
 
     def forget(self, names: Iterable[str]) -> None:
-        """Frees the variables or stacks of these names, which are about to get new values."""
+        """Frees the variables or stacks of these names, which are about to get new values.
+
+        A stack is one array that holds the same weight of several layers.
+        """
         members = _member_names(names)
         for name in list(self.arrays):
             if members.issuperset(stacking.members(name)):
@@ -76,7 +90,10 @@ class HeldVariables:
             self.arrays.pop(member, None)
 
     def whole(self) -> dict[str, np.ndarray]:
-        """A whole copy of each single variable, with the parts that other hosts hold."""
+        """A whole copy of each variable by name, with the parts that other hosts hold.
+
+        A weight that is held for several layers in one array is given for each layer apart.
+        """
         arrays: dict[str, np.ndarray] = {}
         for name, x in sorted(self.arrays.items()):
             if not x.is_fully_addressable:
@@ -87,7 +104,10 @@ class HeldVariables:
         return arrays
 
     def slices(self) -> Iterator[Slice]:
-        """Copies of the slices that this host saves. A stack gives a slice for each layer."""
+        """Copies of the parts of variables that this host writes to a checkpoint.
+
+        A stack, which holds one weight of several layers, gives a slice for each layer.
+        """
         for name, array in self.arrays.items():
             for shard in array.addressable_shards:
                 if shard.replica_id != 0:  # Another device has the same slice, and saves it.

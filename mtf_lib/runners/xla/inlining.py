@@ -25,7 +25,10 @@ _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "f
 
 
 def _result_shapes(*_: Any, get_program: Callable[[], Program]) -> list[Any]:
-    """The shapes and types of one core's outputs and updates, for JAX's tracing."""
+    """The shapes and types of one core's outputs and updates, for JAX's tracing.
+
+    `get_program` gives the step's program: one core's HLO, with a description of its results.
+    """
     program = get_program()
     return [
         jax.core.ShapedArray(spec.slice_shape(program.mesh), jnp.dtype(spec.dtype))
@@ -45,7 +48,10 @@ class _Replacement(NamedTuple):
 
 
 def _kernel_for_marker(marker: Any, platform: str) -> Callable[..., Any]:
-    """The kernel that a marker names, with the marker's attributes as its keyword arguments."""
+    """The JAX function that is to replace `marker`, with its attributes as keyword arguments.
+
+    A marker is a custom call in the HLO that names a collective or a fast kernel.
+    """
     name = marker.attributes["call_target_name"].value.removeprefix(MARKER_PREFIX)
     attributes = json.loads(marker.attributes["backend_config"].value)
     if name in PLATFORM_KERNELS:
@@ -82,10 +88,15 @@ def _cpu_product_replacement(op: Any) -> _Replacement:
 
 
 def _find_replacements(module: Any, platform: str) -> list[_Replacement]:
-    """A replacement for each marker in a module, and on a CPU for each product of floats."""
+    """Lists the operations of an MLIR module that JAX functions are to replace.
+
+    They are the markers, which are custom calls that name a collective or a fast kernel, and on a
+    CPU also the matrix products of floats.
+    """
     replacements = []
 
     def visit(op: Any) -> Any:
+        """Notes a replacement for `op` if it is one of our custom calls, or a CPU's product."""
         if op.name == "stablehlo.custom_call":
             if op.attributes["call_target_name"].value.startswith(MARKER_PREFIX):
                 replacements.append(_Replacement(op, op, _kernel_for_marker(op, platform)))
@@ -109,7 +120,11 @@ def _abstract_values(ir_types: Sequence[Any]) -> list[Any]:
 
 
 def _apply_replacement(context: Any, replacement: _Replacement) -> None:
-    """Lowers a replacement's kernel into the module, and erases the operations that it replaces."""
+    """Lowers a replacement's kernel into the module, and erases the operations that it replaces.
+
+    `replacement` has a JAX function, and the first and last MLIR operations that it stands for.
+    `context` is JAX's context for lowering.
+    """
     first, last, kernel = replacement
     result_types = [result.type for result in last.results]
     # A marker with several results returns them as one tuple.
@@ -149,7 +164,11 @@ def _name_functions_by_position(module: Any) -> None:
 
 
 def _lower(context: Any, *arguments: Any, get_program: Callable[[], Program]) -> Any:
-    """Copies a program's HLO into the module that JAX is building, and emits a call to it."""
+    """Copies a program's HLO into the module that JAX is building, and emits a call to it.
+
+    This is the lowering rule of the JAX primitive that runs one core's part of a step. Custom calls
+    that name collectives or fast kernels are replaced on the way.
+    """
     module = ir.Module.parse(hlo_to_stablehlo(get_program().hlo))
     _name_functions_by_position(module)
     outer = context.module_context
@@ -173,7 +192,8 @@ mlir.register_lowering(_core_program, _lower)
 def call_on_core(program: Program, *slices: jax.Array) -> list[jax.Array]:
     """Runs `program` on this core's slices. Call it inside `jax.shard_map`.
 
-    The caller keeps `program` until the result is lowered.
+    The caller keeps `program` until the result is lowered. `slices` are those of the step's inputs
+    and then its variables. The result is those of its outputs and then the variables' new values.
     """
     names = program.mesh.names
     core = jax.lax.axis_index(names) if names else jnp.int32(0)

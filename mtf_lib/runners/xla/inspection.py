@@ -43,9 +43,10 @@ def _bytes_in_refusal(message: str) -> int | None:
 def inspect(
     program: Program, by_traffic: Axes, chips: Sequence[Any] | None = None
 ) -> CompilerReport:
-    """Compiles a program for `chips`, or for this machine's devices, and reports on it.
+    """Compiles a step's `program`, and reports a device's memory and the collectives' traffic.
 
-    `by_traffic` has the mesh's axes, the busiest last.
+    `chips` are the JAX devices to compile for, by default this machine's. `by_traffic` lists the
+    mesh's axes by how much they communicate, the busiest last.
     """
     mesh = devices.arrange(program.mesh, by_traffic, chips)
     compiler = f"XLA for {mesh.devices.flat[0].platform.upper()}"

@@ -32,12 +32,18 @@ def reduce_scatter(x: jax.Array, axes: list[str], split: int) -> jax.Array:
 
 
 def all_to_all(x: jax.Array, axes: list[str], split: int, join: int) -> jax.Array:
-    """Cuts `x` along `split` into a piece for each device, and joins what arrives along `join`."""
+    """Cuts `x` along `split` into a piece for each device, and joins what arrives along `join`.
+
+    The devices are those along the mesh axes `axes`. `split` and `join` are dimensions of `x`.
+    """
     return lax.all_to_all(x, tuple(axes), split, join, tiled=True)
 
 
 def permute(x: jax.Array, axes: list[str], pairs: list[list[int]]) -> jax.Array:
-    """Sends along (source, target) pairs. A device that is no target gets zeros."""
+    """Sends `x` between (source, target) `pairs` of devices along the mesh axes `axes`.
+
+    A device that is no target gets zeros.
+    """
     return lax.ppermute(x, tuple(axes), [(source, target) for source, target in pairs])
 
 

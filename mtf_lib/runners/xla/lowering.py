@@ -20,7 +20,11 @@ def _marker(
     results: Sequence[tf.TensorSpec],
     attributes: dict[str, Any],
 ) -> Sequence[tf.Tensor]:
-    """Emits a custom call that names a kernel. `inlining.py` later puts the kernel in its place."""
+    """Emits a custom call that names a kernel. `inlining.py` later puts the kernel in its place.
+
+    `results` are the shapes and types that the kernel returns, and `attributes` its keyword
+    arguments.
+    """
     return tf_xla.custom_call_v2(
         MARKER_PREFIX + kernel, arguments, results, backend_config=json.dumps(attributes)
     )
@@ -33,7 +37,11 @@ class _OneCore(PlacedMeshImpl):
     supports_control_dependencies = False
 
     def __init__(self, placement: Placement, core: tf.Tensor) -> None:
-        """`core` is a scalar tensor: the number of the core that runs the program."""
+        """Sets up a mesh implementation that emits the operations of a single core.
+
+        `placement` is the mesh, and how tensors are split over it. `core` is a scalar tensor: the
+        number of the core that runs the program.
+        """
         super().__init__(placement)
         self._core = core
 
@@ -50,7 +58,8 @@ class _OneCore(PlacedMeshImpl):
     ) -> LaidOut:
         """Emits the marker of a collective over the mesh axes `axes`, which sends `x` as `dtype`.
 
-        The attributes `split` and `join` name the dimensions that it shrinks and grows.
+        The attributes `split` and `join` name the dimensions that it shrinks and grows. A marker is
+        a custom call, which the JAX collective named `kernel` later replaces.
         """
         part = x.to_laid_out_tensor().one_slice
         shape = part.shape.as_list()
@@ -68,7 +77,11 @@ class _OneCore(PlacedMeshImpl):
     def _reduce(
         self, kernel: str, x: LaidOut, mesh_axes: Sequence[int], **attributes: Any
     ) -> LaidOut:
-        """Emits the marker of a collective that reduces, in a type wide enough for the sum."""
+        """Reduces `x` over `mesh_axes`, in a type wide enough for the sum.
+
+        It emits a custom call, which the JAX collective named `kernel` later replaces, with
+        `attributes` as its keyword arguments.
+        """
         x = x.to_laid_out_tensor()
         dtype = self.sum_dtype(x.one_slice.dtype, mesh_axes)
         return self._collective(kernel, x, self.real_axes(mesh_axes), dtype, **attributes)
@@ -89,7 +102,7 @@ class _OneCore(PlacedMeshImpl):
         return self._collective("all_gather", x, self.axis_groups[mesh_axis], join=concat_axis)
 
     def alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
-        """Has a mesh axis split the tensor's `split_axis` in the place of its `concat_axis`."""
+        """An all-to-all over a mesh axis: `x` gets split on `split_axis`, not on `concat_axis`."""
         axes = self.axis_groups[mesh_axis]
         return self._collective("all_to_all", x, axes, split=split_axis, join=concat_axis)
 

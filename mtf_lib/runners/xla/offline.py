@@ -85,7 +85,12 @@ def _describe_gpus(chip: str, count: int) -> Sequence[Any]:
 def inspect(
     program: Program, by_traffic: Axes, platform: str, chip: str, grid: Sequence[int]
 ) -> inspection.CompilerReport:
-    """Runs `inspection.inspect` for absent chips, in a child process that runs `_main`."""
+    """Compiles a step's `program` for chips that are not here, and reports memory and traffic.
+
+    It does so in a child process, which runs `_main`. `platform` is 'tpu' or 'cuda', `chip` the
+    compiler's name for the kind, and `grid` the shape of a TPU slice. `by_traffic` lists the mesh's
+    axes by how much they communicate, the busiest last.
+    """
     child = subprocess.run(
         [sys.executable, "-m", __name__, json.dumps([by_traffic, platform, chip, grid])],
         input=program.to_json(),

@@ -50,7 +50,11 @@ def start(
     cluster: Cluster,
     hosts: Hosts,
 ) -> "XlaRunner":
-    """Starts the devices, and makes the runner. With no mesh, they all split the batch."""
+    """Starts the devices, and makes the runner. With no mesh, they all split the batch.
+
+    `place` gives the layout of tensors once the mesh is known, and `hosts` are the job's processes.
+    Only the estimator runner's `start` needs `cluster`.
+    """
     count = devices.start(mesh, hosts.count)
     return XlaRunner(place(mesh or DeviceMesh((("batch", count),))), hosts)
 
@@ -82,7 +86,11 @@ class XlaRunner(Runner):
     """
 
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
-        """Arranges JAX's devices as the mesh. No variable is held yet, and no step compiled."""
+        """Arranges JAX's devices as the mesh. No variable is held yet, and no step compiled.
+
+        `placement` is the mesh, and how tensors are split over it. `hosts` are the job's processes,
+        by default this one alone.
+        """
         super().__init__(placement, hosts)
         self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
         self._executables: dict[StepGraph, Executable] = {}
@@ -104,7 +112,7 @@ class XlaRunner(Runner):
         return f"{self._mesh.size} x {self.device_kind}{hosts}"
 
     def compile(self, step: Step) -> Executable:
-        """The compiled form of a step, which is made on first use. Every host must ask."""
+        """The compiled form of a step, made on first use. All hosts must call this together."""
         if step.graph not in self._executables:
             log.info("Compiling the %s step", step.name)
             program = lower_with_cache(step)
@@ -116,6 +124,7 @@ class XlaRunner(Runner):
         return self._executables[step.graph]
 
     def prepare(self, step: Step) -> None:
+        """Compiles a step now, so that its first run need not wait for that."""
         self.compile(step)
 
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
@@ -147,6 +156,7 @@ class XlaRunner(Runner):
         release_freed_memory()
 
     def whole_variables(self) -> dict[str, np.ndarray]:
+        """A whole copy of each variable, by name. All hosts of the job must call this together."""
         return self._held.whole()
 
     def local_rows(self, batch_size: int) -> Sequence[int]:
@@ -160,7 +170,10 @@ class XlaRunner(Runner):
         return sorted(rows)
 
     def _make_ready(self, step: Step) -> Executable:
-        """Compiles a step, and stacks or unstacks the variables as it wants them."""
+        """Compiles a step, and stacks or unstacks the variables as it wants them.
+
+        A step that loops over layers reads each weight of all of them as one stacked array.
+        """
         executable = self.compile(step)
         if executable is not self._last_run:
             # One step seldom reuses another's freed buffers, so the two peaks would add up.
