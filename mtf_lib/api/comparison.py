@@ -26,7 +26,11 @@ def _largest(x: np.ndarray) -> float:
 def _rounding_noise(
     expected: Mapping[str, np.ndarray], rerun: Rerun, tolerance: float
 ) -> dict[str, float]:
-    """How far each result moves when the inputs and weights move in their last digits."""
+    """How far each result moves when the inputs and weights move in their last digits.
+
+    `rerun(nudge)` computes the `expected` results again, with `nudge` applied to each input and
+    weight. The size of that perturbation is a small share of `tolerance`.
+    """
     draws = np.random.default_rng(0)
     size = max(tolerance * _NUDGE_SHARE, _LEAST_NUDGE)
 
@@ -56,7 +60,8 @@ def assert_same(
     """Asserts that arrays agree, within `tolerance` of each one's own largest entry.
 
     An array that is 0 in theory, such as the gradient of a key's bias, holds only rounding errors.
-    With `rerun`, an array may also differ by what rounding alone does to it.
+    So with `rerun`, which computes `expected` again from slightly perturbed inputs, an array may
+    also differ by a few times what that changes. `note` is added to a failure's message.
     """
     if actual.keys() != expected.keys():
         raise AssertionError(f"{sorted(actual.keys() ^ expected.keys())} exist only once{note}.")

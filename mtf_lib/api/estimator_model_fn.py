@@ -26,7 +26,7 @@ class _FillSlices(tf1.train.SessionRunHook):
     """Copies the variables to the devices, since the Estimator restores only the master copies."""
 
     def __init__(self, emitted: Emitted) -> None:
-        """Keeps the operations that copy each variable's whole master to its slices."""
+        """Keeps the step's operations that copy each whole variable to its slices on the devices."""
         self._copies = emitted.copy_to_devices.values()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
@@ -39,7 +39,7 @@ class _FillMasters(tf1.train.CheckpointSaverListener):
     """Copies the variables back from the devices, since the Estimator saves only the masters."""
 
     def __init__(self, emitted: Emitted) -> None:
-        """Keeps the operations that copy each variable's slices to its whole master."""
+        """Keeps the step's operations that gather each variable's slices into its whole copy."""
         self._copies = emitted.copy_to_masters.values()
 
     def before_save(self, session: tf1.Session, global_step_value: int) -> None:
@@ -49,7 +49,10 @@ class _FillMasters(tf1.train.CheckpointSaverListener):
 
 
 def _saving_hook(masters: _FillMasters, config: Any) -> list[Any]:
-    """The hook that saves as the `RunConfig` asks, in a list. Empty if that asks for none."""
+    """The hook that saves as the `RunConfig` asks, in a list. Empty if that asks for none.
+
+    `masters` gathers the variables from the devices into their whole copies before each save.
+    """
     if not (config.save_checkpoints_secs or config.save_checkpoints_steps):
         return []
     with mtf.utils.outside_all_rewrites():

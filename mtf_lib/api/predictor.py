@@ -70,7 +70,9 @@ class Predictor:
         """Makes the model from its saved settings, starts the devices, and compiles its step.
 
         The settings are kept apart from the calling program's own gin bindings. The devices are
-        held until `close`.
+        held until `close`. The step decodes `batch_size` texts of up to `input_length` tokens, and
+        a longer one compiles another. `truncate` is the end to cut from a text that the model
+        cannot hold: 'start', 'end' or 'error'.
         """
         check_count("batch_size", batch_size)
         check_count("input_length", input_length)
@@ -112,7 +114,10 @@ class Predictor:
     def __call__(self, texts: Iterable[str], seed: int | None = None) -> list[str]: ...
 
     def __call__(self, texts: Any, seed: int | None = None) -> Any:
-        """The output for a text, or for each of several. The same seed gives the same samples."""
+        """The output for a text, or for each of several. The same seed gives the same samples.
+
+        A model of arrays takes data such as a dict of arrays instead, and gives its predictions.
+        """
         seed = self._seed if seed is None else seed
         check_count("seed", seed, least=0)
         with self._lock:

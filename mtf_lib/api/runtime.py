@@ -62,7 +62,10 @@ def step_inputs(
 
 
 def _by_name(result: Any) -> dict[str, Any]:
-    """The leaves of a nest of tuples, lists and dicts: by their keys, or else numbered in order."""
+    """The leaves of a nest of tuples, lists and dicts: by their keys, or else numbered in order.
+
+    This names a function's results, so that they can be a step's outputs.
+    """
     leaves = tf.nest.flatten(result)
     is_flat = isinstance(result, dict) and not any(map(tf.nest.is_nested, result.values()))
     return dict(
@@ -71,7 +74,11 @@ def _by_name(result: Any) -> dict[str, Any]:
 
 
 def function_step(fn: Callable[..., Any], inputs: Named, placement: Placement) -> tuple[Step, Any]:
-    """A step that computes `fn` on such `inputs`, and what `fn` returned while it was built."""
+    """Builds the graph of a user's function `fn`, as a step that a runner can compile.
+
+    `inputs` gives each argument's dimension names and an array of its shape. Also returns the
+    symbolic result of `fn`, whose nesting the outputs are later put back into.
+    """
     with building(placement) as graph:
         graph.random = RandomStream(graph.input("seed"), graph.input("call"))
         graph.input("step")  # TensorFlow's global step.
@@ -111,7 +118,11 @@ class OnDevices:
     """Holds variables on a mesh until it is closed."""
 
     def __init__(self, mesh: str | None, layout: str, seed: int, runner: str | None) -> None:
-        """Starts the runner of that name on `mesh`, and holds it until `close`."""
+        """Starts the runner of that name on `mesh`, and holds it until `close`.
+
+        `mesh` is such as 'batch:2,model:4', and `layout` says which tensor dimensions are split
+        over its axes. `runner` is the backend: 'xla', 'estimator', or None for the default.
+        """
         check_count("seed", seed, least=0)
         self._seed = seed
         self._cleanup = ExitStack()
@@ -149,7 +160,11 @@ class Runtime(OnDevices):
         seed: int = 0,
         runner: str | None = None,
     ) -> None:
-        """Starts the devices, with no variables yet. `seed` decides all random numbers."""
+        """Starts the devices, with no variables yet. `seed` decides all random numbers.
+
+        `mesh` is such as 'batch:2,model:4', and `layout` says which tensor dimensions are split
+        over its axes. `runner` is the backend: 'xla', 'estimator', or None for the default.
+        """
         super().__init__(mesh, layout, seed, runner)
         self._steps: dict[Hashable, tuple[Step, Any]] = {}
         self._known: dict[str, Variable] = {}
@@ -168,7 +183,10 @@ class Runtime(OnDevices):
             log.warning("%s", error)
 
     def _step(self, fn: Callable[..., Any], inputs: Named) -> tuple[Step, Any]:
-        """What `function_step` gives, built once for these shapes. It sets new variables up."""
+        """The step that computes `fn`, and its symbolic result, built once for these input shapes.
+
+        Variables that no earlier function has used are initialized.
+        """
         key = fn, *((k, names, x.shape, x.dtype) for k, (names, x) in inputs.items())
         if key not in self._steps:
             step, result = function_step(fn, inputs, self._runner.placement)
@@ -187,7 +205,11 @@ class Runtime(OnDevices):
         return self._steps[key]
 
     def run(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> Any:
-        """As `mtf_lib.run`. A function is compiled once for each set of shapes."""
+        """Runs `fn` on the mesh, and gives its result with NumPy arrays in the place of tensors.
+
+        `inputs` has a pair such as `("rows columns", array)` for each argument. Variables keep
+        their values between calls. A function is compiled once for each set of shapes.
+        """
         arrays = named_arrays(inputs or {})
         step, result = self._step(fn, arrays)
         batch = step_inputs(arrays, self._seed, self._calls, self._updates)

@@ -16,7 +16,11 @@ class SavedSettings:
     """A model and its settings as gin bindings."""
 
     def __init__(self, model: BaseModel, settings: list[object], **of_the_run: object) -> None:
-        """Describes them now, before training can change them. `of_the_run` are those of `Run`."""
+        """Records a model and its settings for `config.gin`, before training can change them.
+
+        `settings` are objects such as the optimizer's. `of_the_run` are arguments of the gin
+        configurable `Run`, such as `seed`. What gin cannot express is reported only when saving.
+        """
         self._description = Description()
         self._obstacle = ""
         try:
@@ -27,7 +31,7 @@ class SavedSettings:
             self._obstacle = str(error)
 
     def _text(self, launch_settings: list[object]) -> str:
-        """The whole file, for one launch of training."""
+        """The text of `config.gin`, with the `launch_settings` (data, steps) of one `train` call."""
         if self._obstacle:
             raise CannotDescribe(self._obstacle)
         description = copy.deepcopy(self._description)
@@ -37,9 +41,10 @@ class SavedSettings:
 
     @contextmanager
     def for_launch(self, model_dir: str, launch_settings: list[object]) -> Iterator[str | None]:
-        """Around one launch of training, gives the text to save with it, or None.
+        """A context around one `train` call, which gives the `config.gin` text to save, or None.
 
-        A file that a `Trainer` did not write, or that has been edited since, stays as it is.
+        `launch_settings` are that call's data and training settings. It gives None if gin cannot
+        express the settings, or if the existing file was edited or not written by a `Trainer`.
         """
         path = f"{model_dir}/{CONFIG_FILE}"
         existing = files.read_if_present(path)

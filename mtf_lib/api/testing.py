@@ -18,9 +18,9 @@ from mtf_lib.system.progress import log, summarize_names
 
 
 def _context(tensors: dict[str, mtf.Tensor]) -> Context:
-    """A context of training for a sublayer. It takes `segment` and `position` out of `tensors`.
+    """The `Context` (positions, example boundaries, dropout stream) to call a tested layer with.
 
-    Without those, each row is one example.
+    It removes `segment` and `position` from `tensors`. Without those, each row is one example.
     """
     x = next(iter(tensors.values()))
     if x.shape.dimension_names[:2] != ["batch", "length"]:
@@ -45,9 +45,14 @@ def _results(fn: Callable[..., Any], tensors: dict[str, mtf.Tensor]) -> dict[str
 
 
 def with_gradients(fn: Callable[..., Any]) -> Callable[..., dict[str, mtf.Tensor]]:
-    """`fn`, also giving "d/NAME" for each input and weight: its gradient from a random sum."""
+    """Wraps `fn` so that it also returns "d/NAME", a gradient for each float input and weight.
+
+    What is differentiated is the sum of the results times seeded random numbers, so that gradients
+    can be compared between layouts.
+    """
 
     def probed(mesh: mtf.Mesh, **tensors: mtf.Tensor) -> dict[str, mtf.Tensor]:
+        """The results of `fn` by name, and as "d/NAME" the gradients of their random projection."""
         graph = mesh.graph
         results = _results(fn, {**tensors, "mesh": mesh})
         terms = [
@@ -73,7 +78,10 @@ class _Check(OneCall):
     def results(
         self, fn: Callable[..., Any], inputs: Inputs, nudge: Nudge | None = None
     ) -> dict[str, np.ndarray]:
-        """What a first call gives, and the variables. `nudge` changes the inputs and weights."""
+        """Runs `fn` once, and gives its results and the variables by name, for comparison.
+
+        `nudge` perturbs the inputs and freshly initialized weights, to measure rounding noise.
+        """
         arrays = named_arrays(inputs)
         step, _ = self._step(fn, arrays)
         if nudge:

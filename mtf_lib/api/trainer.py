@@ -90,7 +90,16 @@ class Trainer(OnDevices):
         seed: int = 0,
         runner: str | None = None,
     ) -> None:
-        """Checks the settings, chooses the vocabulary and starts the devices. It trains nothing."""
+        """Checks the settings, chooses the vocabulary and starts the devices. It trains nothing.
+
+        Args:
+            vocab: 'bytes', a SentencePiece model, or 'ids' for data that is token ids already.
+            fields: The columns of data files to read. `encoding`, `sheet` (of an .xlsx) and
+                `quotes` ('csv' or 'text') also say how to read files.
+            update: The optimizer, with its learning rate schedule and gradient clipping.
+            retention: Which checkpoints to keep.
+            runner: The backend: 'xla', 'estimator', or None for the default.
+        """
         check_part("model", model, BaseModel)
         check_part("update", update, "optimizer")
         if objective is not None:
@@ -190,7 +199,7 @@ class Trainer(OnDevices):
         eval_data = _readable_again(eval_data)
 
         def read_rows(rules: int) -> tuple[Rows, Rows | None]:
-            """The training rows and any evaluation rows, read by that version of the rules."""
+            """The rows to train and to evaluate on, by version `rules` of parsing and tokenizing."""
             how = self._vocabulary, self._model.example_format
             rows = self._data.given_rows(data, *how, training=True, rules=rules)
             if eval_data is None:
@@ -238,7 +247,10 @@ class Trainer(OnDevices):
         beam_size: int = 1,
         length_penalty: float = LENGTH_PENALTY,
     ) -> Any:
-        """The output for a prompt, or for each of several. Rows of ids give rows of ids."""
+        """Generates text for a prompt, or for each of several. A prompt of token ids gives ids.
+
+        `truncate` is the end to cut from a prompt that is too long: 'start', 'end' or 'error'.
+        """
         outputs = self._run.sample(
             prompts,
             max_new_tokens,
@@ -262,7 +274,10 @@ class Trainer(OnDevices):
         top_k: int = 0,
         top_p: float = 1.0,
     ) -> np.ndarray:
-        """[count, rows, columns, colors] from an `ImageTransformer`, of the `labels` in turn."""
+        """Generates `count` images with an `ImageTransformer`, as [count, rows, columns, colors].
+
+        Their classes cycle through `labels`, names or numbers, or else through all the model's.
+        """
         check_count("count", count, most=MAX_IMAGES)
         sampler = self._run.image_sampler(choose_strategy(temperature, top_k, top_p), count)
         classes = class_numbers(self._model.example_format.class_names, labels, count)

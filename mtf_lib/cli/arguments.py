@@ -33,7 +33,10 @@ def _gin_arguments(add: AddArgument) -> None:
 
 
 def _model_arguments(add: AddArgument, needs_run: bool = True) -> None:
-    """The flags that choose a run, its settings and its devices. `needs_run` requires a folder."""
+    """Adds the flags that choose a run, its settings and its devices.
+
+    `add` is a parser's `add_argument`. `needs_run` makes `--model_dir` required.
+    """
     add("--model_dir", required=needs_run, metavar="DIR", help="the run's folder, local or gs://")
     _gin_arguments(add)
     add("--mesh", help="such as batch:2,model:4 (default: the devices at hand, along batch)")
@@ -59,7 +62,7 @@ def _cluster_arguments(add: AddArgument) -> None:
 
 
 def _estimator_arguments(add: AddArgument) -> None:
-    """Adds the flags of the estimator runner."""
+    """Adds the flags for running on a TPU through `TPUEstimator`."""
     _tpu_arguments(add)
     add("--iterations_per_loop", **_COUNT, help="steps that a TPU runs at once (default: 100)")
 
@@ -90,7 +93,7 @@ def _truncate_argument(add: AddArgument, what: str) -> None:
 
 
 def _pair_arguments(add: AddArgument) -> None:
-    """The flags for reading data that may be pairs, whose inputs may need cutting."""
+    """Adds the flags for reading data that may be (input, target) pairs, and cutting long inputs."""
     _reading_arguments(add)
     _truncate_argument(add, "an input that is too long (default: the run's, or end)")
 

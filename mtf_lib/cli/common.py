@@ -30,7 +30,11 @@ from mtf_lib.system.progress import log
 def configure(
     options: Namespace, flags: Mapping[str, Any], base: str | None, new_job: bool = False
 ) -> Configuration:
-    """A command's settings: those of the run `base`, its gin options, and the bindings `flags`."""
+    """A command's settings: those of the run `base`, its gin options, and the bindings `flags`.
+
+    `base` is a model directory. With `new_job`, its data, objective and training length are
+    dropped.
+    """
     shared = {"Run.mesh": options.mesh, "Run.layout": options.layout, "Run.seed": options.seed}
     shared["Data.vocab"] = options.vocab
     return Configuration(
@@ -73,7 +77,10 @@ def data_for(options: Namespace, data: Data, patterns: Sequence[str] | None) -> 
 def evaluation_rows(
     options: Namespace, data: Data, vocabulary: Vocabulary, examples: Examples
 ) -> Rows:
-    """The rows of `--data`, or else those that the run was evaluated on, read as then."""
+    """The tokenized rows to evaluate on: those of `--data`, or else the run's own evaluation data.
+
+    The latter is read as it was in training. `examples` is the model's example format.
+    """
     if options.data:
         data = dataclasses.replace(data_for(options, data, options.data), evaluation=options.data)
         return data.evaluation_rows(vocabulary, examples)

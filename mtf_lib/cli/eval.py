@@ -24,9 +24,10 @@ Evaluate = Callable[[Sequence[Checkpoint]], dict[str, Any]]
 
 
 def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Evaluate) -> None:
-    """Evaluates each new checkpoint of a run as it appears.
+    """Evaluates each new checkpoint of a run as it appears, until none comes for `timeout` seconds.
 
-    The results go in the run's folder `name`, since the trainer writes to `model_dir` itself.
+    It also stops when the run ends. `evaluate([checkpoint])` gives the metrics, which go in the
+    subfolder `name`, since the trainer writes to `model_dir` itself.
     """
     folder = f"{model_dir}/{name}"
     files.make_folder(folder)

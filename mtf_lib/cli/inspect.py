@@ -32,7 +32,10 @@ FORMAT_VERSION = 1
 
 
 def _attention(options: Namespace, model_dir: str) -> None:
-    """Writes the attention maps of `--prompt`. A model of pairs first gives its own target."""
+    """Writes the attention maps of `--prompt`, as an HTML page or as JSON.
+
+    Without `--target`, a model that maps inputs to target texts first decodes one greedily.
+    """
     for name in "prompt", "target":
         text_files.check_text(f"--{name}", getattr(options, name) or "", 1)
     config = configure(options, {}, model_dir)
@@ -98,7 +101,7 @@ def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _as_text(description: dict[str, Any]) -> str:
-    """What `_description` has given, with a table of the variables."""
+    """A checkpoint's description for a terminal: its settings, and a table of its variables."""
 
     def shape(variable: dict[str, Any]) -> str:
         """A variable's sizes, each after its dimension's name if that is known."""

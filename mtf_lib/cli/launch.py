@@ -83,7 +83,11 @@ def _tpu_launch(options: Namespace, job: Namespace) -> _Launch:
 
 
 def _attempt(launch: _Launch, is_restart: bool) -> tuple[int, bool]:
-    """Runs the job once. Returns its exit status, and whether a signal told us to stop."""
+    """Runs the job once. Returns its exit status, and whether a signal told us to stop.
+
+    It first waits for the machines and runs the setup commands. With `is_restart`, it also stops
+    any workers left from the last attempt.
+    """
     try:
         launch.wait()
     except JobError as error:

@@ -25,7 +25,8 @@ _TYPED_LENGTH = 128
 def _prompts(options: Namespace, reading: Reading) -> tuple[Iterable[str], int | None]:
     """The prompts of `--prompt` or `--input`, and for a file how many there are.
 
-    A file is checked before any work. A pipe can be read only once, so it is not.
+    `reading` has the file's encoding and fields. A file is read through first, to find errors
+    before any work, but a pipe can be read only once.
     """
     if sum(map(bool, (options.prompt, options.input, options.interactive))) > 1:
         raise UserError("Give only one of --prompt, --input and --interactive.")

@@ -24,7 +24,7 @@ def check_no_image_flags(options: Namespace) -> None:
 
 
 def _gallery(options: Namespace, step: int, count: int) -> Gallery:
-    """Where `count` samples of that step go: `--output`, or else a folder of the run's."""
+    """A writer of `count` images sampled at training step `step`, into `--output` or the run."""
     events = f"{files.absolute(options.model_dir)}/samples"
     folder = files.absolute(options.output or f"{events}/step-{step:08d}")
     if options.output:

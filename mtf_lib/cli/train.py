@@ -26,7 +26,10 @@ from mtf_lib.system.progress import log
 
 
 def _take_classes(config: Configuration, objective: LoadedObjective) -> None:
-    """Gives a new run's classifier the classes of its teacher, or of its data, if it needs them."""
+    """Binds a new classifier's class labels in `config`, from its teacher or its data, if needed.
+
+    If they differ from those of `--init_from`, the output layer is marked to be reinitialized.
+    """
     model = config.any_model(config.sized_vocabulary())
     before = model.example_format
     teachers = [run.model.example_format for run in objective.open_frozen_runs()]

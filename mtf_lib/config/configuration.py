@@ -81,7 +81,10 @@ def _parse_saved(text: str, model_dir: str) -> None:
 
 
 def _forget_job() -> None:
-    """Keeps a saved run's model and optimizer, but not its data, objective or length."""
+    """Resets the gin bindings of a saved run's data, objective and training length.
+
+    Those of the model and the optimizer stay, for a new run that starts from its weights.
+    """
     parsing.unbind(r"(\w+/)*Task\.\w+")
     for field in dataclasses.fields(Training):
         gin.bind_parameter(f"Training.{field.name}", field.default)
@@ -103,15 +106,19 @@ def _make_paths_absolute() -> None:
 
 
 def _bound_classes(texts: Mapping[str, str]) -> dict[str, Any]:
-    """The present values of those bindings and macros in `texts` that give a model its classes."""
+    """The present values of the gin bindings and macros that set a classifier's class labels.
+
+    `texts` maps the names of the bindings to look among to their values as gin text.
+    """
     names = (x for x in texts if x.rpartition(".")[2] == "classes" and texts[x] != "%classes")
     return {name: _bound(name) for name in (x if "." in x else f"%{x}" for x in names)}
 
 
 def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) -> None:
-    """Warns of `saved` settings that gin files have changed, unless the user has `named` them.
+    """Warns of settings of the run in `base` that gin files have changed.
 
-    Weights keep their shapes under many settings, such as `activation`, that change results.
+    `saved` has the run's bindings, and `named` those that the user set outright, which need no
+    warning. A setting such as `activation` changes results although the weights still load.
     """
     now = parsing.bound_texts()
     changed = [name for name, x in saved.items() if now.get(name, x) != x]
@@ -166,9 +173,10 @@ class Configuration:
     ) -> None:
         """Gives gin all the settings, each source over those before, and makes their objects.
 
-        The order is the run saved in `base`, `start`, `gin_files`, `bindings` and `flags`.
-        `modules` are imported first. If nothing names a model, all is parsed again over the default
-        one.
+        The order is the run saved in the folder `base`, `start` (more gin files and bindings),
+        `gin_files`, `bindings` and `flags` (values by binding name). `modules` are imported first.
+        With `new_job`, the saved data, objective and training length are dropped. If nothing names
+        a model, all is parsed again over the default one.
         """
         self._base = base
         given = {name: value for name, value in (flags or {}).items() if value is not None}
@@ -237,7 +245,10 @@ class Configuration:
         self._layout = Layout() if self.chooses_layout else Layout.parse(self.run.layout)
 
     def recipe(self) -> str | None:
-        """The bindings that a step may depend on. None if a user's module may have a say too."""
+        """A cache key for the lowered training step: the gin bindings that it may depend on.
+
+        None if a user's code is involved, which could change while the bindings stay the same.
+        """
         if re.search(r"(?m)^(import|from) |OwnPart", gin.config_str()):
             return None
         return repr(
@@ -245,7 +256,11 @@ class Configuration:
         )
 
     def placement(self, mesh: DeviceMesh) -> Placement:
-        """The layout on `mesh`. An inherited one that does not suit it yields to the default."""
+        """Joins `mesh` with the configured layout, which splits tensor dimensions over its axes.
+
+        A layout that was inherited from a saved run, and does not suit the mesh, gives way to the
+        default. An axis that splits nothing is an error, or a warning if the user chose the layout.
+        """
         if self.chooses_layout:
             raise UserError("The layout 'auto' is for train and plan, which time a training step.")
         layout = self._layout
@@ -270,7 +285,7 @@ class Configuration:
 
     @property
     def _vocabulary_origin(self) -> str | None:
-        """The run whose vocabulary is the default: the saved one, or one that this learns from."""
+        """The folder of the run whose vocabulary is the default: the saved run, or a teacher's."""
         if self._base:
             return files.absolute(self._base)
         if self.objective and self.objective.frozen_models:
@@ -329,13 +344,16 @@ class Configuration:
             self._instantiate()
 
     def set_classes(self, model: BaseModel, classes: int | Sequence[str]) -> None:
-        """Binds a model's `classes`, through the macro if the gin files use that."""
+        """Binds a classifier's `classes`, a count or names, through the gin macro if one is used."""
         setting = f"{type(model).__name__}.classes"
         by_macro = parsing.bound_texts().get(setting) == "%classes"
         gin.parse_config(f"{'classes' if by_macro else setting} = {classes!r}")
 
     def text(self, placement: Placement | None = None) -> str:
-        """Every binding, with the defaults that were in force. Call it after `model`."""
+        """The `config.gin` to save with a run: every binding, and any `placement`'s mesh and layout.
+
+        Call it once the model has been made, so that the defaults that it used are included.
+        """
         parsing.bind_defaults()
         if placement:
             gin.bind_parameter("Run.mesh", str(placement.mesh))

@@ -18,7 +18,10 @@ def init_fields(part: Any) -> dict[str, Any]:
 
 
 def has_gin_bindings(definition: Any) -> bool:
-    """Whether the program has bound, in any scope, an argument of a function or class in gin."""
+    """Whether the program has bound, in any scope, an argument of a function or class in gin.
+
+    If so, gin may supply arguments that a run's saved settings would miss.
+    """
     return bool(re.search(rf"(?m)^[\w/.]*\b{definition.__name__}\.\w+ =", gin.config_str()))
 
 
@@ -34,7 +37,11 @@ def _parameter_names(cls: type) -> list[str] | None:
 
 
 def _remembered_arguments(part: RemembersArguments) -> dict[str, Any] | None:
-    """What an object's constructor was called with. None if that may not be the whole truth."""
+    """The arguments, by name, that an object recorded when it was constructed.
+
+    None if they may not make it again: some have no name, gin supplies others, or an attribute has
+    changed since.
+    """
     args, kwargs = part.constructed_with
     names = _parameter_names(type(part)) or []
     if len(args) > len(names) or has_gin_bindings(type(part)):
@@ -48,7 +55,10 @@ def _remembered_arguments(part: RemembersArguments) -> dict[str, Any] | None:
 
 
 def _kept_unchanged(cls: type) -> set[str]:
-    """The parameters that a constructor's source keeps as they are, with `self.name = name`."""
+    """The parameters that a constructor's source keeps as they are, with `self.name = name`.
+
+    Their values can be read back from an instance, to make it again.
+    """
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(cls.__init__)))  # type: ignore[misc]
     except (OSError, TypeError, SyntaxError):

@@ -37,7 +37,10 @@ class _Object:
 
 
 def _reference_to(definition: Any) -> dict[str, Any]:
-    """The settings of `OwnPart` that find a user's class or function."""
+    """The gin arguments by which a saved run can import a user's class or function again.
+
+    They are for the configurable `OwnPart`. One that cannot be imported raises `CannotDescribe`.
+    """
     name = definition.__qualname__
     home = sys.modules.get(definition.__module__)
     if home is None or find_in(home, name) is not definition:
@@ -68,7 +71,10 @@ class Description:
         self._of_the_run: dict[str, Any] = {}
 
     def _register(self, described: _Object, place: str) -> _Object:
-        """Gives an object a scope of its own, unless an equal one has one already."""
+        """Records a described object under a new gin scope, unless an equal one has one already.
+
+        The scope is named after `place`, the setting that holds the object. Returns `described`.
+        """
         if described not in self._scopes.values():
             stem = re.sub(r"\W", "_", place, flags=re.ASCII)
             names = (stem if n == 1 else f"{stem}_{n}" for n in range(1, len(self._scopes) + 2))
@@ -76,7 +82,11 @@ class Description:
         return described
 
     def _describe(self, value: Any, place: str) -> Any:
-        """A value with an `_Object` in the place of each object in it."""
+        """Converts a setting's value into a form that can be written as gin bindings.
+
+        Plain values stay, and each object becomes an `_Object`, a record of the call that makes it.
+        `place` is the setting's name, for gin scopes and error messages.
+        """
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, os.PathLike):
@@ -97,7 +107,10 @@ class Description:
         return self._register(self._describe_object(value), place)
 
     def _describe_object(self, part: Any) -> _Object:
-        """The call that makes one of our parts, or an object of a user's class."""
+        """The gin configurable and the arguments that would make the object `part` again.
+
+        A class of this library goes by its name, and a user's through the configurable `OwnPart`.
+        """
         cls = type(part)
         if _is_shipped(cls):
             fields = init_fields(part)
@@ -115,16 +128,22 @@ class Description:
         return _Object(_OWN_PART, {**reference, "arguments": described})
 
     def add(self, settings: Any) -> None:
-        """Adds settings that the command line makes by itself, such as an `Update`."""
+        """Records a settings object, such as the optimizer's `Update`, to be written as bindings.
+
+        It is for those that no binding refers to, since the command line makes them by itself.
+        """
         self._describe(settings, "run")
 
     def add_run(self, model: Any, **settings: Any) -> None:
-        """Adds `Run`, with its model and its other `settings`."""
+        """Records the bindings of `Run`, the top configurable: its model, and such as its seed."""
         self._model = self._register(self._describe_object(model), "model")
         self._of_the_run = {name: self._describe(x, name) for name, x in settings.items()}
 
     def _has_shared_value(self, described: _Object, setting: str) -> bool:
-        """Whether every object of this one's class has the same value for a setting."""
+        """Whether every object of this one's class has the same value for a setting.
+
+        If so, one binding without a gin scope serves them all.
+        """
         if described.configurable == _OWN_PART:
             return False
         others = (x for x in self._scopes.values() if x.configurable == described.configurable)
@@ -151,7 +170,7 @@ class Description:
         return repr(value)
 
     def text(self) -> str:
-        """All the bindings."""
+        """The gin text that would make the recorded model and settings again."""
         bindings = {"Run.model": f"@{self._selector(self._model)}"}
         bindings |= {f"Run.{name}": self._in_gin(x) for name, x in self._of_the_run.items()}
         for scope, described in self._scopes.items():

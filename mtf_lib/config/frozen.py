@@ -16,7 +16,10 @@ from mtf_lib.system.errors import UserError
 
 
 def _requested(objective: Objective, name: str) -> tuple[str, str]:
-    """The folder and the checkpoint of one of an objective's frozen models, as it names them."""
+    """The run folder and the checkpoint that an objective asks for as its frozen model `name`.
+
+    A frozen model, such as a teacher, is only read. The checkpoint is 'latest', 'best' or a step.
+    """
     given: Any = objective.frozen_models[name]
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     folder, which = given if is_pair else (given, "latest")
@@ -29,10 +32,10 @@ def _requested(objective: Objective, name: str) -> tuple[str, str]:
 
 
 def run_and_checkpoint(objective: Objective, name: str, model_dir: str | None) -> tuple[str, str]:
-    """The whole path of a frozen model's run, and which of its checkpoints to read.
+    """The absolute folder and the checkpoint of an objective's frozen model, such as a teacher.
 
-    If the run in `model_dir` has trained with that very request, they are the ones that it had,
-    whatever the current folder is now, and whichever checkpoint is now the latest.
+    If the run in `model_dir` has already trained with the same request for `name`, it gets the
+    folder and step that it had then, whatever the current folder or the latest checkpoint is now.
     """
     folder, which = _requested(objective, name)
     progress = latest_progress(model_dir) if model_dir else None
@@ -44,7 +47,10 @@ def run_and_checkpoint(objective: Objective, name: str, model_dir: str | None) -
 
 
 def _open_run(objective: Objective, name: str, model_dir: str | None) -> FrozenRun:
-    """A frozen model, built from its run's saved settings, with its checkpoint."""
+    """Builds the objective's frozen model `name`, such as a teacher, and finds its checkpoint.
+
+    `model_dir` is the run being trained, which may have recorded the checkpoint to use.
+    """
     # Importing this gives gin our names, which a program that needs no gin is spared.
     from mtf_lib.config.configuration import Configuration
 
@@ -62,7 +68,11 @@ def _open_run(objective: Objective, name: str, model_dir: str | None) -> FrozenR
 
 
 def load_objective(objective: Objective | None, model_dir: str | None) -> LoadedObjective:
-    """The objective of the run in `model_dir`. A frozen run is opened when it is first needed."""
+    """Pairs an objective with functions that open its frozen models, such as a teacher, on demand.
+
+    None stands for the model's own objective. `model_dir` is the run being trained, which may have
+    recorded the frozen checkpoints to use.
+    """
     if objective is None:
         return LoadedObjective()
     runs = {}

@@ -54,7 +54,11 @@ def find_in(module: ModuleType, qualified_name: str) -> Any:
 
 
 def may_construct(cls: type) -> bool:
-    """Whether a class is a model, an objective, a layer, an optimizer or a plain record."""
+    """Whether a class is a model, an objective, a layer, an optimizer or a plain record.
+
+    Only those may be instantiated from a run's saved settings, which may come from a stranger.
+    Layers are told by `__call__`, and optimizers by their method `change`.
+    """
     has_method = any(name in dir(cls) for name in ("__call__", "change"))
     is_record = dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
     return has_method or is_record or issubclass(cls, RemembersArguments)
@@ -67,7 +71,11 @@ def _has_main_guard(path: str) -> bool:
 
 
 def _module(name: str, is_script: bool, wanted: str) -> ModuleType:
-    """The module that defines the part called `wanted`."""
+    """Imports the module `name`, in which a saved run's own class or function is defined.
+
+    `wanted` names that definition in errors. `is_script` says that the module was the main program,
+    and so is imported only if it has a `__main__` guard.
+    """
     if name in ("__main__", script_name()):
         return sys.modules["__main__"]
     try:

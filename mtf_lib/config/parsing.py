@@ -180,7 +180,10 @@ class _IncludeResolver:
         yield from self.split_text(_Fragment(text, path, 1), chain)
 
     def split_text(self, whole: _Fragment, including: tuple[str, ...] = ()) -> Iterator[_Fragment]:
-        """Cuts a text at its includes, and puts the fragments of those files in their place."""
+        """Cuts a text at its includes, and puts the fragments of those files in their place.
+
+        `including` is the chain of gin files that has led here, outermost first.
+        """
         start = 0
         line = whole.first_line
         for match in _INCLUDE.finditer(whole.text):
@@ -235,7 +238,10 @@ def unbind(pattern: str) -> None:
 
 
 def _check_scopes(bindings: Collection[str], code: str) -> None:
-    """Refuses a binding whose scope no reference in the gin `code` opens."""
+    """Refuses a binding whose scope no reference in the gin `code` opens.
+
+    Such a binding would have no effect, and is likely misspelt. `bindings` are names.
+    """
     # A reference's scope replaces the one around it. Bindings for its outer parts apply too.
     opened: set[str] = set()
     for path in re.findall(r"@([\w/]+)/", code):
@@ -251,9 +257,10 @@ def _check_scopes(bindings: Collection[str], code: str) -> None:
 
 
 def unused_macros(inherited: Collection[str] = ()) -> set[str]:
-    """Refuses a macro or scope that looks misspelt. Returns the standard macros that are unused.
+    """Refuses a gin macro or scope that looks misspelt, and returns the other unused macros.
 
-    What is `inherited` from a saved run may have lost its use, and is no mistake.
+    Those are standard ones, such as `d_model`, which may be set for any model, and names
+    `inherited` from a saved run, which may have lost their use.
     """
     bound = set(bound_texts())
     code = _NOT_CODE.sub("", gin.config_str())
@@ -298,7 +305,10 @@ def check_references() -> None:
 
 
 def warn_of_scoped(given: Collection[str]) -> None:
-    """Warns of each binding in `given` that one with a scope beats, though that came earlier."""
+    """Warns of each gin binding named in `given` that a scoped binding of it overrides.
+
+    For example, `encoder/Stack.loop` wins over the user's `Stack.loop`, whichever came later.
+    """
     others = [name for name in bound_texts() if name not in given]
     for name in sorted(given):
         stronger = [other for other in others if other.endswith(f"/{name}")]

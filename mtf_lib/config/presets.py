@@ -15,7 +15,10 @@ def preset_names() -> list[str]:
 
 
 def describe(name: str, vocab_size: int) -> dict[str, Any]:
-    """A preset's line of `mtf presets`. To count its weights, its model is built, but not run."""
+    """A named configuration's model class, parameter count, batch size and mesh, for listing.
+
+    To count the weights, the model's graph is built for `vocab_size` ids, but not run.
+    """
     config = Configuration([str(SHIPPED / "presets" / f"{name}.gin")])
     model = config.any_model(IdVocabulary(vocab_size))
     with sketching():

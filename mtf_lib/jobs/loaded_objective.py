@@ -25,6 +25,7 @@ class _FrozenModels(Mapping[str, FrozenModel]):
     """An objective's frozen models within one step. A run is opened only if its model is used."""
 
     def __init__(self, objective: "LoadedObjective", graph: StepGraph) -> None:
+        """Offers the objective's frozen models, such as a teacher, for use in `graph`."""
         self._runs = objective.frozen_runs
         self._graph = graph
 
@@ -40,7 +41,7 @@ class _FrozenModels(Mapping[str, FrozenModel]):
 
 
 def _masked(model: BaseModel, tensors: Batch) -> MaskedBatch:
-    """A step's inputs as an objective is given them."""
+    """A step's inputs for an objective: the tensors by name, and a mask of what to predict."""
     named = {name: x for name, x in tensors.items() if name != REAL}
     return MaskedBatch(named, model.example_format.mask(tensors))
 
@@ -58,15 +59,18 @@ class LoadedObjective:
     frozen_runs: Mapping[str, Callable[[], FrozenRun]] = field(default_factory=dict)
 
     def of(self, model: BaseModel) -> Objective:
-        """The objective that applies to a model."""
+        """The training objective that was chosen for the run, or else the model's default one."""
         return self.chosen or model.default_objective()
 
     def open_frozen_runs(self) -> list[FrozenRun]:
-        """The runs of all the frozen models."""
+        """Opens the saved runs of the models that the objective only reads, such as a teacher."""
         return [open_run() for open_run in self.frozen_runs.values()]
 
     def extra_features(self, model: BaseModel) -> tuple[Feature, ...]:
-        """The arrays that the objective adds to each batch of training."""
+        """The names, shapes and types of the arrays that the objective adds to a training batch.
+
+        Only an on-policy objective, which makes its own batches with the model, may have any.
+        """
         objective = self.of(model)
         name = type(objective).__name__
         if objective.extra_inputs and not objective.on_policy:

@@ -58,7 +58,14 @@ class LoadedRun:
         objective: LoadedObjective = LoadedObjective(),
         find_checkpoints: Callable[[], Sequence[Checkpoint]] | None = None,
     ) -> None:
-        """Joins a model with its runner. Steps are built, and weights loaded, only when needed."""
+        """Joins a model with its runner. Steps are built, and weights loaded, only when needed.
+
+        Args:
+            data: The settings of a training batch's shape, and of how to read data.
+            microbatches: Evaluation and decoding use batches this many times smaller.
+            find_checkpoints: Gives the checkpoints to load, in the order to try them. None if the
+                runner holds the weights already.
+        """
         self.runner = runner
         self.model = model
         self.vocabulary = vocabulary
@@ -97,7 +104,11 @@ class LoadedRun:
         choices: Sequence[Checkpoint],
         view: View | None = None,
     ) -> Checkpoint:
-        """Puts these variables on the devices, from the first of `choices` that is intact."""
+        """Puts these variables on the devices, from the first of `choices` that is intact.
+
+        `view` chooses or transforms the checkpoint's values, as pruning does. Variables of frozen
+        models, such as a teacher, come from their own runs. Returns the checkpoint that was used.
+        """
         of_this_model = {name: x for name, x in variables.items() if x.role is not Role.FROZEN}
         view = view or view_for(self.model)
         self.checkpoint, _ = restore_first(
@@ -137,7 +148,10 @@ class LoadedRun:
         return Evaluator(self.runner, self.model, self.vocabulary, *settings)
 
     def scorer(self, source: Source) -> Scorer:
-        """A scorer of the pairs in `source`, with its weights loaded."""
+        """An iterable of each target's log-probability, for the (input, target) pairs of `source`.
+
+        The weights that it needs are loaded.
+        """
         model = self.model.as_token_model("score pairs of texts")
         scorer = Scorer(self.runner, model, self.vocabulary, source, self.microbatch)
         self.load(scorer.step.variables)
@@ -204,7 +218,7 @@ class LoadedRun:
         return results[LONE_PREDICTION] if predictor.is_lone else results
 
     def _as_texts(self, values: Iterable[Text], what: str) -> list[str]:
-        """Strings for texts or rows of ids. A message calls the third one "`what` 3"."""
+        """Each text or row of token ids as a string. `what` names them in errors: "Prompt 3"."""
         return [as_text(x, self.vocabulary, f"{what} {n}") for n, x in enumerate(values, 1)]
 
     def sample(
@@ -220,7 +234,11 @@ class LoadedRun:
         beam_size: int = 1,
         length_penalty: float = LENGTH_PENALTY,
     ) -> Any:
-        """The output for a prompt, or for each of several. Rows of ids give rows of ids."""
+        """Generates text for a prompt, or for each of several. A prompt of token ids gives ids.
+
+        `truncate` is the end to cut from a prompt that is too long: 'start', 'end' or 'error'. Each
+        output also has `token_ids`, the ids as they were generated, for `make_batch`.
+        """
         strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         texts = self._as_texts(listed, "Prompt")

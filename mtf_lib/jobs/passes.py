@@ -30,7 +30,10 @@ def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]
 def sums_for(
     runner: Runner, step: Step, rows: Rows, give_up: Callable[[], bool]
 ) -> dict[str, float] | None:
-    """Each output, added up over every row. None if `give_up` ends it early."""
+    """Runs `step` over all the `rows` of a data set, and gives the sum of each of its outputs.
+
+    `give_up` is asked every few batches, and if it returns True the result is None.
+    """
     sums = dict.fromkeys(step.outputs, 0.0)
     for outputs in outputs_for(runner, step, rows):
         for output in outputs:

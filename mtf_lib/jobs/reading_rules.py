@@ -29,7 +29,7 @@ def _quietly() -> Iterator[None]:
 
 
 def latest_progress(model_dir: str) -> Progress | None:
-    """The progress of the run's last checkpoint that has a readable one."""
+    """The record of step and data position in the run's last checkpoint with a readable one."""
     for checkpoint in reversed(checkpoints(model_dir)):
         with suppress(DamagedError):
             return checkpoint.progress
@@ -37,12 +37,19 @@ def latest_progress(model_dir: str) -> Progress | None:
 
 
 def _tokens_of(fingerprint: str) -> list[str]:
-    """The digest of the corpus, without the length, the seed and the share that is held out."""
+    """The digests in a data fingerprint, which identify the tokenized corpus.
+
+    The length, the seed and the held-out share are left out, so that only tokens are compared.
+    """
     return re.findall("[0-9a-f]{32}", fingerprint)
 
 
 def _as_recorded(read: ReadRows, rules: int, progress: Progress) -> set[str]:
-    """Which of 'training' and 'evaluation' get, under `rules`, the tokens that the run had."""
+    """Which of 'training' and 'evaluation' get the same tokens as `progress` has recorded.
+
+    `read(rules)` gives both sets of rows, parsed and tokenized by version `rules` of the data
+    readers. The result is empty if reading fails, or if the training data differs.
+    """
     try:
         with _quietly():
             training, evaluation = read(rules)
@@ -59,7 +66,11 @@ def _as_recorded(read: ReadRows, rules: int, progress: Progress) -> set[str]:
 
 
 def rules_for(model_dir: str, read: ReadRows) -> int:
-    """The version of the reading rules to use: today's, unless the run has read this otherwise."""
+    """The version of the rules for parsing and tokenizing data that a run should use.
+
+    It is the current one, unless only the run's older version reproduces the tokens that it has
+    had. `read(version)` gives the training rows and the evaluation rows under a version.
+    """
     progress = latest_progress(model_dir)
     if progress is None or progress.reading_rules == RULES or not progress.rows:
         return RULES

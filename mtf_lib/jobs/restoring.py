@@ -41,7 +41,11 @@ View = Callable[[Checkpoint, Mapping[str, Variable]], StoredVariables]
 
 
 def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
-    """The weights and the optimizer's state, for a run that goes on training."""
+    """Selects a checkpoint's weights and optimizer state, for a run that resumes training.
+
+    `variables` are those of the training step. State that a checkpoint may lack, such as the
+    optimizer's at step 0, is listed to be initialized.
+    """
     shapes = checkpoint.shapes
     stored_state = set(checkpoint.roles.optimizer)
     if checkpoint.step == 0:  # An imported model has no optimizer, and at this step needs none.
@@ -59,7 +63,10 @@ def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sto
 
 
 def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
-    """The model's own variables, and of what only training needs, those among `variables`."""
+    """Selects a checkpoint's model weights, without optimizer state or training-only variables.
+
+    Any of the latter that `variables` asks for are kept.
+    """
     spare = {*checkpoint.roles.optimizer, *checkpoint.roles.training_only} - variables.keys()
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if name not in spare}
     return StoredVariables(shapes, checkpoint.read)
@@ -72,7 +79,10 @@ def only_these(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sto
 
 
 def view_for(model: BaseModel) -> View:
-    """What of a checkpoint a model must match outside training."""
+    """The function that selects which of a checkpoint's variables a model loads for inference.
+
+    All the stored weights must match the model's, unless it may use only some of them.
+    """
     return only_these if model.may_skip_variables else weights_only
 
 
@@ -117,7 +127,10 @@ def fitting_source(
     vocabulary: Vocabulary,
     view: View = weights_only,
 ) -> StoredVariables:
-    """What a checkpoint offers these variables. It is an error if that does not fit them."""
+    """The shapes and a reader of a checkpoint's values, checked against a model's `variables`.
+
+    `view` selects the stored values to use. Another vocabulary or other shapes are an error.
+    """
     _check_vocabulary(checkpoint, vocabulary)
     source = view(checkpoint, variables)
     _check_shapes(checkpoint, source, {k: x for k, x in variables.items() if k not in source.fresh})
@@ -131,7 +144,10 @@ def restore_first(
     vocabulary: Vocabulary,
     view: View = weights_only,
 ) -> tuple[Checkpoint, StoredVariables]:
-    """Restores the first of `choices` that is intact on every host. Gives it, and its values."""
+    """Loads `variables` onto the devices from the first of `choices` that is intact on all hosts.
+
+    `view` selects the stored values to use. Returns that checkpoint, and the selection.
+    """
     for checkpoint in choices:
         damage = None
         try:
@@ -149,7 +165,10 @@ def restore_first(
 
 
 def restore_frozen(runner: Runner, run: FrozenRun, variables: Mapping[str, Variable]) -> None:
-    """Restores those of a step's `variables` that belong to one frozen model."""
+    """Loads those of a step's `variables` that belong to a frozen model, such as a teacher.
+
+    They come from the checkpoint of `run`, that model's own saved run.
+    """
     prefix = f"{run.prefix}/"
     wanted = {name: x for name, x in variables.items() if x.frozen_model == run.name}
 
@@ -168,6 +187,9 @@ def restore_frozen(runner: Runner, run: FrozenRun, variables: Mapping[str, Varia
 
 
 def agreed_candidates(runner: Runner, model_dir: str, which: str = "latest") -> list[Checkpoint]:
-    """The checkpoints to try, as the leading host sees them, since a trainer may add more."""
+    """The checkpoints to try, as the leading host sees them, since a trainer may add more.
+
+    `which` is 'latest', 'best' or a step. Every host gets the same list, the first choice first.
+    """
     steps = [c.step for c in candidates(model_dir, which)] if runner.hosts.is_leader else None
     return [Checkpoint(model_dir, step) for step in runner.hosts.exchange("restore", steps)[0]]

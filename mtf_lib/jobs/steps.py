@@ -34,7 +34,11 @@ def evaluation_step(
     target_length: int | None = None,
     objective: LoadedObjective = LoadedObjective(),
 ) -> Step:
-    """A step that gives `NAME/total` and `NAME/count` for each of the objective's metrics."""
+    """A step that gives `NAME/total` and `NAME/count` for each of the objective's metrics.
+
+    They are sums over a batch of `rows` examples of `length` tokens, which the caller adds up over
+    the data and divides. `placement` is the mesh and the layout.
+    """
     with building(placement) as graph:
         batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
         outputs = {}
@@ -51,7 +55,10 @@ def scoring_step(
     length: int,
     target_length: int | None = None,
 ) -> Step:
-    """A step that gives the `nats` and the `tokens` of each example of each row."""
+    """A step that gives each example's negative log-likelihood, `nats`, and its count of `tokens`.
+
+    A batch has `rows` rows, each of which may hold several packed examples.
+    """
     with building(placement) as graph:
         batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
         predictions = model.predict_targets(batch)

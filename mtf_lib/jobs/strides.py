@@ -29,7 +29,11 @@ class Strides:
         self.seconds_per_step = 0.0
 
     def advance(self, advance: Advance, at_most: int) -> list[Arrays]:
-        """Runs one stride, of the same length on every host, and gives each step's outputs."""
+        """Runs a stride, about half a second of steps, and gives each step's outputs.
+
+        `advance(n)` runs n steps, and n is no more than `at_most`. Their time decides the next
+        stride's length, on which all hosts agree.
+        """
         count = min(self._stride, at_most)
         start = time.monotonic()
         with self._hosts.deadline(self._activity):

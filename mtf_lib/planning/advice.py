@@ -32,12 +32,12 @@ class Change(NamedTuple):
 
 
 def is_narrow(estimated: int, limit: int) -> bool:
-    """Whether an estimate fits the limit by less than estimates can be wrong."""
+    """Whether `estimated` bytes fit the memory `limit` by less than the estimate's possible error."""
     return (1 - _SHORTFALL) * limit < estimated <= limit
 
 
 def _stacks(model: Any) -> dict[str, Stack]:
-    """The settings of a model that are stacks, by name."""
+    """The fields of a model that are stacks of layers, such as its encoder, by name."""
     fields = dataclasses.fields(model) if dataclasses.is_dataclass(model) else ()
     values = {field.name: getattr(model, field.name) for field in fields}
     return {name: x for name, x in values.items() if isinstance(x, Stack)}
@@ -54,7 +54,7 @@ def _caveat(before: Job, after: Job) -> str:
 
 
 def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
-    """Recomputing every stack, if the model has any."""
+    """Yields the memory-saving change of recomputing activations in every stack of layers, if any."""
     model: Any = job.model
     if stacks := {name: replace(x, recompute=True) for name, x in _stacks(model).items()}:
         recomputing = replace(job, model=replace(model, **stacks))
@@ -62,7 +62,10 @@ def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
 
 
 def _stored_split(job: Job, placement: Placement) -> Iterator[Change]:
-    """Storing the weights split over the axes that split the data, if there are any."""
+    """Yields the memory-saving change of sharding the stored weights, as in FSDP.
+
+    They are split along `d_model`, over the mesh axes that split the data, if there are any.
+    """
     rules = dict(placement.layout.rules)
     if axes := placement.axes("batch") + placement.axes("length"):
         layout = Layout(tuple((rules | {f"{STORED}d_model": axes}).items()))
@@ -70,7 +73,7 @@ def _stored_split(job: Job, placement: Placement) -> Iterator[Change]:
 
 
 def _in_microbatches(job: Job, placement: Placement) -> Iterator[Change]:
-    """Each larger number of microbatches that divides a device's rows."""
+    """Yields a memory-saving change for each larger microbatch count that divides a device's rows."""
     rows = job.data.batch_size // placement.ways("batch")
     for count in range(job.update.microbatches + 1, rows + 1):
         if rows % count == 0:

@@ -72,17 +72,21 @@ class _Kernel(NamedTuple):
 
 
 def _buffers_behind(values: Iterable[Value], buffers: _Buffers) -> set[Value]:
-    """The results that must be in memory for all of `values` to be read."""
+    """The results that must be in memory for all of `values` to be read.
+
+    `buffers` maps a result that is fused, and so never stored, to those that it is computed from.
+    """
     return {buffer for value in values for buffer in buffers.get(value, [value])}
 
 
 def _is_fused(
     instruction: Instruction, result: Value, sources: Collection[Value], reader_kinds: list[str]
 ) -> bool:
-    """Whether an instruction's result is not stored, but computed from `sources` by each reader.
+    """Whether a compiler would recompute a result from `sources` in each reader, and not store it.
 
-    That is so for a cheap result, unless a reader needs it whole, as a product does, or it has
-    several readers and is smaller than what it is made of.
+    `reader_kinds` has the kind of each instruction that reads it. A 'cheap' result, such as an
+    elementwise one, is fused unless a reader needs it whole, as a matrix product does, or it has
+    several readers and is smaller than its sources.
     """
     if instruction.kind != "cheap" or not set(reader_kinds) <= {"cheap", "pass"}:
         return False
@@ -93,7 +97,10 @@ def _is_fused(
 
 
 def _find_buffers(work: Work) -> _Buffers:
-    """Decides for each result whether it is stored itself, or read through its sources."""
+    """Predicts a compiler's fusion of `work`, one device's instructions, to estimate memory.
+
+    Maps each result to the buffers that reading it needs: itself if stored, or else its sources.
+    """
     reader_kinds: dict[Value, list[str]] = {output: ["output"] for output in work.outputs}
     for instruction in work.instructions:
         for value in set(instruction.inputs):
@@ -111,7 +118,11 @@ def _find_buffers(work: Work) -> _Buffers:
 
 
 def _kernels(work: Work, buffers: _Buffers) -> list[_Kernel]:
-    """The instructions that store a result, in order, with the buffers that each one uses."""
+    """The instructions that store a result, in order, with the buffers that each one uses.
+
+    `work` is one device's program, and `buffers` maps each result to the stored ones that reading
+    it needs. The instructions that are left out are fused into their readers.
+    """
     kernels = []
     for instruction in work.instructions:
         writes = [result for result in instruction.outputs if result in buffers[result]]
@@ -163,10 +174,10 @@ def _overwritten_input(kernel: _Kernel, freed: list[Value]) -> list[Value]:
 def _simulate(
     work: Work, repeats: int, in_place: Collection[Value], hardware: Hardware, total: Estimate
 ) -> Counter[str]:
-    """Adds `repeats` runs of `work` to the FLOPs, traffic and time of `total`.
+    """Adds `repeats` runs of `work`, one device's instructions, to the costs in `total`.
 
-    Returns the bytes that it holds at its peak, by category. The results `in_place` take none,
-    since they overwrite a variable or the state of a loop.
+    Those are FLOPs, traffic and time. Returns the bytes in use at the peak, by category. The
+    results `in_place` take none, since they overwrite a variable or the state of a loop.
     """
     buffers = _find_buffers(work)
     kernels = _kernels(work, buffers)

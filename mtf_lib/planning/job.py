@@ -41,7 +41,10 @@ class Job:
         return estimate(step, hardware).working_bytes
 
     def sketch(self, placement: Placement) -> Step:
-        """A step of nearly the same cost that takes as long to build at any depth."""
+        """A training step for quick cost estimates, with repeated layers built once, as a loop.
+
+        It costs nearly what the real step does. A model that cannot loop gets the real step.
+        """
         if self._can_loop:
             with sketching():
                 return self.step(placement)
@@ -49,7 +52,7 @@ class Job:
 
     @functools.cached_property
     def _can_loop(self) -> bool:
-        """Whether the model's layers still work when its stacks are made to loop."""
+        """Whether the step can be built with repeated layers as a loop, which speeds up estimates."""
         try:
             with sketching():
                 self.step(Placement())

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def prepare(mesh: DeviceMesh | None, runner: str | None) -> None:
-    """Divides a CPU for `mesh`, as a run would. Call it before anything else here."""
+    """Starts JAX's devices as a run would, with a CPU divided into as many as `mesh` needs.
+
+    Call it before asking about devices or compiling. Only the 'xla' `runner` needs it.
+    """
     if (runner or default_runner()) == "xla":
         check_installed("xla")
         from mtf_lib.runners.xla import devices
@@ -24,7 +27,11 @@ def prepare(mesh: DeviceMesh | None, runner: str | None) -> None:
 
 
 def local_hardware(count: int | None, runner: str | None = None, on_tpu: bool = False) -> Hardware:
-    """Describes `count` devices of this machine's kind, or as many as it has."""
+    """Describes `count` devices of this machine's kind, or as many as it has.
+
+    The description is for estimating costs. `runner` is the backend to ask, 'xla' or 'estimator'.
+    With `on_tpu`, the job is for a Cloud TPU, which is taken to be a v3.
+    """
     if on_tpu:  # Its kind is not asked for. This is the middle one of those that it may be.
         return Hardware.of_kind("v3", count or 8)
     if (runner or default_runner()) == "estimator":

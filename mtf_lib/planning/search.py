@@ -44,7 +44,11 @@ def _rank(cost: Estimate, hardware: Hardware) -> tuple[int, float, int, str]:
 
 
 def _starting_candidates(space: SearchSpace, devices: int) -> Iterator[Candidate]:
-    """The meshes of one axis, and then those of a model and a batch axis in each proportion."""
+    """The meshes of one axis, and then those of a model and a batch axis in each proportion.
+
+    The layout search starts from these. Each assigns every prime factor of `devices` a set of
+    tensor dimensions to split.
+    """
     sizes = prime_factors(devices)
     for dimensions in [*space.maximal_sets, DimensionSet()]:
         yield space.candidate(Factor(size, dimensions) for size in sizes)
@@ -61,9 +65,11 @@ def _starting_candidates(space: SearchSpace, devices: int) -> Iterator[Candidate
 
 
 def _neighbours(space: SearchSpace, candidate: Candidate) -> Iterator[Candidate]:
-    """The candidates in which one factor, or its whole mesh axis, splits other dimensions.
+    """The layouts one change away from `candidate`, for a local search to try.
 
-    Those are a maximal set, another factor's set, or its own with one dimension more or less.
+    A candidate gives each prime factor of the device count a set of tensor dimensions to split. One
+    factor, or all with its set, gets another: a largest set that can share a mesh axis, another
+    factor's set, or its own with one dimension more or less.
     """
     sets_in_use = [factor.dimensions for factor in candidate]
     for factor in dict.fromkeys(candidate):
@@ -113,7 +119,10 @@ def best_layouts(job: Job, hardware: Hardware) -> list[Estimate]:
 
 
 def _estimate_sketch(job: Job, placement: Placement, hardware: Hardware) -> Estimate | None:
-    """A quick estimate of a placement, from `Job.sketch`. None if the model refuses it."""
+    """A quick estimate of a mesh and layout's cost, from a step whose layers are built as a loop.
+
+    None if the model cannot be split that way.
+    """
     try:
         return estimate(job.sketch(placement), hardware)
     except UserError:  # Some dimensions meet, or fail to divide, only once others are split.
@@ -121,7 +130,10 @@ def _estimate_sketch(job: Job, placement: Placement, hardware: Hardware) -> Esti
 
 
 def _finalists(job: Job, sketches: list[Estimate], hardware: Hardware) -> list[Estimate]:
-    """Estimates the real steps of the best sketches until enough fit, and returns the best few."""
+    """Estimates the most promising layouts again from their full graphs, and returns the best few.
+
+    `sketches` are the search's quick estimates, the best first. It stops once enough fit in memory.
+    """
 
     def rank(cost: Estimate) -> tuple[int, float, int, str]:
         return _rank(cost, hardware)

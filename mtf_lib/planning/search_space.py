@@ -69,7 +69,10 @@ def _name_axes(axes: Iterable[DimensionSet]) -> dict[DimensionSet, str]:
 
 
 def _splittable_sizes(step: Step, shapes: Iterable[dict[str, int]]) -> dict[str, int]:
-    """The dimensions of `shapes` that a layout may split, each with the gcd of its sizes."""
+    """The dimensions of `shapes` that a layout may split, each with the gcd of its sizes.
+
+    A number of devices must divide that gcd to split the dimension evenly everywhere.
+    """
     operations = step.graph.operations + step.graph.nested
     unsplittable = {name for op in operations for name in op.unsplittable_dims} | _NEVER_SPLIT
     sizes: dict[str, int] = {}
@@ -81,9 +84,10 @@ def _splittable_sizes(step: Step, shapes: Iterable[dict[str, int]]) -> dict[str,
 
 
 def _storage_dimensions(step: Step, splittable: Collection[str]) -> list[str]:
-    """A few dimensions, such that nearly every weight has one along which to be stored split.
+    """A few dimensions along which nearly all weights can be sharded in storage, as in FSDP.
 
-    It picks the dimension that covers the most parameters not yet covered, down to 1% of them.
+    It keeps picking the `splittable` one that covers the most parameters not yet covered, down to
+    1% of them.
     """
     uncovered = [
         variable.shape
@@ -130,9 +134,10 @@ class SearchSpace:
         return self._conflicts.isdisjoint(itertools.combinations(dimensions, 2))
 
     def _find_maximal_sets(self) -> Iterator[DimensionSet]:
-        """For each pair of dimensions that can share an axis, yields them with all that can join.
+        """Yields sets of dimensions that one mesh axis can split together, and no other can join.
 
-        An axis that splits the data is also offered with the weights stored split over it.
+        Each is grown from a pair. One that splits the data is also yielded with the dimensions that
+        shard the weights in storage, as in FSDP.
         """
         for pair in itertools.combinations_with_replacement(self._sizes, 2):
             dimensions = frozenset(pair)
@@ -146,7 +151,11 @@ class SearchSpace:
                 yield dimensions | self._stored
 
     def candidate(self, factors: Iterable[Factor]) -> Candidate:
-        """Makes factors into a candidate, without the splits that are impossible or do nothing."""
+        """A layout for the search, in canonical order and without impossible or useless splits.
+
+        Each of `factors` is a prime factor of the device count, with the tensor dimensions that it
+        splits. A 'stored' split shards only the weights in storage, as in FSDP.
+        """
         remaining_sizes = dict(self._sizes)
         # Ordinary splits get the first claim on a dimension's size, and stored ones what is left.
         by_stored_count = sorted(factors, key=lambda factor: len(factor.dimensions & self._stored))
@@ -155,7 +164,12 @@ class SearchSpace:
         return tuple(sorted(kept, key=lambda factor: (factor.size, sorted(factor.dimensions))))
 
     def _drop_uneven_splits(self, factor: Factor, remaining_sizes: dict[str, int]) -> Factor:
-        """Drops the ordinary dimensions that a factor does not divide, and divides the others."""
+        """The factor without the dimensions that it cannot split evenly.
+
+        A factor is a prime number of devices with the dimensions split over them. The entries of
+        `remaining_sizes`, each dimension's size after earlier splits, are divided for those kept.
+        'Stored' dimensions, which only shard weights in storage, are left alone.
+        """
         dimensions = factor.dimensions
         for name in factor.dimensions - self._stored:
             if remaining_sizes[name] % factor.size:
@@ -167,9 +181,11 @@ class SearchSpace:
     def _drop_useless_stored_splits(
         self, factor: Factor, remaining_sizes: dict[str, int]
     ) -> Factor:
-        """Drops the stored dimensions that a factor splits already or does not divide.
+        """The factor without 'stored' dimensions that it splits anyway, or cannot split evenly.
 
-        It divides the `remaining_sizes` of the others.
+        A factor is a prime number of devices with the dimensions split over them, and a stored one
+        shards only the weights in storage, as in FSDP. The entries of `remaining_sizes`, each
+        dimension's size after earlier splits, are divided for those kept.
         """
         dimensions = factor.dimensions
         for stored in factor.dimensions & self._stored:
@@ -181,7 +197,11 @@ class SearchSpace:
         return Factor(factor.size, dimensions)
 
     def placement(self, candidate: Candidate) -> Placement:
-        """A candidate's mesh and layout. Factors that split the same dimensions make one axis."""
+        """The mesh and the layout that a candidate of the search stands for.
+
+        A candidate lists the prime factors of the device count, each with the tensor dimensions
+        that it splits. Factors with the same dimensions are multiplied into one mesh axis.
+        """
         if not candidate:
             return Placement.parse("batch:1", "batch:batch")
         axis_sizes: dict[DimensionSet, int] = {}

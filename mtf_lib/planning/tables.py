@@ -26,6 +26,7 @@ def _summary(plan: PlanRecord) -> ReportTable:
     """The table of main figures, each with a word on how it was found."""
 
     def verdict(need: PlanRecord) -> str:
+        """A step's bytes on a device against the memory limit, and whether they fit."""
         sizes = f"{format_bytes(need['bytes_per_device'])} of {format_bytes(plan['memory_limit'])}"
         return f"{sizes}: {'fits' if need['fits'] else 'DOES NOT FIT'}"
 
@@ -71,7 +72,10 @@ def _traffic(plan: PlanRecord) -> ReportTable:
 
 
 def _compiled_traffic(plan: PlanRecord) -> ReportTable:
-    """The table of our count of traffic beside a compiler's. It has no rows without the latter."""
+    """The table of each collective's bytes, as counted from the graph and as compiled.
+
+    It has no rows if the step was not compiled.
+    """
     counted = plan["estimated"]["collective_bytes"]
     compiled = plan["compiled"]["collective_bytes"] if plan["compiled"] else {}
     rows = []

@@ -40,7 +40,10 @@ class AttentionMap:
 def _row(
     examples: TextExamples, vocabulary: Vocabulary, prompt: str, target: str
 ) -> dict[str, np.ndarray]:
-    """The arrays of a row that holds just this one example, uncut."""
+    """The model's input arrays for one example, `prompt` and `target`, unpadded and uncut.
+
+    `examples` is the model's example format, which decides how the two are laid out.
+    """
     prompt_ids = vocabulary.encode(prompt)
     target_ids = vocabulary.encode(target)
     if examples.targets_are_text:
@@ -70,7 +73,10 @@ def _piece(vocabulary: Vocabulary, token: int) -> str:
 def _cut_target_to_fit(
     row: dict[str, np.ndarray], target_length: int, max_length: int
 ) -> dict[str, np.ndarray]:
-    """The row cut to `max_length`, with a warning, if that leaves a part of its target."""
+    """One example's arrays, cut at the end to `max_length` tokens, with a warning.
+
+    They stay as they are if they fit, or if all `target_length` tokens of the target would be lost.
+    """
     excess = len(row["inputs"]) - max_length
     if not 0 < excess < target_length:
         return row
@@ -91,7 +97,10 @@ def _checked_features(model: TokenModel, row: Mapping[str, np.ndarray]) -> list[
 
 
 def _weights_of_one_row(records: Sequence[Recorded]) -> list[mtf.Tensor]:
-    """Each recorded layer's weights without `batch`, in float32. Refuses none, or too many."""
+    """Each recorded layer's attention weights in float32, for a batch of copies of one example.
+
+    The `batch` dimension is removed. No attention at all, or too many weights, is an error.
+    """
     # The rows are all the same, and only there so that the mesh divides them.
     maps = [mtf.to_float(record.weights) for record in records]
     maps = [mtf.reduce_max(x, reduced_dim=x.shape[0]) for x in maps]
@@ -135,7 +144,10 @@ class AttentionReader:
         self.step, self._records = _attention_step(model, features, placement)
 
     def _axes(self, record: Recorded, pieces: Mapping[str, list[str]]) -> tuple[list[str], ...]:
-        """The texts of a recorded layer's queries, and of its keys."""
+        """The token texts that label the queries and the keys of one layer's attention map.
+
+        `pieces` has each token's text, under 'inputs' and, for an encoder-decoder, 'source'.
+        """
         source = pieces.get("source", pieces["inputs"])
         queries = source if record.name.startswith("encoder/") else pieces["inputs"]
         if isinstance(record.layer, CompressedAttention):
@@ -144,7 +156,7 @@ class AttentionReader:
         return queries, source if isinstance(record.layer, CrossAttention) else queries
 
     def __call__(self) -> list[AttentionMap]:
-        """A map for each layer, in the order in which they run."""
+        """Runs the model on the example, and gives each attention layer's weights, in order."""
         rows = self._runner.placement.ways("batch")
         batch = {name: np.tile(x, (rows, 1)).astype(np.int32) for name, x in self._row.items()}
         outputs = self._runner.run(self.step, batch)

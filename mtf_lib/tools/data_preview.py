@@ -27,7 +27,10 @@ def _special_name(token: int, vocabulary: Vocabulary) -> str | None:
 
 
 def _shown(ids: Sequence[int], counted: Sequence[bool], vocabulary: Vocabulary) -> str:
-    """The text of `ids`, with their special tokens, and brackets around those that count."""
+    """The text of `ids` with their special tokens, for previewing a training example.
+
+    `counted` says for each token whether it is in the loss, and those are put in brackets.
+    """
     parts = []
     done = 0
     for counts, run in itertools.groupby(counted):
@@ -48,7 +51,8 @@ def _shown(ids: Sequence[int], counted: Sequence[bool], vocabulary: Vocabulary) 
 def as_record(example: Example, examples: TextExamples, vocabulary: Vocabulary) -> dict[str, Any]:
     """An example for JSON: its `ids`, whether each is `in_loss`, and their `text`.
 
-    What an encoder reads is added as `source`, and what it should give as `labels`.
+    `examples` is the model's example format. An encoder's input is added as `source`, and any
+    labels to predict as `labels`.
     """
     ids, counted = examples.shown_tokens(example)
     record: dict[str, Any] = {}
@@ -66,7 +70,7 @@ def as_record(example: Example, examples: TextExamples, vocabulary: Vocabulary) 
 
 
 def as_text(record: dict[str, Any]) -> str:
-    """What `as_record` has given, in lines for a terminal."""
+    """A training example's preview in lines for a terminal: its text, labels and token counts."""
     counts = f"{len(record['ids'])} tokens, {sum(record['in_loss'])} in the loss"
     if "source" in record:
         lines = [f"encoder: {record['source']}", f"decoder: {record['text']}"]

@@ -11,7 +11,10 @@ from mtf_lib.jobs.training.run_folder import write_run
 
 
 def write_derived(origin: Checkpoint, model_dir: str, slices: Iterable[Slice]) -> None:
-    """Writes a run with the settings of `origin`, and one checkpoint of `slices` at its step."""
+    """Writes a run with the settings of `origin`, and one checkpoint of `slices` at its step.
+
+    `slices` are the new weights, in pieces, such as averaged or pruned ones.
+    """
     config = read_config(origin.model_dir)
     progress = Progress(origin.progress.vocabulary, origin.step, origin.step, final=True)
     write_run(model_dir, saved_vocabulary(origin.model_dir), config, progress, slices)

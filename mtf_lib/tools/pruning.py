@@ -49,7 +49,11 @@ def _as_matrices(variable: Variable, value: np.ndarray) -> np.ndarray:
 
 
 def _zero_smallest(matrices: np.ndarray, sparsity: float, by: str) -> None:
-    """Sets, in place, that share of each unit's weights to zero, or of each matrix's units."""
+    """Prunes `matrices`, [matrices, inputs, output units], in place by magnitude.
+
+    If `by` is 'weight', the smallest share `sparsity` of each unit's weights becomes zero. If it is
+    'unit', that share of whole units does, by their L2 norms.
+    """
     sizes = np.abs(matrices) if by == "weight" else np.linalg.norm(matrices, axis=1, keepdims=True)
     axis = 1 if by == "weight" else 2
     count = math.floor(sparsity * sizes.shape[axis] + 0.5)
@@ -92,7 +96,7 @@ class Pruned:
         return np.ascontiguousarray(self._whole(name)[index])
 
     def view(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
-        """The pruned values, in the form that restoring takes."""
+        """The checkpoint's weight shapes with a reader of pruned values, to load onto the devices."""
         return StoredVariables(weights_only(checkpoint, variables).shapes, self.read)
 
     def slices(self) -> Iterator[Slice]:

@@ -41,9 +41,10 @@ class Evaluator:
         generation: Generation | None = None,
         objective: LoadedObjective = LoadedObjective(),
     ) -> None:
-        """Builds the evaluation step, and checks that all hosts have the same `rows`.
+        """Builds the evaluation step, and checks that all hosts have the same `rows` to evaluate.
 
-        With `generation`, a model that writes text also gets a sampler, which is greedy by default.
+        `data` gives a batch's size and lengths. With `generation`, the settings of decoding, a
+        model that writes text also gets a sampler, which is greedy by default.
         """
         self._runner = runner
         self._model = model
@@ -70,14 +71,14 @@ class Evaluator:
             )
 
     def prepare(self) -> None:
-        """Compiles its steps, so that what would stop it shows before any training."""
+        """Compiles the evaluation and decoding steps, so that errors show before any training."""
         self._runner.prepare(self.step)
         for rows in self.rows.parts.values():
             if self._sampler and isinstance(rows, PairRows):
                 self._sampler.prepare(pair.inputs for pair in rows.pairs())
 
     def _figures(self, sums: Mapping[str, float]) -> dict[str, Any]:
-        """What is reported, from the step's outputs added up over some data."""
+        """The metrics to report, from each one's `NAME/total` and `NAME/count` summed over data."""
         names = [key.removesuffix("/total") for key in sums if key.endswith("/total")]
         means = {name: sums[f"{name}/total"] / max(sums[f"{name}/count"], 1) for name in names}
         counts = dict.fromkeys(self._model.example_format.count_names, int(sums["loss/count"]))
@@ -85,9 +86,10 @@ class Evaluator:
         return {"loss": means["loss"], **counts, **derived, **means}
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
-        """The figures, or none at all if `give_up` ends it early.
+        """Evaluates all the rows, and returns the metrics by name.
 
-        Each task of a mixture has its own too, as `name/figure`.
+        `give_up` is asked between batches, and if it returns True the result is empty. Each task of
+        a mixture of data sets also has its own metrics, as `task/metric`.
         """
 
         def check_not_given_up() -> None:
@@ -109,7 +111,10 @@ class Evaluator:
         return self._figures(totals) | by_task
 
     def _text_metrics(self, rows: Rows, after_a_batch: Callable[[], None]) -> dict[str, float]:
-        """BLEU and its kin, from decoding the pairs of `rows`. Empty if that does not apply."""
+        """BLEU, ROUGE and other text metrics, from decoding the (input, target) pairs of `rows`.
+
+        Empty without a sampler or without pairs. `after_a_batch` may raise to stop the decoding.
+        """
         if self._sampler is None or not isinstance(rows, PairRows):
             return {}
         # Its libraries take long to import.

@@ -23,7 +23,11 @@ _SHORTEST_ROW = 64
 
 
 def _row_lengths(model: TokenModel, corpus: Corpus, placement: Placement) -> tuple[int, int]:
-    """The lengths of rows of inputs and of targets: as the longest pair needs, if the model can."""
+    """The padded lengths of inputs and of targets at which to score the pairs of `corpus`.
+
+    Each is rounded up from the longest pair's, to at most the model's `max_length`. If padding
+    affects the model's results, inputs always get that full length.
+    """
     lengths = []
     for sizes in model.example_format.space(*pair_sizes(corpus), corpus.vocabulary).values():
         needed = power_of_two(max(int(sizes.max()), _SHORTEST_ROW))
@@ -32,7 +36,10 @@ def _row_lengths(model: TokenModel, corpus: Corpus, placement: Placement) -> tup
 
 
 def _step_that_fits(model: TokenModel, placement: Placement, *shape: int) -> Step:
-    """The scoring step. The user has not chosen its lengths, so if need be they stay whole."""
+    """The step that scores pairs, for a `shape` of (batch size, input length, target length).
+
+    If it cannot be built with `length` split over devices, that dimension is left unsplit.
+    """
     if placement.ways("length") > 1:
         with suppress(UserError):
             return scoring_step(model, placement, *shape)
@@ -45,7 +52,10 @@ class Scorer:
     def __init__(
         self, runner: Runner, model: TokenModel, vocabulary: Vocabulary, source: Source, data: Data
     ) -> None:
-        """Tokenizes and packs the pairs of `source`, and builds the step that scores them."""
+        """Tokenizes and packs the pairs of `source`, and builds the step that scores them.
+
+        The score is a target's log-probability given its input. `data` limits the batch's size.
+        """
         self._runner = runner
         examples = model.example_format
         corpus = cached_corpus(source, vocabulary, examples)

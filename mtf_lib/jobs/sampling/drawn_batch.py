@@ -32,7 +32,11 @@ def plain(output: SampledText | SampledIds) -> str | list[int]:
 def _pair_ids(
     prompt: str, output: str, drawn: list[int] | None, examples: TextExamples, row: RowFormat
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of an input and its target: as they were `drawn`, or else as data would have them."""
+    """The token ids of a prompt and of its output, for training on that pair.
+
+    `drawn` holds the ids that the model generated, if known, which tokenizing `output` might not
+    give again. `examples` is the model's example format, and `row` has the vocabulary.
+    """
     vocabulary = row.vocabulary
     if drawn and examples.targets_are_text:
         return np.array(examples.encode_prompt(prompt, vocabulary), np.int32), np.array(drawn)
@@ -49,9 +53,10 @@ def batch_of_pairs(
     row_format: RowFormat,
     batch_size: int,
 ) -> HostBatch:
-    """A batch with one pair in each row, and padding in any rows that are left. None is cut.
+    """A training batch with one (prompt, output) pair in each row, and padding in any other rows.
 
-    `drawn_ids` has the very ids of each output that the model has generated.
+    `drawn_ids` has each output's ids as the model generated them, or None to tokenize its text.
+    `examples` is the model's example format. A pair too long for `row_format` is an error.
     """
     if not len(prompts) == len(outputs) <= batch_size:
         raise UserError(

@@ -55,7 +55,10 @@ class ImageSampler:
         self.step = decoding_step(model, runner.placement, self._shape, strategy, rules)
 
     def _inputs(self, classes: Sequence[int], first: int, seed: int) -> Arrays:
-        """The step's inputs for the images from number `first` on. A prompt is just a class."""
+        """The step's inputs for the images from number `first` on. A prompt is just a class.
+
+        `classes` has the class of every image to sample, of which this takes one batch.
+        """
         rows = self._shape.rows
         return {
             "prompts": np.resize(classes[first : first + rows], (rows, 1)),

@@ -22,13 +22,19 @@ DEFAULT_NEW_TOKENS = 128
 
 
 def token_rules(vocabulary: Vocabulary) -> TokenRules:
-    """Decoding may give any id that has a text, or that ends one."""
+    """Which ids decoding may generate, and which start and end a text.
+
+    Control tokens are banned, except for those that end a sequence.
+    """
     banned = tuple(token for token in vocabulary.control_ids if token not in vocabulary.end_ids)
     return TokenRules(vocabulary.usable, vocabulary.start_id, vocabulary.end_ids, banned)
 
 
 def room_for_output(model: TokenModel, prompt_length: Any) -> Any:
-    """How many new tokens fit the model's row. `prompt_length` is a number, or a tensor of them."""
+    """How many tokens can be generated after a prompt, within the model's maximum length.
+
+    `prompt_length` is a number, or a tensor of them. In an encoder-decoder it takes no room.
+    """
     taken = prompt_length if model.example_format.prompt_shares_row else 1
     return model.max_length + 1 - taken
 
@@ -50,9 +56,10 @@ class Generation(Settings):
     truncate: Annotated[str, OneOf(*TRUNCATIONS), KnownAs("truncate")] | None = None
 
     def for_model(self, model: TokenModel, truncate: str = "end") -> "Generation":
-        """These settings with the model's defaults.
+        """These decoding settings, with those that are None filled in to suit `model`.
 
-        A language model samples, and keeps a prompt's end. Others are greedy, and cut `truncate`.
+        A language model samples, and cuts a long prompt's start. Other models decode greedily, and
+        cut the end that `truncate` names.
         """
         continues = model.example_format.continues_prompt
         return Generation(
@@ -62,7 +69,10 @@ class Generation(Settings):
         )
 
     def new_tokens(self, examples: TextExamples, prompt_length: int) -> int:
-        """The most tokens to generate for a prompt of that length."""
+        """The most tokens to generate for a prompt of that length.
+
+        `examples` is the model's example format, which says whether an output continues its prompt.
+        """
         if self.max_new_tokens is not None:
             return self.max_new_tokens
         if examples.continues_prompt:
@@ -143,7 +153,7 @@ class Request:
         return room - 1
 
     def _cut_to_fit(self) -> bool:
-        """Shortens a prompt that is longer than the model's row, and says whether it was."""
+        """Shortens a prompt that exceeds the model's maximum length, and says whether it did."""
         ids = self._prompt.ids
         excess = len(self.window()) - self._model.max_length
         if excess <= 0:
@@ -167,14 +177,20 @@ class Request:
         return min(self.wanted, room_for_output(self._model, len(self.window())))
 
     def _output(self, tokens: np.ndarray, count: int, score: float | None = None) -> _Output:
-        """The output that is in the first `count` of `tokens`."""
+        """The first `count` generated `tokens`, with any end of sequence set apart.
+
+        `score` is beam search's score for them, if any.
+        """
         ids = tokens[:count].tolist()
         if ids[-1] in self._vocabulary.end_ids:
             return _Output(ids[:-1], (ids[-1],), score)
         return _Output(ids, (), score)
 
     def take(self, row: Arrays) -> None:
-        """Takes this request's row of a decoding step's outputs, and is then done."""
+        """Stores this prompt's generated tokens, or its beams, and marks the request as done.
+
+        `row` is this prompt's part of the decoding step's batched outputs.
+        """
         if "score" in row:
             beams = zip(row["tokens"], row["count"], row["score"].tolist(), strict=True)
             self._outputs = [
@@ -202,7 +218,10 @@ class SlidingRequest(Request):
     """A language model's sample, which goes on past the model's row by reading its own end."""
 
     def window(self) -> list[int]:
-        """The prompt at first, and after that the end of the text so far."""
+        """The ids that the model reads next: first the prompt, later the last tokens so far.
+
+        This sliding window lets a sample grow past the model's maximum length.
+        """
         if not self.generated:
             return super().window()
         room = self._model.max_length
@@ -210,7 +229,10 @@ class SlidingRequest(Request):
         return self._examples.framed(text[len(text) - self._tokens_to_keep() :], self._vocabulary)
 
     def take(self, row: Arrays) -> None:
-        """Adds a step's tokens to the output. Unless it has ended, it may want more."""
+        """Appends the tokens in `row`, this prompt's part of a decoding step's outputs.
+
+        Until the text ends or reaches its limit, the request stays open for another step.
+        """
         more = self._output(row["tokens"], int(row["count"]))
         self._outputs[0].ids.extend(more.ids)
         self._outputs = [self._outputs[0]._replace(end=more.end)]
@@ -223,17 +245,24 @@ class AlignedRequest(Request):
     """A prompt for a parallel decoder, whose output has an id for each token of the prompt."""
 
     def _token_limit(self) -> int:
-        """One step gives the whole output."""
+        """Always 1, since a parallel decoder gives all its output tokens in a single pass."""
         return 1
 
     def take(self, row: Arrays) -> None:
-        """Takes the ids at the prompt's places, which are the last of the padded row."""
+        """Stores an output id for each prompt token, and marks the request as done.
+
+        `row` is this prompt's part of the step's outputs, and is padded on the left.
+        """
         self._outputs = [_Output(row["tokens"][-len(self.window()) :].tolist())]
         self.wanted = 0
 
 
 def request_class(model: TokenModel, strategy: Strategy) -> type[Request]:
-    """The kind of request that suits a model and a strategy. It is an error if none does."""
+    """The class that tracks one prompt's decoding, for this model and strategy.
+
+    A parallel decoder gives an id for each input token, and a sampled language model slides its
+    window past its maximum length. A strategy that the model cannot use is an error.
+    """
     if decodes_at_once(checked_decoder(model, strategy)):
         return AlignedRequest
     if model.example_format.continues_prompt and isinstance(strategy, Sampling):

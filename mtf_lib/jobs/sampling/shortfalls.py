@@ -23,7 +23,7 @@ class Shortfalls:
         self._unfinished = 0
 
     def add(self, request: Request) -> None:
-        """Counts one finished request."""
+        """Counts what a finished request lost: characters, unknown or cut tokens, an output's end."""
         self._lost.add(request.text)
         self._unknown_tokens += request.unknown
         self._cut_prompts += request.cut
@@ -31,7 +31,10 @@ class Shortfalls:
         self._unfinished += request.unfinished
 
     def warn(self, model: TokenModel, truncate: str | None) -> None:
-        """Logs a warning for each kind that has occurred. `truncate` is the end that was cut."""
+        """Warns once for each way in which prompts were altered or outputs were cut short.
+
+        `truncate` is the end from which long prompts were cut: 'start' or 'end'.
+        """
         warn_of_lost_characters(self._lost.counts, "the prompts")
         if self._unknown_tokens:
             log.warning(

@@ -86,7 +86,14 @@ class Sampler:
         after_a_batch: Callable[[], None] = lambda: None,
         first_number: int = 0,
     ) -> Iterator[Request]:
-        """Each prompt's request, once it is done, in order. `total` is how many there are."""
+        """Generates for each prompt, and yields its finished `Request`, with the outputs, in order.
+
+        Args:
+            total: The number of prompts, for the progress bar, if `prompts` has no length.
+            after_a_batch: Is called after each batch, and may raise to stop the decoding.
+            first_number: The index of the first prompt. An index and `seed` decide a prompt's
+                random draws, so a later call can go on counting to get new ones.
+        """
         total = len(prompts) if isinstance(prompts, Sized) else total
         requests = itertools.starmap(self._request, enumerate(prompts, first_number))
         shortfalls = Shortfalls(self._vocabulary)
@@ -104,6 +111,7 @@ class Sampler:
         shortfalls.warn(self._model, self._generation.truncate)
 
     def _request(self, number: int, text: str) -> Request:
+        """The object that tracks the decoding of the prompt `text`, whose index is `number`."""
         return self._request_class(number, text, self._model, self._vocabulary, self._generation)
 
     def _next_chunk(self, requests: Iterator[Request], seed: int) -> list[Request]:
@@ -114,15 +122,15 @@ class Sampler:
         return chunk
 
     def _batch_rows(self, prompts: int) -> int:
-        """The rows of a batch, when there are that many prompts."""
+        """The batch size for that many prompts: no larger than needed, and divisible by the mesh."""
         rows = min(self._batch_size, power_of_two(prompts))
         return self._runner.placement.round_up("batch", rows)
 
     def _shape(self, batch: Sequence[Request], rows: int) -> GenerationShape:
-        """The sizes of the step for a batch.
+        """The batch size, prompt length and output length of the step that will decode `batch`.
 
-        So that few steps are compiled, sizes are rounded up, and one that has been used also
-        serves prompts of half its length.
+        So that few steps are compiled, lengths are rounded up, and a prompt length that has been
+        used also serves prompts down to half as long.
         """
         max_length = self._model.max_length
         longest = max(_SHORTEST_SHAPE, *(len(request.window()) for request in batch))
@@ -137,7 +145,11 @@ class Sampler:
         return GenerationShape(rows, length, new_tokens)
 
     def _inputs(self, batch: Sequence[Request], shape: GenerationShape, seed: int) -> Arrays:
-        """A decoding step's inputs for some requests. Spare rows have a budget of 0."""
+        """A decoding step's inputs for some requests: their prompts, padded on the left.
+
+        For each row, `budget` is the most tokens to generate (0 in unused rows). `example`, the
+        prompt's index, and `generated`, its output's length so far, decide its random draws.
+        """
         names = "padding", "budget", "example", "generated"
         inputs = {name: np.zeros(shape.rows, np.int32) for name in names}
         prompts = np.zeros((shape.rows, shape.prompt_length), np.int32)
@@ -190,7 +202,11 @@ class Sampler:
         return by_shape
 
     def _extend(self, requests: list[Request], rows: int, seed: int) -> Iterator[Sequence[Request]]:
-        """Generates for each request until it ends or fills the model's row. Yields each batch."""
+        """Runs one decoding step for each request, in batches of up to `rows`, and yields each.
+
+        The requests keep their new tokens. A step stops at a text's end, at its limit of tokens, or
+        at the model's maximum length.
+        """
         for shape, batches in self._batches(requests, rows).items():
             inputs = [self._inputs(batch, shape, seed) for batch in batches]
             outputs = self._outputs(self._step(shape), inputs)
@@ -209,7 +225,10 @@ class InteractiveSampler(Sampler):
     _ready = GenerationShape(0, 0, 0)
 
     def make_ready(self, prompt_length: int) -> None:
-        """Compiles and loads a step with room for such prompts, by running it on nothing."""
+        """Compiles and loads the decoding step for prompts of up to `prompt_length` tokens.
+
+        It runs the step on an empty batch, so that the first real prompt need not wait.
+        """
         max_length = self._model.max_length
         length = max_length if self._model.depends_on_padding else min(prompt_length, max_length)
         new_tokens = self._generation.new_tokens(self._model.example_format, length)

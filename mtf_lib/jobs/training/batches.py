@@ -32,7 +32,11 @@ class TrainingBatches:
         return {name: np.asarray(value) for name, value in counters.items()}
 
     def _drawn(self, progress: Progress) -> Arrays:
-        """The inputs of the next step, as the objective makes them from the data's next batch."""
+        """The next step's inputs for an on-policy objective, which makes them with the model.
+
+        The objective's `draw_batch` is given the data's next batch, and its result is checked
+        against the names, types and shapes that the step takes.
+        """
         every_row = range(self.batch_size)
         batch = next(self.rows.shuffled(self.batch_size, every_row, self.run.seed, progress.rows))
         drawn = self.objective.draw_batch(self.run, batch, progress.step)
@@ -52,9 +56,10 @@ class TrainingBatches:
         return inputs
 
     def upto(self, progress: Progress, end: int) -> tuple[Iterator[Arrays], int]:
-        """The inputs of the steps from `progress` on, and the step that they reach.
+        """The inputs of the training steps from `progress` on, and the step number that they reach.
 
-        That is `end`, unless a batch depends on the weights, and so on the step before it.
+        That is `end`, except that an on-policy objective gives one batch at a time, since each is
+        made with the latest weights.
         """
         if self.objective.on_policy:
             return iter([self._drawn(progress)]), progress.step + 1

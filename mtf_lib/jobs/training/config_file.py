@@ -21,7 +21,7 @@ def with_header(bindings: str) -> str:
 
 
 def is_unedited(content: bytes) -> bool:
-    """Whether a file is just as `with_header` gave it."""
+    """Whether a `config.gin` still has the header and the checksum that it was saved with."""
     text = content.decode(errors="replace")
     _, _, bindings = text.partition("\n\n")
     return text == with_header(bindings)

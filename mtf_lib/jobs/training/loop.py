@@ -92,7 +92,7 @@ class TrainingLoop:
         return self.progress
 
     def _train_and_evaluate(self, bar: Bar) -> None:
-        """Trains up to the next evaluation, makes it, and saves around it as is due."""
+        """Trains up to the next evaluation, runs it, and saves any checkpoint that is due there."""
         end = self.plan.next_due(self.plan.eval_every if self.evaluator else 0, self.progress.step)
         while self.progress.step < end and not self._is_stopping():
             self._train_towards(end, bar)
@@ -124,7 +124,10 @@ class TrainingLoop:
         self._call_callbacks()
 
     def _run_a_stride(self, advance: Advance, goal: int, bar: Bar) -> None:
-        """Runs some steps, at most up to `goal`, and then looks at their results."""
+        """Runs a burst of steps, at most up to step `goal`, and then logs and checks their results.
+
+        `advance(n)` runs the next n training steps, and returns the outputs of each.
+        """
         goal = self._profiler.reach(self.progress.step, goal)
         self._speedometer.restart()
         outputs = self._strides.advance(advance, goal - self.progress.step)
@@ -139,7 +142,10 @@ class TrainingLoop:
         self._check_for_signal()
 
     def _check_not_diverged(self, step: int, loss: float, norm: float, skipped: bool) -> None:
-        """Ends the run if a step was taken with a non-finite value, or too many were skipped."""
+        """Ends the run if a step was taken with a non-finite value, or too many were skipped.
+
+        `norm` is the gradient's norm. `skipped` says that the step's update was discarded as bad.
+        """
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise self.saver.diverged(
@@ -247,7 +253,10 @@ class TrainingLoop:
         return is_over or self._out_of_patience() or self._callback_has_stopped
 
     def _owes_evaluation(self) -> bool:
-        """Whether an evaluation is due at this step, and has not been made."""
+        """Whether an evaluation is due at this step, and has not been made.
+
+        That happens when a run is stopped between saving a step and evaluating it.
+        """
         step = self.progress.step
         is_due = step and self.evaluator and self.plan.is_due(self.plan.eval_every, step)
         return bool(is_due) and self.progress.evaluated_step != step

@@ -13,7 +13,7 @@ from mtf_lib.system.errors import UserError
 
 
 def _read_record(path: str) -> dict[str, object]:
-    """The fields of a versioned record, unchecked. Empty for any other file."""
+    """The fields of a JSON file with a `format_version`, as a run writes. Empty for any other."""
     try:
         fields = json.loads(files.read_if_present(path) or "{}")
     except (ValueError, RecursionError):
@@ -24,8 +24,8 @@ def _read_record(path: str) -> dict[str, object]:
 def _foreign_files(model_dir: str) -> list[str]:
     """The names of the files in a folder that no run wrote, and that a new run would replace.
 
-    A run writes its lease first, and then `vocab.json`. So without that record, nothing but a lease
-    can be a run's.
+    A run writes its lease (a lock file) first, and then `vocab.json`. So without `vocab.json`, only
+    the lease can be a run's.
     """
     names = files.list_folder(model_dir)
     vocabulary_kind = _read_record(f"{model_dir}/{saved.RECORD_FILE}").get("kind")
@@ -46,7 +46,11 @@ def _foreign_files(model_dir: str) -> list[str]:
 
 
 def check_may_train_in(model_dir: str, saves_config: bool, flag: str = "--model_dir") -> None:
-    """Refuses a folder in which a run would replace or delete what no run has written."""
+    """Refuses a folder in which a run would replace or delete what no run has written.
+
+    `saves_config` says that the run will write a `config.gin`. `flag` is the option that named the
+    folder, for the error message.
+    """
     if is_prepared(model_dir):
         raise UserError(f"{model_dir} holds a prepared corpus. Choose another {flag}.")
     foreign = []

@@ -26,7 +26,10 @@ class RunFolder:
     """
 
     def __init__(self, path: str, hosts: Hosts, config: str | None) -> None:
-        """Checks the path. The folder is claimed only on entry, and `config` is saved later."""
+        """Checks the path of a model directory, which is locked for this job only on entry.
+
+        `config` is the text that the leading host will later save as `config.gin`, or None.
+        """
         check_model_dir(path)
         self.path = path
         self._hosts = hosts
@@ -53,7 +56,8 @@ class RunFolder:
     def begin(self, resumed: Progress | None, vocabulary: Vocabulary) -> None:
         """Opens the log of metrics, and for a new run saves the vocabulary and the settings.
 
-        The log forgets any steps after `resumed`, and any evaluation, that will be run again.
+        `resumed` is the progress of the checkpoint that training resumes from, or None for a new
+        run. The log drops the steps after it, and any evaluation that will be run again.
         """
         if not self._hosts.is_leader:
             return
@@ -79,7 +83,7 @@ class RunFolder:
             self._metrics.add(record)
 
     def flush(self) -> None:
-        """Writes the queued metrics, after checking that this job still holds the lease."""
+        """Writes the queued metrics, after checking that this job still holds the folder's lock."""
         if self._metrics:
             self._lease.check()
             self._metrics.flush()
@@ -90,7 +94,7 @@ class RunFolder:
             self.flush()
 
     def __exit__(self, *_: object) -> None:
-        """Writes the last metrics, if this job still holds the lease, and then releases that."""
+        """Writes the last metrics, if this job still holds the folder's lock, and releases it."""
         with self._cleanup:
             if self._metrics:
                 self._lease.check()
@@ -104,7 +108,11 @@ def write_run(
     progress: Progress,
     slices: Iterable[Slice],
 ) -> None:
-    """Writes a new run of one checkpoint, whose weights were not trained here."""
+    """Writes a model directory with one checkpoint, as for imported or averaged weights.
+
+    `config` is the text of its `config.gin`, `progress` the checkpoint's record of its step, and
+    `slices` the variables' values, in pieces.
+    """
     with RunFolder(model_dir, Hosts(), config) as folder:
         check_unused(model_dir)
         folder.begin(None, vocabulary)

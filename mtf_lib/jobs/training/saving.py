@@ -64,7 +64,7 @@ class BackgroundSaver:
         self.saved_step = progress.step
 
     def amend(self, progress: Progress) -> None:
-        """Changes the record of the step that was saved last."""
+        """Rewrites the last checkpoint's progress record, as after an evaluation of its weights."""
         self.wait()
         self._writer.mark(progress)
 

@@ -64,10 +64,11 @@ class TrainingJob:
         config: str | None = None,
         read_rows: Callable[[int], tuple[Rows, Rows | None]] | None = None,
     ) -> Progress:
-        """Trains up to `plan.steps`. `config` is saved with the run.
+        """Starts or resumes the run in `model_dir`, trains to `plan.steps`, and gives its progress.
 
-        `read_rows` gives the rows to train and to evaluate on, in the place of what `data` names.
-        It takes the version of the reading rules.
+        `config` is the text to save as `config.gin`. `read_rows` gives the rows to train and to
+        evaluate on, in the place of what `data` names; it takes the version of the rules for
+        parsing and tokenizing, since a resumed run may need an older one.
         """
         if runner.hosts.is_leader:  # Before the data is read, which may take long.
             check_may_train_in(model_dir, saves_config=config is not None)
@@ -144,7 +145,10 @@ class TrainingJob:
         return step
 
     def _roles(self, saved: Mapping[str, Variable], runner: Runner) -> Roles:
-        """Which of the `saved` variables only training needs. So it is with an objective's own."""
+        """Labels the `saved` variables that only training needs, so that inference can skip them.
+
+        They are the optimizer's state, and variables that the objective adds to the model's.
+        """
         variables = list(saved.values())
         if self.objective.chosen and not self.model.may_skip_variables:
             of_model = model_variables(self.model, runner.placement)
@@ -162,7 +166,10 @@ class TrainingJob:
         return None
 
     def _report_untrained(self, variables: Mapping[str, Variable], updated: set[str]) -> None:
-        """Logs the weights that are frozen, and warns of those that no gradient reaches."""
+        """Logs the weights that are frozen, and warns of those that no gradient reaches.
+
+        `updated` names the variables that the training step assigns to.
+        """
         untrained = {k: x for k, x in variables.items() if x.trainable and k not in updated}
         names = frozen_names(self.update.frozen, variables)
         frozen = {name: x for name, x in untrained.items() if name in names}
@@ -212,7 +219,10 @@ class TrainingJob:
             runner.initialize(fresh, self.seed)
 
     def _first_progress(self, resumed: Checkpoint | None, rows: Rows) -> Progress:
-        """Where this launch starts. It warns of what has changed since the checkpoint."""
+        """The step and data position to start from: those of the checkpoint `resumed`, or zero.
+
+        It warns if the total of steps or the data has changed. New data is read from its start.
+        """
         stream = f"{rows.fingerprint}-{self.seed}"
         total = self.plan.steps
         frozen_runs = {x.name: x.record for x in self.objective.open_frozen_runs()}

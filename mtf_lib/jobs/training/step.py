@@ -60,7 +60,11 @@ def frozen_names(patterns: str | Sequence[str], names: Collection[str]) -> set[s
 
 
 def _named_variables(setting: str, patterns: str | Sequence[str], graph: StepGraph) -> set[str]:
-    """The graph's variables that a setting's patterns name. A stack must be named whole."""
+    """The names of the graph's variables that the glob `patterns` match.
+
+    `setting` names the option in errors. A stack, one variable that holds a weight of all the
+    layers in a loop, must be matched for all of those layers or for none.
+    """
     stacks = {x.name: set(stacking.members(x.name)) for x in graph.all_variables}
     matched = matching(setting, patterns, sorted(set().union(*stacks.values())))
     for members in stacks.values():
@@ -102,7 +106,10 @@ class _Differentiation:
         return [x for x in weights if x.name in named]
 
     def _add_gradients(self, sums: _Sums, loss: Loss, frozen: set[str]) -> mtf.Tensor:
-        """Adds one loss's gradients to `sums`, and gives the scalar that they are of."""
+        """Adds one loss's gradients to `sums`, and returns the scalar that was differentiated.
+
+        Weights named in `frozen` get none. It also notes which optimizer updates each weight.
+        """
         minimized = self._share_of(loss.with_auxiliary_terms())
         optimizer = loss.optimizer or self.update.optimizer
         weights = self._weights_trained_by(loss, frozen)
@@ -120,7 +127,10 @@ class _Differentiation:
         return minimized
 
     def _outputs(self, losses: Mapping[str, Loss]) -> dict[str, mtf.Tensor]:
-        """What the logs show. `nats` and `tokens` are the first loss's total and count."""
+        """A microbatch's metrics for the logs, in a form that can be summed over microbatches.
+
+        `nats` is the first loss summed over its targets, and `tokens` is their number.
+        """
         means = logged_means(losses)
         main = means.pop("loss")
         figures: dict[str, mtf.Tensor] = {}
@@ -146,7 +156,11 @@ class _Differentiation:
         return {name: self._share_of(x) for name, x in values.items()}
 
     def __call__(self, batch: Batch) -> _Sums:
-        """The microbatch's gradients, outputs, new state and minimized scalar."""
+        """Adds one microbatch's forward and backward pass to the graph.
+
+        Returns its gradients, metrics, new values of untrained state and total loss, keyed by
+        (group, name), for the caller to sum over the microbatches.
+        """
         graph = self.graph
         losses = self.objective.losses(self.model, batch, graph.random)
         frozen = _named_variables("--freeze", self.update.frozen, graph)
@@ -160,14 +174,17 @@ class _Differentiation:
 
 
 def _group(sums: _Sums, wanted: str) -> dict[str, mtf.Tensor]:
-    """The tensors of one group of the sums, by name."""
+    """The tensors of the group `wanted`, such as the gradients, from sums keyed (group, name)."""
     return {name: x for (group, name), x in sums.items() if group == wanted}
 
 
 def _optimized(
     gradients: Gradients, optimizers: Mapping[str, Optimizer], clock: Clock
 ) -> dict[str, mtf.Tensor]:
-    """New values for the weights and their slots, each from the weight's own optimizer."""
+    """New values for the weights and their slots, each from the weight's own optimizer.
+
+    Slots are optimizer state. `clock` holds the step number and the learning rate.
+    """
     updates: dict[str, mtf.Tensor] = {}
     for optimizer in {id(x): x for x in optimizers.values()}.values():
         its_gradients = {x: dx for x, dx in gradients.items() if optimizers[x.name] is optimizer}
@@ -184,9 +201,10 @@ def training_step(
     target_length: int | None = None,
     objective: LoadedObjective = LoadedObjective(),
 ) -> Step:
-    """The step that updates a model from one batch.
+    """Builds the graph that updates a model from one batch, of `rows` examples of `length` tokens.
 
-    Beside the batch it takes `seed`, `step`, which counts the updates so far, and `total_steps`.
+    `update` holds the optimizer and its schedule, and `placement` the mesh and the layout. Beside
+    the batch, the step takes `seed`, `step`, which counts the updates so far, and `total_steps`.
     """
     with building(placement) as graph:
         seed = graph.input("seed")

@@ -32,7 +32,10 @@ class Speedometer:
     """Measures the speed of a training step. `unit` is what it counts: 'tokens' or 'examples'."""
 
     def __init__(self, runner: Runner, step: Step, unit: str) -> None:
-        """Notes the wait for input so far, and for MFU the step's FLOPs and the devices' peak."""
+        """Prepares to measure a training step's throughput, FLOP utilization and wait for input.
+
+        `unit` is what the throughput counts: 'tokens' or 'examples'.
+        """
         self._wait = runner.input_wait
         self._waited = runner.input_wait.seconds
         self._unit = unit

@@ -16,7 +16,11 @@ _IN_EXPERTS = f"/{experts.SCOPE}/"
 
 
 def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
-    """The checkpoint's weights, with a feed-forward layer copied to all experts in its place."""
+    """The checkpoint's weights, with dense feed-forward layers expanded into mixtures of experts.
+
+    Where the new model's `variables` have experts and the checkpoint has a dense layer, each expert
+    starts as a copy of that layer.
+    """
     shapes = dict(weights_only(checkpoint, variables).shapes)
     missing = {name: name.replace(_IN_EXPERTS, "/") for name in variables if name not in shapes}
     copied_from = {name: dense for name, dense in missing.items() if dense in shapes}
@@ -52,7 +56,7 @@ def _upcycled(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Stor
 def _with_fewer_positions(
     source: StoredVariables, variables: Mapping[str, Variable]
 ) -> StoredVariables:
-    """The same values, with each table of positions cut to the rows that the model has."""
+    """The checkpoint values `source`, with position embeddings cut to the model's fewer rows."""
     shapes = dict(source.shapes)
     for name in sorted(shapes.keys() & variables.keys()):
         if variables[name].use != "position_table":
@@ -77,7 +81,11 @@ def _with_fewer_positions(
 def warm_start(
     checkpoint: Checkpoint, variables: Mapping[str, Variable], reinitialized: Collection[str] = ()
 ) -> StoredVariables:
-    """What a new run takes from a checkpoint. It logs what starts afresh, and what is not used."""
+    """What a new run takes from a checkpoint. It logs what starts afresh, and what is not used.
+
+    `variables` are the new model's. Those named in `reinitialized` are not loaded. The result has
+    the shapes and a reader of the values to load, and the names left to initialize.
+    """
     wanted = {name: x for name, x in variables.items() if name not in reinitialized}
     offered = _with_fewer_positions(_upcycled(checkpoint, wanted), wanted)
     shapes = {k: x for k, x in offered.shapes.items() if k in wanted}
