@@ -26,7 +26,7 @@ class _FillSlices(tf1.train.SessionRunHook):
     """Copies the variables to the devices, since the Estimator restores only the master copies."""
 
     def __init__(self, emitted: Emitted) -> None:
-        """Keeps the step's operations that copy each whole variable to its slices on the devices."""
+        """Keeps the operations that copy each whole variable to its slices on the devices."""
         self._copies = emitted.copy_to_devices.values()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:

@@ -31,7 +31,7 @@ class SavedSettings:
             self._obstacle = str(error)
 
     def _text(self, launch_settings: list[object]) -> str:
-        """The text of `config.gin`, with the `launch_settings` (data, steps) of one `train` call."""
+        """The text of `config.gin`, with the `launch_settings` (data, steps) of a `train` call."""
         if self._obstacle:
             raise CannotDescribe(self._obstacle)
         description = copy.deepcopy(self._description)

@@ -199,7 +199,7 @@ class Trainer(OnDevices):
         eval_data = _readable_again(eval_data)
 
         def read_rows(rules: int) -> tuple[Rows, Rows | None]:
-            """The rows to train and to evaluate on, by version `rules` of parsing and tokenizing."""
+            """The training and evaluation rows, by version `rules` of parsing and tokenizing."""
             how = self._vocabulary, self._model.example_format
             rows = self._data.given_rows(data, *how, training=True, rules=rules)
             if eval_data is None:

@@ -93,7 +93,7 @@ def _truncate_argument(add: AddArgument, what: str) -> None:
 
 
 def _pair_arguments(add: AddArgument) -> None:
-    """Adds the flags for reading data that may be (input, target) pairs, and cutting long inputs."""
+    """Adds the flags for reading texts or (input, target) pairs, and for cutting long inputs."""
     _reading_arguments(add)
     _truncate_argument(add, "an input that is too long (default: the run's, or end)")
 

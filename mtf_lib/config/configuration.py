@@ -344,13 +344,13 @@ class Configuration:
             self._instantiate()
 
     def set_classes(self, model: BaseModel, classes: int | Sequence[str]) -> None:
-        """Binds a classifier's `classes`, a count or names, through the gin macro if one is used."""
+        """Binds a classifier's `classes`, a count or names, through any gin macro for them."""
         setting = f"{type(model).__name__}.classes"
         by_macro = parsing.bound_texts().get(setting) == "%classes"
         gin.parse_config(f"{'classes' if by_macro else setting} = {classes!r}")
 
     def text(self, placement: Placement | None = None) -> str:
-        """The `config.gin` to save with a run: every binding, and any `placement`'s mesh and layout.
+        """The `config.gin` to save with a run: each binding, and `placement`'s mesh and layout.
 
         Call it once the model has been made, so that the defaults that it used are included.
         """

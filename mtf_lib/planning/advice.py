@@ -32,7 +32,7 @@ class Change(NamedTuple):
 
 
 def is_narrow(estimated: int, limit: int) -> bool:
-    """Whether `estimated` bytes fit the memory `limit` by less than the estimate's possible error."""
+    """Whether `estimated` bytes fit the memory `limit` by less than the estimate's error."""
     return (1 - _SHORTFALL) * limit < estimated <= limit
 
 
@@ -54,7 +54,7 @@ def _caveat(before: Job, after: Job) -> str:
 
 
 def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
-    """Yields the memory-saving change of recomputing activations in every stack of layers, if any."""
+    """Yields the memory-saving change of recomputing activations in every stack of layers."""
     model: Any = job.model
     if stacks := {name: replace(x, recompute=True) for name, x in _stacks(model).items()}:
         recomputing = replace(job, model=replace(model, **stacks))
@@ -73,7 +73,7 @@ def _stored_split(job: Job, placement: Placement) -> Iterator[Change]:
 
 
 def _in_microbatches(job: Job, placement: Placement) -> Iterator[Change]:
-    """Yields a memory-saving change for each larger microbatch count that divides a device's rows."""
+    """Yields a memory-saving change for each larger microbatch count dividing a device's rows."""
     rows = job.data.batch_size // placement.ways("batch")
     for count in range(job.update.microbatches + 1, rows + 1):
         if rows % count == 0:

@@ -52,7 +52,7 @@ class Job:
 
     @functools.cached_property
     def _can_loop(self) -> bool:
-        """Whether the step can be built with repeated layers as a loop, which speeds up estimates."""
+        """Whether the step can be built with its layers as a loop, for quicker estimates."""
         try:
             with sketching():
                 self.step(Placement())

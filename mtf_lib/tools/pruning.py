@@ -96,7 +96,7 @@ class Pruned:
         return np.ascontiguousarray(self._whole(name)[index])
 
     def view(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
-        """The checkpoint's weight shapes with a reader of pruned values, to load onto the devices."""
+        """The checkpoint's weight shapes and a reader of pruned values, for the devices."""
         return StoredVariables(weights_only(checkpoint, variables).shapes, self.read)
 
     def slices(self) -> Iterator[Slice]:

@@ -23,7 +23,7 @@ class Shortfalls:
         self._unfinished = 0
 
     def add(self, request: Request) -> None:
-        """Counts what a finished request lost: characters, unknown or cut tokens, an output's end."""
+        """Counts what a finished request lost: characters, unknown or cut tokens, or its end."""
         self._lost.add(request.text)
         self._unknown_tokens += request.unknown
         self._cut_prompts += request.cut

@@ -122,7 +122,7 @@ class Sampler:
         return chunk
 
     def _batch_rows(self, prompts: int) -> int:
-        """The batch size for that many prompts: no larger than needed, and divisible by the mesh."""
+        """The batch size for that many prompts: the least that is needed and splits evenly."""
         rows = min(self._batch_size, power_of_two(prompts))
         return self._runner.placement.round_up("batch", rows)
 
