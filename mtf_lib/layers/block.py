@@ -28,7 +28,11 @@ class StackOutput:
 
 
 def _sublayers_by_scope(entry: Any) -> dict[str | None, Sublayer]:
-    """The branches of one entry of `Block.sublayers`. A lone sublayer needs no scope of its own."""
+    """Maps a variable scope's name to each sublayer in one entry of `Block.sublayers`.
+
+    A list of parallel branches gets `branch_0`, `branch_1`, ... A lone sublayer gets the key None,
+    since it needs no scope of its own.
+    """
     if isinstance(entry, list | tuple) and entry:
         return {f"branch_{number}": sublayer for number, sublayer in enumerate(entry)}
     return {None: entry}
@@ -51,10 +55,15 @@ class _Branch:
     outputs: list[Output] = field(default_factory=list)
 
     def _scope(self) -> AbstractContextManager[object]:
+        """Enters this branch's variable scope, or does nothing if it has none."""
         return scope(self.scope_name) if self.scope_name else nullcontext()
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
-        """Applies the sublayer to `x`, and returns its value. The rest is kept in `outputs`."""
+        """Applies the sublayer to `x`, and returns only its output tensor.
+
+        The whole `Output`, with its decoding state, losses and metrics, is appended to `outputs`
+        for the block to collect.
+        """
         with self._scope():
             output = call_sublayer(self.name, self.sublayer, x, self.context, self.state)
         check_output(self.name, output, x)
@@ -67,7 +76,7 @@ class _Branch:
             return self.context.dropout(x, self.dropout_rate)
 
     def only_output(self) -> Output:
-        """The result of the one call that a residual connection must make."""
+        """The sublayer's `Output`. Raises unless the residual connection called it exactly once."""
         if len(self.outputs) != 1:
             raise UserError(
                 f"Block.residual must call each branch once, but called '{self.name}' "
@@ -117,7 +126,12 @@ class Block(Settings):
         return flat
 
     def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
-        """Maps [..., d_model] to the same. In a decoding step, `cache` begins with its states."""
+        """Applies each sublayer in its residual connection, mapping [..., d_model] to the same.
+
+        In a decoding step, `cache` begins with the previous state of each of this block's
+        sublayers. Returns the new `x`, the new states, and the sublayers' merged report of losses,
+        metrics and variable updates.
+        """
         old_states = iter(cache)
         new_states: list[State] = []
         report = Report()

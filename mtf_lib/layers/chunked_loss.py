@@ -19,14 +19,18 @@ _MOST_LOGITS_WITHOUT_GRADIENTS = 2**24
 
 
 def _tokens_on_a_device(hidden: mtf.Tensor) -> int:
+    """The number of tokens in one device's shard of `hidden`, [batch, length, d_model]."""
     return math.prod(hidden.graph.placement.slice_shape(hidden.shape)[:-1])
 
 
 def chunk_count(hidden: mtf.Tensor, table: mtf.Tensor, wanted: int | None) -> int:
-    """How many chunks training cuts `length` into, for the logits of `hidden` by `table`.
+    """The number of chunks along `length` in which training computes logits, to save memory.
 
-    That is at most `wanted`. Each chunk adds to the table's gradient, so by default a chunk has
-    twice as many logits as the table has weights, or more.
+    `hidden` is [batch, length, d_model], and `table` the output weights, [vocab, d_model]. The
+    count divides the length, is at most `wanted`, and is 1 if `length` is split over devices.
+
+    With `wanted` None it goes by size. Every chunk adds to the whole table's gradient, so a chunk
+    gets at least twice as many logits as the table has weights.
     """
     placement = hidden.graph.placement
     length = hidden.shape[1]
@@ -40,7 +44,12 @@ def chunk_count(hidden: mtf.Tensor, table: mtf.Tensor, wanted: int | None) -> in
 
 
 def chunk_count_without_gradients(hidden: mtf.Tensor, table: mtf.Tensor, wanted: int | None) -> int:
-    """How many chunks evaluation takes: more than training if need be, as they cost little."""
+    """The number of chunks along `length` in which evaluation computes logits, to save memory.
+
+    `hidden` is [batch, length, d_model], `table` is [vocab, d_model], and `wanted` is the limit on
+    training's count. With no gradients, chunks cost little, so large logits may get more chunks
+    than in training. The count is 1 if `length` is split over devices.
+    """
     placement = hidden.graph.placement
     length = hidden.shape[1]
     if placement.ways(length.name) > 1:
@@ -73,9 +82,10 @@ def map_in_chunks(
     table: mtf.Tensor,
     *more: mtf.Tensor,
 ) -> Tensors:
-    """`fn(logits, *more)`, computed in `count` chunks. Its results and `more` are [batch, length].
+    """Computes `fn(logits, *more)` in `count` chunks of `length`, never holding all the logits.
 
-    A gradient computes each chunk's logits again.
+    The logits are `hidden`, [batch, length, d_model], times `table`, [vocab, d_model]. `more` and
+    the results are [batch, length]. The backward pass computes each chunk's logits again.
     """
     chunked = [_split_into_chunks(x, count) for x in (hidden, *more)]
 
@@ -95,10 +105,14 @@ def sum_in_chunks(
     targets: mtf.Tensor,
     mask: mtf.Tensor,
 ) -> tuple[mtf.Tensor, mtf.Tensor]:
-    """The sum of the objective over the tokens in `mask`, and each token's nats, in `count` chunks.
+    """Computes the summed loss in `count` chunks of `length`, never holding all the logits.
 
-    `score` takes logits and targets. `hidden` is [batch, length, d_model]. Only the sum has a
-    gradient.
+    The logits are `hidden`, [batch, length, d_model], times `table`, [vocab, d_model], and
+    `score(logits, targets)` gives per-token losses. Each chunk's gradients are taken in the forward
+    loop, so no logits are computed twice.
+
+    Returns the objective summed over the tokens where `mask` is true, and each token's negative
+    log-probability, [batch, length]. Only the sum has a gradient.
     """
     chunked = [_split_into_chunks(x, count) for x in (hidden, targets, mask)]
 

@@ -88,7 +88,13 @@ class Context:
         prefix: mtf.Tensor | None = None,
         encoded: EncoderOutput | None = None,
     ) -> "Context":
-        """The context of a pass over whole rows, from tensors of [batch, length] as in `Tokens`."""
+        """Builds the context of a forward pass over whole sequences, as opposed to one token.
+
+        `segment`, `position` and `prefix` are [batch, length]: each token's packed example (0 for
+        padding), its place in that example, and whether the whole example sees it despite
+        causality. `random` is given only in training, `cache_size` only if decoding will follow,
+        and `encoded` is what cross-attention reads.
+        """
         index = ops.indices(segment.mesh, segment.shape.get_dim_by_name("length"))
         tokens = Tokens(segment, position, index, prefix)
         memory = tokens.mapped(as_memory, as_memory(index))
@@ -105,7 +111,7 @@ class Context:
         return not self.causal or self.memory.prefix is not None
 
     def visible(self, tokens: Tokens, memory: Tokens) -> mtf.Tensor:
-        """For each of `tokens` and each of `memory`, whether the first may attend to the second."""
+        """The boolean attention mask between the queries `tokens` and the keys `memory`."""
         return Mask(tokens, memory, self.causal).visible()
 
     def dropout(self, x: mtf.Tensor, rate: float, keep: mtf.Tensor | None = None) -> mtf.Tensor:
@@ -150,7 +156,11 @@ class Report:
         return [*self.losses.values(), *self.metrics.values(), *self.updates.values()]
 
     def holding(self, tensors: Iterable[mtf.Tensor]) -> "Report":
-        """A report with the same names and other values, given in the order of `self.tensors`."""
+        """A copy of this report whose losses, metrics and updates take `tensors` as values.
+
+        `tensors` come in the order of `self.tensors`. This rebuilds a report that left a loop or a
+        recomputed layer as a flat list.
+        """
         remaining = iter(tensors)
         losses = {name: next(remaining) for name in self.losses}
         metrics = {name: next(remaining) for name in self.metrics}

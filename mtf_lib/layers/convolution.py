@@ -10,10 +10,11 @@ from mtf_lib.layers.linear import matrix
 
 
 def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int = 1) -> FeatureMap:
-    """Convolves a map with a square kernel, whose first values suit a ReLU after it.
+    """Applies a 2-D convolution with a square, He-initialized kernel to the image features `x`.
 
-    The kernel is [window, window, `in_channels`, `channels`], and a layout may split either of
-    the last two. The map is padded with `(window - 1) // 2` zeros on every side.
+    The kernel, the variable `name`, is [window, window, `in_channels`, `channels`], and either of
+    the last two may be split over devices. `x` is padded with `(window - 1) // 2` zeros on every
+    side. Each device convolves its own shard, extended by the borders of its neighbours.
     """
     windows = Windows(x, window, stride)
     inputs = windows.inputs
@@ -69,7 +70,10 @@ def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int =
 
 
 def max_pool(x: FeatureMap, window: int, stride: int) -> FeatureMap:
-    """The largest value in each square window, for each channel. Padding never wins."""
+    """Max-pools the image features `x` over square windows, each channel by itself.
+
+    `x` is padded by `(window - 1) // 2` on every side with -inf, so padding never wins.
+    """
     windows = Windows(x, window, stride, outside=-math.inf)
     inputs = windows.inputs
     options = {
@@ -108,7 +112,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     first_scale: float = 1.0,
 ) -> FeatureMap:
-    """Normalizes each channel, and then applies a learned scale and bias.
+    """Batch normalization of each channel, with a learned scale that starts at `first_scale`.
 
     Training uses the mean and variance of the whole batch, on all devices, and updates their
     moving averages. Outside training, those averages are used.

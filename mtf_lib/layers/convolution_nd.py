@@ -96,17 +96,17 @@ class _Slide:
 
     @property
     def window_dim(self) -> mtf.Dimension:
-        """The kernel's dimension."""
+        """The kernel's dimension along this spatial axis, of size `window`."""
         return mtf.Dimension(f"_kernel_{self.dim.name}", self.window)
 
     @property
     def span(self) -> int:
-        """The number of entries from a window's first to its last."""
+        """The extent of the dilated kernel: the entries from its first tap to its last."""
         return (self.window - 1) * self.dilation + 1
 
     @property
     def new_dim(self) -> mtf.Dimension:
-        """The result's dimension."""
+        """The convolution's output dimension along this spatial axis, named as the input's is."""
         size = self.dim.size
         if self.transposed and self.padding == "valid":
             new_size = (size - 1) * self.stride + self.span
@@ -120,7 +120,10 @@ class _Slide:
 
     @property
     def overhang(self) -> int:
-        """How far the first window begins before the input, or if transposed before the output."""
+        """The leading padding: how far before the input the first window begins.
+
+        For a transposed convolution, it is how many entries are cropped from the output's start.
+        """
         if self.padding == "valid":
             return 0
         if self.padding == "causal":
@@ -131,7 +134,11 @@ class _Slide:
         return max(covered - self.dim.size, 0) // 2
 
     def ways(self, placement: Placement) -> int:
-        """The number of devices that share the work by halos. 1 if the dimension is gathered."""
+        """The number of devices that share the convolution along this spatial dimension.
+
+        They exchange halos, the borders of their shards. It is 1, and a split dimension is gathered
+        whole, if the kernel spans more than all of it or the shards would not align with strides.
+        """
         halos_hold_everything = self.span > max(self.dim.size, self.new_dim.size)
         # The devices' parts of such an output do not begin at whole strides.
         is_misaligned = self.transposed and self.new_dim.size != self.dim.size * self.stride
@@ -155,7 +162,12 @@ class _Grouping(NamedTuple):
 def _grouping(
     inputs: mtf.Dimension, outputs: mtf.Dimension, groups: int, placement: Placement
 ) -> _Grouping:
-    """Arranges the channels. Groups are split as the outputs are, unless that would cut one."""
+    """Names the channel dimensions of a convolution with `groups` groups.
+
+    Returns the dimension that counts the groups (none for one group), and one group's input and
+    output channels. The groups take the name of `outputs`, and so are split over devices in the
+    same way, unless that would cut a group in two.
+    """
     if groups == 1:
         # The kernel has both dimensions, so their names must differ.
         input_name = f"in_{inputs.name}" if inputs.name == outputs.name else inputs.name
@@ -175,7 +187,12 @@ def _convolve(
     slides: Sequence[_Slide],
     grouping: _Grouping,
 ) -> mtf.Tensor:
-    """Each device fetches what its windows cover, and convolves that without padding."""
+    """Convolves `x` with `kernel`, where spatial dimensions may be split over devices.
+
+    `slides` has the window, stride and padding of each spatial dimension. Each device fetches the
+    inputs that its windows cover, and convolves them without padding. In the result a split spatial
+    dimension is still two, [devices, outputs on each], for the caller to merge.
+    """
     axes = [
         WindowAxis(
             dim=slide.dim,
@@ -211,9 +228,12 @@ def _convolve_transposed(
     slides: Sequence[_Slide],
     grouping: _Grouping,
 ) -> mtf.Tensor:
-    """Each device adds up the windows of all inputs that reach its outputs, and cuts those out.
+    """The transposed convolution of `x`, whose spatial dimensions may be split over devices.
 
-    That sum is the input gradient of a plain convolution, whose output `x` stands for.
+    `slides` has the settings of each spatial dimension. Each device fetches the inputs that reach
+    its outputs, computes a plain convolution's input gradient with them as the output gradient, and
+    crops that to its own outputs. In the result a split spatial dimension is still two,
+    [devices, outputs on each], for the caller to merge.
     """
     axes = [_inputs_in_reach(slide, x.graph.placement) for slide in slides]
     fetched_dims = []
@@ -244,7 +264,11 @@ def _convolve_transposed(
 
 
 def _inputs_in_reach(slide: _Slide, placement: Placement) -> WindowAxis:
-    """The axis that reads a device's own inputs, and the others whose windows reach its outputs."""
+    """Describes which inputs a device needs along one dimension of a transposed convolution.
+
+    The result's `read` fetches the device's own inputs, and the neighbouring ones before and after
+    them whose windows overlap the device's outputs.
+    """
     ways = slide.ways(placement)
     before = after = 0
     if ways > 1:
@@ -267,7 +291,11 @@ def _ready_to_join(
     local_dims: Sequence[mtf.Dimension],
     grouping: _Grouping,
 ) -> mtf.Tensor:
-    """Puts each of a device's `local_dims` just after the dimension that counts those devices."""
+    """Transposes a convolution's output, so that one reshape can merge the devices' parts.
+
+    `local_dims` are one device's outputs along each of `axes`. Each goes just after the dimension
+    that counts that axis's devices, with `batch_dims` first and the channels last.
+    """
     dims = list(batch_dims)
     for axis, local_dim in zip(axes, local_dims, strict=True):
         dims += [*axis.device_dims, local_dim]
@@ -286,7 +314,10 @@ def _check_input(x: object, name: object, subject: str) -> None:
 
 
 def _spatial_dimensions(x: mtf.Tensor, given: Any, subject: str) -> list[mtf.Dimension]:
-    """The dimensions of `x` that a user gave as `spatial_dims`."""
+    """Checks `given`, a convolution's `spatial_dims` argument, and finds those dimensions in `x`.
+
+    `subject` is what error messages call the convolution.
+    """
     entries = [given] if isinstance(given, mtf.Dimension | str) else given
     if not (
         isinstance(entries, list | tuple | mtf.Shape)
@@ -351,7 +382,11 @@ def _slides(
     transposed: bool,
     subject: str,
 ) -> list[_Slide]:
-    """Checks a user's settings, and gives those of each spatial dimension."""
+    """Checks a convolution's settings, and returns one `_Slide` of them for each of `dims`.
+
+    Each setting is one value, or one for each dimension. `subject` is what error messages call the
+    convolution.
+    """
     windows = _for_each_dimension(window, len(dims), f"The window of {subject}")
     strides = _for_each_dimension(stride, len(dims), f"The stride of {subject}")
     dilations = _for_each_dimension(dilation, len(dims), f"The dilation of {subject}")
@@ -369,7 +404,10 @@ def _slides(
 
 
 def _check_output_size(slide: _Slide, placement: Placement, subject: str) -> None:
-    """Refuses a result that is empty, or that the layout cannot split evenly."""
+    """Raises if a convolution's output is empty along one axis, or cannot be split evenly there.
+
+    `slide` has that axis's settings, and `subject` is what the message calls the convolution.
+    """
     name, new_size = slide.new_dim
     if new_size < 1:
         raise UserError(

@@ -32,10 +32,13 @@ class Embedding:
     use: Use = "table"
 
     def table(self, mesh: mtf.Mesh, dtype: tf.DType = tf.float32) -> mtf.Tensor:
-        """The variable, as [rows, features]."""
+        """The embedding table, a trained variable of [rows, features]."""
         dims = [self.rows, self.features]
         return weight(mesh, self.name, dims, Normal(self.stddev), dtype, use=self.use)
 
     def look_up(self, ids: mtf.Tensor) -> mtf.Tensor:
-        """Each id's vector, in float32, so that a frequent id's gradients add up without loss."""
+        """The embedding of each of `ids`, [..., features].
+
+        It is float32, so that a frequent id's gradients add up with little rounding error.
+        """
         return ops.take(self.table(ids.mesh), ids)

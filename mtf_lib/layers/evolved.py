@@ -32,9 +32,10 @@ class GatedLinearUnit:
 
 
 def _neighbour(x: mtf.Tensor, distance: int, tokens: Tokens, state: State) -> mtf.Tensor:
-    """For each token, the input `distance` tokens earlier, or zeros if that is another example's.
+    """For each token, `x` at `distance` tokens earlier, or zeros if that is outside its example.
 
-    A negative distance looks ahead. In a decoding step the earlier inputs are `state`.
+    A negative distance looks ahead. In a decoding step `x` is one token of each row, and `state`
+    holds the earlier inputs, the latest first.
     """
     if distance == 0:
         return x
@@ -69,13 +70,17 @@ class ConvolutionBranch(Settings):
             check_choice("ConvolutionBranch.activation", self.activation, ACTIVATIONS)
 
     def output_size(self, d_model: mtf.Dimension) -> int:
-        """The number of features that it gives: `width` times `d_model`, and at least 1."""
+        """The convolution's number of output features: `width` times `d_model`, and at least 1."""
         return max(round(self.width * d_model.size), 1)
 
     def __call__(
         self, x: mtf.Tensor, outputs: mtf.Dimension, context: Context, state: State
     ) -> Output:
-        """Maps [..., features] to [..., outputs]. Its state is its last `window - 1` inputs."""
+        """Convolves along the sequence within each example, [..., features] to [..., outputs].
+
+        A causal model reads the last `window` tokens, and any other a window around each token. The
+        state for decoding is the last `window - 1` inputs.
+        """
         ahead = 0 if context.causal else self.window // 2
         distances = range(-ahead, self.window - ahead)
         inputs = [_neighbour(x, distance, context.tokens, state) for distance in distances]
@@ -91,7 +96,10 @@ class ConvolutionBranch(Settings):
         return Output(y, tuple(still_needed))
 
     def _convolve(self, inputs: list[mtf.Tensor], outputs: mtf.Dimension) -> mtf.Tensor:
-        """Applies the kernel to the `window` inputs of each token, of which the latest is first."""
+        """Applies a full or depthwise-separable convolution kernel, giving [..., outputs].
+
+        `inputs` are `window` shifted copies of the input, [..., features], the latest token first.
+        """
         latest = inputs[0]
         features = latest.shape[-1]
         window = mtf.Dimension("_window", self.window)
@@ -136,7 +144,11 @@ class BranchedConvolutions(Settings):
             )
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        """Maps [..., d_model] to the same. Its state is those of the three convolutions, joined."""
+        """Computes the Evolved Transformer's convolutions, `merge(norm(wide(x) + narrow(x)))`.
+
+        It maps [..., d_model] to the same, padding narrower results with zeros. The state for
+        decoding is the three convolutions' recent inputs, in one tuple.
+        """
         d_model = x.shape[-1]
         new_state: list[mtf.Tensor] = []
 

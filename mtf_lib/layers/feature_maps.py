@@ -25,21 +25,21 @@ class FeatureMap:
 
     @classmethod
     def of(cls, x: mtf.Tensor) -> "FeatureMap":
-        """The map of a tensor that has no filler."""
+        """Wraps `x`, [batch, rows, columns, channels], as a feature map with only real pixels."""
         _, rows, columns, _ = x.shape
         return cls(x, (rows.size, columns.size))
 
     @property
     def spatial_dims(self) -> list[mtf.Dimension]:
-        """The rows and the columns of `value`, with their filler."""
+        """The row and column dimensions of `value`, with any filler added for an even split."""
         return self.value.shape.dims[1:3]
 
     def mapped(self, fn: Callable[[mtf.Tensor], mtf.Tensor]) -> "FeatureMap":
-        """The map of `fn(value)`, for a function that treats each pixel by itself."""
+        """A copy of this feature map with `fn`, a per-pixel function, applied to its tensor."""
         return replace(self, value=fn(self.value))
 
     def with_zero_filler(self) -> mtf.Tensor:
-        """`value`, with zeros in the place of its filler."""
+        """`value` with its filler zeroed: the rows and columns added only for an even split."""
         x = self.value
         for dim, real_size in zip(self.spatial_dims, self.size, strict=True):
             if real_size < dim.size:
@@ -47,7 +47,10 @@ class FeatureMap:
         return x
 
     def mean(self, kept: list[mtf.Dimension]) -> mtf.Tensor:
-        """The float32 mean of the real pixels, over all dimensions but those `kept`."""
+        """The float32 mean over all dimensions but those `kept`.
+
+        It leaves out the filler, the rows and columns added only for an even split over devices.
+        """
         real_rows, real_columns = self.size
         terms_per_pixel = (self.value.shape - [*self.spatial_dims, *kept]).size
         total = mtf.reduce_sum(mtf.to_float(self.with_zero_filler()), output_shape=mtf.Shape(kept))
@@ -55,7 +58,10 @@ class FeatureMap:
 
 
 def _is_real(axis: WindowAxis, real_size: int, mesh: mtf.Mesh) -> mtf.Tensor:
-    """Which of the entries that are read along an axis are neither padding nor filler."""
+    """For each entry that a device's windows read along `axis`, whether it is inside the image.
+
+    The image has `real_size` entries. The rest are padding, or filler added for an even split.
+    """
     places = axis.input_places(mesh)
     return mtf.logical_and(mtf.greater_equal(places, 0), mtf.less(places, real_size))
 
@@ -69,9 +75,10 @@ class Windows:
     """
 
     def __init__(self, x: FeatureMap, window: int, stride: int, outside: float = 0) -> None:
-        """Gives each device all of the map `x` that its windows cover, by exchanging halos.
+        """Gives each device the part of the feature map `x` that its sliding windows cover.
 
-        The windows are `window` wide and `stride` apart. Beyond the image they read `outside`.
+        Neighbouring devices exchange halos, the borders of their shards. The windows are `window`
+        wide and `stride` apart, and beyond the image they read the value `outside`.
         """
         placement = x.value.graph.placement
         placement.check_shapes([x.value.shape])
@@ -106,13 +113,19 @@ class Windows:
         ]
 
     def as_images(self, part: tf.Tensor) -> tf.Tensor:
-        """A device's slice as [batch, rows, columns, channels], without the devices' dimensions."""
+        """Reshapes a device's shard to [batch, rows, columns, channels], for TensorFlow's 2-D ops.
+
+        That drops the dimensions that count devices, which have size 1 in a shard.
+        """
         batch, *_, columns, channels = part.shape
         rows = part.shape[1 + len(self._rows.device_dims)]
         return tf.reshape(part, [batch, rows, columns, channels])
 
     def as_slice(self, images: tf.Tensor) -> tf.Tensor:
-        """Undoes `as_images`: the devices' dimensions come back, each with one entry."""
+        """Reshapes [batch, rows, columns, channels] back to the shape of a device's shard.
+
+        Split rows or columns each get a dimension of size 1 before them, which counts devices.
+        """
         batch, rows, columns, channels = images.shape
         row_devices = [1 for _ in self._rows.device_dims]
         column_devices = [1 for _ in self._columns.device_dims]

@@ -31,7 +31,10 @@ def _exact_gelu(x: mtf.Tensor) -> mtf.Tensor:
 
 
 def _relu(x: mtf.Tensor) -> mtf.Tensor:
-    """`max(x, 0)`, whose gradient reads the result and not `x`: the next product keeps that."""
+    """ReLU, with a gradient that reads the output instead of `x`, to save memory.
+
+    The matrix product that follows keeps the output for its own gradient anyway.
+    """
     y = ops.elementwise(tf.nn.relu, x, gradient=lambda dy: [ops.select(mtf.greater(y, 0), dy, 0)])
     return y
 
@@ -54,7 +57,11 @@ class MLP(Settings):
     def _apply_mlp(
         self, x: mtf.Tensor, hidden: mtf.Dimension, project: Projection, context: Context
     ) -> mtf.Tensor:
-        """Maps [..., d_model] to [..., hidden] and back, with `project` for each linear map."""
+        """Applies a feed-forward network, perhaps gated: [..., d_model] to [..., hidden] and back.
+
+        `project(x, weight name, output dimension)` computes each linear map, so that dense layers
+        and experts can share this formula.
+        """
         activation = ACTIVATIONS[self.activation]
         y = project(x, "input", hidden)
         if self.gated:

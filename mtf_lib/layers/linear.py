@@ -16,7 +16,11 @@ def matrix(
     gain: float = 1.0,
     copies: Sequence[mtf.Dimension] = (),
 ) -> mtf.Tensor:
-    """Weights of [*copies, *inputs, *outputs], whose first deviation is gain / sqrt(inputs)."""
+    """Declares the weights of a linear map, a variable of [*copies, *inputs, *outputs].
+
+    They start normal, with standard deviation `gain / sqrt(fan-in)`. `copies` are dimensions that
+    count independent matrices, such as one for each expert.
+    """
     stddev = gain / math.sqrt(math.prod(dim.size for dim in inputs))
     with mesh.graph.declaring(inputs=tuple(dim.name for dim in inputs)):
         dims = [*copies, *inputs, *outputs]
@@ -38,11 +42,10 @@ def linear(
     gain: float = 1.0,
     use_bias: bool = False,
 ) -> mtf.Tensor:
-    """`x W + b`, with the dimensions `inputs` of `x` replaced by `outputs`.
+    """A dense layer, `x W + b`, which replaces the dimensions `inputs` of `x` by `outputs`.
 
-    Args:
-        name: That of the variable W. The bias is `NAME_bias`.
-        gain: At first, the result's deviation is this many times that of `x`.
+    W is the variable `name`, and the bias `NAME_bias`. At initialization, the result's standard
+    deviation is `gain` times that of `x`.
     """
     y = project(x, matrix(x.mesh, name, inputs, outputs, x.dtype, gain), inputs)
     if use_bias:

@@ -41,7 +41,10 @@ class LazyLogits:
         return self._capped(logits_of(self.hidden, self.table))
 
     def _chunk_count(self, with_gradients: bool) -> int:
-        """How many parts to compute the logits in."""
+        """The number of chunks along `length` to compute the logits in, to save memory.
+
+        It is 1 with no output table, since the logits then exist already.
+        """
         if self.table is None:
             return 1
         if with_gradients:
@@ -51,7 +54,11 @@ class LazyLogits:
     def map(
         self, fn: Callable[..., Tensors], *more: mtf.Tensor, with_gradients: bool = False
     ) -> Tensors:
-        """`fn(logits, *more)`, for a function that treats each token by itself."""
+        """Computes `fn(logits, *more)`, a chunk of tokens at a time if the logits are large.
+
+        `fn` must treat each token by itself. `more` and the results are [batch, length].
+        `with_gradients` chooses training's number of chunks instead of evaluation's.
+        """
         count = self._chunk_count(with_gradients)
         if count == 1:
             return fn(self.value, *more)
@@ -68,7 +75,11 @@ class LazyLogits:
         mask: mtf.Tensor,
         chunked: bool,
     ) -> tuple[mtf.Tensor, mtf.Tensor]:
-        """The sum over `mask` of the objective of `score(logits, targets)`, and each one's nats."""
+        """Returns the loss summed over `mask`, and each token's negative log-probability.
+
+        `score(logits, targets)` gives the per-token losses. `chunked` allows computing the logits a
+        chunk of tokens at a time, to save memory.
+        """
         count = self._chunk_count(with_gradients=True) if chunked else 1
         if count == 1:
             losses = score(self.value, targets)

@@ -21,10 +21,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
 ) -> TokenLosses:
-    """Scores `labels` along the last dimension of `logits`, in float32.
+    """The softmax cross-entropy of `logits`, [..., vocab], with integer `labels`, in float32.
 
-    Ids from `vocab_size` up are filler, and get no probability. Smoothing spreads that share of
-    the target evenly over the real ids. The z-loss is `z_loss * logsumexp(logits) ** 2`.
+    Returns each token's negative log-probability, and its objective, which has the gradient. The
+    objective spreads the share `label_smoothing` of the target evenly over the real ids, and adds
+    `z_loss * logsumexp(logits) ** 2`. Ids from `vocab_size` up only pad `vocab`, and get no
+    probability.
     """
     vocab = logits.shape[-1]
     ids = ops.indices(logits.mesh, vocab)
@@ -52,6 +54,7 @@ def cross_entropy(
         def of_logit(
             e: tf.Tensor, factor: tf.Tensor, token: tf.Tensor, label: tf.Tensor, scale: tf.Tensor
         ) -> tf.Tensor:
+            """One logit's gradient: `e * factor` is its softmax term, and `scale` is `dy`."""
             target = tf.where(tf.equal(token, label), 1.0 - label_smoothing, 0.0)
             if label_smoothing:
                 target += tf.where(token < vocab_size, label_smoothing / vocab_size, 0.0)
@@ -64,7 +67,10 @@ def cross_entropy(
 
 
 def rank(logits: mtf.Tensor, targets: mtf.Tensor, classes: int) -> mtf.Tensor:
-    """How many classes greedy decoding would prefer to each target."""
+    """Each target's rank among `logits`, [..., vocab]: 0 if greedy decoding would choose it.
+
+    Only the first `classes` ids count, since the rest pad `vocab`. The lower id wins a tie.
+    """
     vocab = logits.shape[-1]
     logits = mtf.to_float(mtf.stop_gradient(logits))
 

@@ -22,7 +22,10 @@ _sketching = ContextVar("sketching", default=False)
 
 @contextmanager
 def sketching() -> Iterator[None]:
-    """Makes deep stacks loop whatever their settings, so that their graphs are quick to build."""
+    """A context in which deep stacks of layers are built as loops, whatever their settings.
+
+    That is quick, and suits graphs that are only inspected, as when a layout is planned.
+    """
     token = _sketching.set(True)
     try:
         yield
@@ -31,9 +34,10 @@ def sketching() -> Iterator[None]:
 
 
 def _apply_and_report_assignments(layer: Layer, x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
-    """Applies a layer, and turns each `mtf.assign` that it makes into an update in its report.
+    """Applies a layer, and moves each `mtf.assign` that it makes into its report's `updates`.
 
-    An assignment cannot reach out of a subgraph, but a report can.
+    An assignment cannot reach out of a loop's body or a recomputed layer, but a report's tensors
+    are returned like any output. Raises if the layer updates a variable outside its own scope.
     """
     first_operation = len(x.graph.operations)
     y, report = layer(x)
@@ -51,7 +55,12 @@ def _apply_and_report_assignments(layer: Layer, x: mtf.Tensor) -> tuple[mtf.Tens
 def _apply_as_subgraph(
     layer: Layer, x: mtf.Tensor, keep_products: bool
 ) -> tuple[mtf.Tensor, Report]:
-    """Applies a layer so that its gradient computes it again, apart from any products kept."""
+    """Applies a layer with activation checkpointing: the backward pass computes it again.
+
+    The layer is traced as a subgraph, a run of operations that is called like a function. With
+    `keep_products`, the results of matrix products are saved, and only the rest is recomputed.
+    Returns the output, and the layer's report of losses, metrics and updates.
+    """
     report = Report()
 
     def flat_outputs(x: mtf.Tensor) -> Tensors:
@@ -69,7 +78,12 @@ def _apply_as_subgraph(
 def _apply_one_by_one(
     x: mtf.Tensor, layers: Mapping[int, Layer], recompute: bool
 ) -> tuple[mtf.Tensor, Report]:
-    """Applies layers outside any loop, each in the scope of its number."""
+    """Applies `layers` in order with no graph loop, each in the scope `block_NUMBER` of its key.
+
+    A layer is recomputed in the backward pass if `recompute` is set. If weights are stored sharded
+    and gathered for use (`stores_finer`), all but its matrix products are recomputed anyway, so the
+    gathered weights can be freed. Returns the output and the merged reports.
+    """
     as_subgraphs = (recompute or x.graph.placement.stores_finer) and not is_recording()
     report = Report()
     for number, layer in layers.items():
@@ -83,7 +97,11 @@ def _apply_one_by_one(
 
 
 def _unstack_by_layer(stacks: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]:
-    """Splits what a loop reported along its first dimension, under each layer's own name."""
+    """Splits the losses or metrics of a loop over layers into one entry for each layer.
+
+    Each of `stacks` is [iterations, ...]. A name that spans layers, such as `block_0..47..1/x`,
+    becomes `block_0/x`, `block_1/x` and so on.
+    """
     by_layer: dict[str, mtf.Tensor] = {}
     for name, stack in stacks.items():
         layers = stack.shape[0]
@@ -97,7 +115,12 @@ def _unstack_by_layer(stacks: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]
 def _apply_in_loop(
     x: mtf.Tensor, cycle: Sequence[Layer], numbers: range, keep_products: bool
 ) -> tuple[mtf.Tensor, Report]:
-    """Applies the layers with these `numbers`, in a loop that runs `cycle` once an iteration."""
+    """Applies the layers with these `numbers` in a graph loop, whose body is compiled once.
+
+    Each iteration runs the layers of `cycle` once, with that iteration's weights. The backward pass
+    recomputes the body, apart from its matrix products if `keep_products`. Returns the output, and
+    a report with each layer's losses and metrics.
+    """
     report = Report()
 
     def one_cycle(iteration: Iteration, carried: Tensors) -> LoopValues:
@@ -122,7 +145,11 @@ def _apply_in_loop(
 
 
 def _should_loop(graph: mtf.Graph, cycles: int, requested: bool) -> bool:
-    """Whether that many whole cycles of layers go into a loop."""
+    """Whether to build `cycles` repeats of a pattern of layers as a graph loop, not unrolled.
+
+    It loops if `requested`, or for a deep model in a quickly built graph (see `sketching`). It
+    never does inside another loop over layers, or while attention weights are being recorded.
+    """
     is_in_a_loop = graph.layer is not None
     if cycles < 2 or is_in_a_loop or is_recording():
         return False
@@ -140,10 +167,10 @@ def apply_layers(
 ) -> tuple[mtf.Tensor, Report]:
     """Applies `count` layers in the scopes `block_0`, `block_1`, ..., and merges their reports.
 
-    First come the `leading` layers, and then those of `cycle` in turn. Only whole cycles loop.
-
-    Without `recompute`, a loop keeps the results of its products and computes only what is cheap
-    again. So does a layer whose weights are stored split, so that it can let go of them meanwhile.
+    The `leading` layers come first, and then `cycle` repeats. With `loop`, whole cycles run in a
+    graph loop, which is compiled once. With `recompute`, the backward pass computes each layer
+    again. Without it, looped layers and those whose weights are stored sharded still recompute all
+    but their matrix products. A report holds a layer's losses, metrics and variable updates.
     """
     x, report = _apply_one_by_one(x, dict(enumerate(leading)), recompute)
 

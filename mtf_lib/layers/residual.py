@@ -31,7 +31,7 @@ class Residual(Protocol):
     """
 
     def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
-        """The stream after the sublayer, in the shape of `x`.
+        """Combines the residual stream `x` with a sublayer's output, in the shape of `x`.
 
         Args:
             branches: The sublayer, or several that stand side by side. Call each exactly once.
@@ -43,7 +43,7 @@ class PreNorm:
     """`x + dropout(f(norm(x)))`, as in GPT-2, T5 and Llama."""
 
     def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
-        """Adds to `x` what each branch, a sublayer with its dropout, makes of `norm(x)`."""
+        """The pre-norm residual connection: adds `dropout(branch(norm(x)))` for each branch."""
         normalized = norm(x)
         for branch in branches:
             x += branch.dropout(branch(normalized))
@@ -57,7 +57,7 @@ class PostNorm:
     ends_in_norm: ClassVar[bool] = True
 
     def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
-        """Adds to `x` what each branch, a sublayer with its dropout, makes of it. Then the norm."""
+        """The post-norm residual connection: `norm(x + the sum of each dropout(branch(x)))`."""
         total = x
         for branch in branches:
             total += branch.dropout(branch(x))

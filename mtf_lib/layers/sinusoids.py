@@ -26,7 +26,7 @@ class Sinusoids(Settings):
     arrangement: Annotated[str, OneOf("interleaved", "concatenated")] = "interleaved"
 
     def __call__(self, position: mtf.Tensor, d_model: mtf.Dimension) -> mtf.Tensor:
-        """The encoding of integer positions: float32, with their dimensions and then `d_model`."""
+        """The sinusoidal encoding of the integers `position`, as float32 of [..., d_model]."""
         if self.arrangement == "interleaved":
             frequencies, is_sine = self._interleaved(d_model.size)
         else:
@@ -42,13 +42,19 @@ class Sinusoids(Settings):
         return ops.elementwise(encode, position, features, dtype=tf.float32, name="sinusoids")
 
     def _interleaved(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each feature's frequency in the paper's arrangement, and whether it is a sine."""
+        """For each of `size` features of a position encoding, its frequency and if it is a sine.
+
+        Sines and cosines alternate, as in Vaswani et al. (2017).
+        """
         feature = np.arange(size)
         pair = feature // 2
         return self.max_timescale ** (-2 * pair / size), feature % 2 == 0
 
     def _concatenated(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each feature's frequency in Tensor2Tensor's arrangement, and whether it is a sine."""
+        """For each of `size` features of a position encoding, its frequency and if it is a sine.
+
+        All the sines come before all the cosines, as in Tensor2Tensor.
+        """
         half = size // 2
         frequencies = self.max_timescale ** (-np.arange(half) / max(half - 1, 1))
         # An odd size leaves one feature over, which is always 0: the sine of the frequency 0.

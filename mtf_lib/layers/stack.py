@@ -38,7 +38,7 @@ class _AreBlocks(Constraint):
 
 
 def _as_layer(block: Block, context: Context) -> repetition.Layer:
-    """A block as a function of its input alone, for a pass that keeps no decoding state."""
+    """Wraps a block as a function `x -> (output, report)`, for a pass with no decoding cache."""
 
     def layer(x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
         output = block(x, context)
@@ -101,7 +101,10 @@ class Stack(Settings):
 
     @property
     def has_final_norm(self) -> bool:
-        """Whether it closes with a norm and dropout, be that by `final_norm` or by default."""
+        """Whether the stack applies a final norm and dropout.
+
+        Unless `final_norm` says otherwise, it does if its last block does not end in a norm.
+        """
         if self.final_norm is not None:
             return self.final_norm
         return not getattr(self.layers[-1].residual, "ends_in_norm", False)
@@ -112,7 +115,11 @@ class Stack(Settings):
         return any(getattr(sublayer, "depends_on_padding", False) for sublayer in self.sublayers)
 
     def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
-        """Maps [..., d_model] to the same. `cache` is what the decoding step before returned."""
+        """Applies dropout, all the blocks, and any final norm and dropout to [..., d_model].
+
+        `cache` is the sublayers' states, such as keys and values, from the previous decoding step.
+        Returns the output, the new cache, and a report of losses, metrics and variable updates.
+        """
         main_block = self._cycle[0]
         context = replace(context, shared=SharedTensors())
         x = context.dropout(x, main_block.dropout_rate)
@@ -124,13 +131,17 @@ class Stack(Settings):
         return replace(output, value=y)
 
     def _apply_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
-        """Computes all that stands between the opening dropout and the closing norm."""
+        """Applies all `num_layers` blocks. A subclass overrides this to arrange them otherwise."""
         return self._apply_layers(x, context, cache, self.num_layers)
 
     def _apply_layers(
         self, x: mtf.Tensor, context: Context, cache: Cache, count: int
     ) -> StackOutput:
-        """Applies the first `count` layers. Only decoding keeps their states."""
+        """Applies the first `count` blocks to `x`.
+
+        Decoding takes them one by one, and returns their new cache. Any other pass may loop or
+        recompute them, and returns an empty cache.
+        """
         if context.cache_size is not None:
             return _decode(self.layers[:count], x, context, cache)
         x, report = repetition.apply_layers(

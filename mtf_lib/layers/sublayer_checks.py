@@ -35,7 +35,11 @@ def _check_state_keeps_shapes(name: str, old: State, new: State) -> None:
 def call_sublayer(
     name: str, sublayer: Sublayer, x: mtf.Tensor, context: Context, state: State
 ) -> Output:
-    """Calls a sublayer. One that was written for training alone is named when it must decode."""
+    """Calls a sublayer, and while decoding turns its likely mistakes into errors that name it.
+
+    A user's sublayer may have been written for whole sequences only. In a decoding step it must
+    also keep the shapes of its `state`.
+    """
     if context.cache_size is None:
         return sublayer(x, context, state)
     try:

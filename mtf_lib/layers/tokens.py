@@ -23,7 +23,11 @@ class Tokens:
     prefix: mtf.Tensor | None = None
 
     def mapped(self, fn: Callable[[mtf.Tensor], mtf.Tensor], index: mtf.Tensor) -> "Tokens":
-        """Rearranges the tokens: `fn` is applied to each tensor but the index, which is given."""
+        """A copy with `fn` applied to `segment`, `position` and any `prefix`, and a new `index`.
+
+        `fn` is a rearrangement, such as cutting `length` into blocks. The index is given separately
+        because it usually has no batch dimension.
+        """
         prefix = None if self.prefix is None else fn(self.prefix)
         return Tokens(fn(self.segment), fn(self.position), index, prefix)
 

@@ -19,7 +19,10 @@ _MAX_TIMESCALE = 10_000.0
 
 
 def _coordinate_embedding(position: mtf.Tensor, step: int, d_model: mtf.Dimension) -> mtf.Tensor:
-    """Sinusoids of the position plus those of the step: sines in even features, cosines in odd."""
+    """The Universal Transformer's encoding of a token's position and of the depth `step`.
+
+    It is the sum of their sinusoids, [..., d_model]: sines in even features, cosines in odd.
+    """
 
     def embed(positions: tf.Tensor, feature: tf.Tensor) -> tf.Tensor:
         frequency = _MAX_TIMESCALE ** (-tf.cast(feature // 2 * 2, tf.float32) / d_model.size)
@@ -60,7 +63,11 @@ class _Halting:
         self.mean = mtf.zeros(x.mesh, x.shape)
 
     def add_step(self, x: mtf.Tensor, probability: mtf.Tensor, threshold: float) -> None:
-        """Counts the states `x`. A token whose probabilities now reach `threshold` halts."""
+        """Adds one step of adaptive computation time (Graves, 2016) to the running sums.
+
+        Each running token's state in `x` is weighted by its halting `probability`. A token whose
+        summed probabilities reach `threshold` halts, and takes the remainder to 1 as its weight.
+        """
         remainder = -self.total + 1
         goes_on = mtf.less(self.total + probability, threshold)
         share = ops.select(self.running, ops.select(goes_on, probability, remainder), 0)
@@ -125,7 +132,7 @@ class UniversalStack(Stack):
         return StackOutput(mtf.cast(halting.mean, x.dtype), new_cache, report)
 
     def _apply_step(self, x: mtf.Tensor, step: int, context: Context, cache: Cache) -> StackOutput:
-        """Tells `x` its position and the number of the step, and applies the block once."""
+        """Adds sinusoids of the token's position and of `step` to `x`, then applies the block."""
         coordinates = _coordinate_embedding(context.tokens.position, step, x.shape[-1])
         return self._apply_layers(x + mtf.cast(coordinates, x.dtype), context, cache, count=1)
 
@@ -138,7 +145,10 @@ class UniversalStack(Stack):
             return mtf.sigmoid(logit + weight(x.mesh, "bias", [], Constant(0)))
 
     def _ponder_report(self, halting: _Halting, context: Context) -> Report:
-        """The ponder loss and the mean number of steps, over the tokens that are not padding."""
+        """Reports the ponder loss, which penalizes halting late, and the mean number of steps.
+
+        Both are means over the tokens that are not padding.
+        """
         is_real = mtf.broadcast(mtf.not_equal(context.tokens.segment, 0), halting.steps.shape)
         count = divisor(mtf.reduce_sum(mtf.to_int32(is_real)))
 

@@ -8,7 +8,10 @@ from mtf_lib.core.halos import with_halo
 
 
 def _slice_from(x: mtf.Tensor, start: mtf.Tensor, dim: mtf.Dimension, size: int) -> mtf.Tensor:
-    """`size` entries along `dim`, from a `start` that differs by device. Zeros past its ends."""
+    """Slices `size` entries of `x` along `dim`, from an offset `start` that differs by device.
+
+    Entries that fall outside `dim` are zeros. The gradient is the opposite slice.
+    """
     axis = x.shape.dims.index(dim)
     # An operation cannot tell two sizes of one name from a dimension that it sums over.
     source = mtf.rename_dimension(x, dim.name, f"{dim.name}_before")
@@ -50,29 +53,30 @@ class WindowAxis:
 
     @property
     def outputs_per_device(self) -> int:
-        """The number of windows that a device computes. The last may compute some to spare."""
+        """The number of window positions that each device computes, rounded up to be the same."""
         return -(-self.output_size // self.ways)
 
     @property
     def device_dims(self) -> list[mtf.Dimension]:
-        """The dimension that has one entry on each device, or none if there is one device."""
+        """A list of the one dimension that counts the devices on this axis. Empty for 1 device."""
         return [mtf.Dimension(self.dim.name, self.ways)] if self.ways > 1 else []
 
     @property
     def read_dim(self) -> mtf.Dimension:
-        """The entries that one device's windows cover."""
+        """The dimension of the input entries that one device's sliding windows cover."""
         size = (self.outputs_per_device - 1) * self.stride + self.span
         return mtf.Dimension(f"{ops.WINDOW_INPUT}{self.dim.name}", size)
 
     @property
     def output_dim(self) -> mtf.Dimension:
-        """One device's windows."""
+        """The dimension of one device's outputs, with an entry for each window position."""
         return mtf.Dimension(f"_new_{self.dim.name}", self.outputs_per_device)
 
     def read(self, x: mtf.Tensor) -> mtf.Tensor:
-        """Gives each device what its windows cover, with zeros beyond the ends.
+        """Gives each device the entries of `x` that its sliding windows cover along `dim`.
 
-        In the result, `dim` has become [*device_dims, read_dim].
+        Those beyond its own shard, the halo, come from other devices, and those beyond the ends are
+        zeros. In the result, `dim` has become [*device_dims, read_dim].
         """
         name = self.read_dim.name
         block = mtf.Dimension(name, self.dim.size // self.ways)
@@ -94,7 +98,10 @@ class WindowAxis:
         return x if extended == self.read_dim else mtf.slice(x, 0, self.read_dim.size, name)
 
     def input_places(self, mesh: mtf.Mesh) -> mtf.Tensor:
-        """For each entry that `read` gives, its index along `dim`. Padding lies outside that."""
+        """The index in the whole input of each entry that a device's sliding windows cover.
+
+        The result has `device_dims` and `read_dim`. Padding has indices below 0 or past the end.
+        """
         places = ops.indices(mesh, self.read_dim) - self.padding
         for devices in self.device_dims:
             places += ops.indices(mesh, devices) * (self.outputs_per_device * self.stride)

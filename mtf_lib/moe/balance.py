@@ -13,7 +13,10 @@ def mean_where(values: mtf.Tensor, counted: mtf.Tensor) -> mtf.Tensor:
 
 
 def expert_load(expert: mtf.Tensor, counted: mtf.Tensor, experts: mtf.Dimension) -> mtf.Tensor:
-    """How many of the counted choices go to each expert, as float32 of [experts]."""
+    """How many tokens are routed to each expert, as float32 of [experts].
+
+    `expert` is the expert's number for each choice, and only those where `counted` is true count.
+    """
     # A sum of integers is exact on any mesh.
     hits = mtf.cast(one_hot(ops.select(counted, expert, -1), experts), tf.int32)
     return mtf.cast(mtf.reduce_sum(hits, output_shape=[experts]), tf.float32)
@@ -22,9 +25,10 @@ def expert_load(expert: mtf.Tensor, counted: mtf.Tensor, experts: mtf.Dimension)
 def balance_loss(
     probabilities: mtf.Tensor, choice: mtf.Tensor, counted: mtf.Tensor, group: mtf.Dimension
 ) -> mtf.Tensor:
-    """The mean over groups of `experts * sum(share of choices * mean probability)`.
+    """The mixture-of-experts load-balancing loss, a scalar that is 1 for uniform routing.
 
-    The sum is over the experts, and uniform routing gives 1.
+    It is the mean over groups of tokens of `experts * sum(share of choices * mean probability)`,
+    where the sum is over the experts. `group` is the dimension of the tokens within a group.
 
     Args:
         probabilities: The router's, [*groups, group, experts].

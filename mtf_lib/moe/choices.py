@@ -15,7 +15,10 @@ def choices_dimension(count: int) -> mtf.Dimension:
 
 
 def top_k_indices(scores: mtf.Tensor, k: int) -> mtf.Tensor:
-    """The indices of the `k` highest of [..., experts], as [..., _choices]. The lower wins ties."""
+    """Each token's `k` best experts by `scores`, [..., experts], as indices of [..., _choices].
+
+    The best comes first, and the lower index wins a tie.
+    """
     experts = scores.shape[-1]
 
     def top_k(remaining: tf.Tensor) -> tf.Tensor:
@@ -38,7 +41,7 @@ def one_hot(index: mtf.Tensor, dim: mtf.Dimension) -> mtf.Tensor:
 
 
 def gather_chosen(values: mtf.Tensor, expert: mtf.Tensor) -> mtf.Tensor:
-    """From `values` of [..., experts], those of the experts chosen in `expert`, [..., _choices]."""
+    """Picks from `values`, [..., experts], the entries at the indices `expert`, [..., _choices]."""
     is_chosen = mtf.cast(one_hot(expert, values.shape[-1]), tf.bool)
     return mtf.reduce_sum(ops.select(is_chosen, values, 0), output_shape=expert.shape)
 
@@ -50,7 +53,7 @@ def nth_choice(x: mtf.Tensor, rank: int) -> mtf.Tensor:
 
 
 def stack_choices(by_rank: Sequence[mtf.Tensor]) -> mtf.Tensor:
-    """Joins a tensor for each choice into one of [..., _choices]."""
+    """Stacks tensors for the tokens' first, second, ... choices of expert as [..., _choices]."""
     return mtf.stack(list(by_rank), _CHOICES, by_rank[0].shape.ndims)
 
 

@@ -23,7 +23,7 @@ Dimensions = Sequence[mtf.Dimension]
 
 
 def _device_dims(graph: mtf.Graph, dims: Dimensions) -> list[mtf.Dimension]:
-    """For each mesh axis that splits one of `dims`, a dimension that counts its devices."""
+    """For each mesh axis that splits one of `dims`, a dimension with one entry for each device."""
     placement = graph.placement
     axes = [axis for dim in dims for axis in placement.axes(dim.name)]
     return [mtf.Dimension(ON_AXIS + axis, placement.mesh.ways([axis])) for axis in axes]
@@ -35,7 +35,7 @@ def _merge_dims(name: str, dims: Dimensions) -> mtf.Dimension:
 
 
 def _token_of_choice(choice: mtf.Tensor, choices: mtf.Dimension) -> mtf.Tensor:
-    """The token that made the choice with that number along `_queue`. -1 stays -1."""
+    """Converts an index into the flattened [tokens, choices] to its token's index. -1 stays -1."""
     return ops.elementwise(lambda number: number // choices.size, choice)
 
 
@@ -47,7 +47,11 @@ def _apply_gate(y: mtf.Tensor, gate: mtf.Tensor) -> mtf.Tensor:
 def _choice_in_each_slot(
     routing: Routing, queue: mtf.Dimension, all_experts: mtf.Dimension, slots: mtf.Dimension
 ) -> mtf.Tensor:
-    """Inverts a routing: the number of the choice in each of [all_experts, *groups, slots]."""
+    """Inverts a routing: for each slot of each expert's buffer, which choice of a token fills it.
+
+    The result is [all_experts, *groups, slots], with -1 in an empty slot. Its entries index
+    `queue`, a group's [tokens, choices] flattened.
+    """
     *groups, _group, _choices = routing.expert.shape.dims
     all_slots = _merge_dims("_places", [all_experts, slots])
     slot = ops.select(routing.served, routing.expert * slots.size + routing.slot, -1)
@@ -62,10 +66,11 @@ def _choice_in_each_slot(
 def with_capacity(
     x: mtf.Tensor, routing: Routing, experts: Experts, expert_dims: Dimensions, context: Context
 ) -> mtf.Tensor:
-    """Applies the experts to buffers of [experts, *groups, slots, d_model].
+    """Sends tokens to their experts in fixed-size buffers, and sums each one's gated outputs.
 
-    The buffers are filled where the tokens are. Reshaping them then trades the split of the groups
-    for that of the experts, which is an all-to-all.
+    `x` and the result are tokens in routing groups, [*groups, _group, d_model]. The buffers,
+    [experts, *groups, slots, d_model], are filled on the tokens' devices. Reshaping them then
+    trades the split of the groups for that of the experts, which is an all-to-all.
     """
     *groups, group, d_model = x.shape.dims
     choices = routing.expert.shape[-1]
@@ -102,14 +107,14 @@ def _experts_by_device(graph: mtf.Graph, expert_dims: Dimensions) -> list[mtf.Di
 def _sort_by_expert(
     expert: mtf.Tensor, local_experts: mtf.Tensor, rows_shape: mtf.Shape
 ) -> tuple[mtf.Tensor, mtf.Tensor]:
-    """On each device, lists the choices that go to its experts, in a run for each expert.
+    """On each device, sorts the tokens' choices of that device's experts by expert.
 
-    Args:
-        expert: That of each choice, or -1 if it is not served, [*groups, _queue].
-        local_experts: The numbers of the experts, split as their weights are.
+    `expert` is each choice's expert, or -1 if it is not served, as [*groups, _queue], where
+    `_queue` is [tokens, choices] flattened. `local_experts` is the experts' numbers, split over
+    devices as their weights are.
 
-    Returns:
-        The number of the choice in each row of `rows_shape`, and the length of each expert's run.
+    Returns the index along `_queue` that each row of `rows_shape` holds, or -1 for an unused row,
+    and the number of consecutive rows that each expert has.
     """
     *groups, queue = expert.shape.dims
 
@@ -142,10 +147,11 @@ def _sort_by_expert(
 def dropless(
     x: mtf.Tensor, routing: Routing, experts: Experts, expert_dims: Dimensions, context: Context
 ) -> mtf.Tensor:
-    """Applies the experts to every choice that is made, with no buffers that could fill up.
+    """Sends tokens to their experts with no capacity limit, and sums each one's gated outputs.
 
-    The devices that share the experts out gather each other's tokens, and each computes the choices
-    of its own experts. Any expert may be chosen by every token, so no smaller exchange of fixed
+    `x` and the result are tokens in routing groups, [*groups, _group, d_model]. The devices that
+    split the experts all-gather their tokens, and each sorts those for its own experts into one
+    grouped matrix product. Any expert may be chosen by every token, so no smaller exchange of fixed
     size would do.
     """
     *token_dims, d_model = x.shape.dims
@@ -159,7 +165,10 @@ def dropless(
     queue = _merge_dims("_queue", [*gathered, choices])
 
     def all_gather(y: mtf.Tensor, *merged: mtf.Dimension) -> mtf.Tensor:
-        """Reshapes [*token_dims, last] to [*still_split, *merged]."""
+        """Reshapes [*token_dims, last] to [*still_split, *merged].
+
+        Merging the dimensions that count the experts' devices gathers their tokens.
+        """
         y = mtf.transpose(y, [*still_split, *gathered, y.shape[-1]])
         return mtf.reshape(y, [*still_split, *merged])
 

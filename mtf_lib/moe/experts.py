@@ -29,9 +29,10 @@ class Experts(MLP):
         multiply: Multiply,
         context: Context,
     ) -> mtf.Tensor:
-        """Takes each of `rows`, [..., d_model], through its expert, which only `multiply` knows.
+        """Applies to each token of `rows`, [..., d_model], its own expert's feed-forward network.
 
-        The weights are [*expert_dims, inputs, outputs].
+        `multiply(rows, weights)` multiplies each row by its expert's matrix, and so holds the
+        routing. The weights are [*expert_dims, inputs, outputs].
         """
 
         def project(x: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:

@@ -55,7 +55,10 @@ class MixtureOfExperts(Settings):
         return has_capacity or getattr(self.shared, "depends_on_padding", False)
 
     def _capacity_factor(self, context: Context) -> float | None:
-        """The capacity factor for this pass, or None if it is dropless."""
+        """The experts' capacity factor in training, evaluation or decoding. None means no limit.
+
+        Decoding never has a limit. Raises if the router needs a capacity and cannot have one.
+        """
         decoding = context.cache_size is not None
         factor = self.capacity_factor if context.training else self.eval_capacity_factor
         if not self.router.needs_capacity:
@@ -70,9 +73,11 @@ class MixtureOfExperts(Settings):
         return factor
 
     def _group_dims(self, x: mtf.Tensor, context: Context) -> list[mtf.Dimension]:
-        """The dimensions [*groups, _group] into which the tokens of `x` are cut for routing.
+        """The dimensions [*groups, _group] that cut the tokens of `x` into routing groups.
 
-        The mesh decides where groups are held, but not what they hold.
+        A group's tokens compete for the experts' capacity. It is an equal part of a row, or in
+        training perhaps several whole rows, with at most `group_size` tokens. Leading dimensions
+        spread the groups over devices, but the mesh never changes which tokens a group holds.
         """
         batch, *row_dims, _d_model = x.shape
         row_length = mtf.Shape(row_dims).size
@@ -92,7 +97,11 @@ class MixtureOfExperts(Settings):
         return [*device_dims, mtf.Dimension(GROUPS, num_groups), mtf.Dimension("_group", size)]
 
     def route(self, x: mtf.Tensor, context: Context) -> tuple[mtf.Tensor, RoutingInput, Routing]:
-        """Runs the router. Returns `x` in groups, what the router was told, and what it decided."""
+        """Cuts the tokens of `x` into groups, and has the router choose their experts.
+
+        Returns `x` as [*groups, _group, d_model], the router's other input (padding and capacity),
+        and its decision: the expert, gate and buffer slot of each token's choices.
+        """
         *token_dims, d_model = x.shape
         group_dims = self._group_dims(x, context)
         segment = mtf.broadcast(context.tokens.segment, token_dims)
@@ -109,7 +118,11 @@ class MixtureOfExperts(Settings):
         return grouped, request, routing
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        """Maps [batch, ..., d_model] to the same. Its only state is that of `shared`."""
+        """Routes each token of [batch, ..., d_model] to experts, and sums their gated outputs.
+
+        The output of `shared`, a sublayer for all tokens, is added if there is one, and `state` is
+        its decoding state. Training also reports the router's losses and metrics.
+        """
         expert_dims = self.router.expert_dimensions(self.num_experts)
         x.graph.placement.check_shapes([expert_dims])
         grouped, request, routing = self.route(x, context)
@@ -128,7 +141,12 @@ class MixtureOfExperts(Settings):
 
 
 def _routing_metrics(request: RoutingInput, routing: Routing) -> dict[str, mtf.Tensor]:
-    """The figures that show whether routing is healthy, over the tokens that are not padding."""
+    """Metrics of expert routing, over the tokens that are not padding.
+
+    `dropped` is the share of tokens that no expert serves, `entropy` is that of the router's
+    probabilities, and `load` is each expert's share of the served choices. `dropped_choices` is the
+    share of the choices asked for that found their expert full.
+    """
     is_real = request.is_real
     num_served = mtf.reduce_sum(mtf.cast(routing.served, tf.float32), output_shape=is_real.shape)
     is_dropped = mtf.cast(mtf.equal(num_served, 0), tf.float32)

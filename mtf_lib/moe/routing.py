@@ -38,13 +38,16 @@ class RoutingInput:
 
     @property
     def capacity(self) -> int | None:
-        """The slots that each expert has for each group, or None if there is no limit."""
+        """How many tokens of one routing group each expert can take, or None for no limit."""
         if self.capacity_factor is None:
             return None
         return self.capacity_for(self.group.size, self.experts.size, self.capacity_factor)
 
     def capacity_for(self, tokens: int, experts: int, factor: float) -> int:
-        """`factor` times an expert's even share of the tokens, but at least `min_capacity`."""
+        """An expert's capacity: `factor * tokens / experts`, rounded down.
+
+        It is capped at `tokens`, and then raised to at least `min_capacity`.
+        """
         share = int(tokens * factor / experts)
         return max(min(share, tokens), self.min_capacity)
 
@@ -79,7 +82,7 @@ class Routing:
 
     @property
     def served(self) -> mtf.Tensor:
-        """For each choice, whether its expert computes it."""
+        """For each token's choice of an expert, whether it got a slot and so is computed."""
         return mtf.not_equal(self.slot, NO_SLOT)
 
 
@@ -94,7 +97,10 @@ class Router:
         raise NotImplementedError
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
-        """The dimensions along which `count` experts stand. Refuses a count that it cannot use."""
+        """The dimensions that index `count` experts in their weights: by default just `experts`.
+
+        A subclass raises here for a count that it cannot use.
+        """
         return [mtf.Dimension("experts", count)]
 
     def check_choices(self, setting: str, choices: int, experts: int) -> None:

@@ -25,24 +25,30 @@ def descending_ranks(keys: tf.Tensor) -> tf.Tensor:
 
 
 def _queues(expert: tf.Tensor, wanted: tf.Tensor, num_experts: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Lines the choices along the last axis up at their experts.
+    """Queues tokens at their chosen experts, in the order of the last axis of `expert`.
 
-    Returns two tensors of [..., choices, experts]: 1 where a choice is in an expert's queue, and
-    how many earlier choices are in that queue.
+    A choice counts only where `wanted` is true. Returns two tensors of [..., choices, experts]: 1
+    where a choice is in an expert's queue, and how many earlier choices are in that queue.
     """
     in_queue = tf.one_hot(tf.where(wanted, expert, -1), num_experts, dtype=tf.int32)
     return in_queue, tf.cumsum(in_queue, -2, exclusive=True)
 
 
 def _slot_if_room(place: tf.Tensor, wanted: tf.Tensor, capacity: int | None) -> tf.Tensor:
-    """A choice's place in its queue is its slot, if the expert has that many."""
+    """A choice's slot in its expert's buffer: its `place` in the queue, if below `capacity`.
+
+    A choice that is past the capacity, or not `wanted`, gets NO_SLOT.
+    """
     return tf.where(wanted & (place < capacity), place, NO_SLOT)
 
 
 def _first_come_first_served(
     expert: tf.Tensor, wanted: tf.Tensor, num_experts: int, capacity: int | None
 ) -> tf.Tensor:
-    """The slots of choices that queue in the order of the last axis."""
+    """Gives each choice the next free slot in its expert's buffer, in the order of the last axis.
+
+    A choice that is not `wanted`, or whose expert has filled its `capacity`, gets NO_SLOT.
+    """
     in_queue, ahead = _queues(expert, wanted, num_experts)
     return _slot_if_room(tf.reduce_sum(in_queue * ahead, -1), wanted, capacity)
 
@@ -60,7 +66,11 @@ def _assign_on_each_device(
     wanted: mtf.Tensor,
     *more: mtf.Tensor,
 ) -> mtf.Tensor:
-    """Runs `assign(expert, wanted, *more)` on slices. Without a capacity there is no queue."""
+    """Gives out experts' buffer slots by `assign(expert, wanted, *more)` on each device's shard.
+
+    `wanted` is first broadcast to the shape of `expert`. With no `capacity`, `assign` is skipped:
+    each wanted choice gets slot 0, which only marks it as served, and the others NO_SLOT.
+    """
     wanted = ops.elementwise(
         lambda like, part: tf.broadcast_to(part, like.shape), expert, wanted, dtype=tf.bool
     )
@@ -76,9 +86,11 @@ def assign_by_rank(
     capacity: int | None,
     one_per_token: bool = False,
 ) -> mtf.Tensor:
-    """Gives slots to all first choices in token order, then to the second choices, and so on.
+    """Gives experts' buffer slots to all first choices in token order, then to second ones, etc.
 
-    With `one_per_token`, a token that has a slot asks for no other.
+    `expert` and the result are [*groups, _group, _choices]. A choice gets NO_SLOT if it is not
+    `wanted`, or its expert has `capacity` tokens of the group already. With `one_per_token` and a
+    capacity, a token that has a slot asks for no other.
     """
 
     def assign(expert: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
@@ -103,7 +115,11 @@ def assign_by_rank(
 def assign_by_token(
     expert: mtf.Tensor, wanted: mtf.Tensor, num_experts: int, capacity: int | None
 ) -> mtf.Tensor:
-    """Gives slots to all of a token's choices before the next's, so none depends on a later one."""
+    """Gives experts' buffer slots token by token, so no token's slots depend on a later token.
+
+    `expert` and the result are [*groups, _group, _choices]. A choice gets NO_SLOT if it is not
+    `wanted`, or its expert has `capacity` tokens of the group already.
+    """
 
     def assign(expert: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
         slots = _first_come_first_served(
@@ -121,7 +137,11 @@ def assign_by_priority(
     num_experts: int,
     capacity: int | None,
 ) -> mtf.Tensor:
-    """Gives slots to the choices with the highest `priority` first, wherever they stand."""
+    """Gives experts' buffer slots to the choices of highest `priority` first, in each group.
+
+    `expert`, `priority` and the result are [*groups, _group, _choices]. A choice gets NO_SLOT if it
+    is not `wanted`, or its expert has `capacity` tokens of the group already.
+    """
 
     def assign(expert: tf.Tensor, wanted: tf.Tensor, priority: tf.Tensor) -> tf.Tensor:
         priority = _flatten_choices(priority)

@@ -35,10 +35,11 @@ def attend(
     dropout_rate: float = 0.0,
     layer: object = None,
 ) -> mtf.Tensor:
-    """For each query, the mean of the values that it sees, weighted by the softmax of its logits.
+    """Softmax attention: for each query, the weighted mean of the values that `mask` shows it.
 
-    Over whole rows it takes the ring if `length` is split, and otherwise the fused kernel if that
-    can do all that is asked. Anything else takes the plain form. All three give the same result.
+    Over whole sequences it uses ring attention if `length` is split over devices, and otherwise a
+    fused kernel if that supports the options. In any other case it writes out all the weights. All
+    three give the same result.
 
     Args:
         query: [batch, ..., *heads, d_kv], already scaled.
@@ -88,7 +89,11 @@ class _Logits:
         return self.cap is None and self.bias is None
 
     def __call__(self, query: mtf.Tensor, key: mtf.Tensor, mask: Mask) -> mtf.Tensor:
-        """Maps [..., d_kv] and [..., memory_length, d_kv] to [..., memory_length]."""
+        """The attention logits, `soft_cap(query . key) + bias`, as [..., memory_length].
+
+        `query` is [..., d_kv] and `key` [..., memory_length, d_kv]. `mask` is not applied here: it
+        only supplies the token indices for the bias.
+        """
         *_, memory_length, d_kv = key.shape
         logits = ops.product(query, key, query.shape - d_kv + memory_length)
         if self.cap is not None:
@@ -103,7 +108,10 @@ def _has_split_length(x: mtf.Tensor) -> bool:
 
 
 def _shapes_fit_kernel(query: mtf.Tensor, value: mtf.Tensor) -> bool:
-    """Whether they are [batch, length, *heads, d_kv], with one `d_kv` that no layout splits."""
+    """Whether the fused attention kernel takes these shapes.
+
+    It needs [batch, length, *heads, d_kv], with the same `d_kv` for both, not split over devices.
+    """
     return (
         query.shape.dimension_names[:2] == ["batch", "length"]
         and value.shape[-1] == query.shape[-1]

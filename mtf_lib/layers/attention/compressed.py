@@ -42,7 +42,7 @@ class CompressedAttention(Heads):
     extra_logit: bool = field(default=True, init=False)  # The first tokens see no pool.
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        """Lets each token of `x` attend to pools of `factor` tokens, and not to single ones.
+        """Lets each token of `x` attend to pools, the means of `factor` consecutive tokens.
 
         With a `state` it is a decoding step, which adds its token to the cached pools.
         """
@@ -52,12 +52,14 @@ class CompressedAttention(Heads):
         return Output(self.project_output(attended, x.shape[-1]), pools.state)
 
     def _place_in_pool(self, tokens: Tokens) -> mtf.Tensor:
+        """Each token's offset in its pool, a run of `factor` consecutive tokens of its example."""
         return mtf.mod(tokens.position, self.factor)
 
     def _to_slots(self, x: mtf.Tensor, ends_pool: mtf.Tensor) -> mtf.Tensor:
-        """Shortens `length` by `factor`, keeping `x` at the tokens that end a pool.
+        """Downsamples `length` by `factor`, keeping `x` at the tokens where `ends_pool` is true.
 
-        A slot in which no pool ends has zeros.
+        Each run of `factor` places in the row becomes one slot. At most one pool of tokens ends in
+        a run, and a slot in which none does has zeros.
         """
         length = x.shape.get_dim_by_name("length")
         slots = mtf.Dimension("length", math.ceil(length.size / self.factor))
@@ -70,7 +72,11 @@ class CompressedAttention(Heads):
         return mtf.reduce_sum(x, reduced_dim=pool)
 
     def _pool_rows(self, x: mtf.Tensor, context: Context) -> _Pools:
-        """Makes the pools of whole rows, [batch, length, d_model]."""
+        """Averages each `factor` tokens of an example, and projects the means to keys and values.
+
+        `x` is [batch, length, d_model]. Also returns the last token of each such pool, for the
+        mask, and if decoding follows, its state: the last pool's running sum and the cache.
+        """
         tokens = context.tokens
         (length,) = tokens.index.shape
         place = self._place_in_pool(tokens)
@@ -94,7 +100,12 @@ class CompressedAttention(Heads):
         return _Pools(key_values, last_tokens, (ops.last(pool_sum, length), *cache.tensors))
 
     def _add_to_pools(self, x: mtf.Tensor, context: Context, state: State) -> _Pools:
-        """Adds one token of each row to its open pool, and caches that pool if it is now full."""
+        """One decoding step of pooling: adds the token `x` to the sum of its run of `factor`.
+
+        `state` is that running sum, then the cached keys and values. A run that is now complete has
+        its mean projected and cached. Returns the cache, the last token of each cached run, for the
+        mask, and the new state.
+        """
         token = context.tokens
         pool_sum, *cached = state
         cache = KeyValues.from_tensors(cached)

@@ -40,7 +40,11 @@ class SelfAttention(Heads):
             raise UserError(f"{name}.shared_kv cannot go with rotary, which turns only the keys.")
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        """Maps [..., d_model] to the same. Its state is the cache of keys and values."""
+        """Applies multi-head self-attention, mapping [..., d_model] to the same.
+
+        With a `state`, the cached keys and values, it decodes one token of each row. Without one it
+        attends over whole sequences, and starts the cache if decoding will follow.
+        """
         query = self.project_query(x)
         key_values = self.project_key_values(x)
         if self.rotary:
@@ -85,13 +89,16 @@ class SelfAttention(Heads):
         return self._attend(query, key_values, mask, context)
 
     def _start_cache(self, prompt: KeyValues, cache_size: int, context: Context) -> State:
-        """The state after the prompts: their keys and values, and a slot for each new token."""
+        """The first key-value cache: the prompts' keys and values, padded to `cache_size` slots."""
         return GrowingState(prompt.pad_to(cache_size).tensors)
 
     def _add_to_cache(
         self, cache: KeyValues, new: KeyValues, context: Context
     ) -> tuple[KeyValues, Tokens]:
-        """Caches one more token. Returns the new cache, and the tokens that its slots hold."""
+        """Writes one token's key and value, `new`, into `cache` at the token's index.
+
+        Returns the new cache, and the segments and positions of its slots' tokens, for the mask.
+        """
         return cache.write(new, context.tokens.index), context.memory
 
 
@@ -100,7 +107,10 @@ class CrossAttention(Heads):
     """A decoder's attention to the encoded input of the same example."""
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
-        """Maps [..., d_model] to the same. Its state is the input's keys and values."""
+        """Lets each decoder token of `x`, [..., d_model], attend to its example's encoder output.
+
+        The state for decoding is that output's keys and values, which are projected only once.
+        """
         encoded = context.encoded
         if encoded is None:
             raise UserError("CrossAttention belongs in the decoder of an EncoderDecoder.")

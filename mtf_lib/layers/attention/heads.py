@@ -93,7 +93,7 @@ class Heads(Settings):
 
     @property
     def kv_heads(self) -> list[mtf.Dimension]:
-        """The dimension that counts the heads of keys and values, unless there is only one."""
+        """A list of the dimension that counts key-value heads. Empty if there is only one head."""
         groups = self.num_kv_heads or self.num_heads
         return [mtf.Dimension(HEADS, groups)] if groups > 1 else []
 
@@ -124,7 +124,11 @@ class Heads(Settings):
             return self.qk_norm(x)
 
     def project_query(self, x: mtf.Tensor) -> mtf.Tensor:
-        """Maps [..., d_model] to queries of [..., *heads, d_kv], which carry the logits' scale."""
+        """Projects [..., d_model] to queries, [..., *heads, d_kv].
+
+        The logits' factor `1 / sqrt(d_kv)` is applied here if `scale_logits` is set. Otherwise it
+        only scales the initial weights, as in T5.
+        """
         scale = self.d_kv**-0.5
         gain = 1 if self.scale_logits else scale
         outputs = [*self.query_heads, self._key_dim]

@@ -40,11 +40,11 @@ class BlockAttention(NearbyAttention):
         return is_near
 
     def _reach(self, context: Context) -> int:
-        """How many of the last values hold all that one can see: two blocks."""
+        """How many of the latest tokens the decoding cache must hold: two blocks."""
         return 2 * self.size
 
     def _uses_blocks(self, context: Context) -> bool:
-        """Whether to attend block by block: if the row is more than two blocks, all whole."""
+        """Whether to attend block by block: if the length is three or more whole blocks."""
         (length,) = context.tokens.index.shape
         return length.size % self.size == 0 and length.size > 2 * self.size
 
@@ -96,13 +96,13 @@ class TileAttention(NearbyAttention):
         return is_near
 
     def _reach(self, context: Context) -> int:
-        """How many of the last values hold all that one can see: two rows of tiles."""
+        """How many of the latest tokens the decoding cache must hold: two rows of image tiles."""
         _, columns = _image_grid(self, context)
         tile_height, _ = self.size
         return 2 * tile_height * columns.size
 
     def _uses_blocks(self, context: Context) -> bool:
-        """Tiles need the whole image, and decoding starts from only a part of it."""
+        """Whether to attend tile by tile, which needs the whole image, not a prompt's part."""
         rows, columns = _image_grid(self, context)
         return context.tokens.index.shape.size >= rows.size * columns.size
 
@@ -120,7 +120,11 @@ class TileAttention(NearbyAttention):
     def _attend_in_blocks(
         self, query: mtf.Tensor, key_values: KeyValues, context: Context
     ) -> mtf.Tensor:
-        """Lets each tile attend to six: its own and the one above, and those beside these two."""
+        """Computes 2-D local attention over an image, tile by tile, with no distant logits.
+
+        A tile's queries attend to six tiles: their own, the one above, and those to the left and
+        right of these two. The result is shaped like `query`, with the values' last dimension.
+        """
         # These two count tiles, under the names by which a layout splits an image.
         rows, columns = map(mtf.Dimension, ("rows", "columns"), self._count_tiles(context))
         height, width = map(mtf.Dimension, ("_tile_rows", "_tile_columns"), self.size)

@@ -41,7 +41,7 @@ class KeyValues:
 
     @classmethod
     def from_tensors(cls, tensors: Iterable[mtf.Tensor]) -> "KeyValues":
-        """The inverse of `tensors`."""
+        """Builds the pair from (keys, values), or from one tensor that serves as both."""
         key, *separate_value = tensors
         (value,) = separate_value or [key]
         return cls(key, value)
@@ -53,7 +53,7 @@ class KeyValues:
 
     @property
     def is_memory(self) -> bool:
-        """Whether they stand along `memory_length`, as in a cache, and not along `length`."""
+        """Whether the keys' sequence dimension is `memory_length`, as in a cache, not `length`."""
         return "memory_length" in self.key.shape.dimension_names
 
     @property
@@ -69,7 +69,7 @@ class KeyValues:
         return self.mapped(lambda x: as_memory(_heads_first(x)))
 
     def pad_to(self, slots: int) -> "KeyValues":
-        """Makes a cache of them, by adding zeros until `memory_length` has that many slots."""
+        """Pads the keys and values with zeros to a `memory_length` of `slots`, to make a cache."""
         missing = slots - self.memory_length.size
         return self.mapped(lambda x: mtf.pad(x, [0, missing], "memory_length"))
 

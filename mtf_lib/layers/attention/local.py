@@ -33,7 +33,7 @@ class NearbyAttention(SelfAttention, ABC):
 
     @abstractmethod
     def _reach(self, context: Context) -> int:
-        """How many of the last tokens, itself included, hold all that a token can see."""
+        """How many of the latest tokens, the current one included, the decoding cache needs."""
 
     @abstractmethod
     def _uses_blocks(self, context: Context) -> bool:
@@ -66,7 +66,11 @@ class NearbyAttention(SelfAttention, ABC):
         before: int,
         after: int,
     ) -> mtf.Tensor:
-        """Lets each block of `length` attend to itself, and to that many tokens on either side."""
+        """Computes local attention by cutting `length` into blocks of `block_size` queries.
+
+        Each block attends, under the mask, to its own keys and to a halo: `before` earlier and
+        `after` later tokens. The result is shaped like `query`, with the values' last dimension.
+        """
         (length,) = context.tokens.index.shape
         blocks = mtf.Dimension("length", length.size // block_size)
         block = mtf.Dimension("_block", block_size)
@@ -92,7 +96,10 @@ class NearbyAttention(SelfAttention, ABC):
         return mtf.reshape(attended, [*query.shape.dims[:-1], attended.shape[-1]])
 
     def _start_cache(self, prompt: KeyValues, cache_size: int, context: Context) -> State:
-        """A ring buffer of the prompts' last tokens. The one at index i has the slot i % size."""
+        """The first key-value cache: a ring buffer of the prompts' last keys and values.
+
+        It holds only as many tokens as can be attended to. Token i has the slot `i % size`.
+        """
         ring = mtf.Dimension("memory_length", min(self._reach(context), cache_size))
         last_index = prompt.memory_length.size - 1
         age = (last_index - np.arange(ring.size)) % ring.size
@@ -114,7 +121,10 @@ class NearbyAttention(SelfAttention, ABC):
     def _add_to_cache(
         self, cache: KeyValues, new: KeyValues, context: Context
     ) -> tuple[KeyValues, Tokens]:
-        """Overwrites the oldest slot. Returns the new ring buffer, and the tokens that it holds."""
+        """Writes one token's key and value, `new`, over the oldest in the ring buffer `cache`.
+
+        Returns the new cache, and the segments and positions of its slots' tokens, for the mask.
+        """
         token = context.tokens
         ring = cache.memory_length
         cache = cache.write(new, mtf.mod(token.index, ring.size))
@@ -143,13 +153,13 @@ class LocalAttention(NearbyAttention):
         return is_near
 
     def _reach(self, context: Context) -> int:
-        """How many of the last tokens, itself included, hold all that a token can see."""
+        """How many of the latest tokens, the current one included, the decoding cache needs."""
         return self.radius
 
     def _block_size(self, context: Context) -> int:
-        """The largest that divides the length and is within the radius.
+        """The queries in each block: the largest divisor of the length that is at most `radius`.
 
-        The mesh has no say in it, since dropout depends on it.
+        It must not depend on the device mesh, since the dropout that is drawn depends on it.
         """
         (length,) = context.tokens.index.shape
         return ops.largest_divisor(length.size, self.radius)
@@ -159,7 +169,11 @@ class LocalAttention(NearbyAttention):
         return self.radius if context.bidirectional else 0
 
     def _uses_blocks(self, context: Context) -> bool:
-        """Whether blocks pay: one with its halos is shorter than a row, and a halo spans few."""
+        """Whether attending block by block is cheaper than masking attention over whole rows.
+
+        A block with its halos, the keys that it needs on either side, must be shorter than the row,
+        and a halo may span only a few blocks.
+        """
         (length,) = context.tokens.index.shape
         block_size = self._block_size(context)
         window_size = self.radius + block_size + self._lookahead(context)

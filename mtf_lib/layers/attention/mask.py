@@ -32,11 +32,19 @@ class Mask:
 
     @property
     def fits_kernel(self) -> bool:
-        """Whether the fused kernel can apply it. That knows one row's segments, and causality."""
+        """Whether the fused attention kernel can apply this mask.
+
+        The kernel handles only self-attention within packed examples, causal or not: no local
+        window, and no bidirectional prefix.
+        """
         return self.same_tokens and self.window is None and self.keys.prefix is None
 
     def visible(self) -> mtf.Tensor:
-        """The mask written out: booleans with the dimensions of both the queries and the keys."""
+        """Whether each query may attend to each key, as booleans with the dimensions of both.
+
+        They must be in the same packed example, and within any `window`. If `causal`, the key must
+        not come later, unless it is in the bidirectional prefix.
+        """
         visible = mtf.equal(self.queries.segment, self.keys.segment)
         if self.causal:
             in_order = mtf.greater_equal(self.queries.index, self.keys.index)

@@ -21,7 +21,7 @@ _TABLE = "relative_positions"
 
 
 def _check_shared_table_fits(graph: mtf.Graph, dims: Sequence[mtf.Dimension]) -> None:
-    """Refuses a layer that needs a table of `dims`, if an earlier one made it in other sizes."""
+    """Raises if the shared table of relative-position biases exists in sizes other than `dims`."""
     table = graph.name_to_variable.get(scoped_name(_TABLE))
     sizes = [dim.size for dim in dims]
     if table is not None and table.shape.to_integer_list != sizes:
@@ -77,7 +77,11 @@ class RelativePositions(Settings):
         heads: Sequence[mtf.Dimension],
         context: Context,
     ) -> mtf.Tensor:
-        """The bias for queries and keys at these indices of a row: [*heads, queries, keys]."""
+        """T5's learned relative-position bias on attention logits, [*heads, queries, keys].
+
+        `query_index` and `key_index` are the tokens' places in the row. With `shared`, the layers
+        of a stack use one table, and the lookup is computed once for them.
+        """
         buckets = self.buckets(context.bidirectional)
 
         def bucket_of(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:

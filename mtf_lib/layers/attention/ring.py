@@ -54,11 +54,16 @@ def _heads_in_blocks(x: mtf.Tensor, blocks: mtf.Dimension, within: str) -> mtf.T
 
 
 def _pass_to_next_device(blocks: mtf.Dimension, tensors: Tensors) -> list[mtf.Tensor]:
+    """Sends each device's block of `tensors` to the next in the ring. `blocks` counts devices."""
     return [mtf.shift(x, 1, blocks, wrap=True) for x in tensors]
 
 
 def _key_labels(mask: Mask) -> list[mtf.Tensor]:
-    """What a mask reads of its keys, along `length`: the segment, the index and any prefix."""
+    """The integers that go round the ring with the keys, so that each device can mask them.
+
+    They are each key's segment (its packed example), its index in the row, and any flag for a
+    bidirectional prefix, all along `length`.
+    """
     if mask.same_tokens:
         keys = mask.queries
     else:
@@ -76,7 +81,10 @@ def _key_labels(mask: Mask) -> list[mtf.Tensor]:
 def _tokens_of_labels(
     segment: mtf.Tensor, index: mtf.Tensor, prefix: mtf.Tensor | None = None
 ) -> Tokens:
-    """The inverse of `_key_labels`. No mask reads positions, so the index stands in for them."""
+    """Rebuilds the keys' `Tokens` from the integers that went round the ring with them.
+
+    No mask reads positions, so the index stands in for them.
+    """
     return Tokens(segment, index, index, prefix)
 
 
@@ -94,7 +102,11 @@ def _hide(logits: mtf.Tensor, visible: mtf.Tensor) -> mtf.Tensor:
 def _dropout_of_block(
     weights: mtf.Tensor, rate: float, row_mask: Mask, block_mask: Mask, context: Context
 ) -> mtf.Tensor:
-    """Drops those weights of one block that dropout over whole rows would drop."""
+    """Applies dropout to the attention weights of one block of queries and one of keys.
+
+    It drops just what attention over whole rows would, so that splitting `length` changes no
+    result. `row_mask` supplies the whole lengths, and `block_mask` this block's token indices.
+    """
     if context.random is None or rate == 0:
         return weights
     (length,) = row_mask.queries.index.shape
@@ -114,7 +126,13 @@ def attend_in_a_ring(
     extra_logit: bool,
     dropout_rate: float,
 ) -> mtf.Tensor:
-    """Computes `attend` for queries, keys and values of [batch, length, *heads, size]."""
+    """Ring attention: softmax attention for a `length` that is split over devices.
+
+    Each device keeps its queries, while blocks of keys and values pass from device to device and
+    the softmax is accumulated. Inputs and result are [batch, length, *heads, size].
+    `logits_of(queries, keys, mask)` gives the logits, and `extra_logit` adds a logit of 0 that has
+    no value to the softmax.
+    """
     blocks = mtf.Dimension("length", query.graph.placement.ways("length"))
     d_kv = query.shape[-1]
     d_value = key_values.value.shape[-1]
@@ -129,7 +147,11 @@ def attend_in_a_ring(
     labels = [_in_blocks(x, blocks, "memory_length") for x in _key_labels(mask)]
 
     def attend_to_block(old_peak: mtf.Tensor, *visiting: mtf.Tensor) -> _SoftmaxSums:
-        """One visiting block's softmax sums, relative to the largest logit so far."""
+        """The unnormalized softmax sums of this device's queries over one block of keys.
+
+        `visiting` is that block's keys and values, then the integers that mask them. The sums are
+        relative to the greater of `old_peak` and the block's largest logit.
+        """
         block = KeyValues.from_tensors(visiting[: len(floats)])
         key_tokens = _tokens_of_labels(*visiting[len(floats) :])
         block_mask = replace(mask, queries=query_tokens, keys=key_tokens, same_tokens=False)
@@ -174,11 +196,11 @@ class _Ring(ops.GivenGradient):
         peak: mtf.Tensor,
         total: mtf.Tensor,
     ) -> None:
-        """Builds the forward loop round the ring of `blocks`, and attaches the gradient's loop.
+        """Builds ring attention's forward loop, and registers a second loop as its gradient.
 
-        `body` attends to one block. `floats` are the keys and values that travel, and `labels` the
-        integers that mask them. `peak` and `total` are the softmax's running maximum and sum before
-        the first block.
+        `blocks` counts the devices, and `body` attends to one block of keys. `floats` are the keys
+        and values that pass from device to device, and `labels` the integers that mask them. `peak`
+        and `total` are the softmax's running maximum and sum before the first block.
         """
         self._body = body
         self._blocks = blocks
@@ -191,7 +213,10 @@ class _Ring(ops.GivenGradient):
         super().__init__(self._attended, [*floats, *body.captured], self._gradients)
 
     def _sum_over_blocks(self, start: _SoftmaxSums) -> _SoftmaxSums:
-        """Goes once round the ring, adding each block to the sums. They have no gradient."""
+        """Accumulates an online softmax from `start`, as every block of keys visits every device.
+
+        Returns each query's largest logit, sum of weights and weighted values, with no gradient.
+        """
         count = len(start)
 
         def one_hop(_: Iteration, carried: Tensors) -> LoopValues:
@@ -209,10 +234,11 @@ class _Ring(ops.GivenGradient):
         return _SoftmaxSums(*map(mtf.stop_gradient, end.carried[:count]))
 
     def _gradients(self, dy: mtf.Tensor) -> list[mtf.Tensor | None]:
-        """Goes round again, for the gradients of `floats` and of what the body captures.
+        """Ring attention's backward pass: a second trip round the devices, recomputing each block.
 
-        Those of a block's keys and values travel with it, and so come home after the last hop.
-        Those of the queries and of a bias are added up where they are.
+        Returns the gradients of the keys and values, then of the outer tensors that the body reads,
+        such as the queries and a bias. Those of keys and values travel with their block, and so are
+        home after the last hop. The others are added up where they are.
         """
         body = self._body
         count = len(self._floats)

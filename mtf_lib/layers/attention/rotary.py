@@ -40,7 +40,11 @@ class Rotary(Settings):
     stretch_between: Annotated[tuple[float, float], _RisingLengths()] | None = None
 
     def _frequencies(self, d_kv: int) -> np.ndarray:
-        """The angle, in radians, by which each of the `d_kv / 2` pairs turns per position."""
+        """The rotary angle per position, in radians, of each of the `d_kv / 2` feature pairs.
+
+        They are divided by `stretch`, for longer contexts. With `stretch_between`, as in Llama 3,
+        short wavelengths stay as they are, long ones are stretched, and those between are blended.
+        """
         frequencies = self.base ** -(np.arange(0, d_kv, 2) / d_kv)
         unstretched_share = np.zeros(d_kv // 2)
         if self.stretch_between:
@@ -52,7 +56,11 @@ class Rotary(Settings):
         return (frequencies * factor).astype(np.float32)
 
     def __call__(self, x: mtf.Tensor, position: mtf.Tensor) -> mtf.Tensor:
-        """Turns queries or keys of [..., d_kv], in float32, by the positions of their tokens."""
+        """Applies rotary position embeddings (RoPE) to queries or keys, [..., d_kv].
+
+        Features i and i + d_kv / 2 are rotated as a pair, in float32, by the token's `position`
+        times the pair's frequency.
+        """
         d_kv = x.shape[-1]
         if d_kv.size % 2:
             raise UserError(f"Rotary positions need an even d_kv, not {d_kv.size}.")

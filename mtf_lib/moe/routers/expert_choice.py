@@ -12,7 +12,11 @@ from mtf_lib.system.settings import NonNegative, Settings
 
 
 def _take_best_tokens(scores: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-    """Fills each expert with its best tokens. Maps scores of [..., experts, _group] to slots."""
+    """Lets each expert take the `capacity` tokens of a group that it scores highest.
+
+    `scores` and the result are [..., experts, _group]. The result is the token's slot in the
+    expert's buffer, or NO_SLOT if it is not taken or is padding.
+    """
 
     def assign(part: tf.Tensor) -> tf.Tensor:
         rank = slots.descending_ranks(part)
@@ -24,7 +28,11 @@ def _take_best_tokens(scores: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
 
 
 def _uneven_demand(scores: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-    """A loss on scores of [..., _group, experts], which is 1 if all tokens are wanted equally."""
+    """The balance loss of expert-choice routing: 1 if all tokens are wanted equally, else more.
+
+    `scores`, [..., _group, experts], add up to 1 over a group's tokens. A token's demand is its
+    mean score, and the loss is `tokens * sum(demand^2)`, averaged over groups.
+    """
     num_tokens = mtf.reduce_sum(mtf.cast(request.is_real, tf.float32), reduced_dim=request.group)
     demand = mtf.reduce_mean(scores, reduced_dim=scores.shape[-1])
     per_group = mtf.reduce_sum(mtf.square(demand), reduced_dim=request.group) * num_tokens

@@ -26,7 +26,10 @@ def _normal_cdf(z: mtf.Tensor) -> mtf.Tensor:
 
 
 def _unevenness(values: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-    """How much the experts differ in their sums of `values` over all real tokens."""
+    """A balance loss: the squared coefficient of variation of the experts' totals of `values`.
+
+    `values` is [..., experts], and is summed over all the tokens that are not padding.
+    """
     totals = mtf.reduce_sum(ops.select(request.is_real, values, 0), output_shape=[request.experts])
     return balance.squared_variation(totals)
 

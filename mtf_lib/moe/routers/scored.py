@@ -55,7 +55,10 @@ class ScoredRouter(Router, Settings):
         num_balanced: int,
         sample: bool = False,
     ) -> Ranking:
-        """Scores the experts for each token of `x`, and picks the best.
+        """Scores the experts by a linear map of each token of `x`, and picks `num_choices`.
+
+        Returns their numbers and scores, [..., _choices], with the probabilities of all experts,
+        the auxiliary losses, and the next value of any load-balancing bias.
 
         Args:
             num_balanced: How many of a token's first choices count in the load that the bias evens.
@@ -95,7 +98,11 @@ class ScoredRouter(Router, Settings):
         return Ranking(expert, gather_chosen(scores, expert), probabilities, losses, updates)
 
     def _next_bias(self, bias: mtf.Tensor, expert: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-        """Lowers the bias of each expert that was chosen more than average, and raises the rest."""
+        """The next value of the per-expert routing `bias`, which balances load with no loss term.
+
+        It falls by `bias_rate` for an expert that the choices in `expert` name more often than
+        average, and rises by as much for one that they name less often.
+        """
         load = balance.expert_load(expert, request.is_real, request.experts)
         excess = load * request.experts.size - mtf.reduce_sum(load)
         return bias - ops.elementwise(tf.sign, excess) * self.bias_rate

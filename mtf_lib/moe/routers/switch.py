@@ -64,7 +64,7 @@ class Switch(ScoredRouter):
         return 1
 
     def _assign_slots(self, ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
-        """The slot of each choice. At most one of a token's choices gets one."""
+        """Each choice's slot in its expert's buffer, or NO_SLOT. A token gets at most one slot."""
         return slots.assign_by_rank(
             ranking.expert,
             request.is_real,

@@ -14,7 +14,10 @@ from mtf_lib.system.settings import NonNegative, OneOf, Whole
 
 
 def _second_choice_balance(ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
-    """The balance loss of the second choices, among the experts that each token has left."""
+    """The load-balancing loss of the tokens' second choices of expert.
+
+    Each token's first choice is taken out of its probabilities, and the rest are renormalized.
+    """
     is_first = one_hot(nth_choice(ranking.expert, 0), request.experts)
     probabilities = balance.divide_by_sum(ranking.probabilities * (1 - is_first))
     second = nth_choice(ranking.expert, 1)
@@ -46,7 +49,11 @@ class TopK(ScoredRouter):
         return super().expert_dimensions(count)
 
     def passes_policy(self, gate: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-        """Whether `policy` makes a choice that has this gate and is not a token's first."""
+        """Whether to send a token to an expert after its first, given that expert's `gate`.
+
+        'threshold' keeps gates above `threshold`. 'random' keeps each with probability
+        `gate / threshold` in training, and all otherwise. 'all' and 'none' ignore the gate.
+        """
         random = request.context.random
         if self.policy == "random" and random:
             return mtf.less(random.uniform("policy", gate.shape.dims) * self.threshold, gate)
@@ -58,7 +65,10 @@ class TopK(ScoredRouter):
     def assign_slots(
         self, expert: mtf.Tensor, wanted: mtf.Tensor, num_experts: int, capacity: int | None
     ) -> mtf.Tensor:
-        """The slot of each choice, when they queue as `in_token_order` says."""
+        """Each `wanted` choice's slot in its expert's buffer, or NO_SLOT if that is full.
+
+        All first choices queue before any second one, unless `in_token_order` is set.
+        """
         if self.in_token_order:
             return slots.assign_by_token(expert, wanted, num_experts, capacity)
         return slots.assign_by_rank(expert, wanted, num_experts, capacity)

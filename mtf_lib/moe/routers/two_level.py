@@ -41,7 +41,11 @@ class _Visit(NamedTuple):
 
 
 def _visit(outer: Routing, rank: int, probabilities: mtf.Tensor) -> _Visit:
-    """Looks into each token's cluster of a rank. `probabilities` are [..., clusters, members]."""
+    """Finds each token's two best experts within its first (`rank` 0) or second chosen cluster.
+
+    `outer` is the routing of tokens to clusters of experts, and `probabilities` are those of the
+    experts within each cluster, [..., clusters, members].
+    """
     *_, clusters, _members = probabilities.shape
     cluster = nth_choice(outer.expert, rank)
     scores = mtf.reduce_sum(probabilities * one_hot(cluster, clusters), reduced_dim=clusters)
@@ -138,7 +142,9 @@ class TwoLevel(Router, Settings):
     ) -> tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor]:
         """Each token's choices: two experts in its first cluster, and one in its second.
 
-        Returns the experts, their gates, and whether each is wanted, all of [..., _choices].
+        `is_strong` says that the first cluster serves the token, with a gate above a half.
+        `members` counts a cluster's experts. Returns the experts' overall numbers, their gates, and
+        whether each choice is made, all of [..., _choices].
         """
         # A token that is not strong in its first cluster, which only a tie gives, makes no first
         # choice. It asks for its best expert there as its second.

@@ -17,7 +17,10 @@ from mtf_lib.system.settings import NonNegative, Settings, Whole
 
 
 def _squared_distances(vectors: mtf.Tensor, centroids: mtf.Tensor) -> mtf.Tensor:
-    """Maps [..., d_model] and [experts, d_model] to [..., experts], as `-2 v.c + v.v + c.c`."""
+    """The squared Euclidean distance from each vector to each expert's centroid.
+
+    Maps [..., d_model] and [experts, d_model] to [..., experts], as `-2 v.c + v.v + c.c`.
+    """
     experts, d_model = centroids.shape
     distances = mtf.einsum([vectors, centroids], vectors.shape - d_model + experts) * -2
     distances += mtf.reduce_sum(mtf.square(vectors), reduced_dim=d_model)
@@ -39,7 +42,11 @@ def _squared_error(moving: mtf.Tensor, fixed: mtf.Tensor, is_real: mtf.Tensor) -
 
 
 def _scale_loss(load: mtf.Tensor, scales: mtf.Tensor, request: RoutingInput) -> mtf.Tensor:
-    """A loss that shrinks the scales of busy experts, so that they seem further away."""
+    """A load-balancing loss that shrinks the `scales` of busy experts.
+
+    Distances to an expert's centroid are divided by its scale, so it then seems further away.
+    `load`, the tokens that chose each expert, and `scales` are [experts].
+    """
     has_tokens = mtf.reduce_any(request.is_real, reduced_dim=request.group)
     num_groups = mtf.reduce_sum(mtf.cast(has_tokens, tf.float32))
     return mtf.reduce_mean(load * scales) / divisor(num_groups)
@@ -48,7 +55,9 @@ def _scale_loss(load: mtf.Tensor, scales: mtf.Tensor, request: RoutingInput) -> 
 def _moving_average_updates(
     centroids: mtf.Tensor, load: mtf.Tensor, offset_sums: mtf.Tensor, decay: float
 ) -> dict[str, mtf.Tensor]:
-    """New values, by name, that keep a centroid the moving sum of its vectors over their count.
+    """The moving-average (EMA) update of the centroids and their counts, by variable name.
+
+    It keeps each centroid equal to the moving sum of its vectors over their moving count.
 
     Args:
         load: How many vectors chose each centroid in this step.
