@@ -44,7 +44,11 @@ class _LocalConvolution:
     group_outputs: int
 
     def product(self, wanted: Operand, given: Mapping[Operand, tf.Tensor]) -> tf.Tensor:
-        """The operand `wanted` from the other two. Any shapes with the right order will do."""
+        """Computes a convolution's output, or the gradient of its input or kernel, on one device.
+
+        `wanted` says which, and `given` holds the other two operands; a given OUTPUT is the
+        output's gradient. They are reshaped here, so only the order of their elements matters.
+        """
         is_depthwise = self.groups > 1 and self.group_inputs == 1
         # TensorFlow mixes up the last two of three dilations when it works out a result's shape.
         has_uneven_dilations = len(self.dilations) == 3 and self.dilations[1] != self.dilations[2]
@@ -55,7 +59,11 @@ class _LocalConvolution:
         return self._tap_by_tap(wanted, given)
 
     def _by_tensorflow(self, wanted: Operand, given: Mapping[Operand, tf.Tensor]) -> tf.Tensor:
-        """The product as one of TensorFlow's 2-D or 3-D operations. 1-D is 2-D with one row."""
+        """Computes a convolution, or its input or kernel gradient, with TensorFlow's own ops.
+
+        `wanted` names the result, and `given` holds the other two operands; a given OUTPUT is the
+        output's gradient. A 1-D convolution runs as a 2-D one with a single row.
+        """
         one_row = [1] if len(self.window) == 1 else []
         input_channels = self.groups * self.group_inputs
         output_channels = self.groups * self.group_outputs
@@ -85,7 +93,11 @@ class _LocalConvolution:
         return to_kernel(input=x, filter_sizes=shapes[wanted], out_backprop=y, **options)
 
     def _tap_by_tap(self, wanted: Operand, given: Mapping[Operand, tf.Tensor]) -> tf.Tensor:
-        """The product as a matrix product for each tap: each place within the window."""
+        """Computes a convolution, or its input or kernel gradient, one kernel position at a time.
+
+        Each position (tap) is one matrix product. `wanted` names the result, and `given` holds the
+        other two operands; a given OUTPUT is the output's gradient. The caller reshapes the result.
+        """
         shapes = {
             Operand.INPUT: [self.batch, *self.input_sizes, self.groups, self.group_inputs],
             Operand.KERNEL: [-1, self.group_inputs, self.groups, self.group_outputs],
@@ -112,7 +124,7 @@ class _LocalConvolution:
         return tf.cast(tf.stack(terms) if wanted is Operand.KERNEL else tf.add_n(terms), dtype)
 
     def _tap_offsets(self) -> Iterator[tuple[int, ...]]:
-        """For each tap, in the kernel's order, its distance from the window's first corner."""
+        """Yields each kernel position's offsets in the dilated window, in row-major order."""
         along_each_axis = [
             range(0, size * dilation, dilation)
             for size, dilation in zip(self.window, self.dilations, strict=True)
@@ -120,7 +132,11 @@ class _LocalConvolution:
         return itertools.product(*along_each_axis)
 
     def _under_tap(self, x: tf.Tensor, offsets: Sequence[int]) -> tf.Tensor:
-        """The inputs that one tap meets, as [all windows, groups, group_inputs]."""
+        """The inputs that one kernel position (tap) multiplies, as [windows, groups, group_inputs].
+
+        `x` is [batch, *input_sizes, groups, group_inputs], and `offsets` is the tap's position in
+        the dilated window. There is one window for each example and output position.
+        """
         ranges = [
             slice(offset, offset + (count - 1) * stride + 1, stride)
             for offset, count, stride in zip(offsets, self.output_sizes, self.strides, strict=True)
@@ -129,7 +145,11 @@ class _LocalConvolution:
         return tf.reshape(x[(every_row, *ranges)], [-1, self.groups, self.group_inputs])
 
     def _spread_under_tap(self, x: tf.Tensor, offsets: Sequence[int]) -> tf.Tensor:
-        """The reverse of `_under_tap`: a whole input, with zeros where the tap meets nothing."""
+        """Scatters one kernel position's input gradients to the input positions that it read.
+
+        `x` is [windows, groups, group_inputs], and `offsets` is the position within the dilated
+        window. Returns [batch, *input_sizes, channels], with zeros at all other positions.
+        """
         x = tf.reshape(x, [self.batch, *self.output_sizes, -1])
         axes = zip(offsets, self.strides, self.input_sizes, strict=True)
         for axis, (offset, stride, size) in enumerate(axes, 1):
@@ -140,19 +160,20 @@ class _LocalConvolution:
     # input to a group, nothing is summed over i, and elementwise operations are faster.
 
     def _to_output(self, x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        """One tap's term of the output, [windows, groups, group_outputs].
+        """One kernel position's term of the convolution's output, [windows, groups, group_outputs].
 
-        `x` is [windows, groups, group_inputs], and the tap's `weights` are [group_inputs, groups,
-        group_outputs].
+        `x`, the inputs that it reads, is [windows, groups, group_inputs], and its `weights` are
+        [group_inputs, groups, group_outputs].
         """
         if self.group_inputs == 1:
             return x * weights
         return tf.einsum("ngi,igo->ngo", x, weights)
 
     def _to_input(self, y: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        """What the output's gradient `y` sends back through one tap's `weights` to the inputs.
+        """Backpropagates the output's gradient `y` through one kernel position's `weights`.
 
-        The result is [windows, groups, group_inputs].
+        `weights` is [group_inputs, groups, group_outputs]. Returns the gradient of the inputs that
+        the position reads, [windows, groups, group_inputs], without the last axis if its size is 1.
         """
         y = tf.reshape(y, [-1, self.groups, self.group_outputs])
         if self.group_inputs == 1:
@@ -160,7 +181,12 @@ class _LocalConvolution:
         return tf.einsum("ngo,igo->ngi", y, weights)
 
     def _to_kernel(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """The gradient of one tap's weights, from the inputs under it and the output's gradient."""
+        """The gradient of one kernel position's weights, summed over all windows.
+
+        `x` holds the inputs that the position reads, [windows, groups, group_inputs], and `y` is
+        the output's gradient. Returns [group_inputs, groups, group_outputs], without the first axis
+        if its size is 1.
+        """
         y = tf.reshape(y, [-1, self.groups, self.group_outputs])
         if self.group_inputs == 1:
             return tf.reduce_sum(x * y, 0)
@@ -206,7 +232,7 @@ class ConvolutionProduct:
     dilations: Sequence[int]
 
     def shape(self, operand: Operand) -> mtf.Shape:
-        """The dimensions that an operand must have, in their order."""
+        """The shape of the convolution's input, kernel or output, as `operand` says."""
         if operand is Operand.INPUT:
             dims = [*self.batch_dims, *self.input_dims, *self.group_dims, self.group_inputs]
         elif operand is Operand.KERNEL:
@@ -216,18 +242,23 @@ class ConvolutionProduct:
         return mtf.Shape(dims)
 
     def compute(self, wanted: Operand, given: Mapping[Operand, mtf.Tensor]) -> mtf.Tensor:
-        """The operand `wanted` from the other two, whose dimensions may be in any order."""
+        """Computes an unpadded convolution, or its input or kernel gradient, differentiably.
+
+        `wanted` names the result, and `given` holds the other two operands, with dimensions in any
+        order; a given OUTPUT is the output's gradient. Each device works on its own shards.
+        """
         tensors = [in_order(x, self.shape(operand)) for operand, x in given.items()]
         placement = tensors[0].graph.placement
         shape = self.shape(wanted)
 
         def local(*parts: tf.Tensor) -> tf.Tensor:
+            """Computes one device's shard of `wanted` from its shards of the two given operands."""
             slices = dict(zip(given, parts, strict=True))
             result = self._on_one_device(placement).product(wanted, slices)
             return tf.reshape(result, placement.slice_shape(shape))
 
         def gradient(dy: mtf.Tensor) -> list[mtf.Tensor]:
-            """Each given operand's gradient, which is the product of the other with `dy`."""
+            """The gradients of the two given operands, each from the other one and `dy`."""
             first, second = given
             first_tensor, second_tensor = tensors
             return [

@@ -30,7 +30,10 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
     @functools.wraps(function)
     def with_custom_gradient(*arguments: Any, **options: Any) -> Any:
-        """Calls the function, and gives its `y` the gradient that it returned with it."""
+        """Calls `function`, which returns `(y, gradient)`, and returns `y` with that gradient.
+
+        Backpropagation then calls `gradient`, and skips the operations that computed `y`.
+        """
         sources = [x for x in arguments if isinstance(x, mtf.Tensor)]
         if not sources:
             raise UserError(
@@ -53,12 +56,15 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
 
 def _alias(x: mtf.Tensor) -> mtf.Tensor:
-    """A new tensor with the value of `x`, which tells an argument from any other use of `x`."""
+    """A differentiable identity of `x`, so that uses of an argument can be told from other uses.
+
+    A function that also reaches `x` through its closure then reads a different tensor.
+    """
     return ops.with_gradient(x, x, lambda dy: dy)
 
 
 def _checked_outputs(name: str, result: object) -> list[mtf.Tensor]:
-    """The tensors of `y`, in the pair `(y, gradient)` that a user's function should return."""
+    """Validates the `(y, gradient)` that the user's function `name` gave; lists `y`'s tensors."""
     if isinstance(result, tuple | list) and len(result) == 2:
         y, gradient = result
         ys = list(y) if isinstance(y, tuple | list) else [y]
@@ -82,9 +88,10 @@ def _check_gradient_arguments(name: str, gradient: Callable[..., Any], count: in
 
 
 def _gradient_ends(ys: Tensors, arguments: Tensors) -> list[mtf.Tensor]:
-    """The variables, step inputs and subgraph parameters that gradients of `ys` would reach.
+    """Walks back from `ys`, and lists the leaf tensors that their gradients would reach.
 
-    Paths through `arguments` are left out.
+    Leaves are trainable variables, the step's float inputs, and the placeholders of an enclosing
+    loop or traced function (`Parameter`). The walk stops at `arguments`, which are not listed.
     """
     ends = []
     visited = set(arguments)
@@ -111,7 +118,11 @@ def _gradient_ends(ys: Tensors, arguments: Tensors) -> list[mtf.Tensor]:
 
 
 def _refuse_lost_gradients(name: str, ys: Tensors, arguments: Tensors) -> None:
-    """Refuses `ys` that depend on anything differentiable but `arguments`."""
+    """Raises if the outputs `ys` of function `name` depend on floats other than by `arguments`.
+
+    A custom gradient reaches only `arguments`, so any other weight or differentiable input would
+    silently get no gradient.
+    """
     ends = _gradient_ends(ys, arguments)
     variables = [x.operation for x in ends if isinstance(x.operation, mtf.Variable)]
     weights = sorted(member for x in variables for member in stacking.members(x.name))
@@ -144,10 +155,10 @@ class CustomGradient(mtf.Operation):
         gradient: Callable[..., Any],
         forward_operations: Sequence[mtf.Operation],
     ) -> None:
-        """An operation that gives out `values`, and whose `gradient` gives those of `sources`.
+        """An identity on `values`, whose backward pass gives `sources` the result of `gradient`.
 
-        `forward_operations` are those that the user's function made. The layer and the scans that
-        it stands in are kept too, so that the gradient can be built as if in the same place.
+        `forward_operations` are those that the user's function made. The enclosing loop over layers
+        and the enclosing scans are recorded, so that the gradient can be built in the same context.
         """
         super().__init__([*values, *sources], name="custom_gradient")
         self._subject = f"The gradient of '{function_name}'"
@@ -161,7 +172,7 @@ class CustomGradient(mtf.Operation):
         ]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Gives each output its value's slices, since the forward pass changes nothing."""
+        """Lowers to an identity: each output reuses the per-device tensors of its input."""
         for output, value in zip(self.outputs, self.inputs, strict=False):
             lowering.set_tensor_lowering(output, lowering.tensors[value])
 
@@ -184,10 +195,11 @@ class CustomGradient(mtf.Operation):
 
     @contextmanager
     def _as_in_forward_pass(self) -> Iterator[None]:
-        """Lets the user's gradient work inside a subgraph as it does outside one.
+        """Restores the forward operations and loop indices while the user's gradient is built.
 
-        Its random draws need the indices of the loops around it. And `mtf.gradients` looks only
-        at the graph's operations, from which a subgraph has taken those of the forward pass.
+        Random draws need the indices of the enclosing loops. `mtf.gradients` sees only
+        `graph.operations`, so forward operations that were moved into a subgraph (a loop's body or
+        a recomputed block) are put back for the duration.
         """
         graph = self.graph
         present = set(graph.operations)
@@ -199,7 +211,11 @@ class CustomGradient(mtf.Operation):
         del graph.operations[start : start + len(lent)]
 
     def _checked_gradient(self, place: int, dx: object) -> mtf.Tensor | None:
-        """The user's gradient for the tensor argument at `place`, in that one's order."""
+        """Validates the user's gradient `dx` for tensor argument number `place`, counted from 0.
+
+        Returns `dx` transposed to the argument's shape, or None if `dx` is None or the argument is
+        not a float.
+        """
         x = self._sources[place]
         if dx is None or not x.dtype.is_floating:
             return None
@@ -213,7 +229,10 @@ class CustomGradient(mtf.Operation):
 
 
 def _output_gradient(y: mtf.Tensor, dy: mtf.Tensor | None) -> mtf.Tensor | None:
-    """What the user's gradient is given for `y`: zeros if it is unused, and None if no float."""
+    """The gradient of output `y` to pass to a user's gradient function: `dy` in `y`'s shape.
+
+    Returns zeros if no gradient reached `y`, and None if `y` is not a float.
+    """
     if not y.dtype.is_floating:
         return None
     return zeros_like(y) if dy is None else in_order(dy, y.shape)

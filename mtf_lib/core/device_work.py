@@ -23,7 +23,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        """Its number of bytes."""
+        """The number of bytes that this shard of a tensor takes on one device."""
         return self.elements * self.dtype.size
 
 
@@ -63,7 +63,10 @@ class Work:
 
     @property
     def model_flops(self) -> int:
-        """The sum of its instructions' `model_flops`, with every iteration of each loop."""
+        """The useful FLOPs of all devices, counting every iteration of each loop.
+
+        Recomputed work, and work that several devices duplicate, counts once.
+        """
         return sum(
             instruction.iterations * instruction.body.model_flops
             if instruction.body
@@ -72,7 +75,7 @@ class Work:
         )
 
     def prune(self) -> None:
-        """Removes the instructions that its outputs do not need."""
+        """Eliminates dead code: removes the instructions that `self.outputs` do not depend on."""
         wanted = set(self.outputs)
         needed = []
         for instruction in reversed(self.instructions):
@@ -82,9 +85,10 @@ class Work:
         self.instructions = needed[::-1]
 
     def take_loop_invariants(self, parameters: Iterable[Value]) -> list[Instruction]:
-        """Removes and gives the collectives that a compiler moves out of a loop, and their sources.
+        """Removes and returns a loop body's invariant collectives and what feeds them, in order.
 
-        Those are the ones that depend neither on the body's `parameters` nor on a barrier.
+        This models a compiler's hoisting. An instruction is invariant if it depends neither on
+        `parameters`, the values that change each iteration, nor on a barrier (kind 'same').
         """
         varying = set(parameters)
         invariant = Work()

@@ -30,7 +30,11 @@ _NEW_VALUE = {
 
 
 def _in_shape_of_variable(x: mtf.Tensor, variable: mtf.Tensor, name: str) -> mtf.Tensor:
-    """A value that is assigned, with the order and the stored dimensions of its variable."""
+    """Transposes and renames `x` to the shape of `variable`, so that it can be assigned to it.
+
+    A variable that is sharded further in storage has a `stored.` prefix on some dimension names,
+    which `x` may lack. `name` is the variable's, for the error if the shapes do not match.
+    """
     if set(x.shape) == set(variable.shape):
         return mtf.transpose(x, variable.shape)
     declared = [mtf.Dimension(dim.name.removeprefix(STORED), dim.size) for dim in variable.shape]
@@ -40,14 +44,20 @@ def _in_shape_of_variable(x: mtf.Tensor, variable: mtf.Tensor, name: str) -> mtf
 
 
 def _guess_use(name: str) -> Use:
-    """What a variable is for, by its name, since upstream's `get_variable` cannot say."""
+    """Guesses from a variable's name whether it is a bias ('vector') or a weight 'matrix'.
+
+    This is the default for variables from plain `mtf.get_variable`, which has no way to say.
+    """
     return "vector" if name.endswith("_bias") else "matrix"
 
 
 def _differentiable_from(
     sources: Iterable[mtf.Tensor], operations: Sequence[mtf.Operation]
 ) -> set[mtf.Tensor]:
-    """The floats that depend smoothly on `sources`, also by way of `mtf.while_loop`."""
+    """`sources`, plus the float tensors that `operations` compute differentiably from them.
+
+    `mtf.while_loop` counts as differentiable here, so that callers can detect paths through it.
+    """
     reached = set(sources)
     for operation in filter(passes_gradients, operations):
         if not reached.isdisjoint(inputs_of(operation)):
@@ -65,7 +75,10 @@ def _variables_behind(outputs: Tensors, operations: Sequence[mtf.Operation]) -> 
 def _check_no_while_loop_between(
     ys: Tensors, xs: Tensors, operations: Sequence[mtf.Operation]
 ) -> None:
-    """Refuses a gradient that would have to pass `mtf.while_loop`, which would silently drop it."""
+    """Raises if an `mtf.while_loop` lies on a differentiable path from `xs` to `ys`.
+
+    That loop has no gradient, so backpropagation would silently drop the path.
+    """
     if not any(isinstance(operation, mtf.WhileLoopOperation) for operation in operations):
         return
     reached = _differentiable_from(xs, operations)
@@ -121,7 +134,11 @@ class ExactGraph(mtf.Graph):
     def inside_loops(
         self, layer: Iteration | None, scan_indices: tuple[mtf.Tensor, ...]
     ) -> Iterator[None]:
-        """Sets the attributes `layer` and `scan_indices` for the operations made inside."""
+        """Records which loops enclose the operations built in this context.
+
+        `layer` is the iteration of the loop over layers, if any, and `scan_indices` has the index
+        of each enclosing scan. Variables and random draws read them.
+        """
         outer_layer = self.layer
         outer_indices = self.scan_indices
         self.layer = layer
@@ -133,22 +150,32 @@ class ExactGraph(mtf.Graph):
             self.scan_indices = outer_indices
 
     def looping(self, iteration: Iteration) -> AbstractContextManager[None]:
-        """The context in which the body of a loop over layers is built."""
+        """The context for building the body of a loop over layers, whose `iteration` is given.
+
+        Inside, per-layer variables and random draws are those of the iteration's layer.
+        """
         return self.inside_loops(iteration, self.scan_indices)
 
     def scanning(self, iteration: Iteration) -> AbstractContextManager[None]:
-        """The context in which the step of a scan is built."""
+        """The context for building a scan's step, in which random draws depend on its index."""
         return self.inside_loops(self.layer, (*self.scan_indices, iteration.index))
 
     def declare(self, name: str, initializer: Any, **_: Any) -> SimpleNamespace:
-        """Stands in for `tf.get_variable`, so that no whole copy of a variable is allocated."""
+        """A custom getter for `tf.get_variable` that records the initializer and allocates nothing.
+
+        It also records the `Variable` fields set by `declaring`. Returns a stub with only a name,
+        so that no unsharded copy of the variable exists.
+        """
         self._initializers[name] = initializer() if isinstance(initializer, type) else initializer
         self._traits[name] = self._current_traits
         return SimpleNamespace(name=f"{name}:0")
 
     @contextmanager
     def declaring(self, **traits: Any) -> Iterator[None]:
-        """Gives these fields of `Variable` to every variable that is made inside."""
+        """Tags every variable declared in this context with `traits`, such as `role` or `use`.
+
+        The keywords are fields of `Variable`. Those of an inner context override an outer one's.
+        """
         outer = self._current_traits
         self._current_traits = {**outer, **traits}
         try:
@@ -167,7 +194,7 @@ class ExactGraph(mtf.Graph):
             self._barred_from_variables = outer
 
     def described(self, variable: mtf.Variable) -> Variable:
-        """The description of one of this graph's variables."""
+        """Builds our `Variable` record (shape, initializer, role, use) for an `mtf.Variable`."""
         name = variable.name
         defaults = {
             "role": Role.TRAINED if variable.trainable else Role.STATE,
@@ -191,10 +218,12 @@ class ExactGraph(mtf.Graph):
         trainable: bool = True,
         **options: Any,
     ) -> mtf.Tensor:
-        """Declares a variable, or finds it again, and gives its value as a layer uses it.
+        """Replaces `mtf.get_variable`: declares or reuses a variable, and returns its value.
 
-        Floats are held in float32, and weights split as the layout's `stored.` rules say. In a
-        loop over layers, the variable is a stack, and the value is this layer's entry.
+        `upstream` is the original function. Floats are held in float32, and returned in the
+        activation type. A layout's `stored.` rules shard a weight further in storage, and it is
+        gathered here. In a loop over layers, one variable stacks all the layers' weights, and the
+        current layer's entry is returned.
         """
         if self._barred_from_variables:
             raise UserError(
@@ -225,7 +254,11 @@ class ExactGraph(mtf.Graph):
         return value if stored_dims == dims else mtf.reshape(value, dims)
 
     def _cast_variable(self, x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-        """Casts a variable's value to the type in which it is used."""
+        """Casts a variable's value `x` to the activation type `dtype`.
+
+        In a microbatch or a scan, the cast's gradient does not force an all-reduce, so that a
+        single one after the loop is enough.
+        """
         is_used_repeatedly = self.microbatch is not None or self.scan_indices
         if not is_used_repeatedly or x.dtype == dtype:
             return mtf.cast(x, dtype)
@@ -239,7 +272,11 @@ class ExactGraph(mtf.Graph):
         )
 
     def take_assignments(self, first: int = 0) -> dict[str, mtf.Tensor]:
-        """Removes each `mtf.assign` from operation `first` on, and gives the new values by name."""
+        """Removes the `mtf.assign` operations from index `first` of the graph on.
+
+        Returns each assigned variable's final value, by name, with the assignments applied in
+        order. A step has no side effects, so it has to return these values as updates.
+        """
         assignments = [op for op in self.operations[first:] if isinstance(op, mtf.Assign)]
         self.operations[first:] = [op for op in self.operations[first:] if op not in assignments]
         new_values: dict[str, mtf.Tensor] = {}
@@ -265,7 +302,11 @@ class ExactGraph(mtf.Graph):
         dtype: tf.DType = tf.float32,
         **unused: Any,
     ) -> mtf.Tensor:
-        """Uniform floats or integers from `minval` up to `maxval`, drawn from `self.random`."""
+        """Replaces `mtf.random_uniform`: floats or integers from `minval` up to `maxval`.
+
+        They come from the graph's seeded stream, so they do not depend on how the result is
+        sharded.
+        """
         dims = mtf.convert_to_shape(shape).dims
         width = (1 if maxval is None else maxval) - minval
         if dtype.is_integer:
@@ -286,7 +327,7 @@ class ExactGraph(mtf.Graph):
         dtype: tf.DType = tf.float32,
         **unused: Any,
     ) -> mtf.Tensor:
-        """Normal values, drawn from `self.random`."""
+        """Replaces `mtf.random_normal` with seeded values that do not depend on the sharding."""
         dims = mtf.convert_to_shape(shape).dims
         return mtf.cast(self.random.normal("normal", dims) * stddev + mean, dtype)
 
@@ -299,13 +340,21 @@ class ExactGraph(mtf.Graph):
         num_loop_vars: int | None = None,
         **options: Any,
     ) -> list[mtf.Tensor]:
-        """Upstream's loop, with a count of its iterations, so that each draws new numbers."""
+        """Wraps `mtf.while_loop` (`upstream`) so that each iteration draws new random numbers.
+
+        A hidden iteration counter is carried and mixed into the random key. Returns the loop's
+        outputs without it: only the first `num_loop_vars`, if that is given.
+        """
 
         def condition(_: mtf.Tensor, *carried: mtf.Tensor) -> mtf.Tensor:
             return cond_fn(*carried)
 
         def body(index: mtf.Tensor, *carried: mtf.Tensor) -> list[mtf.Tensor]:
-            """Runs `body_fn` with random numbers of this iteration's own, and counts it."""
+            """Runs `body_fn` with a random stream keyed by the iteration's `index`.
+
+            Returns `index + 1`, the new loop variables, and any further results, which the loop
+            sums.
+            """
             outer_random = self.random
             first_operation = len(self.operations)
             self.random = outer_random.keyed(index)
@@ -330,14 +379,20 @@ class ExactGraph(mtf.Graph):
         grad_ys: Tensors | None = None,
         operations: Sequence[mtf.Operation] | None = None,
     ) -> list[mtf.Tensor | None]:
-        """Upstream's gradients, unless one would be lost in `mtf.while_loop`."""
+        """Calls `mtf.gradients` (`upstream`), but raises if a path crosses `mtf.while_loop`.
+
+        That loop has no gradient, so the original would silently drop the path.
+        """
         _check_no_while_loop_between(ys, xs, self.operations if operations is None else operations)
         return upstream(ys, xs, grad_ys, operations)
 
     def depend(
         self, _: Upstream, x: mtf.Tensor, dependencies: Sequence[Any], name: str | None = None
     ) -> mtf.Tensor:
-        """Gives `x` itself: a step has no side effects, so there is nothing to wait for."""
+        """Replaces `mtf.depend` by an identity, since a step has no side effects to wait for.
+
+        Raises if a dependency is not a tensor, as an assignment is not.
+        """
         if not all(isinstance(other, mtf.Tensor) for other in dependencies):
             raise UserError(
                 "mtf.depend cannot wait for an assignment: variables change only when a step ends."

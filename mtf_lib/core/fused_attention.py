@@ -14,7 +14,10 @@ from mtf_lib.core.kernels import call_kernel
 
 
 def _group_heads(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-    """Reshapes queries to [rows, length, heads of `key`, heads of a group, d_kv]."""
+    """Groups the query heads by the key head that they share, for grouped-query attention.
+
+    From [rows, length, heads, d_kv] to [rows, length, key heads, heads per key head, d_kv].
+    """
     rows, length, key_heads, d_kv = key.shape
     return tf.reshape(query, [rows, length, key_heads, -1, d_kv])
 
@@ -22,7 +25,11 @@ def _group_heads(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
 def _attention_weights(
     query: tf.Tensor, key: tf.Tensor, segment: tf.Tensor, causal: bool
 ) -> tf.Tensor:
-    """The softmax of the masked logits, in float32, with the axes b, k, g, t and s."""
+    """Float32 attention probabilities, [rows, key heads, heads per key head, queries, keys].
+
+    `query` and `key` are [rows, length, heads, d_kv]. `segment`, [rows, length], numbers the
+    examples packed into a row: a token sees only its own example, and no later token if `causal`.
+    """
     logits = tf.cast(tf.einsum("btkgd,bskd->bkgts", _group_heads(query, key), key), tf.float32)
     visible = tf.equal(segment[:, :, None], segment[:, None])
     if causal:
@@ -35,7 +42,12 @@ def _attention_weights(
 def attention(
     query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, segment: tf.Tensor, causal: bool
 ) -> tf.Tensor:
-    """`softmax(query . key) . value` within each segment, in the shape of `query`."""
+    """Unscaled dot-product attention, `softmax(query . key) . value`, in the shape of `query`.
+
+    The inputs are [rows, length, heads, d_kv]; keys and values may have fewer heads than queries.
+    `segment`, [rows, length], numbers the examples packed into a row, and a token sees only its
+    own.
+    """
     weights = tf.cast(_attention_weights(query, key, segment, causal), value.dtype)
     return tf.reshape(tf.einsum("bkgts,bskd->btkgd", weights, value), query.shape)
 
@@ -48,7 +60,11 @@ def attention_gradient(
     dy: tf.Tensor,
     causal: bool,
 ) -> tuple[tf.Tensor, ...]:
-    """The gradients of the queries, keys and values, from `dy`, that of `attention`'s result."""
+    """The backward pass of attention: the gradients of `query`, `key` and `value`.
+
+    Those and `dy`, the output's gradient, are [rows, length, heads, d_kv]. `segment`, [rows,
+    length], numbers the examples packed into a row. The attention weights are recomputed.
+    """
     weights = _attention_weights(query, key, segment, causal)
     dy = _group_heads(dy, key)
     d_weights = tf.cast(tf.einsum("btkgd,bskd->bkgts", dy, value), tf.float32)
@@ -62,7 +78,7 @@ def attention_gradient(
 
 
 def _merge_head_axes(part: tf.Tensor) -> tf.Tensor:
-    """Reshapes [rows, length, *heads, d_kv] to one axis of heads. Segments stay as they are."""
+    """Flattens [rows, length, *heads, d_kv] to one head axis; rank-2 segment ids pass through."""
     if part.shape.rank == 2:
         return part
     rows, length, *heads, d_kv = part.shape
@@ -80,7 +96,11 @@ class FusedAttention(mtf.Operation):
     is_product = True
 
     def __init__(self, *inputs: mtf.Tensor, causal: bool) -> None:
-        """Attention of (query, key, value, segment), or with a fifth input `dy` its gradient."""
+        """Attention of (query, key, value, segment), or with a fifth input `dy` its gradient.
+
+        The first three are [batch, length, *heads, d_kv], and `segment`, [batch, length], numbers
+        the examples packed into a row. `length` and `d_kv` may not be split over devices.
+        """
         super().__init__(list(inputs), name="attention")
         query, key, value, _segment, *dy = inputs
         self._causal = causal
@@ -102,7 +122,10 @@ class FusedAttention(mtf.Operation):
         return [d_query, d_key, d_value, None]
 
     def _on_one_device(self, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """Maps one device's slices of the inputs to its slices of the outputs."""
+        """Runs attention or its gradient on one device's input shards, by a fast kernel if any.
+
+        Returns the shards of (output,), or of the gradients of (query, key, value).
+        """
         arguments = [_merge_head_axes(part) for part in parts]
         # Each output has the shape of the input at the same place.
         specs = tuple(tf.TensorSpec.from_tensor(x) for x in arguments[: len(self.outputs)])
@@ -111,7 +134,7 @@ class FusedAttention(mtf.Operation):
         return tuple(tf.reshape(y, x.shape) for y, x in zip(results, parts, strict=False))
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Runs attention on each device's slices, which hold whole rows."""
+        """Emits the TensorFlow operations for each device, whose shards hold whole sequences."""
         slices = [lowering.tensors[x] for x in self.inputs]
         results = lowering.mesh_impl(self).slicewise(self._on_one_device, *slices)
         query, *_ = self.inputs

@@ -6,7 +6,10 @@ from mtf_lib.core.kernels import call_kernel
 
 
 def _cut_into_tiles(sizes: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Cuts runs of these sizes into tiles of one height. Twice as many as the runs are enough.
+    """Cuts groups of consecutive rows (runs) into equal tiles, for a matmul of static shape.
+
+    `sizes` has each run's row count, and `rows` bounds their total. With tiles of height ceil(rows
+    / runs), 2 * runs tiles are always enough.
 
     Returns:
         The run of each tile, [tiles], and the rows in it, [tiles, height], with -1 for padding.
@@ -27,7 +30,10 @@ def _cut_into_tiles(sizes: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
 def grouped_product(
     x: tf.Tensor, matrices: tf.Tensor, sizes: tf.Tensor, transposed: bool
 ) -> tf.Tensor:
-    """Multiplies each run of `x`, [rows, inputs], by its matrix. This is a kernel's plain form.
+    """A grouped matmul: multiplies each run of consecutive rows of `x` by that run's matrix.
+
+    `x` is [rows, inputs], and the result [rows, outputs], with zeros after the last run. This is
+    the TensorFlow fallback for a fast kernel of the same name.
 
     Args:
         matrices: [runs, inputs, outputs], or if `transposed` [runs, outputs, inputs].
@@ -39,9 +45,10 @@ def grouped_product(
 
 
 def grouped_outer_product(x: tf.Tensor, y: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
-    """Sums the rows' outer products over each run. This is a kernel's plain form.
+    """Computes `x.T @ y` over each run of consecutive rows: a grouped matmul's weight gradient.
 
-    `x` is [rows, left], `y` is [rows, right], and the result [runs, left, right].
+    `x` is [rows, left], `y` is [rows, right], `sizes` has each run's row count, and the result is
+    [runs, left, right]. This is the TensorFlow fallback for a fast kernel of the same name.
     """
     run, rows = _cut_into_tiles(sizes, x.shape[0])
     tiles = tf.matmul(ops.rows_or_zeros(x, rows), ops.rows_or_zeros(y, rows), transpose_a=True)
@@ -49,14 +56,18 @@ def grouped_outer_product(x: tf.Tensor, y: tf.Tensor, sizes: tf.Tensor) -> tf.Te
 
 
 def _as_matrix(part: tf.Tensor) -> tf.Tensor:
-    """A device's slice without its leading dimensions, which all have one entry there."""
+    """Reshapes one device's shard from [1, ..., 1, rows, columns] to [rows, columns]."""
     return tf.reshape(part, part.shape[-2:])
 
 
 def _outer_product_by_runs(
     x: mtf.Tensor, y: mtf.Tensor, sizes: mtf.Tensor, shape: mtf.Shape
 ) -> mtf.Tensor:
-    """`grouped_outer_product` on each device: the gradient of matrices that have `shape`."""
+    """The gradient of a grouped matmul's matrices: `x.T @ y` for each run of consecutive rows.
+
+    On each device `x` is [rows, left] and `y` [rows, right], and `sizes` has each run's row count.
+    The result has `shape`, which is [*runs, left, right].
+    """
     local_shape = x.graph.placement.slice_shape(shape)
 
     def local(left: tf.Tensor, right: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
@@ -69,10 +80,11 @@ def _outer_product_by_runs(
 
 
 def product_by_runs(x: mtf.Tensor, matrices: mtf.Tensor, sizes: mtf.Tensor) -> mtf.Tensor:
-    """Multiplies the first `sizes[0]` rows by the first matrix, the next run by the next, ...
+    """A differentiable grouped matmul, as for experts: each run of rows has its own matrix.
 
-    On each device `x` is one [rows, features] matrix, and its features are one of the last two
-    dimensions of `matrices`. Rows after the last run give zeros.
+    The first `sizes[0]` rows of `x` use the first matrix, and so on; rows after the last run give
+    zeros. On each device `x` is [rows, features]. `features` is one of the last two dimensions of
+    `matrices`, and the result has the other in its place.
     """
     *_, matrix_rows, matrix_columns = matrices.shape
     *leading_dims, features = x.shape

@@ -6,20 +6,27 @@ from mtf_lib.compat.tensorflow import mtf
 def with_halo(
     x: mtf.Tensor, blocks: mtf.Dimension, within: mtf.Dimension, before: int, after: int
 ) -> mtf.Tensor:
-    """Lengthens each block by the entries that come before and after it, or zeros past the ends.
+    """Halo exchange: extends each block with entries of its neighbours, or zeros past the ends.
 
-    Args:
-        x: Has the dimensions `blocks`, which may be split, and `within`, the entries of one block.
+    `x` has the dimensions `blocks`, which may be split over devices, and `within`, the entries of
+    one block. In the result, `within` has `before` more entries at its start and `after` at its
+    end.
     """
 
     def borrow(distance: int, count: int) -> mtf.Tensor:
-        """The nearest `count` entries of the block that is `distance` earlier."""
+        """For each block, the nearest `count` entries of the block `distance` before it.
+
+        A negative `distance` means a later block. Past either end, the entries are zeros.
+        """
         start = within.size - count if distance > 0 else 0
         part = x if count == within.size else mtf.slice(x, start, count, within.name)
         return mtf.shift(part, distance, blocks, wrap=False)
 
     def margin(size: int, direction: int) -> list[mtf.Tensor]:
-        """The parts of a margin, nearest first: one for each block that it reaches into."""
+        """The pieces of a halo of `size` entries, one per neighbouring block, nearest first.
+
+        `direction` is 1 for the halo before each block, and -1 for the one after it.
+        """
         counts = [min(missing, within.size) for missing in range(size, 0, -within.size)]
         return [borrow(direction * hops, count) for hops, count in enumerate(counts, 1)]
 

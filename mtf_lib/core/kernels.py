@@ -17,7 +17,11 @@ _marker: ContextVar[Marker | None] = ContextVar("marker", default=None)
 
 @contextmanager
 def marking_with(marker: Marker) -> Iterator[None]:
-    """Makes `call_kernel` hand its calls to `marker`, which stands in for a runner's kernels."""
+    """In this context, `call_kernel` calls `marker` instead of its TensorFlow fallback.
+
+    `marker(name, arguments, result specs, attributes)` emits a placeholder, which the runner (the
+    backend that executes steps) later replaces with its fast kernel.
+    """
     token = _marker.set(marker)
     try:
         yield
@@ -28,7 +32,9 @@ def marking_with(marker: Marker) -> Iterator[None]:
 def call_kernel(
     plain: Callable[..., Any], arguments: Sequence[tf.Tensor], result: Any, **attributes: Any
 ) -> Any:
-    """Computes `plain(*arguments, **attributes)`, or calls the runner's kernel of the same name.
+    """Calls the backend's fast kernel named as `plain` is, or else the TensorFlow function `plain`.
+
+    The fallback is `plain(*arguments, **attributes)`. It is used outside `marking_with`.
 
     Args:
         result: The `tf.TensorSpec` of what it gives, or a tuple of them.

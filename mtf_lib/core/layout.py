@@ -32,17 +32,20 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 def counts_rows(dimension: str) -> bool:
-    """Whether a dimension counts a batch's rows, so that a microbatch has only a part of it."""
+    """Whether a dimension indexes the batch's examples, so that a microbatch has only part of it.
+
+    Besides `batch`, these are expert routing groups and dimensions tied to a mesh axis by name.
+    """
     return dimension in ("batch", GROUPS) or dimension.removeprefix(SENT).startswith(ON_AXIS)
 
 
 def is_private(dimension: str) -> bool:
-    """Whether a dimension belongs to the inside of a layer, which counts on having it whole."""
+    """Whether a dimension's name begins with '_': internal to a layer, and barred from layouts."""
     return dimension.removeprefix(STORED).startswith("_")
 
 
 def without_private_rules(layout: str) -> str:
-    """The text of a layout, without any rule for a private dimension."""
+    """Drops the rules for layer-internal ('_'-prefixed) dimensions from a 'dim:axis,...' layout."""
     rules = re.split("[,;]", layout)
     return ",".join(rule for rule in rules if not is_private(rule.strip()))
 
@@ -114,12 +117,15 @@ class DeviceMesh:
         return math.prod(self.sizes)
 
     def ways(self, axes: Iterable[str]) -> int:
-        """The number of parts that splitting over `axes` gives."""
+        """The number of shards that a split over these mesh axes gives; unknown axes count as 1."""
         sizes = dict(self.axes)
         return math.prod(sizes.get(axis, 1) for axis in axes)
 
     def coordinate(self, device: int, axes: Axes) -> int:
-        """Which part `device` holds of a split over `axes`. It may be an integer tensor too."""
+        """The index of the shard that `device` holds of a dimension split over `axes`.
+
+        `axes` go from outermost to innermost. `device` is a device's number, or a tensor of one.
+        """
         part = 0
         for axis in axes:
             stride = math.prod(self.sizes[self.names.index(axis) + 1 :])
@@ -195,7 +201,11 @@ class Placement:
         return Placement(self.mesh, Layout(rules))
 
     def axes(self, dimension: str) -> Axes:
-        """The mesh axes that split `dimension`, outermost first, without those of size 1."""
+        """The mesh axes that split `dimension`, outermost first, without those of size 1.
+
+        `stored.NAME` gets the axes of NAME and then those of its own rule. `_on.AXIS` is always
+        split over AXIS, whatever the layout.
+        """
         if dimension.startswith(ON_AXIS):
             return (dimension.removeprefix(ON_AXIS),)
         rules = dict(self.layout.rules)
@@ -207,16 +217,19 @@ class Placement:
         return self.mesh.ways(self.axes(dimension))
 
     def slice_shape(self, shape: NamedSizes) -> list[int]:
-        """The sizes of one device's slice of a tensor."""
+        """The shape of one device's shard of a tensor with these (name, size) dimensions."""
         return [size // self.ways(name) for name, size in shape]
 
     def round_up(self, dimension: str, size: int) -> int:
-        """The least size from `size` on that can be split as `dimension` is."""
+        """Rounds `size` up to a multiple of the number of shards that `dimension` is split into."""
         return size + -size % self.ways(dimension)
 
     @property
     def axes_by_traffic(self) -> Axes:
-        """The mesh's axes, the busiest last."""
+        """The mesh axes sorted by their estimated communication, the busiest last.
+
+        Runners use this order to place the busiest axis on neighbouring devices.
+        """
 
         def traffic(axis: str) -> int:
             return sum(_traffic_of(name) for name, axes in self.layout.rules if axis in axes)
@@ -242,9 +255,10 @@ class Placement:
         return any(self.ways(name) > self.ways(name.removeprefix(STORED)) for name in names)
 
     def stored_names(self, names: Sequence[str]) -> list[str]:
-        """A variable's dimension names as it is stored: with `stored.` where such a rule applies.
+        """A weight's dimension names in storage: `stored.NAME` for those that are sharded further.
 
-        A rule is passed over if another of the variable's dimensions already takes its axis.
+        A layout's `stored.` rules shard weights while they are not in use, as in FSDP. A rule is
+        skipped if another of the weight's dimensions is already split over its mesh axis.
         """
         stored = list(names)
         for position, name in enumerate(names):
@@ -255,7 +269,11 @@ class Placement:
         return stored
 
     def check_shapes(self, shapes: Iterable[NamedSizes]) -> None:
-        """Raises one error that lists every way in which these shapes cannot be split."""
+        """Raises one error that lists every way in which these shapes cannot be sharded.
+
+        A size must be divisible by its number of shards, and two dimensions of one shape may not be
+        split over the same mesh axis.
+        """
         problems: dict[object, str] = {}  # By what each is about, so that it is told once.
         for shape in shapes:
             dimensions = list(shape)

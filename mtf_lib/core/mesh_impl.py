@@ -23,14 +23,17 @@ _MAX_BFLOAT16_TERMS = 8
 
 
 def sum_dtype(dtype: tf.DType, terms: int) -> tf.DType:
-    """The type in which devices add up that many terms of `dtype`."""
+    """The type for an all-reduce over `terms` devices: float32 for a long bfloat16 sum.
+
+    Otherwise it is `dtype`. Widening keeps rounding from making results depend on the mesh.
+    """
     return tf.float32 if dtype == tf.bfloat16 and terms > _MAX_BFLOAT16_TERMS else dtype
 
 
 def tied(x: tf.Tensor, event: tf.Tensor) -> tf.Tensor:
-    """Gives `x`. This is the plain form of a kernel that also makes `x` wait for `event`.
+    """Returns `x`: the TensorFlow fallback for a kernel that makes `x` depend on `event`.
 
-    That is needed where a compiler ignores barriers.
+    The kernel of this name enforces the order where a compiler ignores optimization barriers.
     """
     return x
 
@@ -44,7 +47,11 @@ class PlacedMeshImpl(mtf.MeshImpl):
     """
 
     def __init__(self, placement: Placement) -> None:
-        """Shows upstream a mesh axis for each real one, and for each group that a rule uses."""
+        """Sets up an `mtf.MeshImpl` that shards tensors as `placement` (a mesh and a layout) says.
+
+        Mesh TensorFlow splits a dimension over one axis only, so each group of axes that a rule
+        uses is presented as one more axis, after the real ones.
+        """
         self.placement = placement
         mesh = placement.mesh
         groups: list[Axes] = [(name,) for name in mesh.names]
@@ -58,9 +65,11 @@ class PlacedMeshImpl(mtf.MeshImpl):
     def lower(
         self, step: Step, inputs: Mapping[str, LaidOut], variables: Mapping[str, LaidOut]
     ) -> tuple[dict[str, LaidOut], dict[str, LaidOut]]:
-        """Emits `step` as TensorFlow operations. Returns its outputs and its updates.
+        """Emits `step` as per-device TensorFlow operations; returns (outputs, variable updates).
 
-        A stack may be given as its members, and is then updated as those.
+        All four mappings go from names to per-device shards. A stack, one variable for all the
+        layers of a loop, may be given as its per-layer variables, and is then updated under their
+        names.
         """
         self.inputs = inputs
         self._variables = dict(variables)
@@ -82,24 +91,30 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return outputs, updates
 
     def LaidOutVariable(self, variable: mtf.Variable, _: mtf.MeshImpl) -> SimpleNamespace:
-        """Gives upstream the slices that `lower` was given, in the place of a variable."""
+        """Mesh TensorFlow's hook for creating a variable; returns the shards passed to `lower`.
+
+        No TensorFlow variable is made, since a step takes its variables as arguments.
+        """
         return SimpleNamespace(laid_out_tensor=self._variables[variable.name])
 
     @property
     def size(self) -> int:
-        """The number of devices. Upstream would count the groups of axes too."""
+        """The number of devices. The base class would also count our combined mesh axes."""
         return self.placement.mesh.size
 
     def real_axes(self, mesh_axes: Sequence[int]) -> Axes:
-        """The names of the mesh's axes that these axes, or groups of them, stand for."""
+        """Maps Mesh TensorFlow's axis indices to mesh axis names; an index may mean several."""
         return tuple(axis for mesh_axis in mesh_axes for axis in self.axis_groups[mesh_axis])
 
     def mesh_axis(self, axes: Axes) -> int:
-        """The number by which upstream knows an axis, or a group of them."""
+        """Mesh TensorFlow's index for a mesh axis, or several that jointly split a dimension."""
         return self.axis_groups.index(axes)
 
     def device_groups(self, mesh_axes: Sequence[int]) -> list[list[int]]:
-        """The sets of devices that differ only along `mesh_axes`, in the order of their parts."""
+        """The replica groups for a collective: devices that differ only along `mesh_axes`.
+
+        Each group lists device numbers in the order of the shards that they hold.
+        """
         mesh = self.placement.mesh
         axes = self.real_axes(mesh_axes)
         positions = [mesh.names.index(axis) for axis in axes]
@@ -108,22 +123,22 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return with_axes_last.reshape(-1, mesh.ways(axes)).tolist()
 
     def tensor_dimension_to_mesh_axis(self, tensor_dimension: mtf.Dimension) -> int | None:
-        """The axis or group that splits a dimension, if any does."""
+        """The index of the mesh axis, or group of axes, that splits a dimension, or None."""
         axes = self.placement.axes(tensor_dimension.name)
         return self.mesh_axis(axes) if axes else None
 
     def tensor_layout(self, arg: mtf.Tensor | mtf.Shape) -> mtf.TensorLayout:
-        """The axis or group, or None, that splits each dimension of a tensor."""
+        """For each dimension, the index of the mesh axis or axis group that splits it, or None."""
         split = self.placement.split(arg.shape if isinstance(arg, mtf.Tensor) else arg)
         return mtf.TensorLayout([self.mesh_axis(axes) if axes else None for axes in split])
 
     def slice_begin(self, tensor_shape: mtf.Shape, pnum: int) -> list[int]:
-        """The index in the whole tensor at which a device's slice begins."""
+        """The offsets in the whole tensor at which the shard of device number `pnum` begins."""
         parts = zip(self.placement.split(tensor_shape), self.slice_shape(tensor_shape), strict=True)
         return [self.placement.mesh.coordinate(pnum, axes) * size for axes, size in parts]
 
     def laid_out_pcoord(self, mesh_axis: int) -> LaidOut:
-        """On each device, its own coordinate along an axis or group."""
+        """A per-device scalar: each device's coordinate along a mesh axis or group of axes."""
         mesh = self.placement.mesh
         axes = self.axis_groups[mesh_axis]
         return self.slicewise(
@@ -131,7 +146,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         )
 
     def own_slices(self, whole: tf.Tensor, shape: mtf.Shape) -> LaidOut:
-        """Each device's slice of a tensor that all of them can see."""
+        """Shards a replicated tensor of `shape`: each device keeps its part, and sends nothing."""
         slices = self.slicewise(tf.identity, whole)
         for tensor_axis, mesh_axis in enumerate(self.tensor_layout(shape)):
             if mesh_axis is not None:
@@ -167,11 +182,15 @@ class PlacedMeshImpl(mtf.MeshImpl):
 
     @staticmethod
     def is_pending(x: LaidOut) -> bool:
-        """Whether `x` is a sum over devices that has not been taken, since nothing needed it."""
+        """Whether `x` holds per-device partial sums whose all-reduce has not been emitted yet."""
         return isinstance(x, mtf.LazyAllreduceSum) and not mesh_fields.is_summed(x)
 
     def after(self, event: LaidOut, values: Sequence[LaidOut]) -> list[LaidOut]:
-        """Gives `values` as new tensors, which nothing can read before `event` is computed."""
+        """Passes `values` through a barrier, so that their uses run only once `event` is computed.
+
+        All are per-device tensors. This keeps a compiler from merging recomputation with the
+        forward pass, or running it early.
+        """
 
         def behind_barrier(first: tf.Tensor, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
             """Copies of `parts` that the compiler cannot make before it has `first`."""
@@ -183,7 +202,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return list(self.slicewise(behind_barrier, event, *values))
 
     def reshape(self, x: LaidOut, old: mtf.Shape, new: mtf.Shape) -> LaidOut:
-        """Lowers a reshape, with the collectives that take `x` to the new shape's split."""
+        """Reshapes the per-device shards `x` from shape `old` to `new`, resharding where needed."""
         plan = reshaping.plan_reshape(self.placement, old, new)
         for move in plan.before:
             x = self._move(x, move)
@@ -193,7 +212,12 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return x
 
     def _move(self, x: LaidOut, move: reshaping.Move) -> LaidOut:
-        """Does one move of a reshape. A split that a sum is pending over is a reduce-scatter."""
+        """Emits one resharding step: an all-gather, all-to-all, local split or reduce-scatter.
+
+        Mesh axis `move.axis` stops splitting tensor axis `move.join` and starts to split
+        `move.split`; either may be None. A split of partial sums that await an all-reduce over that
+        mesh axis becomes a reduce-scatter.
+        """
         mesh_axis = self.mesh_axis((move.axis,))
         if move.split is None:
             return self.allconcat(x, mesh_axis, move.join)
@@ -207,11 +231,14 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return mtf.LazyAllreduceSum(self, x, still_pending) if still_pending else x
 
     def shift_by_n_processors(self, x: LaidOut, mesh_axis: int, offset: int, wrap: bool) -> LaidOut:
-        """Sends each slice `offset` devices on. Unlike upstream's, it sends nothing for 0."""
+        """Sends each shard `offset` devices along `mesh_axis`, skipping the collective for 0."""
         return super().shift_by_n_processors(x, mesh_axis, offset, wrap) if offset else x
 
     def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
-        """Sums over an axis, and leaves each device a part. A runner may do that in one go."""
+        """Sums `x` over `mesh_axis`, leaving each device its shard of tensor axis `split_axis`.
+
+        This default is an all-reduce and a split. A subclass may use a single collective.
+        """
         return self.allsplit(self.allreduce(x, [mesh_axis], "SUM"), mesh_axis, split_axis)
 
     def sum_dtype(self, dtype: tf.DType, mesh_axes: Sequence[int]) -> tf.DType:

@@ -26,9 +26,11 @@ class _Divisor(Hoisted):
 
 
 def divisor(count: mtf.Tensor) -> mtf.Tensor:
-    """What to divide a sum of `count` terms by, so that the microbatches average to its mean.
+    """The denominator for a mean over `count` terms, such as tokens, that allows for microbatches.
 
-    That is their average count. One that depends on a variable stays each microbatch's own.
+    In a microbatch it is the average count over all of them, so that averaging their quotients
+    gives the whole batch's mean. A count that depends on a variable stays each microbatch's own.
+    The float32 result is never 0.
     """
     count = mtf.cast(count, tf.float32)
     if count.graph.microbatch is None:
@@ -59,10 +61,10 @@ def _depends_on_variables(x: mtf.Tensor, body: Subgraph) -> bool:
 def summed_over_microbatches(
     count: int, batch: Batch, fn: Callable[[Batch], Mapping[Key, mtf.Tensor]]
 ) -> dict[Key, mtf.Tensor]:
-    """Adds up what `fn` gives for each of `count` runs of consecutive rows.
+    """Runs `fn` on `count` microbatches in a loop, as for gradient accumulation; sums by key.
 
-    If `fn` uses `divisor`, a first, cheap loop computes only those counts, and the main loop is
-    given their averages.
+    Each microbatch is consecutive rows of `batch`. If `fn` normalizes with `divisor`, a first,
+    cheap loop computes only those denominators, and the main loop is given their averages.
     """
     if count == 1:
         return dict(fn(batch))
@@ -72,6 +74,7 @@ def summed_over_microbatches(
     keys: list[Key] = []
 
     def one_microbatch(index: mtf.Tensor, *parts: mtf.Tensor) -> Tensors:
+        """Traces `fn` on microbatch `index`, with the features `parts`; notes the result's keys."""
         mesh.graph.microbatch = Microbatch(index, count)
         results = fn(dict(zip(batch, parts, strict=True)))
         mesh.graph.microbatch = None

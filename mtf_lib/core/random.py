@@ -35,7 +35,7 @@ def _mix(x: tf.Tensor) -> tf.Tensor:
 
 
 def _absorb(state: mtf.Tensor, value: mtf.Tensor) -> mtf.Tensor:
-    """Hashes an int32 `value` into one uint32 word of a key."""
+    """Mixes an int32 `value` into `state`, a uint32 word of a random key; returns the new word."""
 
     def hash_pair(word: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
         return _mix(_mix(word + _uint32(_GOLDEN_RATIO)) ^ tf.bitcast(number, tf.uint32))
@@ -90,15 +90,16 @@ class RandomStream:
             self._key = [_absorb(word, part) for word in self._key]
 
     def keyed(self, key: mtf.Tensor) -> "RandomStream":
-        """A stream whose key also holds `key`, so that draws depend on its values too."""
+        """A copy of this random stream with the int32 tensor `key` folded into its key."""
         stream = copy.copy(self)
         stream._key = [_absorb(word, key) for word in self._key]  # noqa: SLF001
         return stream
 
     def _next_salts(self, name: str) -> mtf.Tensor:
-        """Two int32 words that hash a draw's scope, its name, and how often that was drawn before.
+        """Two int32 words that make a random draw unique, from its scope, name and repeat count.
 
-        In a loop over layers, each iteration gets those of its own layer's scope.
+        Each call advances the count. In a loop over layers, each iteration gets the words of its
+        own layer's scope, so that it draws what it would without the loop.
         """
         path = f"{tf1.get_variable_scope().name}/{name}"
         earlier_draws = self._draw_counts[path]
@@ -120,7 +121,7 @@ class RandomStream:
         return ops.on_slices(salts, [layer], shape, tf.int32, name="salts")
 
     def numbered(self, dim: mtf.Dimension) -> mtf.Tensor:
-        """The indices along a dimension that counts rows, as they are in the whole batch."""
+        """The indices 0, 1, ... along a batch-like `dim`, offset by earlier microbatches' rows."""
         numbers = ops.indices(self._mesh, dim)
         microbatch = self._mesh.graph.microbatch
         return numbers + microbatch.index * dim.size if microbatch else numbers
@@ -131,7 +132,10 @@ class RandomStream:
         dims: Sequence[mtf.Dimension],
         at: Mapping[mtf.Dimension, mtf.Tensor] | None = None,
     ) -> mtf.Tensor:
-        """Uniform uint32 values with the key's dimensions and `dims`.
+        """Random uint32 values, hashed from the key, `name` and each element's index in the whole.
+
+        So they do not depend on sharding or microbatching. The result has the key's dimensions and
+        `dims`.
 
         Args:
             at: For some of `dims`, the only indices that are wanted. The result has the
@@ -159,6 +163,7 @@ class RandomStream:
         inputs = [*key, *coordinates]
 
         def local(salts: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
+            """Hashes one device's shard. `parts` are the key's words, and then the coordinates."""
             aligned = [ops.align(p, x.shape, shape) for p, x in zip(parts, inputs, strict=True)]
             return _hash_elements(aligned[: len(key)], salts, aligned[len(key) :], sizes)
 
@@ -172,7 +177,10 @@ class RandomStream:
         probability: float,
         at: Mapping[mtf.Dimension, mtf.Tensor] | None = None,
     ) -> mtf.Tensor:
-        """Booleans that are true with that probability. `at` is as for `bits`."""
+        """Random booleans over `dims` that are true with `probability`; `name` identifies the draw.
+
+        `at` maps some of `dims` to the only indices to draw, whose dimensions then replace them.
+        """
         return ops.elementwise(
             lambda bits: _top_bits(bits) < round(probability * 2**23),
             self.bits(name, dims, at),
@@ -180,7 +188,7 @@ class RandomStream:
         )
 
     def uniform(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
-        """Float32 values strictly between 0 and 1."""
+        """Uniform random float32 values over `dims`, in (0, 1). `name` identifies the draw."""
         return ops.elementwise(
             lambda bits: (tf.cast(_top_bits(bits), tf.float32) + 0.5) * 2.0**-23,
             self.bits(name, dims),
@@ -188,13 +196,13 @@ class RandomStream:
         )
 
     def normal(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
-        """Float32 values with the mean 0 and the deviation 1."""
+        """Standard normal float32 values over `dims`. `name` identifies the draw."""
         return ops.elementwise(
             lambda u: math.sqrt(2) * tf.math.erfinv(2 * u - 1), self.uniform(name, dims)
         )
 
     def gumbel(self, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
-        """Standard Gumbel noise. The largest of logits plus this is a sample of their softmax."""
+        """Standard Gumbel noise over `dims`. The argmax of logits plus it samples their softmax."""
         return -mtf.log(-mtf.log(self.uniform(name, dims)))
 
 

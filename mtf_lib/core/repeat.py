@@ -34,7 +34,7 @@ class Iteration:
         self.slices: dict[mtf.Tensor, mtf.Tensor] = {}
 
     def of(self, x: mtf.Tensor) -> mtf.Tensor:
-        """This iteration's entry of a tensor whose first dimension is the loop's."""
+        """The loop body's placeholder for `x[i]` in iteration i; `x` is [loop dimension, ...]."""
         if x not in self.slices:
             self.slices[x] = parameter(x, x.shape - self.dim)
         return self.slices[x]
@@ -65,9 +65,11 @@ def repeat(
     backwards: bool = False,
     float32_gradients: bool = False,
 ) -> LoopValues:
-    """Runs `body(iteration, carried)` once for each index of `dim`, which must not be split.
+    """A differentiable for-loop: traces `body(iteration, carried)` once, and runs it along `dim`.
 
-    The gradient keeps what each iteration was carried, and computes the rest again.
+    `body` returns `LoopValues`: state to carry on, values to sum, and values to stack along `dim`,
+    which must not be split. The result has the last state, the sums and the stacks. The backward
+    pass saves each iteration's carried state, and recomputes the rest.
 
     Args:
         carried: What the first iteration starts from.
@@ -106,6 +108,7 @@ def zeros_like(x: mtf.Tensor) -> mtf.Tensor:
 
 
 def _cast_if_needed(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
+    """Casts `x` unless it has `dtype` already, without forcing an all-reduce that it awaits."""
     return x if x.dtype == dtype else ops.cast_before_summing(x, dtype)
 
 
@@ -151,7 +154,7 @@ class Loop(SubgraphOperation):
             self._outputs.append(mtf.Tensor(self, shape, x.dtype, index=place))
 
     def by_kind(self, outputs: Sequence[Any]) -> LoopValues:
-        """Divides a list with an item for each output into the carried, summed and stacked."""
+        """Splits a list with an item for each loop output into carried state, sums and stacks."""
         return LoopValues(
             carried=outputs[: self.carried_count],
             summed=outputs[self.carried_count : self._first_stacked],
@@ -159,10 +162,11 @@ class Loop(SubgraphOperation):
         )
 
     def gradient(self, grad_ys: Sequence[mtf.Tensor | None]) -> list[mtf.Tensor | None]:
-        """Runs the body's backward pass in a second loop, in the opposite direction.
+        """Backpropagates through the loop, by a second loop in the opposite direction.
 
-        That loop carries the gradients of what this one carries, stacks those of what this one
-        slices, and sums those of what this one captures.
+        Returns a gradient or None for each input. Gradients of the loop's state are carried, those
+        of inputs read one entry per iteration are stacked, and those of tensors that the body
+        captures from outside are summed.
         """
         index, *inner_inputs = self.body.inputs
         outer_of = dict(zip(inner_inputs, self.inputs, strict=True))
@@ -185,7 +189,7 @@ class Loop(SubgraphOperation):
         stack_of |= {x: outer_of[x] for x in sliced}
 
         def backward_body(iteration: Iteration, carried_dys: Tensors) -> LoopValues:
-            """One iteration's backward pass, given the gradients of what it handed on."""
+            """One iteration's backward pass, given `carried_dys`, its new state's gradients."""
 
             def forward_value(x: mtf.Tensor) -> mtf.Tensor:
                 """The value that the body's `x` had in this iteration of the forward loop."""
@@ -194,6 +198,7 @@ class Loop(SubgraphOperation):
                 return iteration.of(stack_of[x]) if x in stack_of else outer_of[x]
 
             def output_gradient(place: int) -> mtf.Tensor:
+                """This iteration's gradient for the summed or stacked output number `place`."""
                 is_stacked = place >= self._first_stacked
                 return iteration.of(grad_ys[place]) if is_stacked else grad_ys[place]
 
@@ -216,12 +221,15 @@ class Loop(SubgraphOperation):
         return [gradient_of.get(x) for x in inner_inputs]
 
     def _as_term_of_sum(self, dx: mtf.Tensor) -> mtf.Tensor:
-        """One iteration's gradient of a captured tensor, in the type in which it is added up."""
+        """Widens one iteration's gradient to float32 for summing, if `float32_gradients` is set."""
         is_narrow = dx.dtype.size < tf.float32.size
         return _cast_if_needed(dx, tf.float32) if self._float32_gradients and is_narrow else dx
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Emits a `tf.while_loop` whose variables are the slices of all the outputs."""
+        """Emits a `tf.while_loop` over the per-device shards of the carried state, sums and stacks.
+
+        An all-reduce that a summed or stacked output needs is deferred until after the loop.
+        """
         mesh_impl = lowering.mesh_impl(self)
         count = self.dim.size
         # A pending sum that was first taken inside the loop could not be used after it.
@@ -232,7 +240,11 @@ class Loop(SubgraphOperation):
         pending_axes: dict[int, Sequence[int]] = {}
 
         def iterate(done: tf.Tensor, variables: list[list[tf.Tensor]]) -> tuple[tf.Tensor, Any]:
-            """Runs the body once more after `done` iterations, and updates the sums and stacks."""
+            """The `tf.while_loop` body: runs one iteration, and updates the state, sums and stacks.
+
+            `done` counts the finished iterations. `variables` has each loop output's per-device
+            shards.
+            """
             at = count - 1 - done if self._backwards else done
             old = self.by_kind([mesh_impl.LaidOutTensor(parts) for parts in variables])
             index = mesh_impl.slicewise(lambda: tf.identity(at))

@@ -45,9 +45,10 @@ class _Digits:
     """
 
     def __init__(self, placement: Placement, shape: NamedSizes) -> None:
-        """Notes which mesh axes split each dimension of `shape`.
+        """Records how `shape` is sharded, treating its flat index as a mixed-radix number.
 
-        A dimension's first place is the product of the sizes of those before it.
+        Each mesh axis owns one digit. A digit's place is the product of the radices before it, so a
+        dimension's first place is the product of the sizes of the earlier dimensions.
         """
         self._ways = placement.mesh.ways
         self.sizes = [size for _, size in shape]
@@ -55,7 +56,11 @@ class _Digits:
         self._first_places = list(itertools.accumulate(self.sizes, operator.mul, initial=1))
 
     def places(self) -> dict[str, int]:
-        """The place of each mesh axis that splits the shape."""
+        """Maps each mesh axis that splits the shape to its place in the tensor's flat index.
+
+        The place is the product of the earlier dimensions' sizes and of the outer mesh axes on the
+        same dimension. An axis with the same place in two shapes picks the same elements in both.
+        """
         return {
             axis: first_place * self._ways(axes[:rank])
             for first_place, axes in zip(self._first_places, self.axes, strict=False)
@@ -63,7 +68,10 @@ class _Digits:
         }
 
     def next_place(self, dimension: int) -> int:
-        """The place that one more mesh axis would get by splitting that dimension further."""
+        """The place in the flat index that one more mesh axis would get on axis `dimension`.
+
+        That is the product of the earlier dimensions' sizes, times this one's current shard count.
+        """
         return self._first_places[dimension] * self._ways(self.axes[dimension])
 
     def outer_axes(self, axis: str) -> list[str]:
@@ -71,7 +79,10 @@ class _Digits:
         return next(axes[: axes.index(axis)] for axes in self.axes if axis in axes)
 
     def apply(self, move: Move) -> None:
-        """Changes `axes` as the move changes the tensor."""
+        """Records that mesh axis `move.axis` leaves tensor axis `join` and splits axis `split`.
+
+        Either may be None.
+        """
         if move.join is not None:
             self.axes[move.join].pop()
         if move.split is not None:
@@ -79,20 +90,25 @@ class _Digits:
 
 
 def plan_reshape(placement: Placement, old: NamedSizes, new: NamedSizes) -> ReshapePlan:
-    """The moves that take a tensor from its split in the shape `old` to its split in `new`."""
+    """Plans the resharding that a reshape from `old` to `new` needs.
+
+    Returns the moves (all-gathers, all-to-alls and local splits) to make first, the shape to which
+    each device then reshapes its shard, and the local splits to make afterwards. A mesh axis that
+    picks the same elements in both shapes (has the same "place") needs no move.
+    """
     ways = placement.mesh.ways
     current = _Digits(placement, old)
     goal = _Digits(placement, new)
     goal_places = goal.places()
 
     def is_settled(axis: str) -> bool:
-        """Whether `axis` is at its goal, and no axis outside it will have to move."""
+        """Whether mesh `axis`, and each axis outside it, already shards the data as wanted."""
         if axis not in goal_places or current.places().get(axis) != goal_places[axis]:
             return False
         return all(map(is_settled, current.outer_axes(axis) + goal.outer_axes(axis)))
 
     def dimension_to_split(axis: str) -> int | None:
-        """The old dimension that `axis` could split right now to become settled, if any."""
+        """The index of an old dimension that mesh `axis` can split to match the goal, or None."""
         if axis not in goal_places or not all(map(is_settled, goal.outer_axes(axis))):
             return None
         for dimension, axes in enumerate(current.axes):
@@ -103,7 +119,10 @@ def plan_reshape(placement: Placement, old: NamedSizes, new: NamedSizes) -> Resh
         return None
 
     def next_move() -> Move | None:
-        """The best move on the old shape. Splits go before gathers, so that less is sent."""
+        """The next resharding step before the local reshape, or None if there is none left.
+
+        Splits and all-to-alls go before all-gathers, so that less is sent.
+        """
         unused_axes = [axis for axis in goal_places if axis not in current.places()]
         moves = [Move(axis, None, dimension_to_split(axis)) for axis in unused_axes]
         for dimension, axes in enumerate(current.axes):

@@ -7,7 +7,11 @@ from mtf_lib.core import ops
 def _flat_index(
     index: tf.Tensor, index_shape: mtf.Shape, groups: mtf.Shape, group_size: int
 ) -> tf.Tensor:
-    """Turns indices within each group into indices among all the rows on a device. -1 stays."""
+    """Turns row indices within each group into indices into a device's flattened rows; -1 stays.
+
+    `index` is one device's shard of a tensor of `index_shape`. `groups` are its batch-like
+    dimensions, and each group has `group_size` rows.
+    """
     local_sizes = [index.shape[index_shape.dims.index(dim)] for dim in groups]
     first_rows = tf.reshape(tf.range(mtf.list_product(local_sizes)) * group_size, local_sizes)
     return tf.where(index < 0, -1, index + ops.align(first_rows, groups, index_shape))
@@ -19,7 +23,7 @@ def _groups_of(shape: mtf.Shape, rows: mtf.Dimension) -> mtf.Shape:
 
 
 def gather_rows(x: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor) -> mtf.Tensor:
-    """Picks from each group the rows that `index` names. An index of -1 gives zeros.
+    """A batched gather: picks from each group the rows that `index` names, or zeros for -1.
 
     `x` is [*groups, rows, *rest], `index` has the groups' dimensions among its own, and the result
     is [*index.shape, *rest].
@@ -45,9 +49,10 @@ def gather_rows(x: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor) -> mtf.Te
 
 
 def add_rows(y: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor, shape: mtf.Shape) -> mtf.Tensor:
-    """Adds each row of `y` into the row of its group that `index` names. -1 drops it.
+    """A batched scatter-add of each row of `y` to the row of its group that `index` names.
 
-    `y` is [*index.shape, *rest]. The result has `shape`, which is [*groups, rows, *rest].
+    `y` is [*index.shape, *rest]. The result has `shape`, which is [*groups, rows, *rest], and
+    starts from zeros. An index of -1 drops the row.
     """
     groups = _groups_of(shape, rows)
     local_shape = y.graph.placement.slice_shape(shape)

@@ -81,7 +81,10 @@ def scan(
         )
 
     def run_step_within_examples(iteration: Iteration, carried: Tensors) -> LoopValues:
-        """Beside the state, it carries the number of the example that the state belongs to."""
+        """One scan step on packed rows: resets the state at each new example, and skips padding.
+
+        The last of `carried` is the segment id of the example that the state belongs to.
+        """
         *old_state, old_example = carried
         example = iteration.of(stacked_segment)
         is_real = mtf.not_equal(example, zeros_like(example))
@@ -107,7 +110,10 @@ def scan(
 
 
 def _tensors_in(nest: Nest, subject: str) -> list[mtf.Tensor]:
-    """The tensors of a nest, in order. Anything else but None is refused."""
+    """Flattens nested tuples, lists and dicts to their tensors, skipping None.
+
+    Raises on any other leaf, with a message that calls the structure `subject`.
+    """
     leaves = [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
     for leaf in leaves:
         if not isinstance(leaf, mtf.Tensor):
@@ -119,7 +125,7 @@ def _tensors_in(nest: Nest, subject: str) -> list[mtf.Tensor]:
 
 
 def _nest_like(structure: Nest, tensors: Tensors) -> Nest:
-    """A copy of the nest `structure`, with `tensors` in the places of its own."""
+    """Packs the flat `tensors` into the nested `structure`, whose None leaves stay None."""
     remaining = iter(tensors)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), structure)
 
@@ -150,7 +156,10 @@ def _scanned_dimension(
 def _row_dimensions(
     sequences: Tensors, segment: mtf.Tensor | None, dim: mtf.Dimension
 ) -> list[mtf.Dimension]:
-    """The dimensions along which each row has a state of its own: `batch`, and the segment's."""
+    """The batch dimensions of a scan's state: the inputs' `batch`, and those of `segment`.
+
+    The scanned dimension `dim` is left out.
+    """
     row_dims = [other for x in sequences for other in x.shape if other.name == "batch"]
     if segment is not None:
         row_dims += segment.shape.dims
@@ -158,7 +167,7 @@ def _row_dimensions(
 
 
 def _with_dimensions(x: mtf.Tensor, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
-    """A tensor of the first state, repeated along those of `dims` that it lacks. They go first."""
+    """Broadcasts a scan's initial state `x` along any of `dims` that it lacks, which go first."""
     missing = []
     for dim in dims:
         if dim.name in x.shape.dimension_names:
@@ -169,7 +178,7 @@ def _with_dimensions(x: mtf.Tensor, dims: Sequence[mtf.Dimension]) -> mtf.Tensor
 
 
 def _steps_first(x: mtf.Tensor, dim: mtf.Dimension) -> mtf.Tensor:
-    """From [..., dim, ...] to [steps, ...]. If a layout splits `dim`, this gathers it."""
+    """Moves `dim` to the front as the unsplit `_steps`, which all-gathers it if it was split."""
     steps = mtf.Dimension(_STEPS, dim.size)
     gathered = mtf.replace_dimensions(x, dim, steps)
     return in_order(gathered, mtf.Shape([steps, *(x.shape - dim)]))
@@ -184,7 +193,11 @@ def _names_before(dim: mtf.Dimension, scanned: Tensors) -> list[str]:
 
 
 def _steps_in_place(y: mtf.Tensor, dim: mtf.Dimension, leading_names: list[str]) -> mtf.Tensor:
-    """From [steps, *leading, *rest] to [*leading, dim, *rest]."""
+    """Moves a scan output's leading axis of steps back to the inputs' position, renamed `dim`.
+
+    From [steps, *leading, *rest] to [*leading, dim, *rest], where `leading` are the first
+    dimensions whose names are in `leading_names`.
+    """
     steps, *dims = y.shape.dims
     place = 0
     while place < len(dims) and dims[place].name in leading_names:
@@ -198,7 +211,7 @@ def _select_each(condition: mtf.Tensor, if_true: Tensors, if_false: Tensors) -> 
 
 
 def _refuse_assignments(graph: Any, first_operation: int) -> None:
-    """Refuses any `mtf.assign` from that operation on, since it could not leave the loop."""
+    """Raises if a scan's step, the operations from `first_operation` on, assigns a variable."""
     assigned = graph.take_assignments(first_operation)
     if assigned:
         raise UserError(
@@ -208,7 +221,11 @@ def _refuse_assignments(graph: Any, first_operation: int) -> None:
 
 
 def _checked_state(new_state: Nest, structure: Nest, old_tensors: Tensors) -> list[mtf.Tensor]:
-    """The tensors of the state that a step returned, in the shapes of those that it was given."""
+    """Validates the state that a scan's step returned, and flattens it to a list of tensors.
+
+    It must be nested as `structure` is. Each tensor is transposed or broadcast to the shape of its
+    counterpart in `old_tensors`, whose type it must have.
+    """
     new_tensors = _tensors_in(new_state, "The state that the step of scan returns")
     if _outline(new_state) != _outline(structure):
         raise UserError(
@@ -241,7 +258,7 @@ def _outline(nest: Nest) -> str:
 
 
 def _checked_outputs(outputs: Nest, dim: mtf.Dimension) -> list[mtf.Tensor]:
-    """The tensors of a step's `y`, none of which may have the dimension that they will be given."""
+    """Flattens a scan step's outputs; raises if one already has `dim`, along which they stack."""
     tensors = _tensors_in(outputs, "The `y` that the step of scan returns")
     for y in tensors:
         if dim.name in y.shape.dimension_names:

@@ -11,17 +11,20 @@ _SPAN = re.compile(r"(\d+)\.\.(\d+)\.\.(\d+)")
 
 
 def span(numbers: range) -> str:
-    """The part of a stack's name that stands for these layers' numbers: FIRST..LAST..STEP."""
+    """Writes layer numbers as 'FIRST..LAST..STEP', for the name of their stacked variable."""
     return f"{numbers[0]}..{numbers[-1]}..{numbers.step}"
 
 
 def is_stack(name: str) -> bool:
-    """Whether a variable's name, or a scope's, stands for several layers."""
+    """Whether a variable or scope name covers several layers, as `block_0..4..2/query` does."""
     return _SPAN.search(name) is not None
 
 
 def members(name: str) -> list[str]:
-    """The name of each layer in a stack. Any other name is its own only member."""
+    """Expands a stacked variable's name to the per-layer names; any other name gives `[name]`.
+
+    `block_0..4..2/query` gives `block_0/query`, `block_2/query` and `block_4/query`.
+    """
     match = _SPAN.search(name)
     if match is None:
         return [name]

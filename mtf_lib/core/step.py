@@ -50,12 +50,12 @@ class Step:
 
     @functools.cached_property
     def variables(self) -> Mapping[str, Variable]:
-        """Its variables as checkpoints have them: each member of a stack by itself."""
+        """The step's variables by checkpoint name: one stacked over layers is listed per layer."""
         return {x.name: x for variable in self.held.values() for x in variable.members}
 
     @property
     def updated(self) -> set[str]:
-        """The names, among `variables`, of those that it gives new values."""
+        """The names of the variables that the step changes, with stacked ones listed per layer."""
         return {member for name in self.updates for member in stacking.members(name)}
 
 
@@ -69,12 +69,12 @@ class Input(mtf.Operation):
         self._outputs = [mtf.Tensor(self, shape, dtype)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Gives the output the slices that the runner has fed under its key."""
+        """Binds the output to the per-device shards fed to the step under this input's key."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.mesh_impl(self).inputs[self._key])
 
 
 def _check_sizes(op: mtf.Operation) -> None:
-    """Refuses inputs with two sizes for one name, which upstream would silently broadcast."""
+    """Raises if `op`'s inputs give one dimension two sizes, which mtf would silently broadcast."""
     sizes: dict[str, int] = {}
     input_dims = [dim for x in op.inputs for dim in x.shape]
     for name, size in input_dims:
@@ -86,7 +86,10 @@ def _check_sizes(op: mtf.Operation) -> None:
 
 
 def _check_stacks_hold_their_members_alone(names: Collection[str]) -> None:
-    """Refuses variables of which one is also a member of another, a stack."""
+    """Raises if a layer's variable is in `names` both by itself and within a stack of layers.
+
+    A stack, such as `block_0..3..1/query`, is how a loop over layers holds their weights.
+    """
     for stack in filter(stacking.is_stack, names):
         for member in stacking.members(stack):
             if member in names:
@@ -114,7 +117,11 @@ class StepGraph(ExactGraph):
         outputs: Mapping[str, mtf.Tensor],
         updates: Mapping[str, mtf.Tensor] | None = None,
     ) -> Step:
-        """Checks the layout against the whole graph, and returns the step."""
+        """Validates the layout against the whole graph, and returns the finished `Step`.
+
+        `outputs` are gathered whole onto every device. `updates` maps variable names to new values,
+        which stay sharded. Any `mtf.assign` still in the graph is dropped.
+        """
         whole = {key: mtf.anonymize(x) if x.shape.dims else x for key, x in outputs.items()}
         self.take_assignments()  # As in TensorFlow, one that nothing asks for does not run.
         held = {x.name: self.described(x) for x in self.all_variables}
@@ -124,7 +131,10 @@ class StepGraph(ExactGraph):
 
     @property
     def meetings(self) -> list[tuple[mtf.Dimension, ...]]:
-        """The sets of dimensions that meet on a device, and so have to share the mesh."""
+        """The groups of dimensions that occur together in one tensor or one device-local operation.
+
+        No two dimensions of a group may be split over the same mesh axis.
+        """
         operations = self.operations + self.nested
         shapes = [tuple(x.shape) for op in operations for x in op.outputs]
         for op in operations:
@@ -154,7 +164,10 @@ class StepGraph(ExactGraph):
 
 @contextmanager
 def building(placement: Placement) -> Iterator[StepGraph]:
-    """Opens the graph of a new step. Variable scopes start afresh, so names repeat in each."""
+    """Yields an empty graph to build a step in, sharded as `placement` (mesh and layout) says.
+
+    Variable scopes start afresh, so the same model gets the same variable names in every step.
+    """
     with tf.Graph().as_default() as constants:
         graph = StepGraph(placement, constants)
         with tf1.variable_scope("", custom_getter=graph.declare):

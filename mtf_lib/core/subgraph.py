@@ -22,7 +22,10 @@ class Parameter(mtf.Operation):
     """The placeholder for one argument of a subgraph. It is in no graph, and is never lowered."""
 
     def __init__(self, source: mtf.Tensor, shape: mtf.Shape, dtype: tf.DType) -> None:
-        """A stand-in for `source` inside a subgraph, which takes itself out of the graph."""
+        """A placeholder for an argument of a subgraph (a traced function), modelled on `source`.
+
+        It removes itself from the graph's operations, since each call supplies its value.
+        """
         super().__init__([], source.mesh, name="parameter")
         self.graph.operations.pop()
         self._inputs = [source]  # `mtf.assign` finds its variable through inputs.
@@ -32,7 +35,7 @@ class Parameter(mtf.Operation):
 def parameter(
     like: mtf.Tensor, shape: mtf.Shape | None = None, dtype: tf.DType | None = None
 ) -> mtf.Tensor:
-    """A tensor whose value a subgraph is given when it is called.
+    """A placeholder tensor for an argument of a subgraph: a traced function or a loop's body.
 
     Its shape and type are those of `like`, unless others are given.
     """
@@ -43,7 +46,7 @@ class Hoisted(mtf.Operation):
     """Marks its input to be computed outside any subgraph whose parameters it does not need."""
 
     def __init__(self, x: mtf.Tensor) -> None:
-        """An identity of `x`, which only serves as the mark."""
+        """An identity that marks `x` to be moved out of a loop or traced function, if possible."""
         super().__init__([x], name="hoisted")
         self._outputs = [mtf.Tensor(self, x.shape, x.dtype)]
 
@@ -51,19 +54,22 @@ class Hoisted(mtf.Operation):
         return grad_ys
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Gives the output its input's slices, since the mark computes nothing."""
+        """Lowers to an identity: the output reuses the per-device tensors of the input."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.tensors[self.inputs[0]])
 
 
 def inputs_of(operation: mtf.Operation) -> list[mtf.Tensor]:
-    """Every tensor that an operation reads. `mtf.while_loop` does not list what its body takes."""
+    """Every tensor that an operation reads, including those that an `mtf.while_loop` captures."""
     if not isinstance(operation, mtf.WhileLoopOperation):
         return operation.inputs
     return [*operation.inputs, *Subgraph(*mesh_fields.loop_parts(operation)).captured]
 
 
 def passes_gradients(operation: mtf.Operation) -> bool:
-    """Whether a user would expect gradients to go through it. `mtf.while_loop` only seems to."""
+    """Whether the operation has a gradient, or is an `mtf.while_loop`, which has none.
+
+    The loop counts so that callers can find, and report, the gradients that it would drop.
+    """
     return isinstance(operation, mtf.WhileLoopOperation) or bool(operation.has_gradient)
 
 
@@ -84,7 +90,7 @@ def needed_operations(
 
 
 def is_product(operation: mtf.Operation) -> bool:
-    """Whether it is a matrix product, or as costly as one, so that its result is worth keeping."""
+    """Whether an operation costs as much as a matmul, so that its result is worth saving."""
     if not isinstance(operation, mtf.EinsumOperation):
         return getattr(operation, "is_product", False) or "Conv" in type(operation).__name__
     # An einsum is only elementwise, or a sum, if one of its tensors has all the dimensions.
@@ -95,13 +101,12 @@ def is_product(operation: mtf.Operation) -> bool:
 
 @contextmanager
 def capturing(graph: Any, parameters: Callable[[], Tensors]) -> Iterator[list[mtf.Operation]]:
-    """Moves the operations made inside out of the graph, and into the list that it yields.
+    """Records the operations built in this context as a function's body, outside the graph.
 
-    Variables stay in the graph, and so does whatever is `Hoisted` and needs no parameter.
+    On exit they move from `graph.operations` to the yielded list. Variables stay in the graph, as
+    does any computation marked `Hoisted` that does not depend on the function's parameters.
 
-    Args:
-        parameters: Gives the subgraph's parameters. It is called at the end, since more may be
-            made on the way.
+    `parameters()` returns those. It is called on exit, since the body may create more.
     """
     first_operation = len(graph.operations)
     inner: list[mtf.Operation] = []
@@ -142,18 +147,18 @@ class Subgraph:
 
     @functools.cached_property
     def operations(self) -> list[mtf.Operation]:
-        """The operations that its outputs need."""
+        """The operations needed to compute the outputs from the parameters, in order."""
         return needed_operations(self.every_operation, self.outputs, self.parameters)
 
     @functools.cached_property
     def used(self) -> list[mtf.Tensor]:
-        """The tensors that its operations read, and its outputs."""
+        """The distinct tensors that this traced function's operations read, or that it returns."""
         read = [x for op in self.operations for x in inputs_of(op)]
         return list(dict.fromkeys([*read, *self.outputs]))
 
     @functools.cached_property
     def captured(self) -> list[mtf.Tensor]:
-        """The tensors that it takes from around it."""
+        """The outer tensors that this traced function uses without taking them as parameters."""
         computed = {x for op in self.operations for x in op.outputs}
         internal = computed.union(self.parameters)
         return [x for x in self.used if x not in internal]
@@ -164,7 +169,10 @@ class Subgraph:
         return [*self.parameters, *self.captured]
 
     def lower(self, lowering: mtf.Lowering, values: Sequence[Any]) -> list[Any]:
-        """Emits its operations on `values`, the slices of its inputs, and gives its outputs'."""
+        """Emits this traced function's TensorFlow operations for one call.
+
+        `values` has the per-device shards of each of `self.inputs`. Returns those of each output.
+        """
         # A copy, so that this call's tensors are not mistaken for those of another.
         inner = copy.copy(lowering)
         bound = dict(zip(self.inputs, values, strict=True))
@@ -175,7 +183,9 @@ class Subgraph:
         return [inner.tensors[x] for x in self.outputs]
 
     def backward(self, output_places: Sequence[int], keep_products: bool) -> "Backward":
-        """Builds the subgraph that computes the gradients of this one's inputs.
+        """Builds this traced function's backward pass, as another that recomputes what it needs.
+
+        The result also lists the forward tensors that it takes, and the inputs that get a gradient.
 
         Args:
             output_places: Which of the outputs have gradients.
@@ -225,7 +235,7 @@ class Backward:
 
 
 def places_with_gradients(grad_ys: Sequence[mtf.Tensor | None]) -> list[int]:
-    """The places of the outputs that a gradient has reached."""
+    """The indices of the outputs whose gradient in `grad_ys` is not None."""
     return [place for place, dy in enumerate(grad_ys) if dy is not None]
 
 
@@ -238,7 +248,11 @@ class SubgraphOperation(mtf.Operation):
     def _add_outputs(
         self, inner_tensors: Tensors, leading_dims: Sequence[mtf.Dimension] = ()
     ) -> list[mtf.Tensor]:
-        """Makes tensors of the body into further outputs, for a backward pass, and gives those."""
+        """Exposes tensors inside the body as extra outputs, to save them for the backward pass.
+
+        Returns the new outputs. A loop passes its dimension as `leading_dims`, to stack them along
+        it.
+        """
         self.body = replace(self.body, outputs=[*self.body.outputs, *inner_tensors])
         first_index = len(self._outputs)
         self._outputs += [
@@ -264,7 +278,11 @@ class Call(SubgraphOperation):
         keep_products: bool = False,
         after: mtf.Tensor | None = None,
     ) -> None:
-        """A call of `body`, whose inputs are `arguments` and the outer tensors that it captures."""
+        """A call of the traced function `body` on `arguments`, recomputed in the backward pass.
+
+        `keep_products` saves the results of matmuls instead of recomputing them. If `after` is
+        given, a barrier keeps the call from starting before that tensor is computed.
+        """
         super().__init__([*arguments, *body.captured], body.outputs[0].mesh, name="call")
         self.body = body
         self.keep_products = keep_products
@@ -292,7 +310,7 @@ class Call(SubgraphOperation):
         return [dx_of.get(x) for x in inner_inputs]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Emits the body's operations on the inputs' slices, behind a barrier if `after` is set."""
+        """Emits the body's per-device operations, behind a barrier on `after` if that is set."""
         values = [lowering.tensors[x] for x in self.inputs]
         if self.after is not None:
             values = lowering.mesh_impl(self).after(lowering.tensors[self.after], values)

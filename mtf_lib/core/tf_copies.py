@@ -20,7 +20,10 @@ def _zero_node(name: str, dtype: tf.DType) -> tf1.NodeDef:
 
 
 def copy_to_current_graph(x: tf.Tensor, replacements: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """Computes `x` in the current graph, with other values for the operations that are named."""
+    """Copies the computation of `x` from its own graph to the default one; returns the copy.
+
+    `replacements` maps the names of operations to the tensors to use in place of their outputs.
+    """
     definition = definition_of(x)
     for node in definition.node:
         if node.name in replacements:

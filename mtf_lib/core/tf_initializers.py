@@ -42,7 +42,10 @@ class _Description(NamedTuple):
 
 
 def _variance_scaling(shape: list[int], config: dict[str, Any]) -> _Description:
-    """The plain distribution that variance scaling comes to for a variable of this shape."""
+    """Resolves a variance-scaling `config` to a uniform or (truncated) normal, for this `shape`.
+
+    The last two dimensions are fan-in and fan-out, and any before them are a convolution's window.
+    """
     if len(shape) > 1:
         *window, fan_in, fan_out = shape
     else:
@@ -76,7 +79,10 @@ def _describe_initializer(variable: Variable) -> _Description:
 
 
 def _standard_values(kind: str, uniform: mtf.Tensor) -> mtf.Tensor:
-    """Turns values that are uniform between 0 and 1 into the standard ones of a distribution."""
+    """Maps uniform (0, 1) samples to the distribution `kind`, by its inverse CDF.
+
+    The result is uniform still, standard normal, or standard normal truncated at -2 and 2.
+    """
     if kind == "randomuniform":
         return uniform
     mass = _TRUNCATED_MASS if kind == "truncatednormal" else 1
@@ -84,7 +90,10 @@ def _standard_values(kind: str, uniform: mtf.Tensor) -> mtf.Tensor:
 
 
 def _run_initializer_whole(mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
-    """Runs an initializer's own arithmetic on every device, with our random numbers for its own."""
+    """Runs an arbitrary TensorFlow initializer unsharded on every device, then shards the result.
+
+    Its random operations are replaced by draws from `random`, so that it follows the run's seed.
+    """
     with tf.Graph().as_default() as graph:
         value = variable.initializer(variable.shape.to_integer_list, dtype=variable.dtype)
         value = tf.cast(value, variable.dtype)
@@ -113,7 +122,10 @@ def _run_initializer_whole(mesh: mtf.Mesh, variable: Variable, random: RandomStr
 
 
 def first_value(mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
-    """The first value of a variable that has one of TensorFlow's initializers, or none."""
+    """The initial value of a variable that has a TensorFlow initializer, or None for the default.
+
+    Random values come from `random`, so that they do not depend on how the variable is sharded.
+    """
     kind, config = _describe_initializer(variable)
     shape = variable.shape
     if kind in ("zeros", "ones", "constant"):

@@ -60,7 +60,7 @@ class Variable:
 
     @property
     def members(self) -> list["Variable"]:
-        """Each layer's own variable if this is a stack of them, and otherwise just this one."""
+        """The per-layer variables if this one stacks a loop's layers, and otherwise `[self]`."""
         if not stacking.is_stack(self.name):
             return [self]
         shape = mtf.Shape(self.shape.dims[1:])

@@ -29,7 +29,7 @@ class Normal:
     stddev: float
 
     def __call__(self, mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
-        """A variable's first value: normal numbers of `stddev`, drawn under its name."""
+        """A variable's initial value: normal with mean 0 and `stddev`, seeded by its name too."""
         return random.normal(variable.name, variable.shape.dims) * self.stddev
 
 
@@ -40,7 +40,7 @@ class Constant:
     value: float
 
     def __call__(self, mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
-        """A variable's first value: the same number in each element."""
+        """A variable's initial value: `self.value` in every element."""
         # A full-size constant would be written into the program.
         return mtf.broadcast(mtf.constant(mesh, self.value), variable.shape)
 
@@ -103,12 +103,15 @@ def scoped_name(name: str) -> str:
 
 
 def named_by(pattern: str, names: Collection[str]) -> list[str]:
-    """The `names` that a shell-style pattern matches, themselves or by a scope above them."""
+    """The `names` that match a shell-style pattern or lie in a scope that does, maybe twice."""
     return fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern.rstrip('/')}/*")
 
 
 def matching(setting: str, patterns: object, names: Sequence[str]) -> set[str]:
-    """The `names` that any of a setting's patterns matches. Each pattern must match some."""
+    """The variable `names` that any of the shell-style `patterns` matches, directly or by scope.
+
+    Raises if a pattern matches nothing. `setting` names the option that they came from.
+    """
     all_matched: set[str] = set()
     for pattern in as_list(setting, patterns):
         matched = named_by(pattern, names)
@@ -123,7 +126,7 @@ def matching(setting: str, patterns: object, names: Sequence[str]) -> set[str]:
 
 
 def _first_value(graph: StepGraph, variable: Variable, random: RandomStream) -> mtf.Tensor:
-    """Runs a variable's initializer, which is ours or TensorFlow's."""
+    """A variable's initial value, from our own initializer or a TensorFlow one, in its dtype."""
     initializer = variable.initializer
     if not isinstance(initializer, Initializer):
         initializer = tf_initializers.first_value
@@ -131,7 +134,10 @@ def _first_value(graph: StepGraph, variable: Variable, random: RandomStream) -> 
 
 
 def _first_stacks(graph: StepGraph, stacks: Sequence[Variable], random: RandomStream) -> Tensors:
-    """The first values of stacks that have equally many layers, made in one loop."""
+    """Initializes variables that are stacked over equally many layers, one layer per iteration.
+
+    Returns a [layers, ...] tensor for each. A layer gets the values that it would get unstacked.
+    """
 
     def one_layer(iteration: Iteration, _: Tensors) -> LoopValues:
         with graph.looping(iteration):
@@ -143,9 +149,10 @@ def _first_stacks(graph: StepGraph, stacks: Sequence[Variable], random: RandomSt
 
 
 def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
-    """A step that takes `seed` and updates each variable to its first value, already split.
+    """Builds the initialization step: from the input `seed`, each variable's sharded first value.
 
-    Where all the members of a stack are asked for, it updates the stack.
+    If `variables` includes every layer of a stack (one variable for all the layers of a loop), the
+    step updates the stack instead of the per-layer variables.
     """
     singles = {x.name: x for x in variables}
     all_stacks = {x.stack.name: x.stack for x in singles.values() if x.stack}

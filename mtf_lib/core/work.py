@@ -37,7 +37,7 @@ class _Split(NamedTuple):
 
 
 def _function_of(op: mtf.Operation) -> Hashable | None:
-    """A key that is equal for two operations that do the same. None if that is hard to tell."""
+    """A key for what `op` computes, to spot common subexpressions; None if it is hard to tell."""
     if isinstance(op, mtf.BinaryOpWithBroadcasting | mtf.ReduceOperation):
         return mesh_fields.function_of(op)
     if isinstance(op, mtf.ImportOperation):
@@ -66,7 +66,12 @@ class _Tracer:
         has_attention_kernel: HasAttentionKernel,
         counted: set[mtf.Operation],
     ) -> None:
-        """`counted` holds the operations whose `model_flops` some tracer has counted."""
+        """Starts an empty record of one device's work, for estimating a step's cost.
+
+        `has_attention_kernel(query)` says whether attention is fused. `counted`, shared between
+        tracers, holds the operations whose useful FLOPs are counted, so that recomputation adds
+        none.
+        """
         self.placement = placement
         self.work = Work()
         self._has_attention_kernel = has_attention_kernel
@@ -75,7 +80,10 @@ class _Tracer:
         self._splits: dict[mtf.Dimension, _Split] = {}
 
     def trace(self, body: Subgraph, inputs: Sequence[Value]) -> list[Value]:
-        """Adds the work of each operation of a subgraph, and gives the values of its outputs."""
+        """Records the cost of each operation of the traced function `body`.
+
+        `inputs` and the result are the per-device sizes (`Value`s) of its inputs and outputs.
+        """
         values = dict(zip(body.inputs, inputs, strict=True))
         for op in body.operations:
             results = self._trace_operation(op, [values[x] for x in inputs_of(op)])
@@ -83,17 +91,20 @@ class _Tracer:
         return [values[x] for x in body.outputs]
 
     def new_value(self, x: mtf.Tensor, pending: Axes = ()) -> Value:
-        """The value of one device's slice of `x`."""
+        """A record of the size and type of one device's shard of `x`.
+
+        `pending` names the mesh axes over which it still awaits an all-reduce.
+        """
         dims = x.shape.dims
         per_row = any(counts_rows(dim.name) or dim.name in ("length", "_rows") for dim in dims)
         return Value(self._elements(dims), x.dtype, per_row, pending)
 
     def finish_sum(self, x: Value) -> Value:
-        """`x` after the all-reduce that it is waiting for, if any."""
+        """Records the deferred all-reduce that `x` awaits and returns its result; `x` if none."""
         return self._collective("all_reduce", x, x.pending) if x.pending else x
 
     def has_finished_sum(self, x: Value) -> bool:
-        """Whether something has already needed the all-reduce that `x` was waiting for."""
+        """Whether the deferred all-reduce of the partial sums `x` has already been recorded."""
         return ("all_reduce", x, x.pending, None) in self._computed
 
     def _split(self, dim: mtf.Dimension) -> _Split:
@@ -111,12 +122,16 @@ class _Tracer:
         return tuple(sorted(axis for dim in dims for axis in self._split(dim).axes))
 
     def _add_task(self, kind: str, inputs: Sequence[Value], output: Value) -> Value:
-        """Adds an instruction with no arithmetic worth counting, and gives its `output` back."""
+        """Records an instruction of `kind` with no FLOPs worth counting, and returns `output`."""
         self.work.instructions.append(Instruction(kind, inputs, [output]))
         return output
 
     def _collective(self, kind: str, x: Value, axes: Axes, move: Move | None = None) -> Value:
-        """The result of a collective over `axes`. The same one is added only once."""
+        """Records a collective of `kind` on `x` over the mesh `axes`, and returns its result.
+
+        An identical one is recorded once, as a compiler would merge them. `move`, the resharding
+        step that it implements, serves only to tell collectives apart.
+        """
         key = kind, x, axes, move
         if key in self._computed:
             return self._computed[key]
@@ -136,7 +151,10 @@ class _Tracer:
         return y
 
     def _trace_operation(self, op: mtf.Operation, inputs: list[Value]) -> list[Value]:
-        """Chooses the rule for an operation's class."""
+        """Records one operation's cost by the rule for its class; returns its outputs' shard sizes.
+
+        A simple operation that repeats an earlier one on the same inputs reuses that result.
+        """
         if isinstance(op, _IDENTITIES):
             return inputs[:1]
         if isinstance(op, mtf.CustomGradientOperation):
@@ -167,14 +185,18 @@ class _Tracer:
         return [self._computed[key]]
 
     def _trace_reshape(self, op: mtf.ReshapeOperation, x: Value) -> Value:
-        """A reshape costs only the moves by which it changes how a tensor is split."""
+        """Records the resharding that reshaping `x` needs, its only cost; returns the new shard."""
         plan = plan_reshape(self.placement, op.inputs[0].shape, op.outputs[0].shape)
         for move in plan.before + plan.after:
             x = self._trace_move(move, x)
         return x
 
     def _trace_move(self, move: Move, x: Value) -> Value:
-        """A move is a collective, unless each device only has to keep a part of what it has."""
+        """Records one resharding step of `x`, and returns the resulting shard's size.
+
+        It is an all-gather, an all-to-all, a reduce-scatter if `x` awaits a sum over that mesh
+        axis, or else a local split.
+        """
         axes = (move.axis,)
         if move.join is not None:
             kind = "all_gather" if move.split is None else "all_to_all"
@@ -185,7 +207,11 @@ class _Tracer:
         return self._add_task("cheap", [self.finish_sum(x)], part)
 
     def _trace_shift(self, op: mtf.ShiftOperation, x: Value) -> Value:
-        """A shift cuts each slice in two, and sends the parts to two neighbouring devices."""
+        """Records the cost of shifting `x` along a dimension, and returns the result's shard size.
+
+        Each shard is cut in two, and a piece that lands on another device costs a collective
+        permute.
+        """
         dim, offset, wraps = mesh_fields.shift_of(op)
         axes, local_size = self._split(dim)
         ways = dim.size // local_size
@@ -201,7 +227,7 @@ class _Tracer:
         return self._add_task("cheap", parts, Value(x.elements, x.dtype, x.per_row))
 
     def _product_flops(self, op: mtf.Operation) -> int:
-        """One device's multiplications and additions in a product."""
+        """One device's FLOPs in an einsum, convolution or grouped matmul: 2 per multiply-add."""
         dims = _dims_by_name(op).values()
         if not isinstance(op, ops.LocalOperation):
             return 2 * self._elements(dims)
@@ -215,14 +241,21 @@ class _Tracer:
         return 2 * self._elements([rows, matrix_rows, matrix_columns]) // expert_ways
 
     def _count_model_flops(self, op: mtf.Operation, flops: int) -> int:
-        """One device's `flops` times the devices that share `op`. 0 if `op` is being recomputed."""
+        """The useful FLOPs of `op` on all devices: one device's `flops` times the number of shards.
+
+        Marks `op` as counted, and returns 0 if it already was, since it is then being recomputed.
+        """
         if not flops or op in self._counted:
             return 0
         self._counted.add(op)
         return flops * math.prod(map(self.placement.ways, _dims_by_name(op)))
 
     def _trace_attention(self, op: FusedAttention, inputs: list[Value]) -> list[Value]:
-        """Attention is one product. Without a kernel, its weights are held for the gradient too."""
+        """Records the cost of fused attention or its gradient; returns its outputs' shard sizes.
+
+        It counts as one instruction. Without a fast kernel, the [length, length] attention weights
+        also take memory, and are shared with the gradient.
+        """
         inputs = [self.finish_sum(x) for x in inputs]
         query, key, *_ = inputs
         query_shape = op.inputs[0].shape
@@ -249,7 +282,11 @@ class _Tracer:
         return results
 
     def _trace_local(self, op: mtf.Operation, inputs: list[Value]) -> list[Value]:
-        """The rule for any operation that each device does on its own slices."""
+        """Records an operation that each device runs on its own shards; returns its outputs' sizes.
+
+        It is a 'product' (a matmul), a 'pass' over memory, or 'cheap' (fused by the compiler). A
+        sum over a split dimension leaves its all-reduce deferred.
+        """
         if _keeps_sums_pending(op, inputs):
             y = self.new_value(op.outputs[0], inputs[0].pending)
             return [self._add_task("cheap", inputs, y)]
@@ -274,7 +311,10 @@ class _Tracer:
         return results
 
     def _trace_loop(self, op: Loop, inputs: list[Value]) -> list[Value]:
-        """A loop is one instruction that holds its body's work, but for what can come before."""
+        """Records a loop as one instruction that holds its body's work; returns its outputs' sizes.
+
+        Loop-invariant collectives are recorded before it, as a compiler would hoist them.
+        """
         inputs = [self.finish_sum(x) for x in inputs]
         inner = _Tracer(self.placement, self._has_attention_kernel, self._counted)
         parameters = [inner.new_value(x) for x in op.body.parameters]
@@ -299,7 +339,11 @@ class _Tracer:
         return outputs
 
     def _trace_call(self, op: Call, inputs: list[Value]) -> list[Value]:
-        """A call's work is its body's. Behind a barrier, none of it is shared with earlier work."""
+        """Records the work of a called function's body, and returns its outputs' shard sizes.
+
+        If the call waits behind a barrier (`op.after`), as recomputation does, its inputs become
+        new values, so that no earlier result computed from them is reused.
+        """
         if op.after is None:
             return self.trace(op.body, inputs)
         inputs = [self.finish_sum(x) for x in inputs]
@@ -310,7 +354,7 @@ class _Tracer:
 
 
 def _keeps_sums_pending(op: mtf.Operation, inputs: list[Value]) -> bool:
-    """Whether an operation can be done before the sum over devices that its inputs wait for."""
+    """Whether `op` can run on per-device partial sums, which defers its inputs' all-reduce."""
     if isinstance(op, mtf.AddOperation):
         left, right = op.inputs
         return left.shape == right.shape and len({x.pending for x in inputs}) == 1
@@ -328,7 +372,11 @@ def _reduced_dims(op: mtf.Operation) -> list[mtf.Dimension]:
 
 
 def work_of(step: Step, has_attention_kernel: HasAttentionKernel = lambda _: False) -> Work:
-    """One device's work in a step. Its outputs are the step's outputs, and then its updates."""
+    """Lists one device's instructions in a step, with sizes and FLOPs, without compiling it.
+
+    The result's outputs are the step's outputs and then its variable updates.
+    `has_attention_kernel(query)` says whether the devices have a fused kernel for that attention.
+    """
     tracer = _Tracer(step.graph.placement, has_attention_kernel, counted=set())
     outputs = [*step.outputs.values(), *step.updates.values()]
     results = tracer.trace(Subgraph([], outputs, step.graph.operations), [])

@@ -9,7 +9,7 @@ from mtf_lib.system.settings import Count, NonNegative, Rate, Settings
 
 
 def _rms(x: mtf.Tensor) -> mtf.Tensor:
-    """The root mean square of a weight or an update. In a loop's stack, that of each layer."""
+    """The root mean square of `x`: a scalar, or one per layer if `x` stacks several layers."""
     return mtf.sqrt(mtf.reduce_mean(mtf.square(x), output_shape=x.shape - own_dims(x)))
 
 
@@ -43,10 +43,11 @@ class Adafactor(Settings):
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
-        """What to subtract from `weight`: its gradient over the root of its second moments.
+        """The Adafactor update to subtract from `weight`: the gradient over its running RMS.
 
-        A large matrix keeps those in `slots` only as a row and a column. The update is then
-        clipped, scaled by the weight's size and averaged, as the settings ask.
+        `slots` holds the optimizer's state, where a large matrix's second moments are factored into
+        row and column means. `clock` has the step and the learning rate. Update clipping, scaling
+        by the weight's RMS and momentum follow, as the settings ask.
         """
         decay = ops.elementwise(self._decay, clock.step)
         square = mtf.square(gradient)

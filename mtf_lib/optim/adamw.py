@@ -19,7 +19,7 @@ class AdamW(Settings):
     weight_decay: NonNegative = 0.0
 
     def _direction(self, first: tf.Tensor, second: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
-        """The ratio of the two moments, each corrected for having started at zero."""
+        """Adam's bias-corrected `m / (sqrt(v) + epsilon)`, where m is `first` and v is `second`."""
         first *= 1 / (1 - self.beta1 ** (step + 1))
         second *= 1 / (1 - self.beta2 ** (step + 1))
         return first / (tf.sqrt(second) + self.epsilon)

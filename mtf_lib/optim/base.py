@@ -15,12 +15,12 @@ STATE_SCOPE = "optimizer"
 
 
 def own_dims(weight: mtf.Tensor) -> list[mtf.Dimension]:
-    """A weight's dimensions, without the one along which a loop stacks its layers' weights."""
+    """A weight's dimensions, without the leading `_layers` of one stacked over a loop's layers."""
     return [dim for dim in weight.shape if dim.name != LAYERS]
 
 
 def state_variable(mesh: mtf.Mesh, name: str, dims: list[mtf.Dimension]) -> mtf.Tensor:
-    """A variable of the optimizer's own, which starts at zero."""
+    """Declares, or reuses, an untrained float32 variable of optimizer state that starts at zero."""
     with scope(STATE_SCOPE), mesh.graph.declaring(role=Role.OPTIMIZER):
         return untrained(mesh, name, dims, Constant(0))
 
@@ -54,22 +54,25 @@ class Slots:
         self.updates: dict[str, mtf.Tensor] = {}
 
     def get(self, name: str, like: mtf.Tensor) -> mtf.Tensor:
-        """The value that a slot, of the shape of `like`, has before this step."""
+        """The value before this step of the weight's optimizer state `name`, such as a moment.
+
+        The first use declares it, as zeros in the shape of `like`.
+        """
         return state_variable(like.mesh, f"{self.variable.name}/{name}", like.shape.dims)
 
     def set(self, name: str, value: mtf.Tensor) -> None:
-        """Gives a slot the value that it will have after this step."""
+        """Records `value` as what the weight's optimizer state `name` will be after this step."""
         slot = self.get(name, value)
         self.updates[name_of(slot)] = mtf.transpose(value, slot.shape)
 
     def accumulate(self, name: str, term: mtf.Tensor, decay: mtf.Tensor | float) -> mtf.Tensor:
-        """Sets a slot to `decay * slot + term`, and returns that."""
+        """Updates the optimizer state `name` to `decay * old + term`, and returns the new value."""
         total = self.get(name, term) * decay + term
         self.set(name, total)
         return total
 
     def average(self, name: str, value: mtf.Tensor, decay: mtf.Tensor | float) -> mtf.Tensor:
-        """Sets a slot to `decay * slot + (1 - decay) * value`, and returns that."""
+        """Sets the moving average `name` to `decay * old + (1 - decay) * value`, and returns it."""
         return self.accumulate(name, value * (-decay + 1), decay)
 
 
@@ -79,7 +82,11 @@ class Optimizer(Protocol):
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
-        """What to subtract from `weight`."""
+        """The update to subtract from `weight`, with the learning rate already applied.
+
+        `slots` reads and writes this weight's optimizer state. `clock` has the step number and the
+        learning rate.
+        """
 
 
 class IsOptimizer(Constraint):

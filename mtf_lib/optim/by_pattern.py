@@ -38,7 +38,7 @@ class ByPattern:
                 check_number(f"In ByPattern.rules, the factor of '{pattern}'", factor)
 
     def _rule_number(self, name: str) -> int:
-        """The place of the first rule that names a weight."""
+        """The index of the first rule whose pattern matches the weight `name`. Raises if none."""
         for number, (pattern, *_) in enumerate(self.rules):
             if named_by(pattern, [name]):
                 return number
@@ -47,7 +47,10 @@ class ByPattern:
         )
 
     def check_patterns(self, names: Collection[str]) -> None:
-        """Refuses a rule that none of a model's weights, whose `names` these are, would follow."""
+        """Raises if a rule matches none of the weights' `names`, or is shadowed by earlier rules.
+
+        The catch-all '*' may be left with no weights.
+        """
         patterns = [rule[0] for rule in self.rules]
         matching("ByPattern.rules", patterns, list(names))
         for number, pattern in enumerate(patterns):
@@ -61,7 +64,11 @@ class ByPattern:
     def change(
         self, weight: mtf.Tensor, gradient: mtf.Tensor, slots: Slots, clock: Clock
     ) -> mtf.Tensor:
-        """What the weight's own optimizer subtracts from it."""
+        """The update to subtract from `weight`, from the optimizer of its first matching rule.
+
+        The rule's factor, if any, scales the learning rate. A weight that stacks several layers
+        must have the same rule for all of them.
+        """
         by_rule = {self._rule_number(x.name): x.name for x in slots.variable.members}
         if len(by_rule) > 1:
             first, second, *_ = by_rule.values()

@@ -33,7 +33,12 @@ class SkipSteps(Settings):
     def __call__(
         self, updates: Mapping[str, mtf.Tensor], loss: mtf.Tensor, norm: mtf.Tensor
     ) -> tuple[mtf.Tensor, dict[str, mtf.Tensor]]:
-        """Whether the step is skipped, and the updates that remain."""
+        """Cancels a step's updates if the loss or gradient `norm` is not finite, or `norm` spikes.
+
+        `updates` maps variable names to new values. Returns a boolean scalar, true if skipped, and
+        the updates to apply: the old values if skipped, plus the norm's moving average if
+        `spike_factor` is set.
+        """
         old = {variable.name: variable.value for variable in norm.graph.all_variables}
         taken = finite = ops.elementwise(tf.math.is_finite, loss + norm, dtype=tf.bool)
         state = {}

@@ -77,7 +77,7 @@ class Schedule(Settings):
 
 
 def _decay_steps(schedule: Schedule, total: tf.Tensor) -> tf.Tensor | float:
-    """The length of a decay, in a run of `total` steps."""
+    """The decay's length in steps: `decay_fraction` of those after warm-up, else `decay_steps`."""
     if schedule.decay_fraction:
         return tf.maximum((total - schedule.warmup_steps) * schedule.decay_fraction, 1.0)
     return float(schedule.decay_steps)
@@ -98,52 +98,52 @@ def _cosine(schedule: Schedule, phase: tf.Tensor) -> tf.Tensor:
 
 
 def _constant(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> float:
-    """Is always 1, which leaves the rate at `scale`."""
+    """The learning-rate factor 1, which leaves the rate at `scale`."""
     return 1.0
 
 
 def _linear_warmup(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor | float:
-    """Rises from 0 to 1 over the warm-up, and stays there."""
+    """A learning-rate factor that rises linearly from 0 to 1 over the warm-up, and stays at 1."""
     return tf.minimum(step / schedule.warmup_steps, 1.0) if schedule.warmup_steps else 1.0
 
 
 def _rsqrt_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """Is 1 / sqrt(step) after the warm-up, and constant until then."""
+    """The learning-rate factor 1 / sqrt(step), held at 1 / sqrt(warmup_steps) during warm-up."""
     warmup_steps = float(max(schedule.warmup_steps, 1))
     return tf.math.rsqrt(tf.maximum(step, warmup_steps))
 
 
 def _rsqrt_normalized_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """Is 1 during the warm-up, and then falls in proportion to 1 / sqrt(step)."""
+    """A learning-rate factor of 1 during the warm-up, and sqrt(warmup_steps / step) after it."""
     warmup_steps = float(max(schedule.warmup_steps, 1))
     return tf.sqrt(warmup_steps / tf.maximum(step, warmup_steps))
 
 
 def _linear_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """Falls in a straight line from 1 to `final_fraction`, over the run's last `decay_steps`."""
+    """A learning-rate factor: from 1 linearly to `final_fraction` in the last `decay_steps`."""
     remaining = (total - step) / _decay_steps(schedule, total)
     return _with_floor(schedule, tf.clip_by_value(remaining, 0.0, 1.0))
 
 
 def _exp_decay(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """Is multiplied by `decay_rate` every `decay_steps` after the warm-up."""
+    """A learning-rate factor that decays by `decay_rate` every `decay_steps` after warm-up."""
     periods = _steps_since_warmup(schedule, step) / _decay_steps(schedule, total)
     return schedule.decay_rate ** (tf.floor(periods) if schedule.staircase else periods)
 
 
 def _single_cycle_cosine(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """Falls along a cosine from the end of the warm-up to the end of the run."""
+    """A learning-rate factor: a cosine from 1 after warm-up to `final_fraction` at step `total`."""
     span = tf.maximum(total - schedule.warmup_steps, 1.0)
     return _cosine(schedule, tf.minimum(_steps_since_warmup(schedule, step) / span, 1.0))
 
 
 def _multi_cycle_cosine(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """After the warm-up, falls along a cosine for `decay_steps`, rises for as many, and so on."""
+    """A cosine learning-rate factor that, after warm-up, falls and rises for `decay_steps` each."""
     return _cosine(schedule, _steps_since_warmup(schedule, step) / _decay_steps(schedule, total))
 
 
 def _rsqrt_hidden_size(schedule: Schedule, step: tf.Tensor, total: tf.Tensor) -> float:
-    """Is 1 / sqrt(d_model) at every step."""
+    """The constant learning-rate factor 1 / sqrt(d_model)."""
     return (schedule.d_model or 1) ** -0.5
 
 

@@ -19,7 +19,7 @@ class GivenGradient(mtf.Operation):
     def __init__(
         self, value: mtf.Tensor, sources: Sequence[mtf.Tensor], gradient: Gradient
     ) -> None:
-        """`gradient` maps the output's gradient to one for each of `sources`."""
+        """An identity on `value`, whose `gradient(dy)` gives a gradient for each of `sources`."""
         super().__init__([value, *sources], name="with_gradient")
         self._gradient = gradient
         self._outputs = [mtf.Tensor(self, value.shape, value.dtype)]
@@ -29,17 +29,17 @@ class GivenGradient(mtf.Operation):
         return [None, *self._gradient(grad_ys[0])]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Gives the output its value's slices, since the forward pass changes nothing."""
+        """Lowers to an identity: the output reuses the per-device tensors of the first input."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.tensors[self.inputs[0]])
 
 
 def cast_before_summing(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-    """Like `mtf.cast`, but a sum over devices that `x` is waiting for goes on waiting."""
+    """Like `mtf.cast`, but per-device partial sums are cast without forcing their all-reduce."""
     return _CastBeforeSumming(lambda part: tf.cast(part, dtype), [x], x.shape, dtype).outputs[0]
 
 
 def scaled_before_summing(x: mtf.Tensor, factor: mtf.Tensor, like: mtf.Tensor) -> mtf.Tensor:
-    """Multiplies by a scalar, while a sum over devices that `x` is waiting for goes on waiting.
+    """Multiplies `x` by the scalar `factor`, without forcing a deferred all-reduce of `x`.
 
     The result has the type and the order of dimensions of `like`.
     """
@@ -64,13 +64,17 @@ class BeforeSumming(mtf.Operation):
         shape: mtf.Shape,
         dtype: tf.DType,
     ) -> None:
-        """`fn` maps a device's slices of `inputs` to its slice of a result of this `shape`."""
+        """An operation that applies `fn` to each device's shards, before any deferred all-reduce.
+
+        `fn` must be linear in the first input, which may hold partial sums. `shape` and `dtype` are
+        those of the whole result.
+        """
         super().__init__(inputs, name="before_summing")
         self._fn = fn
         self._outputs = [mtf.Tensor(self, shape, dtype)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Applies `fn` on each device. If the first input is a pending sum, so is the result."""
+        """Applies `fn` on each device; an all-reduce that input 0 awaits moves to the result."""
         mesh_impl = lowering.mesh_impl(self)
         x, *others = [lowering.tensors[tensor] for tensor in self.inputs]
         if mesh_impl.is_pending(x):

@@ -18,10 +18,10 @@ def rows_or_zeros(x: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
 
 
 def _within_slice(index: tf.Tensor, slice_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Finds indices in the slice that has the consecutive indices `slice_ids`.
+    """Converts global indices to positions in one device's shard of a dimension.
 
-    Returns:
-        Their places in the slice, with 0 for those outside it, and whether each is inside.
+    `slice_ids` are the consecutive global indices that the shard holds. Returns the positions, with
+    0 for an index outside the shard, and a mask of the indices that are inside.
     """
     local = index - slice_ids[0]
     inside = (local >= 0) & (local < slice_ids.shape[0])
@@ -93,7 +93,10 @@ def with_entry(stack: tf.Tensor, new: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
 
 
 def overwritten(buffer: tf.Tensor, new: tf.Tensor, at: tf.Tensor, axis: int) -> tf.Tensor:
-    """A copy of `buffer` whose entry `at` along `axis` is `new`. This is a kernel's plain form."""
+    """A copy of `buffer` whose entry `at` along `axis` is `new`, which has size 1 on that axis.
+
+    This is the TensorFlow fallback for a backend's kernel of the same name.
+    """
     rank = buffer.shape.rank
     if not under_xla():
         slots = tf.reshape(tf.range(buffer.shape[axis]), [-1, *[1] * (rank - axis - 1)])
@@ -104,7 +107,10 @@ def overwritten(buffer: tf.Tensor, new: tf.Tensor, at: tf.Tensor, axis: int) -> 
 
 
 def write(buffer: mtf.Tensor, value: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
-    """Replaces entry `index` along the dimension of `buffer` that `value` lacks. No gradient."""
+    """A copy of `buffer` with `value` at the scalar `index`, as for a decoding cache. No gradient.
+
+    The index runs along the one dimension of `buffer` that `value` lacks, which may not be split.
+    """
     (dim,) = buffer.shape - value.shape
     axis = buffer.shape.dims.index(dim)
 

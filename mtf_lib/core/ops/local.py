@@ -55,7 +55,7 @@ class LocalOperation(mtf.Operation):
         return self._gradient(grad_ys[0])
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Applies `fn` on each device, and sums over the split dimensions that the result lacks."""
+        """Applies `fn` to each device's shards, and all-reduces over split dimensions it drops."""
         inputs = [lowering.tensors[x] for x in self.inputs]
         result = lowering.mesh_impl(self).slicewise(self._fn, *inputs)
         lower_as_sum(lowering, self.outputs[0], result, _broadcast_shape(self.inputs))
@@ -64,10 +64,10 @@ class LocalOperation(mtf.Operation):
 def lower_as_sum(
     lowering: mtf.Lowering, output: mtf.Tensor, slices: Any, input_dims: mtf.Shape
 ) -> None:
-    """Lowers `output` to the devices' `slices`, or to their sum where that is needed.
+    """Registers the per-device results `slices` as the value of `output`, summed where needed.
 
-    The sum is over the devices that split any of `input_dims` which `output` lacks. It is taken
-    only when something needs it.
+    If `output` lacks a split dimension of `input_dims`, each device has only a partial sum. The
+    all-reduce over those devices is deferred until something reads the value.
     """
     mesh_impl = lowering.mesh_impl(output)
     summed_dims = input_dims - output.shape
@@ -92,16 +92,20 @@ def on_slices(
     whole: Sequence[mtf.Dimension] = (),
     gradient: Gradient | None = None,
 ) -> mtf.Tensor:
-    """Applies a TensorFlow function to each device's slices.
+    """Applies the TensorFlow function `fn` to each device's shards of `inputs`.
 
-    Where a split dimension of an input is missing from `shape`, the devices' results are added.
-    A layout may not split the dimensions in `whole`. With no `gradient`, none flows back.
+    `shape` and `dtype` describe the whole result. Where a split dimension of an input is missing
+    from `shape`, the devices' results are added. A layout may not split the dimensions in `whole`.
+    `gradient(dy)` returns a gradient or None for each input; without it, none flows back.
     """
     return LocalOperation(fn, inputs, shape, dtype, whole, gradient, name).outputs[0]
 
 
 def align(part: tf.Tensor, shape: mtf.Shape, target: mtf.Shape) -> tf.Tensor:
-    """Arranges a slice of `shape` so that it broadcasts against a slice of `target`."""
+    """Transposes `part` and adds axes of size 1, so that it broadcasts against a shard of `target`.
+
+    `part` is one device's shard of a tensor of `shape`, whose dimensions are all in `target`.
+    """
     if shape == target or not shape.dims:
         return part
     order = [shape.dims.index(dim) for dim in target if dim in shape.dims]
