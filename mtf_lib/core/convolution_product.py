@@ -245,14 +245,14 @@ class ConvolutionProduct:
         """Computes an unpadded convolution, or its input or kernel gradient, differentiably.
 
         `wanted` names the result, and `given` holds the other two operands, with dimensions in any
-        order; a given OUTPUT is the output's gradient. Each device works on its own shards.
+        order; a given OUTPUT is the output's gradient. Each device works on its own slices.
         """
         tensors = [in_order(x, self.shape(operand)) for operand, x in given.items()]
         placement = tensors[0].graph.placement
         shape = self.shape(wanted)
 
         def local(*parts: tf.Tensor) -> tf.Tensor:
-            """Computes one device's shard of `wanted` from its shards of the two given operands."""
+            """Computes one device's slice of `wanted` from its slices of the two given operands."""
             slices = dict(zip(given, parts, strict=True))
             result = self._on_one_device(placement).product(wanted, slices)
             return tf.reshape(result, placement.slice_shape(shape))

@@ -23,7 +23,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        """The number of bytes that this shard of a tensor takes on one device."""
+        """The number of bytes that this slice of a tensor takes on one device."""
         return self.elements * self.dtype.size
 
 

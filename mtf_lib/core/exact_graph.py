@@ -32,7 +32,7 @@ _NEW_VALUE = {
 def _in_shape_of_variable(x: mtf.Tensor, variable: mtf.Tensor, name: str) -> mtf.Tensor:
     """Transposes and renames `x` to the shape of `variable`, so that it can be assigned to it.
 
-    A variable that is sharded further in storage has a `stored.` prefix on some dimension names,
+    A variable that is split further in storage has a `stored.` prefix on some dimension names,
     which `x` may lack. `name` is the variable's, for the error if the shapes do not match.
     """
     if set(x.shape) == set(variable.shape):
@@ -164,7 +164,7 @@ class ExactGraph(mtf.Graph):
         """A custom getter for `tf.get_variable` that records the initializer and allocates nothing.
 
         It also records the `Variable` fields set by `declaring`. Returns a stub with only a name,
-        so that no unsharded copy of the variable exists.
+        so that no whole copy of the variable exists.
         """
         self._initializers[name] = initializer() if isinstance(initializer, type) else initializer
         self._traits[name] = self._current_traits
@@ -221,7 +221,7 @@ class ExactGraph(mtf.Graph):
         """Replaces `mtf.get_variable`: declares or reuses a variable, and returns its value.
 
         `upstream` is the original function. Floats are held in float32, and returned in the
-        activation type. A layout's `stored.` rules shard a weight further in storage, and it is
+        activation type. A layout's `stored.` rules slice a weight further in storage, and it is
         gathered here. In a loop over layers, one variable stacks all the layers' weights, and the
         current layer's entry is returned.
         """
@@ -305,7 +305,7 @@ class ExactGraph(mtf.Graph):
         """Replaces `mtf.random_uniform`: floats or integers from `minval` up to `maxval`.
 
         They come from the graph's seeded stream, so they do not depend on how the result is
-        sharded.
+        split.
         """
         dims = mtf.convert_to_shape(shape).dims
         width = (1 if maxval is None else maxval) - minval
@@ -327,7 +327,7 @@ class ExactGraph(mtf.Graph):
         dtype: tf.DType = tf.float32,
         **unused: Any,
     ) -> mtf.Tensor:
-        """Replaces `mtf.random_normal` with seeded values that do not depend on the sharding."""
+        """Replaces `mtf.random_normal` with seeded values that do not depend on the layout."""
         dims = mtf.convert_to_shape(shape).dims
         return mtf.cast(self.random.normal("normal", dims) * stddev + mean, dtype)
 

@@ -122,9 +122,9 @@ class FusedAttention(mtf.Operation):
         return [d_query, d_key, d_value, None]
 
     def _on_one_device(self, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """Runs attention or its gradient on one device's input shards, by a fast kernel if any.
+        """Runs attention or its gradient on one device's input slices, by a fast kernel if any.
 
-        Returns the shards of (output,), or of the gradients of (query, key, value).
+        Returns the slices of (output,), or of the gradients of (query, key, value).
         """
         arguments = [_merge_head_axes(part) for part in parts]
         # Each output has the shape of the input at the same place.
@@ -134,7 +134,7 @@ class FusedAttention(mtf.Operation):
         return tuple(tf.reshape(y, x.shape) for y, x in zip(results, parts, strict=False))
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Emits the TensorFlow operations for each device, whose shards hold whole sequences."""
+        """Emits the TensorFlow operations for each device, whose slices hold whole sequences."""
         slices = [lowering.tensors[x] for x in self.inputs]
         results = lowering.mesh_impl(self).slicewise(self._on_one_device, *slices)
         query, *_ = self.inputs

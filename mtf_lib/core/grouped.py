@@ -56,7 +56,7 @@ def grouped_outer_product(x: tf.Tensor, y: tf.Tensor, sizes: tf.Tensor) -> tf.Te
 
 
 def _as_matrix(part: tf.Tensor) -> tf.Tensor:
-    """Reshapes one device's shard from [1, ..., 1, rows, columns] to [rows, columns]."""
+    """Reshapes one device's slice from [1, ..., 1, rows, columns] to [rows, columns]."""
     return tf.reshape(part, part.shape[-2:])
 
 

@@ -117,12 +117,12 @@ class DeviceMesh:
         return math.prod(self.sizes)
 
     def ways(self, axes: Iterable[str]) -> int:
-        """The number of shards that a split over these mesh axes gives; unknown axes count as 1."""
+        """The number of slices that a split over these mesh axes gives; unknown axes count as 1."""
         sizes = dict(self.axes)
         return math.prod(sizes.get(axis, 1) for axis in axes)
 
     def coordinate(self, device: int, axes: Axes) -> int:
-        """The index of the shard that `device` holds of a dimension split over `axes`.
+        """The index of the slice that `device` holds of a dimension split over `axes`.
 
         `axes` go from outermost to innermost. `device` is a device's number, or a tensor of one.
         """
@@ -217,11 +217,11 @@ class Placement:
         return self.mesh.ways(self.axes(dimension))
 
     def slice_shape(self, shape: NamedSizes) -> list[int]:
-        """The shape of one device's shard of a tensor with these (name, size) dimensions."""
+        """The shape of one device's slice of a tensor with these (name, size) dimensions."""
         return [size // self.ways(name) for name, size in shape]
 
     def round_up(self, dimension: str, size: int) -> int:
-        """Rounds `size` up to a multiple of the number of shards that `dimension` is split into."""
+        """Rounds `size` up to a multiple of the number of slices that `dimension` is split into."""
         return size + -size % self.ways(dimension)
 
     @property
@@ -255,9 +255,9 @@ class Placement:
         return any(self.ways(name) > self.ways(name.removeprefix(STORED)) for name in names)
 
     def stored_names(self, names: Sequence[str]) -> list[str]:
-        """A weight's dimension names in storage: `stored.NAME` for those that are sharded further.
+        """A weight's dimension names in storage: `stored.NAME` for those that are split further.
 
-        A layout's `stored.` rules shard weights while they are not in use, as in FSDP. A rule is
+        A layout's `stored.` rules slice weights while they are not in use, as in FSDP. A rule is
         skipped if another of the weight's dimensions is already split over its mesh axis.
         """
         stored = list(names)
@@ -269,9 +269,9 @@ class Placement:
         return stored
 
     def check_shapes(self, shapes: Iterable[NamedSizes]) -> None:
-        """Raises one error that lists every way in which these shapes cannot be sharded.
+        """Raises one error that lists every way in which these shapes cannot be split.
 
-        A size must be divisible by its number of shards, and two dimensions of one shape may not be
+        A size must be divisible by its number of slices, and two dimensions of one shape may not be
         split over the same mesh axis.
         """
         problems: dict[object, str] = {}  # By what each is about, so that it is told once.

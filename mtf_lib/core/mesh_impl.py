@@ -47,7 +47,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
     """
 
     def __init__(self, placement: Placement) -> None:
-        """Sets up an `mtf.MeshImpl` that shards tensors as `placement` (a mesh and a layout) says.
+        """Sets up an `mtf.MeshImpl` that slices tensors as `placement` (a mesh and a layout) says.
 
         Mesh TensorFlow splits a dimension over one axis only, so each group of axes that a rule
         uses is presented as one more axis, after the real ones.
@@ -67,7 +67,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
     ) -> tuple[dict[str, LaidOut], dict[str, LaidOut]]:
         """Emits `step` as per-device TensorFlow operations; returns (outputs, variable updates).
 
-        All four mappings go from names to per-device shards. A stack, one variable for all the
+        All four mappings go from names to per-device slices. A stack, one variable for all the
         layers of a loop, may be given as its per-layer variables, and is then updated under their
         names.
         """
@@ -91,7 +91,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return outputs, updates
 
     def LaidOutVariable(self, variable: mtf.Variable, _: mtf.MeshImpl) -> SimpleNamespace:
-        """Mesh TensorFlow's hook for creating a variable; returns the shards passed to `lower`.
+        """Mesh TensorFlow's hook for creating a variable; returns the slices passed to `lower`.
 
         No TensorFlow variable is made, since a step takes its variables as arguments.
         """
@@ -113,7 +113,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
     def device_groups(self, mesh_axes: Sequence[int]) -> list[list[int]]:
         """The replica groups for a collective: devices that differ only along `mesh_axes`.
 
-        Each group lists device numbers in the order of the shards that they hold.
+        Each group lists device numbers in the order of the slices that they hold.
         """
         mesh = self.placement.mesh
         axes = self.real_axes(mesh_axes)
@@ -133,7 +133,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return mtf.TensorLayout([self.mesh_axis(axes) if axes else None for axes in split])
 
     def slice_begin(self, tensor_shape: mtf.Shape, pnum: int) -> list[int]:
-        """The offsets in the whole tensor at which the shard of device number `pnum` begins."""
+        """The offsets in the whole tensor at which the slice of device number `pnum` begins."""
         parts = zip(self.placement.split(tensor_shape), self.slice_shape(tensor_shape), strict=True)
         return [self.placement.mesh.coordinate(pnum, axes) * size for axes, size in parts]
 
@@ -146,7 +146,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         )
 
     def own_slices(self, whole: tf.Tensor, shape: mtf.Shape) -> LaidOut:
-        """Shards a replicated tensor of `shape`: each device keeps its part, and sends nothing."""
+        """Splits a replicated tensor of `shape`: each device keeps its part, and sends nothing."""
         slices = self.slicewise(tf.identity, whole)
         for tensor_axis, mesh_axis in enumerate(self.tensor_layout(shape)):
             if mesh_axis is not None:
@@ -202,7 +202,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return list(self.slicewise(behind_barrier, event, *values))
 
     def reshape(self, x: LaidOut, old: mtf.Shape, new: mtf.Shape) -> LaidOut:
-        """Reshapes the per-device shards `x` from shape `old` to `new`, resharding where needed."""
+        """Reshapes the per-device slices `x` from `old` to `new`, moving data where needed."""
         plan = reshaping.plan_reshape(self.placement, old, new)
         for move in plan.before:
             x = self._move(x, move)
@@ -212,7 +212,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return x
 
     def _move(self, x: LaidOut, move: reshaping.Move) -> LaidOut:
-        """Emits one resharding step: an all-gather, all-to-all, local split or reduce-scatter.
+        """Emits one move between devices: an all-gather, all-to-all, local split or reduce-scatter.
 
         Mesh axis `move.axis` stops splitting tensor axis `move.join` and starts to split
         `move.split`; either may be None. A split of partial sums that await an all-reduce over that
@@ -231,11 +231,11 @@ class PlacedMeshImpl(mtf.MeshImpl):
         return mtf.LazyAllreduceSum(self, x, still_pending) if still_pending else x
 
     def shift_by_n_processors(self, x: LaidOut, mesh_axis: int, offset: int, wrap: bool) -> LaidOut:
-        """Sends each shard `offset` devices along `mesh_axis`, skipping the collective for 0."""
+        """Sends each slice `offset` devices along `mesh_axis`, skipping the collective for 0."""
         return super().shift_by_n_processors(x, mesh_axis, offset, wrap) if offset else x
 
     def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
-        """Sums `x` over `mesh_axis`, leaving each device its shard of tensor axis `split_axis`.
+        """Sums `x` over `mesh_axis`, leaving each device its slice of tensor axis `split_axis`.
 
         This default is an all-reduce and a split. A subclass may use a single collective.
         """

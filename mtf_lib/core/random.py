@@ -134,7 +134,7 @@ class RandomStream:
     ) -> mtf.Tensor:
         """Random uint32 values, hashed from the key, `name` and each element's index in the whole.
 
-        So they do not depend on sharding or microbatching. The result has the key's dimensions and
+        So they do not depend on layout or microbatches. The result has the key's dimensions and
         `dims`.
 
         Args:
@@ -163,7 +163,7 @@ class RandomStream:
         inputs = [*key, *coordinates]
 
         def local(salts: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
-            """Hashes one device's shard. `parts` are the key's words, and then the coordinates."""
+            """Hashes one device's slice. `parts` are the key's words, and then the coordinates."""
             aligned = [ops.align(p, x.shape, shape) for p, x in zip(parts, inputs, strict=True)]
             return _hash_elements(aligned[: len(key)], salts, aligned[len(key) :], sizes)
 

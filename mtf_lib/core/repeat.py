@@ -226,7 +226,7 @@ class Loop(SubgraphOperation):
         return _cast_if_needed(dx, tf.float32) if self._float32_gradients and is_narrow else dx
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Emits a `tf.while_loop` over the per-device shards of the carried state, sums and stacks.
+        """Emits a `tf.while_loop` over the per-device slices of the carried state, sums and stacks.
 
         An all-reduce that a summed or stacked output needs is deferred until after the loop.
         """
@@ -243,7 +243,7 @@ class Loop(SubgraphOperation):
             """The `tf.while_loop` body: runs one iteration, and updates the state, sums and stacks.
 
             `done` counts the finished iterations. `variables` has each loop output's per-device
-            shards.
+            slices.
             """
             at = count - 1 - done if self._backwards else done
             old = self.by_kind([mesh_impl.LaidOutTensor(parts) for parts in variables])

@@ -45,7 +45,7 @@ class _Digits:
     """
 
     def __init__(self, placement: Placement, shape: NamedSizes) -> None:
-        """Records how `shape` is sharded, treating its flat index as a mixed-radix number.
+        """Records how `shape` is split, treating its flat index as a mixed-radix number.
 
         Each mesh axis owns one digit. A digit's place is the product of the radices before it, so a
         dimension's first place is the product of the sizes of the earlier dimensions.
@@ -70,7 +70,7 @@ class _Digits:
     def next_place(self, dimension: int) -> int:
         """The place in the flat index that one more mesh axis would get on axis `dimension`.
 
-        That is the product of the earlier dimensions' sizes, times this one's current shard count.
+        That is the product of the earlier dimensions' sizes, times this one's current slice count.
         """
         return self._first_places[dimension] * self._ways(self.axes[dimension])
 
@@ -90,10 +90,10 @@ class _Digits:
 
 
 def plan_reshape(placement: Placement, old: NamedSizes, new: NamedSizes) -> ReshapePlan:
-    """Plans the resharding that a reshape from `old` to `new` needs.
+    """Plans the moves between devices that a reshape from `old` to `new` needs.
 
     Returns the moves (all-gathers, all-to-alls and local splits) to make first, the shape to which
-    each device then reshapes its shard, and the local splits to make afterwards. A mesh axis that
+    each device then reshapes its slice, and the local splits to make afterwards. A mesh axis that
     picks the same elements in both shapes (has the same "place") needs no move.
     """
     ways = placement.mesh.ways
@@ -102,7 +102,7 @@ def plan_reshape(placement: Placement, old: NamedSizes, new: NamedSizes) -> Resh
     goal_places = goal.places()
 
     def is_settled(axis: str) -> bool:
-        """Whether mesh `axis`, and each axis outside it, already shards the data as wanted."""
+        """Whether mesh `axis`, and each axis outside it, already slices the data as wanted."""
         if axis not in goal_places or current.places().get(axis) != goal_places[axis]:
             return False
         return all(map(is_settled, current.outer_axes(axis) + goal.outer_axes(axis)))
@@ -119,7 +119,7 @@ def plan_reshape(placement: Placement, old: NamedSizes, new: NamedSizes) -> Resh
         return None
 
     def next_move() -> Move | None:
-        """The next resharding step before the local reshape, or None if there is none left.
+        """The next move between devices before the local reshape, or None if there is none left.
 
         Splits and all-to-alls go before all-gathers, so that less is sent.
         """

@@ -9,7 +9,7 @@ def _flat_index(
 ) -> tf.Tensor:
     """Turns row indices within each group into indices into a device's flattened rows; -1 stays.
 
-    `index` is one device's shard of a tensor of `index_shape`. `groups` are its batch-like
+    `index` is one device's slice of a tensor of `index_shape`. `groups` are its batch-like
     dimensions, and each group has `group_size` rows.
     """
     local_sizes = [index.shape[index_shape.dims.index(dim)] for dim in groups]

@@ -69,7 +69,7 @@ class Input(mtf.Operation):
         self._outputs = [mtf.Tensor(self, shape, dtype)]
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Binds the output to the per-device shards fed to the step under this input's key."""
+        """Binds the output to the per-device slices fed to the step under this input's key."""
         lowering.set_tensor_lowering(self.outputs[0], lowering.mesh_impl(self).inputs[self._key])
 
 
@@ -120,7 +120,7 @@ class StepGraph(ExactGraph):
         """Validates the layout against the whole graph, and returns the finished `Step`.
 
         `outputs` are gathered whole onto every device. `updates` maps variable names to new values,
-        which stay sharded. Any `mtf.assign` still in the graph is dropped.
+        which stay split. Any `mtf.assign` still in the graph is dropped.
         """
         whole = {key: mtf.anonymize(x) if x.shape.dims else x for key, x in outputs.items()}
         self.take_assignments()  # As in TensorFlow, one that nothing asks for does not run.
@@ -164,7 +164,7 @@ class StepGraph(ExactGraph):
 
 @contextmanager
 def building(placement: Placement) -> Iterator[StepGraph]:
-    """Yields an empty graph to build a step in, sharded as `placement` (mesh and layout) says.
+    """Yields an empty graph to build a step in, split as `placement` (mesh and layout) says.
 
     Variable scopes start afresh, so the same model gets the same variable names in every step.
     """

@@ -171,7 +171,7 @@ class Subgraph:
     def lower(self, lowering: mtf.Lowering, values: Sequence[Any]) -> list[Any]:
         """Emits this traced function's TensorFlow operations for one call.
 
-        `values` has the per-device shards of each of `self.inputs`. Returns those of each output.
+        `values` has the per-device slices of each of `self.inputs`. Returns those of each output.
         """
         # A copy, so that this call's tensors are not mistaken for those of another.
         inner = copy.copy(lowering)

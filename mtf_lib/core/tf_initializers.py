@@ -90,7 +90,7 @@ def _standard_values(kind: str, uniform: mtf.Tensor) -> mtf.Tensor:
 
 
 def _run_initializer_whole(mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
-    """Runs an arbitrary TensorFlow initializer unsharded on every device, then shards the result.
+    """Runs an arbitrary TensorFlow initializer whole on every device, then splits the result.
 
     Its random operations are replaced by draws from `random`, so that it follows the run's seed.
     """
@@ -124,7 +124,7 @@ def _run_initializer_whole(mesh: mtf.Mesh, variable: Variable, random: RandomStr
 def first_value(mesh: mtf.Mesh, variable: Variable, random: RandomStream) -> mtf.Tensor:
     """The initial value of a variable that has a TensorFlow initializer, or None for the default.
 
-    Random values come from `random`, so that they do not depend on how the variable is sharded.
+    Random values come from `random`, so that they do not depend on how the variable is split.
     """
     kind, config = _describe_initializer(variable)
     shape = variable.shape

@@ -149,7 +149,7 @@ def _first_stacks(graph: StepGraph, stacks: Sequence[Variable], random: RandomSt
 
 
 def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
-    """Builds the initialization step: from the input `seed`, each variable's sharded first value.
+    """Builds the initialization step: from the input `seed`, each variable's split first value.
 
     If `variables` includes every layer of a stack (one variable for all the layers of a loop), the
     step updates the stack instead of the per-layer variables.

@@ -91,7 +91,7 @@ class _Tracer:
         return [values[x] for x in body.outputs]
 
     def new_value(self, x: mtf.Tensor, pending: Axes = ()) -> Value:
-        """A record of the size and type of one device's shard of `x`.
+        """A record of the size and type of one device's slice of `x`.
 
         `pending` names the mesh axes over which it still awaits an all-reduce.
         """
@@ -100,11 +100,11 @@ class _Tracer:
         return Value(self._elements(dims), x.dtype, per_row, pending)
 
     def finish_sum(self, x: Value) -> Value:
-        """Records the deferred all-reduce that `x` awaits and returns its result; `x` if none."""
+        """Records the pending all-reduce that `x` awaits and returns its result; `x` if none."""
         return self._collective("all_reduce", x, x.pending) if x.pending else x
 
     def has_finished_sum(self, x: Value) -> bool:
-        """Whether the deferred all-reduce of the partial sums `x` has already been recorded."""
+        """Whether the pending all-reduce of the partial sums `x` has already been recorded."""
         return ("all_reduce", x, x.pending, None) in self._computed
 
     def _split(self, dim: mtf.Dimension) -> _Split:
@@ -129,7 +129,7 @@ class _Tracer:
     def _collective(self, kind: str, x: Value, axes: Axes, move: Move | None = None) -> Value:
         """Records a collective of `kind` on `x` over the mesh `axes`, and returns its result.
 
-        An identical one is recorded once, as a compiler would merge them. `move`, the resharding
+        An identical one is recorded once, as a compiler would merge them. `move`, the exchange
         step that it implements, serves only to tell collectives apart.
         """
         key = kind, x, axes, move
@@ -151,7 +151,7 @@ class _Tracer:
         return y
 
     def _trace_operation(self, op: mtf.Operation, inputs: list[Value]) -> list[Value]:
-        """Records one operation's cost by the rule for its class; returns its outputs' shard sizes.
+        """Records one operation's cost by the rule for its class; returns its outputs' slice sizes.
 
         A simple operation that repeats an earlier one on the same inputs reuses that result.
         """
@@ -185,14 +185,14 @@ class _Tracer:
         return [self._computed[key]]
 
     def _trace_reshape(self, op: mtf.ReshapeOperation, x: Value) -> Value:
-        """Records the resharding that reshaping `x` needs, its only cost; returns the new shard."""
+        """Records the moves that reshaping `x` needs, its only cost; returns the new slice."""
         plan = plan_reshape(self.placement, op.inputs[0].shape, op.outputs[0].shape)
         for move in plan.before + plan.after:
             x = self._trace_move(move, x)
         return x
 
     def _trace_move(self, move: Move, x: Value) -> Value:
-        """Records one resharding step of `x`, and returns the resulting shard's size.
+        """Records one move between devices of `x`, and returns the resulting slice's size.
 
         It is an all-gather, an all-to-all, a reduce-scatter if `x` awaits a sum over that mesh
         axis, or else a local split.
@@ -207,9 +207,9 @@ class _Tracer:
         return self._add_task("cheap", [self.finish_sum(x)], part)
 
     def _trace_shift(self, op: mtf.ShiftOperation, x: Value) -> Value:
-        """Records the cost of shifting `x` along a dimension, and returns the result's shard size.
+        """Records the cost of shifting `x` along a dimension, and returns the result's slice size.
 
-        Each shard is cut in two, and a piece that lands on another device costs a collective
+        Each slice is cut in two, and a piece that lands on another device costs a collective
         permute.
         """
         dim, offset, wraps = mesh_fields.shift_of(op)
@@ -241,7 +241,7 @@ class _Tracer:
         return 2 * self._elements([rows, matrix_rows, matrix_columns]) // expert_ways
 
     def _count_model_flops(self, op: mtf.Operation, flops: int) -> int:
-        """The useful FLOPs of `op` on all devices: one device's `flops` times the number of shards.
+        """The useful FLOPs of `op` on all devices: one device's `flops` times the number of slices.
 
         Marks `op` as counted, and returns 0 if it already was, since it is then being recomputed.
         """
@@ -251,7 +251,7 @@ class _Tracer:
         return flops * math.prod(map(self.placement.ways, _dims_by_name(op)))
 
     def _trace_attention(self, op: FusedAttention, inputs: list[Value]) -> list[Value]:
-        """Records the cost of fused attention or its gradient; returns its outputs' shard sizes.
+        """Records the cost of fused attention or its gradient; returns its outputs' slice sizes.
 
         It counts as one instruction. Without a fast kernel, the [length, length] attention weights
         also take memory, and are shared with the gradient.
@@ -282,7 +282,7 @@ class _Tracer:
         return results
 
     def _trace_local(self, op: mtf.Operation, inputs: list[Value]) -> list[Value]:
-        """Records an operation that each device runs on its own shards; returns its outputs' sizes.
+        """Records an operation that each device runs on its own slices; returns its outputs' sizes.
 
         It is a 'product' (a matmul), a 'pass' over memory, or 'cheap' (fused by the compiler). A
         sum over a split dimension leaves its all-reduce deferred.
@@ -339,7 +339,7 @@ class _Tracer:
         return outputs
 
     def _trace_call(self, op: Call, inputs: list[Value]) -> list[Value]:
-        """Records the work of a called function's body, and returns its outputs' shard sizes.
+        """Records the work of a called function's body, and returns its outputs' slice sizes.
 
         If the call waits behind a barrier (`op.after`), as recomputation does, its inputs become
         new values, so that no earlier result computed from them is reused.

@@ -19,7 +19,7 @@ _MOST_LOGITS_WITHOUT_GRADIENTS = 2**24
 
 
 def _tokens_on_a_device(hidden: mtf.Tensor) -> int:
-    """The number of tokens in one device's shard of `hidden`, [batch, length, d_model]."""
+    """The number of tokens in one device's slice of `hidden`, [batch, length, d_model]."""
     return math.prod(hidden.graph.placement.slice_shape(hidden.shape)[:-1])
 
 

@@ -14,7 +14,7 @@ def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int =
 
     The kernel, the variable `name`, is [window, window, `in_channels`, `channels`], and either of
     the last two may be split over devices. `x` is padded with `(window - 1) // 2` zeros on every
-    side. Each device convolves its own shard, extended by the borders of its neighbours.
+    side. Each device convolves its own slice, extended by the borders of its neighbours.
     """
     windows = Windows(x, window, stride)
     inputs = windows.inputs

@@ -136,8 +136,8 @@ class _Slide:
     def ways(self, placement: Placement) -> int:
         """The number of devices that share the convolution along this spatial dimension.
 
-        They exchange halos, the borders of their shards. It is 1, and a split dimension is gathered
-        whole, if the kernel spans more than all of it or the shards would not align with strides.
+        They exchange halos, the borders of their slices. It is 1, and a split dimension is gathered
+        whole, if the kernel spans more than all of it or the slices would not align with strides.
         """
         halos_hold_everything = self.span > max(self.dim.size, self.new_dim.size)
         # The devices' parts of such an output do not begin at whole strides.

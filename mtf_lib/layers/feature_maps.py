@@ -77,7 +77,7 @@ class Windows:
     def __init__(self, x: FeatureMap, window: int, stride: int, outside: float = 0) -> None:
         """Gives each device the part of the feature map `x` that its sliding windows cover.
 
-        Neighbouring devices exchange halos, the borders of their shards. The windows are `window`
+        Neighbouring devices exchange halos, the borders of their slices. The windows are `window`
         wide and `stride` apart, and beyond the image they read the value `outside`.
         """
         placement = x.value.graph.placement
@@ -113,16 +113,16 @@ class Windows:
         ]
 
     def as_images(self, part: tf.Tensor) -> tf.Tensor:
-        """Reshapes a device's shard to [batch, rows, columns, channels], for TensorFlow's 2-D ops.
+        """Reshapes a device's slice to [batch, rows, columns, channels], for TensorFlow's 2-D ops.
 
-        That drops the dimensions that count devices, which have size 1 in a shard.
+        That drops the dimensions that count devices, which have size 1 in a slice.
         """
         batch, *_, columns, channels = part.shape
         rows = part.shape[1 + len(self._rows.device_dims)]
         return tf.reshape(part, [batch, rows, columns, channels])
 
     def as_slice(self, images: tf.Tensor) -> tf.Tensor:
-        """Reshapes [batch, rows, columns, channels] back to the shape of a device's shard.
+        """Reshapes [batch, rows, columns, channels] back to the shape of a device's slice.
 
         Split rows or columns each get a dimension of size 1 before them, which counts devices.
         """

@@ -80,7 +80,7 @@ def _apply_one_by_one(
 ) -> tuple[mtf.Tensor, Report]:
     """Applies `layers` in order with no graph loop, each in the scope `block_NUMBER` of its key.
 
-    A layer is recomputed in the backward pass if `recompute` is set. If weights are stored sharded
+    A layer is recomputed in the backward pass if `recompute` is set. If weights are stored split
     and gathered for use (`stores_finer`), all but its matrix products are recomputed anyway, so the
     gathered weights can be freed. Returns the output and the merged reports.
     """
@@ -169,7 +169,7 @@ def apply_layers(
 
     The `leading` layers come first, and then `cycle` repeats. With `loop`, whole cycles run in a
     graph loop, which is compiled once. With `recompute`, the backward pass computes each layer
-    again. Without it, looped layers and those whose weights are stored sharded still recompute all
+    again. Without it, looped layers and those whose weights are stored split still recompute all
     but their matrix products. A report holds a layer's losses, metrics and variable updates.
     """
     x, report = _apply_one_by_one(x, dict(enumerate(leading)), recompute)

@@ -75,7 +75,7 @@ class WindowAxis:
     def read(self, x: mtf.Tensor) -> mtf.Tensor:
         """Gives each device the entries of `x` that its sliding windows cover along `dim`.
 
-        Those beyond its own shard, the halo, come from other devices, and those beyond the ends are
+        Those beyond its own slice, the halo, come from other devices, and those beyond the ends are
         zeros. In the result, `dim` has become [*device_dims, read_dim].
         """
         name = self.read_dim.name

@@ -66,7 +66,7 @@ def _assign_on_each_device(
     wanted: mtf.Tensor,
     *more: mtf.Tensor,
 ) -> mtf.Tensor:
-    """Gives out experts' buffer slots by `assign(expert, wanted, *more)` on each device's shard.
+    """Gives out experts' buffer slots by `assign(expert, wanted, *more)` on each device's slice.
 
     `wanted` is first broadcast to the shape of `expert`. With no `capacity`, `assign` is skipped:
     each wanted choice gets slot 0, which only marks it as served, and the others NO_SLOT.

@@ -39,7 +39,7 @@ def cast_before_summing(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
 
 
 def scaled_before_summing(x: mtf.Tensor, factor: mtf.Tensor, like: mtf.Tensor) -> mtf.Tensor:
-    """Multiplies `x` by the scalar `factor`, without forcing a deferred all-reduce of `x`.
+    """Multiplies `x` by the scalar `factor`, without forcing a pending all-reduce of `x`.
 
     The result has the type and the order of dimensions of `like`.
     """
@@ -64,7 +64,7 @@ class BeforeSumming(mtf.Operation):
         shape: mtf.Shape,
         dtype: tf.DType,
     ) -> None:
-        """An operation that applies `fn` to each device's shards, before any deferred all-reduce.
+        """An operation that applies `fn` to each device's slices, before any pending all-reduce.
 
         `fn` must be linear in the first input, which may hold partial sums. `shape` and `dtype` are
         those of the whole result.

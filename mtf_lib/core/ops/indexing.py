@@ -18,10 +18,10 @@ def rows_or_zeros(x: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
 
 
 def _within_slice(index: tf.Tensor, slice_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Converts global indices to positions in one device's shard of a dimension.
+    """Converts global indices to positions in one device's slice of a dimension.
 
-    `slice_ids` are the consecutive global indices that the shard holds. Returns the positions, with
-    0 for an index outside the shard, and a mask of the indices that are inside.
+    `slice_ids` are the consecutive global indices that the slice holds. Returns the positions, with
+    0 for an index outside the slice, and a mask of the indices that are inside.
     """
     local = index - slice_ids[0]
     inside = (local >= 0) & (local < slice_ids.shape[0])

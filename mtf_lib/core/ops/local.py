@@ -55,7 +55,7 @@ class LocalOperation(mtf.Operation):
         return self._gradient(grad_ys[0])
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        """Applies `fn` to each device's shards, and all-reduces over split dimensions it drops."""
+        """Applies `fn` to each device's slices, and all-reduces over split dimensions it drops."""
         inputs = [lowering.tensors[x] for x in self.inputs]
         result = lowering.mesh_impl(self).slicewise(self._fn, *inputs)
         lower_as_sum(lowering, self.outputs[0], result, _broadcast_shape(self.inputs))
@@ -92,7 +92,7 @@ def on_slices(
     whole: Sequence[mtf.Dimension] = (),
     gradient: Gradient | None = None,
 ) -> mtf.Tensor:
-    """Applies the TensorFlow function `fn` to each device's shards of `inputs`.
+    """Applies the TensorFlow function `fn` to each device's slices of `inputs`.
 
     `shape` and `dtype` describe the whole result. Where a split dimension of an input is missing
     from `shape`, the devices' results are added. A layout may not split the dimensions in `whole`.
@@ -102,9 +102,9 @@ def on_slices(
 
 
 def align(part: tf.Tensor, shape: mtf.Shape, target: mtf.Shape) -> tf.Tensor:
-    """Transposes `part` and adds axes of size 1, so that it broadcasts against a shard of `target`.
+    """Transposes `part` and adds axes of size 1, so that it broadcasts against a slice of `target`.
 
-    `part` is one device's shard of a tensor of `shape`, whose dimensions are all in `target`.
+    `part` is one device's slice of a tensor of `shape`, whose dimensions are all in `target`.
     """
     if shape == target or not shape.dims:
         return part
