@@ -1,10 +1,10 @@
 """Fetching from the hub, with a local folder in its place."""
 
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from tests.commands import mtf
 from tests.exchange.tokenizer_folders import model_folder, update_json
@@ -18,14 +18,16 @@ def repository(tmp_path, monkeypatch, transformers):
         tmp_path / "cache",
     )
 
-    def snapshot_download(name, revision, **patterns):
+    def model_info(name, revision):
         names = [x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()]
-        for wanted in filter_repo_objects(names, **patterns):
-            (cache / wanted).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(folder / wanted, cache / wanted)
-        return str(cache)
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=x) for x in names])
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    def hf_hub_download(name, wanted, revision):
+        (cache / wanted).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(folder / wanted, cache / wanted)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     return folder
 
 
@@ -59,3 +61,17 @@ def test_a_model_with_no_safetensors_is_told_of_pull_requests(tmp_path, reposito
     result, fetched = import_from_hub(tmp_path)
     assert (result.status, "--revision refs/pr/N" in result.err) == (2, True), result.err
     assert "pytorch_model.bin" not in fetched
+
+
+def test_without_a_network_the_cache_serves(tmp_path, repository, monkeypatch):
+    def unreachable(name, revision):
+        raise ConnectionError("no route")
+
+    def cached(name, revision, local_files_only):
+        assert local_files_only
+        return str(repository)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", cached)
+    result, _ = import_from_hub(tmp_path)
+    assert result.status == 0, result.err

@@ -1,5 +1,7 @@
 """Fetching a model from the Hugging Face hub."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mtf_lib.exchange.hugging_face.folder import CONFIG, INDEX, WEIGHTS
@@ -13,16 +15,13 @@ _WANTED = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
 _UNWANTED = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt"]
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Downloads the model's files that match `patterns`, and returns their folder in the cache."""
-    from huggingface_hub import errors, snapshot_download
+@contextmanager
+def _reporting_errors(name: str) -> Iterator[None]:
+    """Turns the hub client's errors about the model `name` into ours."""
+    from huggingface_hub import errors
 
     try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=_UNWANTED
-            )
-        )
+        yield
     except (
         errors.HFValidationError,
         errors.RepositoryNotFoundError,
@@ -38,17 +37,50 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
         ) from error
 
 
+def _file_names(name: str, revision: str | None) -> list[str]:
+    """The paths of a model's files on the hub, or if that cannot be reached, in the cache."""
+    import huggingface_hub as hub
+
+    try:
+        return [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+    except Exception as error:  # Each version of the client has its own network errors.
+        try:
+            folder = Path(hub.snapshot_download(name, revision=revision, local_files_only=True))
+        except hub.errors.LocalEntryNotFoundError:
+            raise error from None
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
+def _fetch(name: str, revision: str | None, file_name: str) -> Path:
+    """Downloads one of a model's files unless it is in the cache, and returns its path there.
+
+    Files are fetched one by one, as `transformers` does, since some mirrors serve no snapshots.
+    """
+    import huggingface_hub as hub
+
+    return Path(hub.hf_hub_download(name, file_name, revision=revision))
+
+
 def download(name: str, revision: str | None) -> Path:
     """Downloads a model, and returns its folder in the hub's cache.
 
     Its config is fetched and checked first, so that a refusal wastes no download of weights.
     """
+    from huggingface_hub.utils import filter_repo_objects
+
     log.info("Fetching %s from the Hugging Face hub", name)
-    folder = _fetch(name, revision, [CONFIG])
-    if not (folder / CONFIG).exists():
+    with _reporting_errors(name):
+        file_names = _file_names(name, revision)
+    if CONFIG not in file_names:
         raise UserError(f"{name} has no {CONFIG}, so it is not a model of transformers.")
+    with _reporting_errors(name):
+        folder = _fetch(name, revision, CONFIG).parent
     check_config(folder)
-    folder = _fetch(name, revision, _WANTED)
+    wanted = filter_repo_objects(file_names, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
+    with _reporting_errors(name):
+        paths = [_fetch(name, revision, file_name) for file_name in wanted]
+    if not all(path.is_relative_to(folder) for path in paths):
+        raise JobError(f"{name} changed on the hub while it was fetched. Import it again.")
     if not ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
         raise UserError(
             f"{name} has no {WEIGHTS} in {revision or 'its main branch'}, and a pytorch_model.bin "
