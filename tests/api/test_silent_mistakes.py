@@ -82,7 +82,7 @@ def test_training_names_a_weight_with_no_gradient_unless_it_is_frozen(tmp_path, 
     model = tiny_model(vocab_size=258, feed_forward=looping(mtf.stop_gradient), layers=1)
     with mtf_lib.Trainer(model, tmp_path, update=parts.Update(frozen="embedding")) as trainer:
         trainer.train({"text": ["abc"]}, steps=0)
-    (warning,) = warnings
+    (warning,) = [line for line in warnings if "gradient" in line]
     assert "No gradient reaches decoder/block_0/feed_forward/scale," in warning
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mtf_lib.api.runtime import named_arrays, step_inputs
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.layers.context import EncoderOutput, Output
@@ -12,10 +13,8 @@ from tests.meshes import (
     ROWS,
     SEGMENT,
     build,
-    fed,
     held_variables,
     make_runner,
-    named_arrays,
     normal,
     on_rows,
 )
@@ -54,4 +53,4 @@ def run(fn, mesh="", layout=DEFAULT_LAYOUT, gradients=False):
         for name, x in step.variables.items()
     }
     runner.restore(list(step.variables.values()), lambda name, index: weights[name][index])
-    return runner.run(step, fed(named_arrays(INPUTS))), held_variables(runner)
+    return runner.run(step, step_inputs(named_arrays(INPUTS))), held_variables(runner)

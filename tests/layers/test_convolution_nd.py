@@ -157,7 +157,7 @@ def built(layout="", **changes):
 )
 def test_the_planner_sees_the_products_and_the_halos(options, windows, collectives):
     """A gathered dimension is computed whole on both devices."""
-    tasks = work_of(built("time:a", **options)).tasks
+    tasks = work_of(built("time:a", **options)).instructions
     one_window = 2 * 3 * 4 * 6 // options.get("groups", 1)
     assert 2 * sum(x.flops for x in tasks) == 2 * windows * one_window
     product = next(place for place, x in enumerate(tasks) if x.flops)
