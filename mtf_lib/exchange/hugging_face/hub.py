@@ -10,7 +10,12 @@ from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log
 
 # Only what an import reads, and so no pickle.
-_WANTED = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
+_WANTED = [
+    *("config.json", "generation_config.json", "preprocessor_config.json"),
+    *("model*.safetensors", "model.safetensors.index.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "chat_template.json", "*.jinja"),
+]
 # Of the subfolders, only chat templates are read.
 _UNWANTED = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt"]
 
