@@ -1,20 +1,23 @@
 """The models, layers, optimizers and other settings that Python and gin share, by one name."""
 
 from mtf_lib.checkpoint.writing import Retention
+from mtf_lib.core.lora import LoRA
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.jobs.training.step import Update
 from mtf_lib.layers.attention.compressed import CompressedAttention
 from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.attention.image import BlockAttention, TileAttention
+from mtf_lib.layers.attention.latent import LatentAttention
 from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.long_context import LongRoPE, YaRN
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.block import Block
 from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
-from mtf_lib.layers.residual import PostNorm, PreNorm, Sandwich
+from mtf_lib.layers.residual import Parallel, PostNorm, PreNorm, Sandwich
 from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.layers.universal import UniversalStack
@@ -23,10 +26,12 @@ from mtf_lib.models.encoder import Encoder
 from mtf_lib.models.encoder_decoder import EncoderDecoder
 from mtf_lib.models.image_transformer import ImageTransformer
 from mtf_lib.models.language_model import LanguageModel, PrefixLanguageModel
+from mtf_lib.models.masked_language_model import MaskedLanguageModel
 from mtf_lib.models.resnet import ResNet
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
+from mtf_lib.moe.routers.grouped_top_k import GroupedTopK
 from mtf_lib.moe.routers.noisy_top_k import NoisyTopK
 from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriority
 from mtf_lib.moe.routers.top_k import TopK
@@ -61,15 +66,21 @@ __all__ = [
     "Experts",
     "FeedForward",
     "GatedLinearUnit",
+    "GroupedTopK",
     "ImageTransformer",
     "LanguageModel",
+    "LatentAttention",
     "LayerNorm",
+    "LoRA",
     "LocalAttention",
+    "LongRoPE",
     "MaskNoise",
+    "MaskedLanguageModel",
     "MixtureOfExperts",
     "ModelNoise",
     "NoTokenLeftBehind",
     "NoisyTopK",
+    "Parallel",
     "PostNorm",
     "PreNorm",
     "PrefixLanguageModel",
@@ -92,5 +103,6 @@ __all__ = [
     "TwoLevel",
     "UniversalStack",
     "Update",
+    "YaRN",
     "ZipfNoise",
 ]

@@ -7,16 +7,19 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.compat.gin import PrivateBindings
 from mtf_lib.config.configuration import Configuration
+from mtf_lib.config.frozen import weights_flags
+from mtf_lib.data.examples.base import Examples
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.loaded_run import LoadedRun
-from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.classes import probabilities
+from mtf_lib.jobs.sampling.requests import AlignedRequest, Generation
 from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.runners.choice import start_runner
 from mtf_lib.system import files
@@ -33,6 +36,17 @@ def _decode(sampler: Sampler, texts: str | Iterable[str], seed: int) -> str | li
             raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
     outputs = list(sampler(listed, seed))
     return outputs[0] if isinstance(texts, str) else outputs
+
+
+def _classify(sampler: Sampler, examples: Examples, text: str) -> Any:
+    """The probabilities of a text's classes, or a list of each word with those of its own."""
+    if not isinstance(text, str):
+        raise UserError(f"The text must be a string, not {type(text).__name__}.")
+    (request,) = cast(Iterable[AlignedRequest], sampler.decode([text], seed=0))
+    parts = [
+        (x, probabilities(logits, examples.class_names)) for x, logits in request.class_logits()
+    ]
+    return parts if examples.traits()["label_each"] == "word" else parts[0][1]
 
 
 class Predictor:
@@ -66,6 +80,7 @@ class Predictor:
         beam_size: int = 1,
         length_penalty: float = LENGTH_PENALTY,
         truncate: str | None = None,
+        weights: str | None = None,
     ) -> None:
         """Makes the model from its saved settings, starts the devices, and compiles its step.
 
@@ -81,7 +96,7 @@ class Predictor:
         choices = candidates(folder, str(checkpoint))
         bindings = PrivateBindings()
         with ExitStack() as stack, bindings.active():
-            flags = {"Run.mesh": mesh, "Run.layout": layout}
+            flags = {"Run.mesh": mesh, "Run.layout": layout, **weights_flags(weights)}
             config = Configuration((), as_list("gin_params", gin_params), flags, base=folder)
             vocabulary = config.vocabulary()
             model = config.any_model(vocabulary)
@@ -93,6 +108,7 @@ class Predictor:
             data = replace(config.data, batch_size=batch_size)
             run = LoadedRun(devices, model, vocabulary, data, find_checkpoints=lambda: choices)
             self._answer: Callable[[Any, int], Any] | None
+            self._classify: Callable[[str], Any] | None = None
             if model.example_format.medium == "text":
                 generation = Generation(max_new_tokens, strategy, truncate)
                 sampler = run.interactive_sampler(generation, batch_size)
@@ -100,6 +116,8 @@ class Predictor:
                 # A user's layer may look its bindings up whenever a step is built.
                 sampler.around_building = bindings.active
                 self._answer = functools.partial(_decode, sampler)
+                if model.example_format.class_names:
+                    self._classify = functools.partial(_classify, sampler, model.example_format)
             else:
                 devices.prepare(run.predictor().step)
                 self._answer = lambda given, _: run.predict(given)
@@ -125,10 +143,22 @@ class Predictor:
                 raise UserError("This Predictor is closed.")
             return self._answer(texts, seed)
 
+    def probabilities(self, text: str) -> dict[str, float] | list[tuple[str, dict[str, float]]]:
+        """A classifier's probability for each class of a text, the likeliest first.
+
+        One that labels words gives a pair for each: the word, and those probabilities.
+        """
+        with self._lock:
+            if self._answer is None:
+                raise UserError("This Predictor is closed.")
+            if self._classify is None:
+                raise UserError("This model does not classify texts, so it has no probabilities.")
+            return self._classify(text)
+
     def close(self) -> None:
         """Frees the devices' memory and the compiled step, once a running call has ended."""
         with self._lock:
-            self._answer = None
+            self._answer = self._classify = None
             self._cleanup.close()
         release_garbage()
 

@@ -54,6 +54,7 @@ def step_inputs(
 ) -> dict[str, np.ndarray]:
     """What the step of `function_step` takes: the user's arrays, and three counters.
 
+    `inputs` has a pair for each argument: the names of its dimensions, and its array.
     `call` counts all earlier calls, and keys the random numbers. `step` counts only those that
     assigned to a variable, and is TensorFlow's global step.
     """

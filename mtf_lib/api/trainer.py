@@ -14,6 +14,9 @@ from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DEFAULT_LAYOUT
+from mtf_lib.core.lora import LoRA
+from mtf_lib.core.narrow_form import FLOAT32
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
@@ -34,12 +37,18 @@ from mtf_lib.jobs.training.loop import Callback
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.setup import TrainingJob
 from mtf_lib.jobs.training.step import Update
+from mtf_lib.optim.adamw import AdamW
+from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import check_callable, check_count, check_part
 from mtf_lib.system.errors import UserError
 
 Path = str | os.PathLike[str]
+
+_USUAL_UPDATE = Update()
+# The same as in `parts/lora.gin`.
+LORA_UPDATE = Update(AdamW(), Schedule("constant", 0.001), clip_norm=1.0)
 
 
 def _readable_again(data: Any) -> Any:
@@ -85,7 +94,9 @@ class Trainer(OnDevices):
         encoding: str | None = None,
         sheet: str | None = None,
         quotes: str | None = None,
-        update: Update = Update(),
+        update: Update = _USUAL_UPDATE,
+        lora: LoRA | None = None,
+        weights: str = FLOAT32,
         retention: Retention = Retention(),
         seed: int = 0,
         runner: str | None = None,
@@ -96,7 +107,10 @@ class Trainer(OnDevices):
             vocab: 'bytes', a SentencePiece model, or 'ids' for data that is token ids already.
             fields: The columns of data files to read. `encoding`, `sheet` (of an .xlsx) and
                 `quotes` ('csv' or 'text') also say how to read files.
-            update: The optimizer, with its learning rate schedule and gradient clipping.
+            update: The optimizer, with its learning rate schedule and gradient clipping. Under
+                `lora` the default is AdamW at a constant rate.
+            lora: Train adapters, and leave the model's own weights as they are.
+            weights: The format of the matrices that are not trained, such as 'int8'.
             retention: Which checkpoints to keep.
             runner: The backend: 'xla', 'estimator', or None for the default.
         """
@@ -104,9 +118,20 @@ class Trainer(OnDevices):
         check_part("update", update, "optimizer")
         if objective is not None:
             check_part("objective", objective, Objective)
-        self._model = model
+        if lora and update is _USUAL_UPDATE:
+            update = LORA_UPDATE
+        settings = WeightSettings(weights, lora=lora).for_training(update.frozen)
+        has_frozen_models = bool(objective and objective.frozen_models)
+        if not (settings.narrow_variables or has_frozen_models):
+            raise UserError(
+                f"weights='{weights}' is for those that are not trained, and this Trainer trains "
+                "them all. Give lora, or Update.frozen. To only run a model, use a Predictor."
+            )
+        self._model = model.with_weight_settings(settings)
         self._folder = files.absolute(os.fspath(model_dir))
-        self._objective = load_objective(objective, self._folder)
+        self._objective = load_objective(
+            objective, self._folder, None if weights == FLOAT32 else weights
+        )
         self._update = update
         self._retention = retention
         self._data = Data(
@@ -122,7 +147,14 @@ class Trainer(OnDevices):
         )
         self._vocabulary = self._choose_vocabulary(vocab)
         self._saved_settings = SavedSettings(
-            model, [update, retention], objective=objective, seed=seed, layout=layout
+            model,
+            [update, retention],
+            objective=objective,
+            seed=seed,
+            layout=layout,
+            lora=lora,
+            weights=weights,
+            narrow_variables=settings.narrow_variables,
         )
         super().__init__(mesh, layout, seed, runner)
 

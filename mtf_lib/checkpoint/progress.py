@@ -17,6 +17,8 @@ class Progress:
         reading_rules: The version of the rules by which its data is read.
         frozen_runs: For each frozen model of its objective: the folder and the checkpoint as they
             were `requested`, and the whole `folder` and the `step` that those stood for.
+        base: Under LoRA, where the weights that are not trained are. See `checkpoint/base.py`.
+        as_imported: Its weights, or under LoRA its base, are still those that `mtf import` read.
     """
 
     vocabulary: str
@@ -33,6 +35,8 @@ class Progress:
     stale_evaluations: int = 0
     reading_rules: int = 2
     frozen_runs: dict = field(default_factory=dict)
+    base: dict = field(default_factory=dict)
+    as_imported: bool = False
 
     def evaluated(self, eval_data: str, loss: float) -> "Progress":
         """The progress after an evaluation at this step, which may have set a new best loss.

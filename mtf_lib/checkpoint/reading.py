@@ -15,10 +15,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from mtf_lib.checkpoint.base import BaseRecord
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.slices import Index, read_slice
 from mtf_lib.compat.tensorflow import tf, tf1
+from mtf_lib.core.narrow_form import NarrowForm
 from mtf_lib.system import files, stored
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -58,7 +60,10 @@ class _SavedVariable(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The variables and the progress that a run saved at one step."""
+    """The variables and the progress that a run saved at one step.
+
+    `shapes` and `read` give every weight in floats, also if it is narrow or held by a LoRA base.
+    """
 
     model_dir: str
     step: int
@@ -172,23 +177,80 @@ class Checkpoint:
             raise stored.DamagedError(f"{self.folder} is damaged: its index has changed.")
         return self._read_with_retries(read_index)
 
+    @cached_property
+    def _base(self) -> "Checkpoint":
+        """The checkpoint that holds a LoRA run's untrained weights.
+
+        Raises if that is not intact.
+        """
+        record = stored.as_dataclass(BaseRecord, self.progress.base, self.marker)
+        changed = None
+        for folder in record.places(self.model_dir):
+            base = Checkpoint(folder, record.step)
+            if base.complete:
+                if base.index_digest() == record.digest:
+                    return base
+                changed = folder
+        raise record.not_found(self.model_dir, changed)
+
+    def _from_base(self, read: Callable[["Checkpoint"], T]) -> T:
+        """Calls `read` on a LoRA run's base.
+
+        Damage there must not count against this checkpoint.
+        """
+        try:
+            return read(self._base)
+        except stored.DamagedError as error:
+            message = f"The base of the LoRA run {self.model_dir} cannot be read. {error}"
+            raise UserError(message) from error
+
+    @cached_property
+    def narrow(self) -> dict[str, NarrowForm]:
+        """The form of each of its narrow weights, by name."""
+        return {name: NarrowForm.from_record(x) for name, x in self.roles.narrow.items()}
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each variable by its name, apart from the step counter."""
-        return {
-            name: saved.shape for name, saved in self._variables.items() if name != STEP_VARIABLE
-        }
+        saved = dict(self._variables)
+        if self.progress.base:
+            in_base = self._from_base(lambda base: base._variables)  # noqa: SLF001
+            saved |= {name: in_base[name] for name in self.roles.in_base}
+        shapes = {name: x.shape for name, x in saved.items() if name != STEP_VARIABLE}
+        for name, form in self.narrow.items():
+            for array_name in form.array_names(name).values():
+                del shapes[array_name]
+            shapes[name] = form.shape
+        return dict(sorted(shapes.items()))
 
     @cached_property
     def roles(self) -> Roles:
-        """The names of its variables that only training needs, such as the optimizer's state."""
-        return self._record.roles or Roles.by_prefix(self.shapes)
+        """What its variables are for, such as the optimizer's state."""
+        return self._record.roles or Roles.by_prefix(self._variables)
 
-    def read(self, name: str, index: Index | None = None) -> np.ndarray:
-        """The value of a variable, or the part of it that `index` selects."""
+    def array_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of an array that this checkpoint holds itself, such as an adapter's matrix."""
+        return self._variables[name].shape
+
+    def read_array(self, name: str, index: Index | None = None) -> np.ndarray:
+        """An array as it is stored, such as a narrow weight's values, or the part `index` of it."""
+        if name not in self._variables and self.progress.base:
+            return self._from_base(lambda base: base.read_array(name, index))
         shape, dtype = self._variables[name]
         part = index or (slice(None),) * len(shape)
         return self._read_with_retries(lambda: read_slice(self.prefix, name, shape, dtype, part))
+
+    def read(self, name: str, index: Index | None = None) -> np.ndarray:
+        """The value of a variable, or the part of it that `index` selects."""
+        form = self.narrow.get(name)
+        if form is None:
+            return self.read_array(name, index)
+        block, within = form.block_around(index or (slice(None),) * len(form.shape))
+        arrays = {
+            part: self.read_array(array_name, form.array_index(block))
+            for part, array_name in form.array_names(name).items()
+        }
+        return np.ascontiguousarray(form.decode(arrays)[within])
 
 
 def all_checkpoints(model_dir: str) -> list[Checkpoint]:

@@ -115,11 +115,13 @@ def _step_slice(progress: Progress) -> Slice:
     return Slice(reading.STEP_VARIABLE, (), (), np.array(progress.step, np.int64))
 
 
-def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) -> None:
+def write_stream(
+    model_dir: str, progress: Progress, slices: Iterable[Slice], roles: Roles = Roles()
+) -> None:
     """Writes a checkpoint from one process, which holds only a few of its slices at a time.
 
     `slices` are the variables' values, whole or in parts. `progress` is the run's step and its
-    place in its data, which are saved with them.
+    place in its data, which are saved with them, as are their `roles`.
     """
     checkpoint = Checkpoint(model_dir, progress.step)
     action = f"save the checkpoint {checkpoint.folder}"
@@ -142,7 +144,7 @@ def write_stream(model_dir: str, progress: Progress, slices: Iterable[Slice]) ->
         write_part()
     files.retrying(action, lambda: merge_parts(part_prefixes, checkpoint.prefix))
     files.retrying(action, lambda: _sync(checkpoint.prefix))
-    CheckpointWriter(model_dir, Retention(), Hosts()).mark(progress)
+    CheckpointWriter(model_dir, Retention(), Hosts(), roles).mark(progress)
 
 
 class CheckpointWriter:

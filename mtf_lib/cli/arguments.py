@@ -32,6 +32,16 @@ def _gin_arguments(add: AddArgument) -> None:
     add("--module_import", **repeated, metavar="MODULE", help="a module with gin configurables")
 
 
+def _weights_argument(add: AddArgument, default: str = "the run's, or float32") -> None:
+    """Adds `--weights`, whose help names its `default`."""
+    formats = ["float32", "bfloat16", "int8", "int4"]
+    add("--weights", choices=formats, help=f"for those that are not trained (default: {default})")
+
+
+def _lora_argument(add: AddArgument) -> None:
+    add("--lora", type=int, metavar="RANK", help="train adapters of this rank, and nothing else")
+
+
 def _model_arguments(add: AddArgument, needs_run: bool = True) -> None:
     """Adds the flags that choose a run, its settings and its devices.
 
@@ -43,6 +53,7 @@ def _model_arguments(add: AddArgument, needs_run: bool = True) -> None:
     add("--layout", help=f"or for train and plan, auto (default: the run's, or {DEFAULT_LAYOUT})")
     add("--seed", **_COUNT, help="(default: the run's, or 0)")
     add("--runner", choices=["xla", "estimator"], help="(default: xla, where it can run)")
+    _weights_argument(add)
 
 
 def _tpu_arguments(add: AddArgument, required: bool = False) -> None:
@@ -119,6 +130,7 @@ def _train_arguments(add: AddArgument) -> None:
     add("--init_from", metavar="DIR", help="start from this run's weights, with a new optimizer")
     add("--teacher", metavar="DIR", help="also learn from this run's predictions")
     add("--freeze", **_PATHS | {"metavar": "NAME"}, help="variables to keep, such as 'encoder/*'")
+    _lora_argument(add)
     add("--eval_decode", action="store_true", default=None, help="evaluate pairs by decoding too")
     _pair_arguments(add)
 
@@ -162,11 +174,13 @@ def _score_arguments(add: AddArgument) -> None:
 
 
 def _classify_arguments(add: AddArgument) -> None:
-    add("--input", **_PATHS, required=True, help="images, folders, globs, .npz or tfds:NAME")
+    add("--input", **_PATHS, help="images, folders, globs, .npz or tfds:NAME; or files of texts")
+    add("--prompt", action="append", metavar="TEXT", help="or a text; may be repeated")
     add("--output", metavar="FILE", help="(default: standard output)")
     add("--top_k", **_COUNT, default=1, help="the likeliest classes to print (default: 1)")
     add("--json", action="store_true", help='print a line of {"input", "output", "classes"}')
     add("--logits", action="store_true", help='the same, with all the "logits"')
+    _pair_arguments(add)
     _checkpoint_argument(add)
 
 
@@ -227,6 +241,11 @@ def _plan_arguments(add: AddArgument) -> None:
     compiles = {"dest": "compile", "default": None}
     add("--compile", **compiles, action="store_true", help="(default: for a topology, if it can)")
     add("--no_compile", **compiles, action="store_false", help="give the quick estimate alone")
+    add(
+        "--from", dest="origin", metavar="MODEL", help="a hub name or folder: reads its config.json"
+    )
+    add("--revision", help="on the hub (default: main)")
+    _lora_argument(add)
     _vocab_argument(add)
     _model_arguments(add, needs_run=False)
 
@@ -243,6 +262,8 @@ def _import_arguments(add: AddArgument) -> None:
     add("--vocab", help="bytes or a SentencePiece model, if the model comes without one")
     add("--extra_ids", **_COUNT, help="sentinels after --vocab's ids (default: 100, if they fit)")
     add("--revision", help="on the hub (default: main)")
+    add("--adapter", metavar="FOLDER", help="a PEFT LoRA adapter for that model, or its hub name")
+    _weights_argument(add, default="float32")
     _gin_arguments(add)
 
 
@@ -251,10 +272,11 @@ def _export_arguments(add: AddArgument) -> None:
     add("--output", required=True, metavar="DIR", help="a new or empty folder")
     add(
         "--format",
-        choices=["huggingface", "saved_model"],
+        choices=["huggingface", "peft", "saved_model"],
         default="huggingface",
-        help="(default: huggingface)",
+        help="(default: huggingface, with any adapters merged)",
     )
+    _weights_argument(add, default="float32, or for saved_model the run's")
     _checkpoint_argument(add)
     _gin_arguments(add)
     add("--input_length", **_COUNT, help="saved_model: the most ids (default: sequence_length)")
@@ -315,7 +337,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("eval", "Print the loss and other metrics on some data, as JSON.", _eval_arguments),
         ("sample", "Continue prompts, decode inputs, or draw images.", _sample_arguments),
         ("score", "Print the log-probability of each pair's target, as JSON.", _score_arguments),
-        ("classify", "Print the likeliest classes of images.", _classify_arguments),
+        ("classify", "Print the likeliest classes of images or texts.", _classify_arguments),
         ("bleu", "Print the BLEU of a file, or of each checkpoint of a run.", _bleu_arguments),
         ("prune", "Set the smallest weights to zero, and evaluate or save that.", _prune_arguments),
         (

@@ -10,7 +10,7 @@ from typing import Any
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.config.frozen import load_objective
+from mtf_lib.config.frozen import load_objective, weights_flags
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.readers.sources import absolute_pattern
@@ -20,23 +20,49 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.reading_rules import rules_for
 from mtf_lib.jobs.restoring import agreed_candidates
+from mtf_lib.jobs.training.config_file import read_config
 from mtf_lib.runners.base import Runner
 from mtf_lib.runners.choice import start_runner
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
+_LORA_DEFAULTS = "parts/lora.gin"
+_SHIPPED_MODELS = ("models/", "presets/", "large/")
+
+
+def with_lora_defaults(options: Namespace, saved_run: str | None) -> Namespace:
+    """A command's options, with what `--lora` stands for among its gin files and bindings.
+
+    LoRA's optimizer and rate come after any shipped model, and before the user's own files. If the
+    run in the folder `saved_run` has LoRA, it has them, and needs them only to follow such a model.
+    """
+    if options.lora is None:
+        return options
+    gin_files = list(options.gin_file)
+    shipped = [n for n, name in enumerate(gin_files, 1) if name.startswith(_SHIPPED_MODELS)]
+    has_lora = saved_run and "Run.lora = @" in (read_config(saved_run) or "")
+    if shipped or not has_lora:
+        gin_files.insert(max(shipped, default=0), _LORA_DEFAULTS)
+    bindings = [*options.gin_param, "Run.lora = @LoRA()", f"LoRA.rank = {options.lora}"]
+    return Namespace(**vars(options) | {"gin_file": gin_files, "gin_param": bindings})
+
 
 def configure(
-    options: Namespace, flags: Mapping[str, Any], base: str | None, new_job: bool = False
+    options: Namespace,
+    flags: Mapping[str, Any],
+    base: str | None,
+    new_job: bool = False,
+    start: tuple[Sequence[str], Sequence[str]] = ((), ()),
 ) -> Configuration:
     """A command's settings: those of the run `base`, its gin options, and the bindings `flags`.
 
     `base` is a model directory. With `new_job`, its data, objective and training length are
-    dropped.
+    dropped. `start` has gin files and bindings that come first, in the place of a `base`.
     """
     shared = {"Run.mesh": options.mesh, "Run.layout": options.layout, "Run.seed": options.seed}
     shared["Data.vocab"] = options.vocab
+    shared |= weights_flags(options.weights)
     return Configuration(
         options.gin_file,
         options.gin_param,
@@ -44,6 +70,7 @@ def configure(
         options.module_import,
         base,
         new_job,
+        start,
     )
 
 
@@ -127,7 +154,7 @@ def loaded_run(
             data or config.data,
             microbatches=config.update.microbatches,
             seed=config.run.seed,
-            objective=load_objective(config.objective, model_dir),
+            objective=load_objective(config.objective, model_dir, config.run.frozen_model_weights),
             find_checkpoints=functools.cache(find),  # One command uses one checkpoint.
         )
 

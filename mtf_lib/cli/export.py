@@ -2,13 +2,20 @@
 
 from argparse import Namespace
 
-from mtf_lib.checkpoint.reading import candidates
+from mtf_lib.checkpoint.merging import merged
+from mtf_lib.checkpoint.reading import Checkpoint, candidates
 from mtf_lib.config.configuration import Configuration
+from mtf_lib.config.frozen import weights_flags
 from mtf_lib.core.layout import Placement
+from mtf_lib.core.narrow_form import FLOAT32
+from mtf_lib.core.variable import as_weights
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
+from mtf_lib.exchange.hugging_face.peft_writing import export_peft
 from mtf_lib.exchange.hugging_face.writing import export_hugging_face
 from mtf_lib.exchange.saved_model import export_saved_model
+from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.jobs.restoring import fitting_source
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.steps import model_variables
@@ -26,36 +33,68 @@ _SAVED_MODEL_FLAGS = {
 }
 
 
+def _check_flags(options: Namespace) -> None:
+    """Refuses the flags that do not go with `--format`."""
+    for name, default in _SAVED_MODEL_FLAGS.items():
+        if options.format != "saved_model" and getattr(options, name) != default:
+            raise UserError(f"--{name} is for --format saved_model.")
+    if options.format == "peft" and options.weights not in (None, FLOAT32):
+        raise UserError("--weights is for the base, which --format peft leaves out.")
+    if options.format == "huggingface" and options.weights in ("int8", "int4"):
+        raise UserError(
+            f"transformers has no format for {options.weights}. Give --weights bfloat16, "
+            "or --format saved_model."
+        )
+
+
+def _export_saved_model(
+    options: Namespace, config: Configuration, model: TokenModel, checkpoint: Checkpoint
+) -> None:
+    """Writes a SavedModel that decodes as the flags say."""
+    length = config.data.sequence_length if options.input_length is None else options.input_length
+    check_count("--input_length", length)
+    check_count("--batch_size", options.batch_size)
+    strategy = choose_strategy(beam_size=options.beam_size, length_penalty=options.length_penalty)
+    generation = Generation(options.max_new_tokens, strategy)
+    output = files.absolute(options.output)
+    vocabulary = config.vocabulary()
+    export_saved_model(
+        model, vocabulary, checkpoint, output, generation, options.batch_size, length
+    )
+
+
 def run(options: Namespace) -> None:
     """Writes a checkpoint in the format of another program."""
-    for name, default in _SAVED_MODEL_FLAGS.items():
-        if options.format == "huggingface" and getattr(options, name) != default:
-            raise UserError(f"--{name} is for --format saved_model.")
+    _check_flags(options)
     model_dir = files.absolute(options.model_dir)
     output = files.absolute(options.output)
     checkpoint = candidates(model_dir, options.checkpoint)[0]
     if files.list_folder(output):
         raise UserError(f"{output} already holds files. Choose a new or empty --output.")
+    flags = weights_flags(options.weights)
     config = Configuration(
-        options.gin_file, options.gin_param, None, options.module_import, model_dir
+        options.gin_file, options.gin_param, flags, options.module_import, model_dir
     )
     vocabulary = config.vocabulary()
     model = config.model(vocabulary)
     variables = model_variables(model, Placement())
     fitting_source(checkpoint, variables, vocabulary)
-    if options.format == "huggingface":
-        export_hugging_face(model, vocabulary, variables, checkpoint, output)
+    family = config.run.family
+    with_adapters_merged = merged(
+        checkpoint, scale=config.run.lora.scale if config.run.lora else None
+    )
+    if options.format == "peft":
+        export_peft(
+            model, vocabulary, variables, checkpoint, output, family, config.run.imported_from
+        )
+    elif options.format == "huggingface":
+        names = [name for name, x in as_weights(variables).items() if not x.adapter]
+        dtype = options.weights or FLOAT32
+        export_hugging_face(model, vocabulary, names, with_adapters_merged, output, family, dtype)
     else:
-        length = (
-            config.data.sequence_length if options.input_length is None else options.input_length
-        )
-        check_count("--input_length", length)
-        check_count("--batch_size", options.batch_size)
-        strategy = choose_strategy(
-            beam_size=options.beam_size, length_penalty=options.length_penalty
-        )
-        generation = Generation(options.max_new_tokens, strategy)
-        export_saved_model(
-            model, vocabulary, checkpoint, output, generation, options.batch_size, length
-        )
+        # Rounding a merged weight again would change results, so a narrow one keeps its adapter.
+        if config.run.weights == FLOAT32:
+            model = model.with_weight_settings(WeightSettings())
+            checkpoint = with_adapters_merged
+        _export_saved_model(options, config, model, checkpoint)
     log.info("Exported step %d to %s", checkpoint.step, output)

@@ -14,8 +14,8 @@ from mtf_lib.cli.results import check_page, write_file
 from mtf_lib.config.describing import FROM_PYTHON
 from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.variable import Variable
-from mtf_lib.core.variables import matching
+from mtf_lib.core.patterns import matching
+from mtf_lib.core.variable import Variable, as_weights
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.sampling.requests import Generation
@@ -71,8 +71,8 @@ def _described_variables(options: Namespace, model_dir: str, config: str) -> dic
             raise
         log.warning("The names of dimensions are left out. %s", error)
         return {}
-    objective = load_objective(settings.objective, model_dir)
-    return dict(model_variables(model, Placement(), objective))
+    objective = load_objective(settings.objective, model_dir, settings.run.frozen_model_weights)
+    return as_weights(model_variables(model, Placement(), objective))
 
 
 def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:

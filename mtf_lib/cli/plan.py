@@ -2,13 +2,20 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 
-from mtf_lib.cli.common import configure
+from mtf_lib.cli.common import configure, with_lora_defaults
 from mtf_lib.cli.results import check_page, write_file
 from mtf_lib.cluster.chips import GIB
 from mtf_lib.cluster.hardware import Hardware
+from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh
+from mtf_lib.core.narrow_form import FLOAT32
+from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
+from mtf_lib.exchange.hugging_face.folder import CONFIG
+from mtf_lib.exchange.hugging_face.hub import download_config, is_hub_name
+from mtf_lib.exchange.hugging_face.reading import describe
 from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.planning import advice, machines
 from mtf_lib.planning.estimate import Estimate
@@ -53,19 +60,60 @@ def _compiles(options: Namespace, hardware: Hardware) -> bool:
     return not cause
 
 
-def run(options: Namespace) -> None:
-    """Prints what a job would need of memory and time, without running it."""
-    check_page(options.html)
+def _imported_settings(options: Namespace) -> tuple[Configuration, Vocabulary]:
+    """The settings that the model of `--from` would train with, from its `config.json` alone."""
+    if options.model_dir or options.vocab:
+        raise UserError(
+            "--from names the model and its vocabulary, so leave --model_dir and --vocab out."
+        )
+    folder = Path(files.absolute(options.origin))
+    if not (folder / CONFIG).exists():
+        if folder.exists() or not is_hub_name(options.origin):
+            raise UserError(f"{options.origin} is no folder with a {CONFIG}.")
+        folder = download_config(options.origin, options.revision)
+    recipe, vocab_size = describe(folder)
+    config = configure(with_lora_defaults(options, None), {}, None, start=recipe.as_start)
+    return config, IdVocabulary(vocab_size)
+
+
+def _saved_run(options: Namespace) -> str | None:
+    """The whole path of `--model_dir`, if that holds a run whose settings are to be planned."""
     base = options.model_dir and files.absolute(options.model_dir)
-    base = base if base and files.exists(f"{base}/{CONFIG_FILE}") else None
-    if options.model_dir and not base:
+    if base and files.exists(f"{base}/{CONFIG_FILE}"):
+        return base
+    if base:
         if not options.gin_file:
             raise UserError(f"{options.model_dir} holds no run. Name a model with --gin_file.")
         log.info("%s holds no run yet, so this is the plan of a new one", options.model_dir)
-    config = configure(options, {}, base)
-    objective = load_objective(config.objective, base)
-    objective.open_frozen_runs()
-    job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
+    return None
+
+
+def _job(options: Namespace) -> tuple[Configuration, Job]:
+    """The settings that the flags describe, and the job to plan."""
+    base = None if options.origin else _saved_run(options)
+    vocabulary = None
+    if options.origin:
+        config, vocabulary = _imported_settings(options)
+    else:
+        config = configure(with_lora_defaults(options, base), {}, base)
+    objective = load_objective(config.objective, base, config.run.frozen_model_weights)
+    trains_some = config.run.lora or config.update.frozen or objective.open_frozen_runs()
+    trains = bool(trains_some) or options.weights in (None, FLOAT32)
+    if trains:
+        config.narrow_only_untrained(is_asked_for=False)
+    else:
+        log.info(
+            "Without --lora, no %s weight can be trained. This is the plan of one pass forward",
+            options.weights,
+        )
+    model = config.any_model(vocabulary or config.sized_vocabulary())
+    return config, Job(model, config.update, config.data, objective, trains)
+
+
+def run(options: Namespace) -> None:
+    """Prints what a job would need of memory and time, without running it."""
+    check_page(options.html)
+    config, job = _job(options)
     from_a_file = options.topology and not options.mesh  # Its mesh may be for another topology.
     mesh = None if config.chooses_layout and from_a_file else config.mesh
     hardware = _hardware(options, mesh)

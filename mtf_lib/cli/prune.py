@@ -13,6 +13,7 @@ from mtf_lib.cli.common import (
 )
 from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import Placement
+from mtf_lib.core.variable import as_weights
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.restoring import agreed_candidates, fitting_source
 from mtf_lib.jobs.steps import model_variables
@@ -41,7 +42,13 @@ def run(options: Namespace) -> None:
     config = configure(options, pair_flags(options), model_dir)
     vocabulary = config.vocabulary()
     model = config.any_model(vocabulary)
-    variables = model_variables(model, Placement(), load_objective(config.objective, model_dir))
+    if config.run.lora:
+        raise UserError(
+            "An adapter would fill the zeros in again. Merge it first: mtf train --steps 0 "
+            f"--init_from {options.model_dir} --gin_param Run.lora=None, into a new --model_dir."
+        )
+    objective = load_objective(config.objective, model_dir, config.run.frozen_model_weights)
+    variables = as_weights(model_variables(model, Placement(), objective))
     weights = chosen_weights(variables, options.variables, options.keep)
     log.info("Pruning %s", summarize_names(x.name for x in weights))
 

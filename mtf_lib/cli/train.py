@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates, checkpoints
-from mtf_lib.cli.common import configure, pair_flags, started_runner
+from mtf_lib.cli.common import configure, pair_flags, started_runner, with_lora_defaults
 from mtf_lib.cluster.hardware import format_bytes
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.frozen import load_objective
@@ -115,9 +115,11 @@ def run(options: Namespace) -> None:
     model_dir = files.absolute(options.model_dir)
     # A launch that saved nothing leaves no settings behind for the next one to trip over.
     is_resumed = bool(checkpoints(model_dir))
+    options = with_lora_defaults(options, model_dir if is_resumed else None)
     config = _resumed_settings(options, model_dir) if is_resumed else _new_settings(options)
     config.pin_teacher(model_dir)
-    objective = load_objective(config.objective, model_dir)
+    config.narrow_only_untrained(is_asked_for=bool(options.weights))
+    objective = load_objective(config.objective, model_dir, config.run.frozen_model_weights)
     objective.open_frozen_runs()
     if not is_resumed:
         _take_classes(config, objective)

@@ -23,6 +23,8 @@ from mtf_lib.core.layout import (
     Placement,
     without_private_rules,
 )
+from mtf_lib.core.narrow_form import FLOAT32
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
@@ -40,7 +42,9 @@ from mtf_lib.system.progress import log
 
 DEFAULT_MODEL = "models/lm_char.gin"
 # The settings that say what to do with a model, and not what it computes.
-_OF_THE_JOB = re.compile(r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout)")
+_OF_THE_JOB = re.compile(
+    r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout|imported_from)"
+)
 
 
 def _bound(name: str) -> Any:
@@ -93,7 +97,7 @@ def _forget_job() -> None:
     for name in "encoding", "sheet", "quotes":
         gin.bind_parameter(f"Data.{name}", None)
     gin.bind_parameter("Update.frozen", Update.frozen)
-    parsing.unbind(r"Distillation\.\w+|Run\.objective")
+    parsing.unbind(r"Distillation\.\w+|Run\.(objective|frozen_model_weights)")
 
 
 def _make_paths_absolute() -> None:
@@ -329,7 +333,7 @@ class Configuration:
                 f"Run.model gives a {type(model).__name__}. A model of your own is a subclass of "
                 "mtf_lib.Model or mtf_lib.TextModel."
             )
-        return model
+        return model.with_weight_settings(self.run.weight_settings)
 
     def model(self, vocabulary: Vocabulary) -> TokenModel:
         """Makes the model, for a command that needs one of text."""
@@ -342,6 +346,27 @@ class Configuration:
             gin.bind_parameter("Distillation.teacher", folder)
             gin.bind_parameter("Distillation.checkpoint", candidates(folder, which)[0].step)
             self._instantiate()
+
+    def narrow_only_untrained(self, is_asked_for: bool) -> None:
+        """For training, limits `Run.weights` to LoRA's base, or else to the frozen weights.
+
+        With neither it is dropped. That is an error if it `is_asked_for`, and there is no teacher.
+        """
+        settings = self.run.weight_settings.for_training(self.update.frozen)
+        has_frozen_models = bool(self.objective and self.objective.frozen_models)
+        if settings.format != FLOAT32 and not settings.narrow_variables:
+            if is_asked_for and not has_frozen_models:
+                raise UserError(
+                    f"--weights {settings.format} is for weights that are not trained, and this "
+                    "run trains them all. Give --lora RANK or --freeze."
+                )
+            log.info("The model's own weights are all trained, so they are held in float32")
+            settings = WeightSettings()
+        gin.bind_parameter("Run.weights", settings.format)
+        gin.bind_parameter("Run.narrow_variables", settings.narrow_variables)
+        self.run = dataclasses.replace(
+            self.run, weights=settings.format, narrow_variables=settings.narrow_variables
+        )
 
     def set_classes(self, model: BaseModel, classes: int | Sequence[str]) -> None:
         """Binds a classifier's `classes`, a count or names, through any gin macro for them."""

@@ -13,6 +13,7 @@ from mtf_lib.jobs.reading_rules import latest_progress
 from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 
 def _requested(objective: Objective, name: str) -> tuple[str, str]:
@@ -46,10 +47,24 @@ def run_and_checkpoint(objective: Objective, name: str, model_dir: str | None) -
     return files.absolute(folder) if has_moved else record["folder"], str(record["step"])
 
 
-def _open_run(objective: Objective, name: str, model_dir: str | None) -> FrozenRun:
+def weights_flags(weights: str | None) -> dict[str, str]:
+    """The gin bindings that hold all of a run's matrices in the format `weights`, if given."""
+    if not weights:
+        return {}
+    return {
+        "Run.weights": weights,
+        "Run.narrow_variables": "*",
+        "Run.frozen_model_weights": weights,
+    }
+
+
+def _open_run(
+    objective: Objective, name: str, model_dir: str | None, weights: str | None
+) -> FrozenRun:
     """Builds the objective's frozen model `name`, such as a teacher, and finds its checkpoint.
 
-    `model_dir` is the run being trained, which may have recorded the checkpoint to use.
+    `model_dir` is the run being trained, which may have recorded the checkpoint to use. A format
+    in `weights` takes the place of the frozen run's own.
     """
     # Importing this gives gin our names, which a program that needs no gin is spared.
     from mtf_lib.config.configuration import Configuration
@@ -60,23 +75,27 @@ def _open_run(objective: Objective, name: str, model_dir: str | None) -> FrozenR
         raise UserError(f"The {name} {folder} has no {CONFIG_FILE} to describe its model.")
     bindings = PrivateBindings()
     with bindings.active():
-        config = Configuration(base=folder)
+        config = Configuration(flags=weights_flags(weights), base=folder)
+        if weights:
+            log.info("The %s's weights are held in %s", name, weights)
         vocabulary = config.vocabulary()
         model = config.any_model(vocabulary)
     requested = _requested(objective, name)
     return FrozenRun(name, model, vocabulary, checkpoint, requested, bindings.active)
 
 
-def load_objective(objective: Objective | None, model_dir: str | None) -> LoadedObjective:
+def load_objective(
+    objective: Objective | None, model_dir: str | None, weights: str | None = None
+) -> LoadedObjective:
     """Pairs an objective with functions that open its frozen models, such as a teacher, on demand.
 
     None stands for the model's own objective. `model_dir` is the run being trained, which may have
-    recorded the frozen checkpoints to use.
+    recorded the frozen checkpoints to use. `weights` is a format to hold their matrices in.
     """
     if objective is None:
         return LoadedObjective()
     runs = {}
     for name in objective.frozen_models:
-        open_run = functools.partial(_open_run, objective, name, model_dir)
+        open_run = functools.partial(_open_run, objective, name, model_dir, weights)
         runs[name] = functools.cache(open_run)
     return LoadedObjective(objective, runs)

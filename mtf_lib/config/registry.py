@@ -1,6 +1,6 @@
 """The names that gin files can use. Saved configurations hold them, so they are for good."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,6 +10,8 @@ from mtf_lib import parts
 from mtf_lib.compat.gin import MODULE
 from mtf_lib.config.own_parts import own_part
 from mtf_lib.core.layout import DEFAULT_LAYOUT
+from mtf_lib.core.narrow_form import FLOAT32
+from mtf_lib.core.weight_settings import Format, OptionalLoRA, WeightSettings
 from mtf_lib.data.settings import Data
 from mtf_lib.data.tasks import Task
 from mtf_lib.interfaces.model import BaseModel
@@ -51,6 +53,12 @@ class Run(Settings):
     Attributes:
         model: Bind it without parentheses: `@LanguageModel`. One of text is given `vocab_size`.
         objective: What to train it by. None is the model's own.
+        weights: The format of the matrices that are not being trained, such as 'int8'.
+        narrow_variables: Patterns of those matrices. `mtf train` sets them.
+        frozen_model_weights: The same format for a teacher or the like. None is that run's own.
+        lora: Train adapters, and leave the model's own weights as they are.
+        family: The Hugging Face `model_type` to export as, where several would do.
+        imported_from: The name of the model that the run began as. An adapter's export gives it.
         mesh: None puts the devices at hand along the axis `batch`.
     """
 
@@ -59,6 +67,17 @@ class Run(Settings):
     seed: Annotated[CountOrZero, KnownAs("seed")] = 0
     mesh: str | None = None
     layout: str = DEFAULT_LAYOUT
+    weights: Format = FLOAT32
+    narrow_variables: str | Sequence[str] = "*"
+    frozen_model_weights: Format | None = None
+    lora: OptionalLoRA = None
+    family: str | None = None
+    imported_from: str | None = None
+
+    @property
+    def weight_settings(self) -> WeightSettings:
+        """Which of the model's matrices are narrow, and which have adapters."""
+        return WeightSettings(self.weights, self.narrow_variables, self.lora or None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

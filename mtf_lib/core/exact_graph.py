@@ -16,6 +16,7 @@ from mtf_lib.core.random import RandomStream
 from mtf_lib.core.repeat import Iteration
 from mtf_lib.core.subgraph import Tensors, inputs_of, needed_operations, passes_gradients
 from mtf_lib.core.variable import Role, Use, Variable
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import summarize_names
 
@@ -105,6 +106,7 @@ class ExactGraph(mtf.Graph):
         random: What `mtf.random_uniform`, `mtf.dropout` and the like draw from.
         layer: The iteration of the loop over layers, while its body is being built.
         scan_indices: The index of each scan whose step is being built, outermost first.
+        weight_settings: Which matrices are narrow or adapted, in the model that is being built.
         microbatch: The microbatch, while what is computed for it is being built.
     """
 
@@ -126,6 +128,8 @@ class ExactGraph(mtf.Graph):
         self.layer: Iteration | None = None
         self.scan_indices: tuple[mtf.Tensor, ...] = ()
         self.microbatch: Microbatch | None = None
+        self.weight_settings = WeightSettings()
+        self._model_scope = ""
         self.random = RandomStream(mtf.constant(self.mesh, 0, dtype=tf.int32))
         self.global_step = tf1.placeholder(tf.int64, [], "global_step")
         constants.add_to_collection(tf1.GraphKeys.GLOBAL_STEP, self.global_step)
@@ -183,6 +187,26 @@ class ExactGraph(mtf.Graph):
         finally:
             self._current_traits = outer
 
+    def has_trait(self, name: str) -> bool:
+        """Whether `declaring` has turned that field of `Variable` on, for what is declared now."""
+        return bool(self._current_traits.get(name))
+
+    @contextmanager
+    def holding_weights_as(self, settings: WeightSettings) -> Iterator[None]:
+        """Gives a further model, built inside and under the current scope, its own `settings`."""
+        outer = self.weight_settings, self._model_scope
+        self.weight_settings = settings
+        self._model_scope = f"{tf1.get_variable_scope().name}/"
+        try:
+            yield
+        finally:
+            self.weight_settings, self._model_scope = outer
+
+    def name_in_model(self, name: str) -> str:
+        """What a variable that is declared now as `name` is called in its model's checkpoints."""
+        scoped = f"{tf1.get_variable_scope().name}/{name}"
+        return scoped.removeprefix(self._model_scope).lstrip("/")
+
     @contextmanager
     def refusing_variables(self, subject: str) -> Iterator[None]:
         """Makes it an error to declare a variable inside. Its message begins with `subject`."""
@@ -196,8 +220,9 @@ class ExactGraph(mtf.Graph):
     def described(self, variable: mtf.Variable) -> Variable:
         """Builds our `Variable` record (shape, initializer, role, use) for an `mtf.Variable`."""
         name = variable.name
+        untrained_role = Role.NARROW if self._traits[name].get("narrow") else Role.STATE
         defaults = {
-            "role": Role.TRAINED if variable.trainable else Role.STATE,
+            "role": Role.TRAINED if variable.trainable else untrained_role,
             "use": _guess_use(name),
         }
         traits: dict[str, Any] = {**defaults, **self._traits[name]}
@@ -220,10 +245,10 @@ class ExactGraph(mtf.Graph):
     ) -> mtf.Tensor:
         """Replaces `mtf.get_variable`: declares or reuses a variable, and returns its value.
 
-        `upstream` is the original function. Floats are held in float32, and returned in the
-        activation type. A layout's `stored.` rules slice a weight further in storage, and it is
-        gathered here. In a loop over layers, one variable stacks all the layers' weights, and the
-        current layer's entry is returned.
+        `upstream` is the original function. Floats are held in float32, unless they are narrow,
+        and returned in the activation type. A layout's `stored.` rules slice a weight further in
+        storage, and it is gathered here. In a loop over layers, one variable stacks all the layers'
+        weights, and the current layer's entry is returned.
         """
         if self._barred_from_variables:
             raise UserError(
@@ -235,16 +260,15 @@ class ExactGraph(mtf.Graph):
                 master_dtype or dtype, slice_dtype or dtype, activation_dtype or dtype
             )
         dims = mtf.convert_to_shape(shape).dims
-        stored_dims = dims
-        if trainable:
-            stored_names = self.placement.stored_names([dim.name for dim in dims])
-            stored_dims = list(map(mtf.Dimension, stored_names, (dim.size for dim in dims)))
+        is_narrow = self.has_trait("narrow")
+        stored_dims = self._stored_dims(dims, is_narrow) if trainable or is_narrow else dims
+        is_widened = dtype.slice_dtype.is_floating and not is_narrow
         layer = self.layer if stacking.is_stack(tf1.get_variable_scope().name) else None
         value = upstream(
             mesh,
             name,
             [layer.dim, *stored_dims] if layer else stored_dims,
-            tf.float32 if dtype.slice_dtype.is_floating else dtype.slice_dtype,
+            tf.float32 if is_widened else dtype.slice_dtype,
             initializer=initializer,
             trainable=trainable,
             **options,
@@ -252,6 +276,16 @@ class ExactGraph(mtf.Graph):
         # It is cast first and then gathered, to send less.
         value = self._cast_variable(layer.of(value) if layer else value, dtype.activation_dtype)
         return value if stored_dims == dims else mtf.reshape(value, dims)
+
+    def _stored_dims(self, dims: list[mtf.Dimension], is_narrow: bool) -> list[mtf.Dimension]:
+        """A weight's dimensions in storage, renamed where a layout's `stored.` rule splits them.
+
+        A narrow weight has fewer tiles than values, and stays as it is if those cannot be split.
+        """
+        names = self.placement.stored_names([dim.name for dim in dims])
+        stored = [mtf.Dimension(name, dim.size) for name, dim in zip(names, dims, strict=True)]
+        is_uneven = any(dim.size % self.placement.ways(dim.name) for dim in stored)
+        return dims if is_narrow and is_uneven else stored
 
     def _cast_variable(self, x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
         """Casts a variable's value `x` to the activation type `dtype`.

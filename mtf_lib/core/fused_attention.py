@@ -7,10 +7,27 @@ is d_kv. A runner finds its kernels by the names `attention` and `attention_grad
 """
 
 import math
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.kernels import call_kernel
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    """What a kernel does beside keeping packed examples apart. Kernels get it as keywords.
+
+    Attributes:
+        causal: A query sees no later key.
+        window: A query sees only this many keys, up to and with its own. It needs `causal`.
+        cap: Logits become `cap * tanh(logits / cap)`.
+    """
+
+    causal: bool
+    window: int | None = None
+    cap: float | None = None
 
 
 def _group_heads(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
@@ -22,33 +39,43 @@ def _group_heads(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
     return tf.reshape(query, [rows, length, key_heads, -1, d_kv])
 
 
-def _attention_weights(
-    query: tf.Tensor, key: tf.Tensor, segment: tf.Tensor, causal: bool
-) -> tf.Tensor:
-    """Float32 attention probabilities, [rows, key heads, heads per key head, queries, keys].
+def _logits(query: tf.Tensor, key: tf.Tensor, cap: float | None) -> tf.Tensor:
+    """Float32 attention logits, [rows, key heads, heads per key head, queries, keys].
 
-    `query` and `key` are [rows, length, heads, d_kv]. `segment`, [rows, length], numbers the
-    examples packed into a row: a token sees only its own example, and no later token if `causal`.
+    `query` and `key` are [rows, length, heads, d_kv]. `cap` is a soft cap on the logits' size.
     """
     logits = tf.cast(tf.einsum("btkgd,bskd->bkgts", _group_heads(query, key), key), tf.float32)
+    return logits if cap is None else cap * tf.tanh(logits / cap)
+
+
+def _attention_weights(logits: tf.Tensor, segment: tf.Tensor, rule: AttentionRule) -> tf.Tensor:
+    """The softmax of attention `logits` over the keys that each query may see.
+
+    `segment`, [rows, length], numbers the examples packed into a row: a token sees only its own
+    example, and of that what `rule` allows.
+    """
     visible = tf.equal(segment[:, :, None], segment[:, None])
-    if causal:
-        _, length = segment.shape
-        index = tf.range(length)
+    _, length = segment.shape
+    index = tf.range(length)
+    if rule.causal:
         visible &= index[:, None] >= index
+    if rule.window:
+        visible &= index[:, None] - index < rule.window
     return tf.nn.softmax(tf.where(visible[:, None, None], logits, tf.float32.min))
 
 
 def attention(
-    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, segment: tf.Tensor, causal: bool
+    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, segment: tf.Tensor, **options: Any
 ) -> tf.Tensor:
     """Unscaled dot-product attention, `softmax(query . key) . value`, in the shape of `query`.
 
     The inputs are [rows, length, heads, d_kv]; keys and values may have fewer heads than queries.
     `segment`, [rows, length], numbers the examples packed into a row, and a token sees only its
-    own.
+    own. `options` are the fields of an `AttentionRule`.
     """
-    weights = tf.cast(_attention_weights(query, key, segment, causal), value.dtype)
+    rule = AttentionRule(**options)
+    weights = _attention_weights(_logits(query, key, rule.cap), segment, rule)
+    weights = tf.cast(weights, value.dtype)
     return tf.reshape(tf.einsum("bkgts,bskd->btkgd", weights, value), query.shape)
 
 
@@ -58,17 +85,22 @@ def attention_gradient(
     value: tf.Tensor,
     segment: tf.Tensor,
     dy: tf.Tensor,
-    causal: bool,
+    **options: Any,
 ) -> tuple[tf.Tensor, ...]:
     """The backward pass of attention: the gradients of `query`, `key` and `value`.
 
     Those and `dy`, the output's gradient, are [rows, length, heads, d_kv]. `segment`, [rows,
     length], numbers the examples packed into a row. The attention weights are recomputed.
+    `options` are the fields of an `AttentionRule`.
     """
-    weights = _attention_weights(query, key, segment, causal)
+    rule = AttentionRule(**options)
+    logits = _logits(query, key, rule.cap)
+    weights = _attention_weights(logits, segment, rule)
     dy = _group_heads(dy, key)
     d_weights = tf.cast(tf.einsum("btkgd,bskd->bkgts", dy, value), tf.float32)
     d_logits = weights * (d_weights - tf.reduce_sum(weights * d_weights, -1, keepdims=True))
+    if rule.cap is not None:
+        d_logits *= 1 - tf.square(logits / rule.cap)
     weights = tf.cast(weights, dy.dtype)
     d_logits = tf.cast(d_logits, dy.dtype)
     d_query = tf.reshape(tf.einsum("bkgts,bskd->btkgd", d_logits, key), query.shape)
@@ -95,7 +127,7 @@ class FusedAttention(mtf.Operation):
 
     is_product = True
 
-    def __init__(self, *inputs: mtf.Tensor, causal: bool) -> None:
+    def __init__(self, *inputs: mtf.Tensor, rule: AttentionRule) -> None:
         """Attention of (query, key, value, segment), or with a fifth input `dy` its gradient.
 
         The first three are [batch, length, *heads, d_kv], and `segment`, [batch, length], numbers
@@ -103,7 +135,7 @@ class FusedAttention(mtf.Operation):
         """
         super().__init__(list(inputs), name="attention")
         query, key, value, _segment, *dy = inputs
-        self._causal = causal
+        self.rule = rule
         self.is_gradient = bool(dy)
         shaped_like = [query, key, value] if self.is_gradient else [query]
         self._outputs = [
@@ -116,9 +148,7 @@ class FusedAttention(mtf.Operation):
         """The gradients of query, key and value, as one fused operation. Segments have none."""
         if self.is_gradient:
             raise NotImplementedError("Fused attention has no second derivative.")
-        d_query, d_key, d_value = FusedAttention(
-            *self.inputs, *grad_ys, causal=self._causal
-        ).outputs
+        d_query, d_key, d_value = FusedAttention(*self.inputs, *grad_ys, rule=self.rule).outputs
         return [d_query, d_key, d_value, None]
 
     def _on_one_device(self, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -130,7 +160,7 @@ class FusedAttention(mtf.Operation):
         # Each output has the shape of the input at the same place.
         specs = tuple(tf.TensorSpec.from_tensor(x) for x in arguments[: len(self.outputs)])
         plain_form = attention_gradient if self.is_gradient else attention
-        results = call_kernel(plain_form, arguments, specs, causal=self._causal)
+        results = call_kernel(plain_form, arguments, specs, **asdict(self.rule))
         return tuple(tf.reshape(y, x.shape) for y, x in zip(results, parts, strict=False))
 
     def lower(self, lowering: mtf.Lowering) -> None:

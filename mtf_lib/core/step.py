@@ -13,6 +13,7 @@ from mtf_lib.core.layout import Placement
 from mtf_lib.core.ops import GivenGradient
 from mtf_lib.core.subgraph import SubgraphOperation
 from mtf_lib.core.variable import Variable
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.system.errors import UserError
 
 # Operations whose inputs and outputs need not meet on a device.
@@ -163,12 +164,16 @@ class StepGraph(ExactGraph):
 
 
 @contextmanager
-def building(placement: Placement) -> Iterator[StepGraph]:
+def building(
+    placement: Placement, weights: WeightSettings = WeightSettings()
+) -> Iterator[StepGraph]:
     """Yields an empty graph to build a step in, split as `placement` (mesh and layout) says.
 
-    Variable scopes start afresh, so the same model gets the same variable names in every step.
+    `weights` are the model's `weight_settings`. Variable scopes start afresh, so the same model
+    gets the same variable names in every step.
     """
     with tf.Graph().as_default() as constants:
         graph = StepGraph(placement, constants)
+        graph.weight_settings = weights
         with tf1.variable_scope("", custom_getter=graph.declare):
             yield graph

@@ -1,12 +1,13 @@
 """The description of one variable: its shape, its first value, and what it is for."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import stacking
+from mtf_lib.core.narrow_form import NarrowForm
 
 # A matrix is multiplied with, a table is looked up in, and a vector is a scale or a bias.
 Use = Literal["matrix", "table", "position_table", "vector"]
@@ -18,7 +19,15 @@ class Role(enum.Enum):
     TRAINED = "trained"  # Gradients do.
     STATE = "state"  # Its own layer does, as with the moving averages of batch norm.
     OPTIMIZER = "optimizer"  # The optimizer keeps it for itself.
+    NARROW = "narrow"  # Nothing does. It holds the values or the scales of a rounded weight.
     FROZEN = "frozen"  # Nothing does. It belongs to another run, and is not saved with this one.
+
+
+class Adapter(NamedTuple):
+    """What one of LoRA's two matrices is: A, or with `is_up` B. Their product has the `scale`."""
+
+    is_up: bool
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,11 @@ class Variable:
         dtype: The type in which it is held and saved.
         inputs: For a matrix, the names of the dimensions that its product sums over.
         prunable: False keeps `mtf prune` away from it, unless it is asked for by name.
+        is_head: It belongs to a classifier's own last layers, which LoRA trains whole.
+        stays_precise: Small errors in it matter, as in a router. It is never narrow, and gets no
+            adapter unless asked to.
+        narrow: The form of the weight whose values or scales it holds.
+        adapter: Its part in the adapter of a weight.
         training_only: Evaluation and decoding do not need it.
         frozen_model: For the role FROZEN, the name of the model that it belongs to.
         stack: The variable that a loop holds it in, beside those of the other layers.
@@ -43,6 +57,10 @@ class Variable:
     use: Use = "vector"
     inputs: tuple[str, ...] = ()
     prunable: bool = True
+    is_head: bool = False
+    stays_precise: bool = False
+    narrow: NarrowForm | None = None
+    adapter: Adapter | None = None
     training_only: bool = False
     frozen_model: str | None = None
     stack: "Variable | None" = None
@@ -51,6 +69,11 @@ class Variable:
     def trainable(self) -> bool:
         """Whether gradients may change it."""
         return self.role is Role.TRAINED
+
+    @property
+    def weight_name(self) -> str:
+        """The name of the weight that it is a narrow part of, or adapts. Otherwise its own."""
+        return self.name.rpartition("/")[0] if self.narrow or self.adapter else self.name
 
     @property
     def is_matrix(self) -> bool:
@@ -66,3 +89,23 @@ class Variable:
         shape = mtf.Shape(self.shape.dims[1:])
         names = stacking.members(self.name)
         return [replace(self, name=name, shape=shape, stack=self) for name in names]
+
+
+def as_weights(variables: Mapping[str, Variable]) -> dict[str, Variable]:
+    """The variables, with each narrow weight as one float32 variable in the place of its arrays."""
+    weights = {}
+    for name, x in variables.items():
+        if x.narrow is None:
+            weights[name] = x
+            continue
+        shape = mtf.Shape([mtf.Dimension(*dim) for dim in x.narrow.dims])
+        role = Role.TRAINED if x.role is Role.NARROW else x.role
+        weights[x.weight_name] = replace(
+            x, name=x.weight_name, shape=shape, dtype=tf.float32, role=role, narrow=None, stack=None
+        )
+    return weights
+
+
+def narrow_forms(variables: Mapping[str, Variable]) -> dict[str, NarrowForm]:
+    """The form of each narrow weight whose arrays are among `variables`, by the weight's name."""
+    return {x.weight_name: x.narrow for x in variables.values() if x.narrow}

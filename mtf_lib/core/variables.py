@@ -1,8 +1,7 @@
 """Declaring variables, and the step that gives them their first values."""
 
-import fnmatch
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -15,8 +14,7 @@ from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.subgraph import Tensors
 from mtf_lib.core.variable import Use, Variable
-from mtf_lib.system.checks import as_list, check_choice
-from mtf_lib.system.errors import UserError, suggest
+from mtf_lib.system.checks import check_choice
 
 # The prefix, in checkpoints, of the variables that evaluation and decoding do without.
 TRAINING_ONLY = "training_only"
@@ -100,29 +98,6 @@ def name_of(variable: mtf.Tensor) -> str:
 def scoped_name(name: str) -> str:
     """The full name that a variable called `name` would get in the current scope."""
     return f"{tf1.get_variable_scope().name}/{name}".lstrip("/")
-
-
-def named_by(pattern: str, names: Collection[str]) -> list[str]:
-    """The `names` that match a shell-style pattern or lie in a scope that does, maybe twice."""
-    return fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern.rstrip('/')}/*")
-
-
-def matching(setting: str, patterns: object, names: Sequence[str]) -> set[str]:
-    """The variable `names` that any of the shell-style `patterns` matches, directly or by scope.
-
-    Raises if a pattern matches nothing. `setting` names the option that they came from.
-    """
-    all_matched: set[str] = set()
-    for pattern in as_list(setting, patterns):
-        matched = named_by(pattern, names)
-        if not matched:
-            scopes = ", ".join(sorted({name.split("/")[0] for name in names}))
-            raise UserError(
-                f"{setting} '{pattern}' matches no variable.{suggest(pattern, names)} Names "
-                f"begin with: {scopes}."
-            )
-        all_matched.update(matched)
-    return all_matched
 
 
 def _first_value(graph: StepGraph, variable: Variable, random: RandomStream) -> mtf.Tensor:

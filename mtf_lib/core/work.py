@@ -12,6 +12,7 @@ from mtf_lib.core.device_work import Instruction, Value, Work
 from mtf_lib.core.fused_attention import FusedAttention
 from mtf_lib.core.layout import Axes, Placement, counts_rows
 from mtf_lib.core.mesh_impl import sum_dtype
+from mtf_lib.core.narrow_ops import INT8_PRODUCT
 from mtf_lib.core.repeat import Loop
 from mtf_lib.core.reshaping import Move, plan_reshape
 from mtf_lib.core.step import Input, Step
@@ -93,7 +94,9 @@ class _Tracer:
     def new_value(self, x: mtf.Tensor, pending: Axes = ()) -> Value:
         """A record of the size and type of one device's slice of `x`.
 
-        `pending` names the mesh axes over which it still awaits an all-reduce.
+        `pending` names the mesh axes over which it still awaits an all-reduce. The record is
+        `per_row` if its size grows with the batch or the sequence, so that it counts as
+        activations.
         """
         dims = x.shape.dims
         per_row = any(counts_rows(dim.name) or dim.name in ("length", "_rows") for dim in dims)
@@ -229,7 +232,7 @@ class _Tracer:
     def _product_flops(self, op: mtf.Operation) -> int:
         """One device's FLOPs in an einsum, convolution or grouped matmul: 2 per multiply-add."""
         dims = _dims_by_name(op).values()
-        if not isinstance(op, ops.LocalOperation):
+        if not isinstance(op, ops.LocalOperation) or op.kind == INT8_PRODUCT:
             return 2 * self._elements(dims)
         if op.kind == ops.CONVOLUTION:
             return 2 * self._elements(x for x in dims if not x.name.startswith(ops.WINDOW_INPUT))
@@ -261,7 +264,8 @@ class _Tracer:
         query_shape = op.inputs[0].shape
         length = query_shape[1]
         products = 4 if op.is_gradient else 2
-        flops = 2 * products * query.elements * length.size
+        keys_seen = min(length.size, op.rule.window or length.size)
+        flops = 2 * products * query.elements * keys_seen
         results = [
             self.new_value(y, self._axes_that_split(query_shape - y.shape)) for y in op.outputs
         ]

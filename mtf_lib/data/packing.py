@@ -50,10 +50,11 @@ class _OpenGroup(NamedTuple):
     group: _RowGroup
 
 
-def _best_fit(counts: np.ndarray, length: int) -> list[_RowGroup]:
+def _best_fit(counts: np.ndarray, length: int, margin: int = 0) -> list[_RowGroup]:
     """Packs `counts[size]` pieces of each size into rows of `length`, longest pieces first.
 
-    Pieces go into the rows with the least room that still fits them, or else into new rows.
+    Pieces go into the rows with the least room that still fits them, or else into new rows. Each
+    takes `margin` more places than its size.
     """
     pieces_up_to = np.cumsum(counts).tolist()
     room_of = operator.attrgetter("room")
@@ -61,15 +62,16 @@ def _best_fit(counts: np.ndarray, length: int) -> list[_RowGroup]:
     sizes = np.flatnonzero(counts[1:]) + 1
     for size in reversed(sizes):
         unplaced = int(counts[size])
+        space = size + margin
         while unplaced:
-            index = bisect.bisect_left(by_room, size, key=room_of)
+            index = bisect.bisect_left(by_room, space, key=room_of)
             are_new_rows = index == len(by_room)
             room, group = (length, _RowGroup(unplaced)) if are_new_rows else by_room.pop(index)
-            per_row = min(int(room // size), unplaced)
+            per_row = min(int(room // space), unplaced)
             rows = min(group.rows, unplaced // per_row)
             run = _Run(first=pieces_up_to[size] - unplaced, per_row=per_row)
             filled = _RowGroup(rows, (*group.runs, run))
-            bisect.insort(by_room, _OpenGroup(room - per_row * size, filled), key=room_of)
+            bisect.insort(by_room, _OpenGroup(room - per_row * space, filled), key=room_of)
             if not are_new_rows and rows < group.rows:
                 bisect.insort(by_room, _OpenGroup(room, group.without_first(rows)), key=room_of)
             unplaced -= rows * per_row
@@ -82,11 +84,14 @@ class Packing:
     The full rows come first, in the order of their documents. The packed remainders follow.
     """
 
-    def __init__(self, corpus: Corpus, length: int, span: range) -> None:
+    def __init__(self, corpus: Corpus, length: int, span: range, margin: int = 0) -> None:
         """Cuts each document in `span` into full rows and a remainder, and packs the remainders.
 
         The arrays that say where each document is cut are kept in the cache, and mapped from there.
+        Each piece takes `margin` more places of its row, for tokens that are put around it.
         """
+        row_length = length
+        length -= margin
 
         def fill(folder: Path) -> None:
             """Writes the arrays of a new entry of the cache into `folder`."""
@@ -111,7 +116,7 @@ class Packing:
         self._full_rows_before = load("full_rows_before")
         self._by_remainder = load("by_remainder")
         self._length = length
-        self._groups = _best_fit(load("counts"), length)
+        self._groups = _best_fit(load("counts"), row_length, margin)
         num_full_rows = self._full_rows_before[-1]
         row_counts = [num_full_rows, *(group.rows for group in self._groups)]
         # The first row of each group, and last the number of all rows.

@@ -125,6 +125,9 @@ class Rows(ABC):
 class DocumentRows(Rows):
     """The tokens of a corpus, or of a `span` of it, each a target in exactly one row."""
 
+    # How many places each piece of a document takes beyond its own tokens.
+    margin = 0
+
     def __init__(self, corpus: Corpus, length: int, span: range | None = None) -> None:
         """Rows of `length` tokens, over the tokens in `span`, which is by default all of them."""
         self._corpus = corpus
@@ -136,7 +139,7 @@ class DocumentRows(Rows):
     @cached_property
     def _packing(self) -> Packing:
         """Which pieces of documents share each row. Computed late, as a preview needs none."""
-        return Packing(self._corpus, self._length, self._span)
+        return Packing(self._corpus, self._length, self._span, self.margin)
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -163,7 +166,8 @@ class DocumentRows(Rows):
     def in_order(self) -> Iterator[Example]:
         """Each document of the whole corpus in turn, in pieces of at most a row."""
         first = 0
+        longest = self._length - self.margin
         for end in self._corpus.each_document_end():
-            for start in range(first, end, self._length):
-                yield self._example(start, min(start + self._length, end))
+            for start in range(first, end, longest):
+                yield self._example(start, min(start + longest, end))
             first = end

@@ -9,6 +9,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.rows import gather_rows
 from mtf_lib.core.step import Step, building
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs, whole_logits
 from mtf_lib.interfaces.decoder import Decoder
 from mtf_lib.layers.context import State
@@ -213,6 +214,7 @@ def beam_search_step(
     search: BeamSearch,
     rules: TokenRules,
     classes: int,
+    weights: WeightSettings = WeightSettings(),
 ) -> Step:
     """A step that searches for the best continuations of prompts, over `classes` real ids.
 
@@ -221,9 +223,9 @@ def beam_search_step(
 
     A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
     for, and `rules` the ids that are allowed and that end a text. `budget` limits a row's new
-    tokens.
+    tokens. `weights` says which of the model's matrices are narrow or adapted.
     """
-    with building(placement) as graph:
+    with building(placement, weights) as graph:
         prompts = prompt_inputs(graph, shape, rules)
         (batch,) = prompts.padding.shape
         beam = mtf.Dimension("_beam", search.beam_size)

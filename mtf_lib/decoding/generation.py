@@ -7,6 +7,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, building
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs
 from mtf_lib.interfaces.decoder import Decoder
@@ -36,6 +37,7 @@ def generation_step(
     shape: GenerationShape,
     sampling: Sampling,
     rules: TokenRules,
+    weights: WeightSettings = WeightSettings(),
 ) -> Step:
     """A step that continues each row until it ends or has used its budget.
 
@@ -44,9 +46,10 @@ def generation_step(
     `generated` before. Outputs: `tokens`, and the `count` of them, the end of sequence included.
 
     A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
-    for, and `rules` the ids that are allowed and that end a text.
+    for, and `rules` the ids that are allowed and that end a text. `weights` says which of the
+    model's matrices are narrow or adapted.
     """
-    with building(placement) as graph:
+    with building(placement, weights) as graph:
         prompts = prompt_inputs(graph, shape, rules)
         (batch,) = prompts.padding.shape
         seed = graph.input("seed")

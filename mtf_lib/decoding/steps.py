@@ -74,11 +74,15 @@ def decoding_step(
     for name in decoder.whole_dimensions:
         placement = placement.without(name)
     if decodes_at_once(decoder):
-        with building(placement) as graph:
-            tokens = decoder.decode(prompt_inputs(graph, shape, rules))
-            return graph.finish("labelling", {"tokens": tokens})
+        with building(placement, model.weight_settings) as graph:
+            outputs = {"tokens": decoder.decode(prompt_inputs(graph, shape, rules))}
+            if decoder.logits is not None:
+                outputs["logits"] = decoder.logits
+            return graph.finish("labelling", outputs)
     stepwise = CheckedDecoder(cast(Decoder, decoder))
     if isinstance(strategy, BeamSearch):
         classes = model.as_token_model("use beam search").vocab_size
-        return beam_search_step(stepwise, placement, shape, strategy, rules, classes)
-    return generation_step(stepwise, placement, shape, strategy, rules)
+        return beam_search_step(
+            stepwise, placement, shape, strategy, rules, classes, model.weight_settings
+        )
+    return generation_step(stepwise, placement, shape, strategy, rules, model.weight_settings)

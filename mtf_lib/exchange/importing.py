@@ -1,15 +1,19 @@
 """Making a run of another program's model, one tensor at a time."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.config.configuration import Configuration
+from mtf_lib.config.frozen import weights_flags
 from mtf_lib.core.layout import Placement
+from mtf_lib.core.narrow_form import NarrowForm
+from mtf_lib.core.variable import as_weights, narrow_forms
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.exchange.links import Links, check_links
 from mtf_lib.exchange.settings import Recipe
@@ -19,7 +23,6 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar, summarize_names
 
 Shapes = Mapping[str, tuple[int, ...]]
-_FINE_TUNING = "parts/fine_tuning.gin"
 _MAX_LISTED = 4
 
 
@@ -52,14 +55,16 @@ def recipe_configuration(
     gin_files: Sequence[str] = (),
     bindings: Sequence[str] = (),
     modules: Sequence[str] = (),
+    weights: str | None = None,
 ) -> Configuration:
     """The configuration of an imported model: the gin file and bindings of its `recipe`.
 
     The defaults for fine-tuning are added, and the user's `gin_files` and `bindings` go over all.
-    `modules` are the user's Python modules to import.
+    `modules` are the user's Python modules to import, and `weights` is a format for its matrices.
     """
-    start = [recipe.gin_file, _FINE_TUNING], recipe.lines
-    return Configuration(gin_files, bindings, modules=modules, start=start)
+    return Configuration(
+        gin_files, bindings, weights_flags(weights), modules, start=recipe.as_start
+    )
 
 
 def _expected_shapes(links: Links, our_shapes: Shapes, vocab_size: int) -> Shapes:
@@ -153,6 +158,22 @@ def _read_slices(foreign: ForeignModel, links: Links, our_shapes: Shapes) -> Ite
             yield Slice(name, shape, tuple(start), value)
 
 
+def _narrowed(slices: Iterable[Slice], forms: Mapping[str, NarrowForm]) -> Iterator[Slice]:
+    """The slices, with each of a weight that has a narrow form rounded to that form's arrays.
+
+    A slice must be a whole weight, or some whole experts of it.
+    """
+    for part in slices:
+        form = forms.get(part.name)
+        if form is None:
+            yield part
+            continue
+        names = form.array_names(part.name)
+        for kind, value in form.encode(part.value).items():
+            start = (part.start[0], *[0] * (value.ndim - 1))
+            yield Slice(names[kind], form.array_shape(kind), start, value)
+
+
 def import_model(foreign: ForeignModel, config: Configuration, model_dir: str) -> int:
     """Writes the model as step 0 of a run, with no optimizer. Returns its number of parameters.
 
@@ -161,10 +182,12 @@ def import_model(foreign: ForeignModel, config: Configuration, model_dir: str) -
     """
     model, placement = config.any_model(foreign.vocabulary), Placement()
     variables = model_variables(model, placement)
-    our_shapes = {name: tuple(x.shape.to_integer_list) for name, x in variables.items()}
+    model.weight_settings.check_patterns(variables)
+    our_shapes = {name: tuple(x.shape.to_integer_list) for name, x in as_weights(variables).items()}
     links = foreign.links(model)
     _check_tensors(foreign, links, our_shapes)
-    progress = Progress(foreign.vocabulary.fingerprint, final=True)
-    slices = _read_slices(foreign, links, our_shapes)
-    write_run(model_dir, foreign.vocabulary, config.text(), progress, slices)
+    progress = Progress(foreign.vocabulary.fingerprint, final=True, as_imported=True)
+    slices = _narrowed(_read_slices(foreign, links, our_shapes), narrow_forms(variables))
+    roles = Roles.of(variables.values(), model.weight_settings)
+    write_run(model_dir, foreign.vocabulary, config.text(), progress, slices, roles)
     return parameter_count(variables)

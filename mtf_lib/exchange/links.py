@@ -1,7 +1,7 @@
 """How one of our variables is held in another program's checkpoint."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,36 @@ ALL_BUT_LAST = -1
 
 
 @dataclass(frozen=True)
+class Part:
+    """One variable's place in a tensor that joins the outputs of several, such as query and key.
+
+    Attributes:
+        shares: How many outputs each of the variables has, or any numbers in that ratio.
+        groups: The joined outputs are this many groups, such as heads, each with a piece of all.
+    """
+
+    index: int = 0
+    shares: tuple[int, ...] = (1,)
+    groups: int = 1
+
+    def joined_size(self, size: int) -> int:
+        """The number of all the joined outputs, if this variable has `size` of them."""
+        return size * sum(self.shares) // self.shares[self.index]
+
+    def take_from(self, joined: np.ndarray) -> np.ndarray:
+        """This variable's outputs, from an array that has all the joined ones as its last axis."""
+        by_group = joined.reshape(*joined.shape[:-1], self.groups, -1)
+        bounds = np.cumsum([0, *self.shares]) * by_group.shape[-1] // sum(self.shares)
+        piece = by_group[..., bounds[self.index] : bounds[self.index + 1]]
+        return piece.reshape(*joined.shape[:-1], -1)
+
+    def join(self, pieces: Sequence[np.ndarray]) -> np.ndarray:
+        """The joined array, from that of each variable in order. Outputs are the last axis."""
+        by_group = [x.reshape(*x.shape[:-1], self.groups, -1) for x in pieces]
+        return np.concatenate(by_group, -1).reshape(*pieces[0].shape[:-1], -1)
+
+
+@dataclass(frozen=True)
 class Link:
     """The tensor that holds one of our variables in their checkpoint, and how it is laid out.
 
@@ -28,18 +58,24 @@ class Link:
         inputs: How many of our leading dimensions merge into the rows of their matrix. The rest
             make its columns. May be `ALL_BUT_LAST`, or `VECTOR` if all merge into one axis.
         transposed: Their matrix has rows and columns the other way round.
-        part: (index, count), where their last axis joins `count` of our variables, as GPT-2 joins
-            query, key and value.
+        part: Its place, where their tensor joins the outputs of several of our variables.
         by_token: Our rows are the vocabulary, which we round up with filler.
         axes: If given, their tensor has our dimensions unmerged, in this order.
+        offset: Our values are theirs plus this, as for a norm that multiplies by `1 + weight`.
     """
 
     name: str
     inputs: int = 1
     transposed: bool = False
-    part: tuple[int, int] = (0, 1)
+    part: Part = Part()
     by_token: bool = False
     axes: tuple[int, ...] = ()
+    offset: float = 0.0
+
+    @property
+    def module(self) -> str:
+        """Their name for the layer that has the tensor: its own, without `.weight` or `.bias`."""
+        return self.name.rpartition(".")[0]
 
     def names(self, shape: tuple[int, ...]) -> Iterator[tuple[str, int | None]]:
         """Yields (name, expert) for each tensor that holds our variable in another checkpoint.
@@ -59,7 +95,7 @@ class Link:
         A matrix with a row for each token gets `vocab_size` rows, without those that pad ours.
         """
         if self.inputs == VECTOR:
-            return (math.prod(shape),)
+            return (vocab_size if self.by_token else math.prod(shape),)
         rows = vocab_size if self.by_token else math.prod(shape[: self.inputs])
         return rows, math.prod(shape[self.inputs :])
 
@@ -70,40 +106,44 @@ class Link:
         """
         if self.axes:
             return tuple(shape[axis] for axis in self.axes)
-        merged = self._merged_shape(shape, vocab_size)
-        *leading, last = reversed(merged) if self.transposed else merged
-        _, num_parts = self.part
-        return *leading, last * num_parts
+        *rows, outputs = self._merged_shape(shape, vocab_size)
+        joined = (*rows, self.part.joined_size(outputs))
+        return joined[::-1] if self.transposed else joined
 
     def to_ours(self, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Converts another program's tensor `value` to our float32 variable, which has `shape`."""
         if self.axes:
             value = value.transpose(np.argsort(self.axes))
-        index, num_parts = self.part
-        value = np.split(value, num_parts, axis=-1)[index]
-        value = np.asarray(value.T if self.transposed else value, np.float32)
+        value = np.asarray(self.part.take_from(value.T if self.transposed else value), np.float32)
         if self.by_token and len(value) < shape[0]:
             filler_rows = shape[0] - len(value)
-            value = np.pad(value, [(0, filler_rows), (0, 0)])
+            value = np.pad(value, [(0, filler_rows)] + [(0, 0)] * (value.ndim - 1))
+        if self.offset:
+            value = value + np.float32(self.offset)
         return np.ascontiguousarray(value).reshape(shape)
 
-    def to_theirs(self, value: np.ndarray, vocab_size: int) -> np.ndarray:
-        """Converts our variable's `value` to another program's tensor, or to its part of one.
+    def to_theirs(self, values: Sequence[np.ndarray], vocab_size: int) -> np.ndarray:
+        """Another program's tensor, from the `values` of the variable or variables that it holds.
 
         A matrix with a row for each token loses its padding, the rows from `vocab_size` on.
         """
-        merged_shape = self._merged_shape(value.shape, vocab_size)
-        if self.by_token:
-            value = value[:vocab_size]
-        value = value.reshape(merged_shape)
-        return np.ascontiguousarray(value.T if self.transposed else value)
+        if self.axes:
+            return np.ascontiguousarray(values[0].transpose(self.axes))
+        pieces = []
+        for value in values:
+            merged_shape = self._merged_shape(value.shape, vocab_size)
+            pieces.append((value[:vocab_size] if self.by_token else value).reshape(merged_shape))
+        joined = self.part.join(pieces)
+        if self.offset:
+            joined -= np.float32(self.offset)
+        return np.ascontiguousarray(joined.T if self.transposed else joined)
 
 
 # By the names of our variables.
 Links = dict[str, Link]
 
 
-def check_links(links: Mapping[str, Link], variables: Mapping[str, object], other: str) -> None:
+def check_links(links: Mapping[str, Link], variables: Collection[str], other: str) -> None:
     """Refuses a model with variables that no tensor of another program's model corresponds to.
 
     `links` maps variables' names to those tensors. `other` names that model in the message.

@@ -10,6 +10,7 @@ from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import checked_decoder, decodes_at_once, decoding_step
 from mtf_lib.interfaces.model import TokenModel
+from mtf_lib.jobs.restoring import fitting_source, only_these
 from mtf_lib.jobs.sampling.requests import Generation, room_for_output, token_rules
 from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl
 from mtf_lib.system import files, stored
@@ -151,8 +152,10 @@ def export_saved_model(
         batch_size,
         model.max_length if model.depends_on_padding else input_length,
     )
-    for name in served.step.variables:
-        served.variables[name] = tf.Variable(checkpoint.read(name), trainable=False, name=name)
+    source = fitting_source(checkpoint, served.step.variables, vocabulary, only_these)
+    for name, variable in served.step.variables.items():
+        value = source.read(name, (slice(None),) * variable.shape.ndims)
+        served.variables[name] = tf.Variable(value, trainable=False, name=name)
     module = tf.Module()
     module.weights = served.variables
     signature = [tf.TensorSpec([None, None], tf.int32, "ids")]

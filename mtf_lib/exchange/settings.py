@@ -7,6 +7,7 @@ from typing import Any
 from mtf_lib.system.errors import UserError
 
 _REQUIRED: Any = object()
+_FINE_TUNING = "parts/fine_tuning.gin"
 
 
 class Gin(str):
@@ -15,10 +16,20 @@ class Gin(str):
 
 @dataclass
 class Recipe:
-    """A model as a shipped gin file, and the bindings that go over it."""
+    """A model as a shipped gin file, and the bindings that go over it.
+
+    Attributes:
+        later_files: More shipped gin files, which come after the defaults for fine-tuning.
+    """
 
     gin_file: str
     bindings: dict[str, Any] = field(default_factory=dict)
+    later_files: tuple[str, ...] = ()
+
+    @property
+    def as_start(self) -> tuple[list[str], list[str]]:
+        """The gin files, with the defaults for fine-tuning, and the bindings that go over them."""
+        return [self.gin_file, _FINE_TUNING, *self.later_files], self.lines
 
     @property
     def lines(self) -> list[str]:
@@ -67,6 +78,14 @@ class ForeignSettings:
         value = self.get(name, default)
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
             raise UserError(f"{self.path}: '{name}' must be a whole number above 0, not {value!r}.")
+        return value
+
+    def number(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Like `get`, for a setting that must be a number above 0, or else a `default` of None."""
+        value = self.get(name, default)
+        is_number = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+        if not (is_number or value is default):
+            raise UserError(f"{self.path}: '{name}' must be a number above 0, not {value!r}.")
         return value
 
     def refuse(self, name: str) -> None:

@@ -85,9 +85,14 @@ class Decoder(ABC):
 
 
 class ParallelDecoder(ABC):
-    """Gives a whole output at once, with one id for each token of the prompt."""
+    """Gives a whole output at once, with one id for each token of the prompt.
+
+    Attributes:
+        logits: A classifier's `decode` also leaves these here, [batch, length, classes].
+    """
 
     whole_dimensions: ClassVar[tuple[str, ...]] = ("length",)
+    logits: mtf.Tensor | None = None
 
     @abstractmethod
     def decode(self, prompts: Prompts) -> mtf.Tensor:

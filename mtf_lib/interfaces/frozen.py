@@ -67,6 +67,7 @@ class FrozenModel:
         """
         self._entered.enter_context(self.run.own_settings())
         self._entered.enter_context(scope(self.run.prefix))
+        self._entered.enter_context(self.graph.holding_weights_as(self.run.model.weight_settings))
         frozen = self.graph.declaring(role=Role.FROZEN, frozen_model=self.run.name)
         self._entered.enter_context(frozen)
         return self.run.model

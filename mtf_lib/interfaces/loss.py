@@ -94,3 +94,15 @@ class Loss:
         """The scalar whose gradient is taken: the loss, plus those that the layers report."""
         own = self.mean.value if self.minimized is None else self.minimized
         return mtf.add_n([own, *self.report.losses.values()])
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Among an objective's metrics, values that are not averaged, for a figure such as F1.
+
+    Evaluation lists the `values` where `mask` is true, over all the data and in its order, and
+    gives that array to the objective's `derived_metrics`. Both tensors have the same shape.
+    """
+
+    values: mtf.Tensor
+    mask: mtf.Tensor

@@ -3,13 +3,15 @@
 Users subclass these, so their members have names that a user's own are unlikely to clash with.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
+from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.examples.text import TextExamples, scored_tokens
 from mtf_lib.interfaces.decoder import Decoder, ParallelDecoder
@@ -23,6 +25,8 @@ from mtf_lib.system.settings import Count, NonNegative, Rate, Settings
 if TYPE_CHECKING:
     from mtf_lib.interfaces.objective import Objective
 
+ModelT = TypeVar("ModelT", bound="BaseModel")
+
 
 class BaseModel(RemembersArguments, ABC):
     """The root of all models. What a model cannot do, it refuses by name.
@@ -32,12 +36,23 @@ class BaseModel(RemembersArguments, ABC):
         may_skip_variables: Outside training it may use only some of its checkpoint's variables.
         uses_batch_statistics: In training, an example's result depends on its batch.
         classifies_images: `predict_examples` gives the logits of an image's classes.
+        weight_settings: Which of its matrices are narrow or adapted. A run sets them.
     """
 
     takes_vocab_size: ClassVar[bool] = False
     may_skip_variables: ClassVar[bool] = False
     uses_batch_statistics: ClassVar[bool] = False
     classifies_images: ClassVar[bool] = False
+    weight_settings = WeightSettings()
+
+    def with_weight_settings(self: ModelT, settings: WeightSettings) -> ModelT:
+        """This model, or a copy of it, whose matrices are narrow or adapted as `settings` say."""
+        if settings == self.weight_settings:
+            return self
+        model = copy.copy(self)
+        # A subclass may be a frozen dataclass.
+        object.__setattr__(model, "weight_settings", settings)
+        return model
 
     @property
     @abstractmethod

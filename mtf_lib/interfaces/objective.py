@@ -8,7 +8,7 @@ import numpy as np
 
 from mtf_lib.core.random import RandomStream
 from mtf_lib.interfaces.frozen import FrozenModel
-from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.loss import Gathered, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.remembering import RemembersArguments
 from mtf_lib.system.errors import UserError
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mtf_lib.jobs.loaded_run import LoadedRun
 
 Frozen = Mapping[str, FrozenModel]
+Metrics = Mapping[str, Mean | Gathered]
 
 
 def named_losses(objective: "Objective", losses: Any) -> dict[str, Loss]:
@@ -75,7 +76,7 @@ class Objective(RemembersArguments, ABC):
             frozen: The `frozen_models`, each to be used in a `with` statement.
         """
 
-    def metrics(self, model: Any, batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
+    def metrics(self, model: Any, batch: MaskedBatch, frozen: Frozen) -> Metrics:
         """The averages that evaluation reports, of which 'loss' decides the best checkpoint.
 
         By default they are those of `losses`. `frozen` holds the other runs' models that the
@@ -85,7 +86,7 @@ class Objective(RemembersArguments, ABC):
             return model.default_objective().metrics(model, batch, frozen)
         return logged_means(named_losses(self, self.losses(model, batch, None, frozen)))
 
-    def derived_metrics(self, model: Any, means: Mapping[str, float]) -> Mapping[str, float]:
+    def derived_metrics(self, model: Any, means: Mapping[str, Any]) -> Mapping[str, float]:
         """More figures to report, from the averages of `metrics` over all the data."""
         if self.evaluates_as_usual:
             return model.default_objective().derived_metrics(model, means)

@@ -9,9 +9,9 @@ from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import StepGraph
 from mtf_lib.data.features import REAL, Feature, declared_features
 from mtf_lib.interfaces.frozen import FrozenModel, FrozenRun
-from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.loss import Gathered, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.model import BaseModel
-from mtf_lib.interfaces.objective import Objective, logged_means, named_losses
+from mtf_lib.interfaces.objective import Metrics, Objective, logged_means, named_losses
 from mtf_lib.system.errors import UserError
 
 # The logs give these names to figures of their own.
@@ -77,7 +77,7 @@ class LoadedObjective:
             raise UserError(f"{name}.extra_inputs come from `draw_batch`, so set on_policy = True.")
         return declared_features(f"{name}.extra_inputs", objective.extra_inputs)
 
-    def _check_names(self, model: BaseModel, means: Mapping[str, Mean]) -> None:
+    def _check_names(self, model: BaseModel, means: Metrics) -> None:
         """Refuses a figure whose name would be mixed up with one of the logs' own."""
         source = f"{type(self.chosen).__name__}" if self.chosen else f"{type(model).__name__}.loss"
         taken = means.keys() & _RESERVED_NAMES
@@ -93,13 +93,15 @@ class LoadedObjective:
         self._check_names(model, logged_means(losses))
         return losses
 
-    def metrics(self, model: BaseModel, tensors: Mapping[str, mtf.Tensor]) -> Mapping[str, Mean]:
+    def metrics(self, model: BaseModel, tensors: Mapping[str, mtf.Tensor]) -> Metrics:
         """The averages that evaluation reports for a batch, by name."""
         objective = self.of(model)
         batch = _masked(model, tensors)
         means = objective.metrics(model, batch, _FrozenModels(self, batch.mask.graph))
-        is_dict = isinstance(means, Mapping) and all(isinstance(x, Mean) for x in means.values())
-        if not (is_dict and "loss" in means):
+        is_dict = isinstance(means, Mapping) and all(
+            isinstance(x, Mean | Gathered) for x in means.values()
+        )
+        if not (is_dict and isinstance(means.get("loss"), Mean)):
             raise UserError(
                 f"{type(objective).__name__}.metrics must return a dict with a Mean for each "
                 "figure, and 'loss' among them."

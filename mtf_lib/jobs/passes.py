@@ -1,7 +1,7 @@
 """One pass over a data set."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Generator
 
 from mtf_lib.core.step import Step
 from mtf_lib.data.rows import Rows
@@ -10,7 +10,7 @@ from mtf_lib.runners.base import Arrays, Runner
 from mtf_lib.system.progress import progress_bar
 
 
-def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]]:
+def outputs_for(runner: Runner, step: Step, rows: Rows) -> Generator[list[Arrays], None, None]:
     """Runs a step over every row in order, and gives the outputs of a few batches at a time."""
     strides = Strides(runner.hosts, step.name)
     batch_size = next(iter(step.inputs.values())).shape[0].size
@@ -25,20 +25,3 @@ def outputs_for(runner: Runner, step: Step, rows: Rows) -> Iterator[list[Arrays]
             left -= len(outputs)
             bar.update(len(outputs))
             yield outputs
-
-
-def sums_for(
-    runner: Runner, step: Step, rows: Rows, give_up: Callable[[], bool]
-) -> dict[str, float] | None:
-    """Runs `step` over all the `rows` of a data set, and gives the sum of each of its outputs.
-
-    `give_up` is asked every few batches, and if it returns True the result is None.
-    """
-    sums = dict.fromkeys(step.outputs, 0.0)
-    for outputs in outputs_for(runner, step, rows):
-        for output in outputs:
-            for name in sums:
-                sums[name] += float(output[name])
-        if give_up():
-            return None
-    return sums

@@ -1,13 +1,15 @@
 """Putting a checkpoint's values on the devices, once they are known to fit the model."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates
 from mtf_lib.checkpoint.slices import Index
-from mtf_lib.core.variable import Role, Variable
+from mtf_lib.core.narrow_form import NarrowForm
+from mtf_lib.core.variable import Role, Variable, as_weights
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.model import BaseModel
@@ -28,15 +30,25 @@ class StoredVariables:
         read: Gives a part of a variable.
         fresh: The model's variables that it leaves to be initialized.
         advice: What to tell the user if the shapes do not fit the model.
+        unchanged: For each that is just as the checkpoint has it, its name there.
     """
 
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[str, Index], np.ndarray]
     fresh: Collection[str] = ()
     advice: str = "A new model needs a new --model_dir."
+    unchanged: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def as_saved(
+        cls, checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]
+    ) -> "StoredVariables":
+        """Those of a checkpoint's variables that `shapes` lists, with their values as they are."""
+        return cls(shapes, checkpoint.read, unchanged={name: name for name in shapes})
 
 
-# Chooses what of a checkpoint to offer a model that has these variables.
+# Chooses what of a checkpoint to offer a model that has these variables. Both have their
+# narrow weights as floats.
 View = Callable[[Checkpoint, Mapping[str, Variable]], StoredVariables]
 
 
@@ -51,15 +63,19 @@ def everything(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> Sto
     if checkpoint.step == 0:  # An imported model has no optimizer, and at this step needs none.
         weights = {name: x for name, x in shapes.items() if name not in stored_state}
         state = {name for name, x in variables.items() if x.role is Role.OPTIMIZER}
-        return StoredVariables(weights, checkpoint.read, state)
+        new_adapters = {name for name, x in variables.items() if x.adapter} - weights.keys()
+        return replace(StoredVariables.as_saved(checkpoint, weights), fresh=state | new_adapters)
     # Skipping spikes may be turned on or off in the middle of a run.
     fresh = {AVERAGE_NORM_VARIABLE} & variables.keys() - shapes.keys()
     if AVERAGE_NORM_VARIABLE not in variables:
         shapes.pop(AVERAGE_NORM_VARIABLE, None)
-    if not stored_state:
+    source = replace(StoredVariables.as_saved(checkpoint, shapes), fresh=fresh)
+    if not stored_state or bool(checkpoint.roles.adapters) != any(
+        x.adapter for x in variables.values()
+    ):
         advice = "To train on from weights alone, give them as --init_from of a new --model_dir."
-        return StoredVariables(shapes, checkpoint.read, fresh, advice)
-    return StoredVariables(shapes, checkpoint.read, fresh)
+        return replace(source, advice=advice)
+    return source
 
 
 def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
@@ -69,13 +85,13 @@ def weights_only(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> S
     """
     spare = {*checkpoint.roles.optimizer, *checkpoint.roles.training_only} - variables.keys()
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if name not in spare}
-    return StoredVariables(shapes, checkpoint.read)
+    return StoredVariables.as_saved(checkpoint, shapes)
 
 
 def only_these(checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
     """Just those of the checkpoint's variables that are asked for. The rest do not matter."""
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if name in variables}
-    return StoredVariables(shapes, checkpoint.read)
+    return StoredVariables.as_saved(checkpoint, shapes)
 
 
 def view_for(model: BaseModel) -> View:
@@ -121,6 +137,47 @@ def _check_shapes(
         )
 
 
+def _reading_narrow(
+    checkpoint: Checkpoint, source: StoredVariables, variables: Mapping[str, Variable]
+) -> Callable[[str, Index], np.ndarray]:
+    """A reader of `variables`, which also gives the arrays of narrow weights.
+
+    They come straight from the `checkpoint` if it has them in that form. Otherwise they are rounded
+    from the floats of `source`.
+    """
+
+    @functools.lru_cache(1)
+    def rounded(weight: str, form: NarrowForm, bounds: tuple) -> dict[str, np.ndarray]:
+        """The arrays for one block of a weight. Its `bounds` are pairs, as slices have no hash."""
+        return form.encode(source.read(weight, tuple(slice(*pair) for pair in bounds)))
+
+    def read(name: str, index: Index) -> np.ndarray:
+        """The part `index` of the variable `name`."""
+        form = variables[name].narrow
+        if form is None:
+            return source.read(name, index)
+        weight = variables[name].weight_name
+        (part,) = [part for part, x in form.array_names(weight).items() if x == name]
+        saved_name = source.unchanged.get(weight)
+        if saved_name and checkpoint.narrow.get(saved_name) == form:
+            return checkpoint.read_array(form.array_names(saved_name)[part], index)
+        block, within = form.block_around_array(index)
+        arrays = rounded(weight, form, tuple((x.start, x.stop) for x in block))
+        return np.ascontiguousarray(arrays[part][within])
+
+    return read
+
+
+def check_none_is_narrow(fresh: Collection[Variable]) -> None:
+    """Refuses variables that are about to get random first values, if any of them is narrow."""
+    narrow = next((x for x in fresh if x.narrow), None)
+    if narrow:
+        raise UserError(
+            f"--weights rounds weights that exist already, but '{narrow.weight_name}' would start "
+            "afresh. Give --init_from a run that has it."
+        )
+
+
 def fitting_source(
     checkpoint: Checkpoint,
     variables: Mapping[str, Variable],
@@ -132,9 +189,11 @@ def fitting_source(
     `view` selects the stored values to use. Another vocabulary or other shapes are an error.
     """
     _check_vocabulary(checkpoint, vocabulary)
-    source = view(checkpoint, variables)
-    _check_shapes(checkpoint, source, {k: x for k, x in variables.items() if k not in source.fresh})
-    return source
+    weights = as_weights(variables)
+    source = view(checkpoint, weights)
+    check_none_is_narrow([x for x in variables.values() if x.weight_name in source.fresh])
+    _check_shapes(checkpoint, source, {k: x for k, x in weights.items() if k not in source.fresh})
+    return replace(source, read=_reading_narrow(checkpoint, source, variables))
 
 
 def restore_first(
@@ -172,14 +231,15 @@ def restore_frozen(runner: Runner, run: FrozenRun, variables: Mapping[str, Varia
     prefix = f"{run.prefix}/"
     wanted = {name: x for name, x in variables.items() if x.frozen_model == run.name}
 
-    def under_prefix(checkpoint: Checkpoint, _: Mapping[str, Variable]) -> StoredVariables:
+    def under_prefix(checkpoint: Checkpoint, weights: Mapping[str, Variable]) -> StoredVariables:
         """The frozen run's stored variables, under the names that they have in this step."""
-        unprefixed = {name.removeprefix(prefix): x for name, x in wanted.items()}
+        unprefixed = {name.removeprefix(prefix): x for name, x in weights.items()}
         stored = view_for(run.model)(checkpoint, unprefixed)
         return StoredVariables(
             {prefix + name: shape for name, shape in stored.shapes.items()},
             lambda name, index: checkpoint.read(name.removeprefix(prefix), index),
             advice=f"The {run.name}'s config.gin does not describe its checkpoint.",
+            unchanged={prefix + name: name for name in stored.shapes},
         )
 
     if wanted:

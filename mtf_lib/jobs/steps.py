@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step, StepGraph, building
-from mtf_lib.core.variable import Role, Variable
+from mtf_lib.core.variable import Role, Variable, as_weights
 from mtf_lib.data.examples.text import sum_by_example
 from mtf_lib.data.features import Feature
+from mtf_lib.interfaces.loss import Gathered
 from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.system.errors import UserError
@@ -37,14 +38,19 @@ def evaluation_step(
     """A step that gives `NAME/total` and `NAME/count` for each of the objective's metrics.
 
     They are sums over a batch of `rows` examples of `length` tokens, which the caller adds up over
-    the data and divides. `placement` is the mesh and the layout.
+    the data and divides. `placement` is the mesh and the layout. A metric that is gathered gives
+    `NAME/values` and `NAME/mask` instead.
     """
-    with building(placement) as graph:
+    with building(placement, model.weight_settings) as graph:
         batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
         outputs = {}
-        for name, mean in objective.metrics(model, batch).items():
-            outputs[f"{name}/total"] = mean.total
-            outputs[f"{name}/count"] = mean.count
+        for name, metric in objective.metrics(model, batch).items():
+            if isinstance(metric, Gathered):
+                outputs[f"{name}/values"] = metric.values
+                outputs[f"{name}/mask"] = mtf.to_int32(metric.mask)
+            else:
+                outputs[f"{name}/total"] = metric.total
+                outputs[f"{name}/count"] = metric.count
         return graph.finish("evaluation", outputs)
 
 
@@ -59,7 +65,7 @@ def scoring_step(
 
     A batch has `rows` rows, each of which may hold several packed examples.
     """
-    with building(placement) as graph:
+    with building(placement, model.weight_settings) as graph:
         batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
         predictions = model.predict_targets(batch)
         outputs = {
@@ -83,8 +89,8 @@ def model_variables(
 
 
 def parameter_count(variables: Mapping[str, Variable]) -> int:
-    """The number of values in those of the variables that gradients may change."""
-    return sum(x.shape.size for x in variables.values() if x.trainable)
+    """The number of values in the weights among `variables`, be they trained or narrow."""
+    return sum(x.shape.size for x in as_weights(variables).values() if x.trainable)
 
 
 def power_of_two(size: int) -> int:

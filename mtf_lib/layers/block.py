@@ -92,7 +92,7 @@ class Block(Settings):
     Attributes:
         sublayers: Pairs of a name, which prefixes the variables in checkpoints, and a sublayer.
             A list of sublayers in its place are branches, which share the norm and are added.
-        residual: Where the norm stands: `PreNorm()`, `PostNorm()` or `Sandwich()`.
+        residual: Where the norm stands: `PreNorm()`, `PostNorm()`, `Sandwich()` or `Parallel()`.
     """
 
     sublayers: Sequence[tuple[str, Sublayer | Sequence[Sublayer]]]

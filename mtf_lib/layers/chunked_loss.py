@@ -10,8 +10,8 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.subgraph import Tensors
-from mtf_lib.layers.embedding import logits_of
 from mtf_lib.layers.losses import TokenLosses
+from mtf_lib.layers.matrices import Matrix
 
 _MOST_CHUNKS = 8
 _LEAST_LOGITS = 2**21
@@ -23,7 +23,7 @@ def _tokens_on_a_device(hidden: mtf.Tensor) -> int:
     return math.prod(hidden.graph.placement.slice_shape(hidden.shape)[:-1])
 
 
-def chunk_count(hidden: mtf.Tensor, table: mtf.Tensor, wanted: int | None) -> int:
+def chunk_count(hidden: mtf.Tensor, table: Matrix, wanted: int | None) -> int:
     """The number of chunks along `length` in which training computes logits, to save memory.
 
     `hidden` is [batch, length, d_model], and `table` the output weights, [vocab, d_model]. The
@@ -43,7 +43,7 @@ def chunk_count(hidden: mtf.Tensor, table: mtf.Tensor, wanted: int | None) -> in
     return ops.largest_divisor(length.size, max(wanted, 1))
 
 
-def chunk_count_without_gradients(hidden: mtf.Tensor, table: mtf.Tensor, wanted: int | None) -> int:
+def chunk_count_without_gradients(hidden: mtf.Tensor, table: Matrix, wanted: int | None) -> int:
     """The number of chunks along `length` in which evaluation computes logits, to save memory.
 
     `hidden` is [batch, length, d_model], `table` is [vocab, d_model], and `wanted` is the limit on
@@ -79,7 +79,7 @@ def map_in_chunks(
     count: int,
     fn: Callable[..., Tensors],
     hidden: mtf.Tensor,
-    table: mtf.Tensor,
+    table: Matrix,
     *more: mtf.Tensor,
 ) -> Tensors:
     """Computes `fn(logits, *more)` in `count` chunks of `length`, never holding all the logits.
@@ -91,7 +91,7 @@ def map_in_chunks(
 
     def one_chunk(iteration: Iteration, _: Tensors) -> LoopValues:
         x, *rest = map(iteration.of, chunked)
-        return LoopValues(stacked=fn(logits_of(x, table), *rest))
+        return LoopValues(stacked=fn(table.apply(x), *rest))
 
     results = repeat(hidden.mesh, chunked[0].shape[0], one_chunk)
     return list(map(_join_chunks, results.stacked))
@@ -101,7 +101,7 @@ def sum_in_chunks(
     count: int,
     score: Callable[[mtf.Tensor, mtf.Tensor], TokenLosses],
     hidden: mtf.Tensor,
-    table: mtf.Tensor,
+    table: Matrix,
     targets: mtf.Tensor,
     mask: mtf.Tensor,
 ) -> tuple[mtf.Tensor, mtf.Tensor]:
@@ -119,25 +119,31 @@ def sum_in_chunks(
     def one_chunk(iteration: Iteration, _: Tensors) -> LoopValues:
         """One chunk's loss with its gradients, so that its logits need not be kept."""
         x, chunk_targets, chunk_mask = map(iteration.of, chunked)
-        logits = logits_of(x, table)
+        logits = table.apply(x)
         losses = score(logits, chunk_targets)
         total = mtf.reduce_sum(ops.select(chunk_mask, losses.objective, 0))
         dx, d_logits = mtf.gradients([total], [x, logits])
+        if table.trained is None:
+            return LoopValues(summed=[total], stacked=[losses.nats, dx])
         # In the table's own order, a CPU would first have to transpose the logits.
         d_table = mtf.einsum([x, d_logits], table.shape.dims[::-1])
         d_table = ops.cast_before_summing(d_table, tf.float32)
         return LoopValues(summed=[total, d_table], stacked=[losses.nats, dx])
 
     results = repeat(hidden.mesh, chunked[0].shape[0], one_chunk)
-    total, d_table = results.summed
+    total, *d_tables = results.summed
     nats, d_hidden = results.stacked
+    tables = [] if table.trained is None else [table.trained]
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
         """Scales the gradients that the forward loop has already computed by `dy`."""
         return [
             _join_chunks(ops.scaled_before_summing(d_hidden, dy, like=d_hidden)),
-            ops.scaled_before_summing(d_table, dy, like=table),
+            *(
+                ops.scaled_before_summing(dx, dy, like=x)
+                for dx, x in zip(d_tables, tables, strict=True)
+            ),
         ]
 
-    objective = ops.GivenGradient(total, [hidden, table], gradient).outputs[0]
+    objective = ops.GivenGradient(total, [hidden, *tables], gradient).outputs[0]
     return objective, mtf.stop_gradient(_join_chunks(nats))

@@ -30,7 +30,7 @@ def convolve(x: FeatureMap, name: str, channels: int, window: int, stride: int =
         [output_channels],
         inputs.dtype,
         gain=math.sqrt(2),
-    )
+    ).as_tensor(after=inputs)
     placement = inputs.graph.placement
     options = {"strides": [1, stride, stride, 1], "padding": "VALID"}
 

@@ -66,7 +66,9 @@ def convolution(
     batch_dims = [dim for dim in outer_dims if dim not in dims]
     grouping = _grouping(input_channels, channels, groups, placement)
     window_dims = [slide.window_dim for slide in slides]
-    kernel = matrix(x.mesh, name, [*window_dims, grouping.inputs], [channels], x.dtype)
+    kernel = matrix(x.mesh, name, [*window_dims, grouping.inputs], [channels], x.dtype).as_tensor(
+        after=x
+    )
     if groups > 1:
         kernel = mtf.replace_dimensions(kernel, channels, [*grouping.dims, grouping.outputs])
 

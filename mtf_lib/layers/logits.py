@@ -8,8 +8,8 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.core.subgraph import Tensors
 from mtf_lib.layers import chunked_loss
-from mtf_lib.layers.embedding import logits_of
 from mtf_lib.layers.losses import TokenLosses
+from mtf_lib.layers.matrices import Matrix
 from mtf_lib.layers.soft_cap import soft_cap
 
 
@@ -22,23 +22,27 @@ class LazyLogits:
         table: [vocab, d_model].
         cap: A soft cap on their size.
         chunks: The most parts that training computes them in. None chooses by their size.
+        bias: [vocab], added to the product.
     """
 
     hidden: mtf.Tensor
     classes: int
-    table: mtf.Tensor | None = None
+    table: Matrix | None = None
     cap: float | None = None
     chunks: int | None = None
+    bias: mtf.Tensor | None = None
 
-    def _capped(self, logits: mtf.Tensor) -> mtf.Tensor:
+    def _from_products(self, products: mtf.Tensor) -> mtf.Tensor:
+        """The logits, from the bare products with the table: with any bias, and any soft cap."""
+        logits = products if self.bias is None else products + self.bias
         return logits if self.cap is None else soft_cap(logits, self.cap)
 
     @cached_property
     def value(self) -> mtf.Tensor:
         """All the logits at once."""
         if self.table is None:
-            return self._capped(self.hidden)
-        return self._capped(logits_of(self.hidden, self.table))
+            return self._from_products(self.hidden)
+        return self._from_products(self.table.apply(self.hidden))
 
     def _chunk_count(self, with_gradients: bool) -> int:
         """The number of chunks along `length` to compute the logits in, to save memory.
@@ -60,11 +64,11 @@ class LazyLogits:
         `with_gradients` chooses training's number of chunks instead of evaluation's.
         """
         count = self._chunk_count(with_gradients)
-        if count == 1:
+        if count == 1 or self.table is None:
             return fn(self.value, *more)
 
         def of_products(products: mtf.Tensor, *rest: mtf.Tensor) -> Tensors:
-            return fn(self._capped(products), *rest)
+            return fn(self._from_products(products), *rest)
 
         return chunked_loss.map_in_chunks(count, of_products, self.hidden, self.table, *more)
 
@@ -81,12 +85,20 @@ class LazyLogits:
         chunk of tokens at a time, to save memory.
         """
         count = self._chunk_count(with_gradients=True) if chunked else 1
-        if count == 1:
+        if count == 1 or self.table is None:
             losses = score(self.value, targets)
             return mtf.reduce_sum(ops.select(mask, losses.objective, 0)), losses.nats
+        if self.bias is not None:  # The quicker way below gives a bias no gradient.
+
+            def both(logits: mtf.Tensor, targets: mtf.Tensor) -> Tensors:
+                losses = score(logits, targets)
+                return [losses.objective, losses.nats]
+
+            objective, nats = self.map(both, targets, with_gradients=True)
+            return mtf.reduce_sum(ops.select(mask, objective, 0)), mtf.stop_gradient(nats)
 
         def of_products(products: mtf.Tensor, targets: mtf.Tensor) -> TokenLosses:
-            return score(self._capped(products), targets)
+            return score(self._from_products(products), targets)
 
         return chunked_loss.sum_in_chunks(
             count, of_products, self.hidden, self.table, targets, mask

@@ -76,3 +76,15 @@ class Sandwich:
         total = mtf.broadcast(total, x.shape)
         # The sum needs one dropout, and any branch's will do.
         return x + branches[0].dropout(norm(total, "post_norm"))
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """`x + dropout(f(norm_0(x))) + dropout(g(norm_1(x)))` for branches f and g, as in GPT-NeoX."""
+
+    def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
+        """Adds to `x` what each branch, a sublayer with its dropout, makes of its norm of `x`."""
+        total = x
+        for number, branch in enumerate(branches):
+            total += branch.dropout(branch(norm(x, f"norm_{number}")))
+        return total

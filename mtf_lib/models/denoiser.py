@@ -16,6 +16,7 @@ from mtf_lib.data.examples.denoising import DenoisingExamples
 from mtf_lib.data.examples.text import TextExamples
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.models.evaluation_noise import random_by_text
 from mtf_lib.models.transformer import CheckedStack, Transformer
 from mtf_lib.system.checks import check_part
 from mtf_lib.system.errors import UserError
@@ -136,14 +137,11 @@ class Denoiser(Transformer):
         In evaluation `random` is None, and the noise is seeded by each row's text, so that it
         repeats. In training, `eval_share` of the rows get evaluation's kind of noise.
         """
-        rows, length = batch["targets"].shape
         if random is None:
-            terms = mtf.mod(batch["targets"], 1021) * (mtf.mod(batch["position"], 61) + 1)
-            by_text = RandomStream(mtf.reduce_sum(terms, reduced_dim=length))
-            return self.eval_noise(batch, self.vocab_size, by_text)
+            return self.eval_noise(batch, self.vocab_size, random_by_text(batch))
         ids, report = self.noise(batch, self.vocab_size, random)
         as_in_evaluation, _ = self.eval_noise(batch, self.vocab_size, random)
-        has_eval_noise = random.bernoulli("rows", [rows], self.eval_share)
+        has_eval_noise = random.bernoulli("rows", batch["targets"].shape.dims[:1], self.eval_share)
         return ops.select(has_eval_noise, as_in_evaluation, ids), report
 
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:

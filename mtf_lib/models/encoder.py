@@ -5,32 +5,38 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scope
-from mtf_lib.data.examples.labels import LabelExamples
-from mtf_lib.interfaces.decoder import ParallelDecoder, Prompts
+from mtf_lib.data.examples.labels import LabelExamples, StartedLabelExamples
+from mtf_lib.interfaces.decoder import ParallelDecoder
+from mtf_lib.interfaces.objective import Objective
 from mtf_lib.layers.context import Context, Report, as_memory
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.models.labeller import Labeller
 from mtf_lib.models.transformer import CheckedStack, Transformer
+from mtf_lib.objectives.classification import Classification
+from mtf_lib.objectives.likelihood import Likelihood
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import OneOf
+from mtf_lib.system.settings import OneOf, Rate
 
 MAX_CLASSES = 2**16 - 1
 
 
-def _mean_over_example(hidden: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """At each token, the mean of the hidden states of all its example's tokens.
+def _pooled(hidden: mtf.Tensor, context: Context, pooling: str) -> mtf.Tensor:
+    """At each token, the 'mean' of its example's hidden states, or that of its 'first' token.
 
     A row packs several examples, and `context` says which one each token belongs to.
     """
     tokens = context.tokens
-    same_example = mtf.to_float(mtf.equal(tokens.segment, context.memory.segment))
-    shares = same_example / mtf.reduce_sum(same_example, output_shape=tokens.segment.shape)
-    return mtf.einsum([mtf.cast(shares, hidden.dtype), as_memory(hidden)], hidden.shape)
+    is_pooled = mtf.equal(tokens.segment, context.memory.segment)
+    if pooling == "first":
+        is_pooled = mtf.logical_and(is_pooled, mtf.equal(context.memory.position, 0))
+    weights = mtf.to_float(is_pooled)
+    count = mtf.maximum(mtf.reduce_sum(weights, output_shape=tokens.segment.shape), 1.0)
+    return mtf.einsum([mtf.cast(weights / count, hidden.dtype), as_memory(hidden)], hidden.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +48,18 @@ class Encoder(Transformer):
             the hidden states. With 'word' it has one for each word of the input, parted by spaces
             and predicted at the word's first token. With 'token' it is a text of as many tokens as
             the input, and there are no `classes`.
+        adds_start: A start token stands before each input, such as BERT's [CLS].
+        pooling: With 'first', a sequence's class comes from its first token's hidden state, by way
+            of a dense layer and tanh, as in BERT.
+        head_dropout_rate: Applies just before the last linear map.
     """
 
     encoder: CheckedStack
     label_each: Annotated[str, OneOf("sequence", "word", "token")] = "sequence"
     classes: Sequence[str | int] = ()
+    adds_start: bool = False
+    pooling: Annotated[str, OneOf("mean", "first")] = "mean"
+    head_dropout_rate: Rate = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +83,12 @@ class Encoder(Transformer):
     @property
     def example_format(self) -> LabelExamples:
         """It reads pairs of a text and its labels: one for the text, each word or each token."""
-        return LabelExamples(tuple(map(str, self.classes)), self.label_each)
+        examples = StartedLabelExamples if self.adds_start else LabelExamples
+        return examples(tuple(map(str, self.classes)), self.label_each)
+
+    def default_objective(self) -> Objective:
+        """It minimizes the labels' cross-entropy. With named classes, evaluation also gives F1."""
+        return Classification() if self.classes else Likelihood()
 
     @property
     def depends_on_padding(self) -> bool:
@@ -84,7 +102,7 @@ class Encoder(Transformer):
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
         """The logits of the classes at each token of packed rows, and what the layers report.
 
-        For a whole sequence's label, each token has those of its example's mean hidden state.
+        For a whole sequence's label, each token has those of its example's pooled hidden state.
         """
         context = Context.of_rows(batch["segment"], batch["position"], random, causal=False)
         x = self.embed(batch["inputs"])
@@ -93,27 +111,24 @@ class Encoder(Transformer):
         hidden = output.value
         if self.label_each == "token":
             return self.output_layer(hidden), output.report
+        with hidden.graph.declaring(is_head=True):
+            logits = self._head(hidden, context)
+        return LazyLogits(logits, len(self.classes), cap=self.logit_cap), output.report
+
+    def _head(self, hidden: mtf.Tensor, context: Context) -> mtf.Tensor:
+        """Maps the encoder's result, [batch, length, d_model], to [batch, length, labels]."""
         if self.label_each == "sequence":
-            hidden = _mean_over_example(hidden, context)
+            hidden = _pooled(hidden, context, self.pooling)
+            if self.pooling == "first":
+                features = mtf.Dimension("_features", self.d_model)
+                hidden = mtf.tanh(
+                    linear(hidden, "pooler", [self._d_model], [features], use_bias=True)
+                )
+        with scope("head"):
+            hidden = context.dropout(hidden, self.head_dropout_rate)
         labels = mtf.Dimension("labels", len(self.classes))
-        logits = linear(hidden, "labels", [hidden.shape[-1]], [labels], use_bias=True)
-        return LazyLogits(logits, labels.size, cap=self.logit_cap), output.report
+        return linear(hidden, "labels", [hidden.shape[-1]], [labels], use_bias=True)
 
     def make_decoder(self) -> ParallelDecoder:
         """A decoder that gives the likeliest class at every token in one pass."""
-        return _Labeller(self)
-
-
-class _Labeller(ParallelDecoder):
-    """Gives an encoder's likeliest class at each token."""
-
-    def __init__(self, model: Encoder) -> None:
-        self._model = model
-
-    def decode(self, prompts: Prompts) -> mtf.Tensor:
-        """The number of the likeliest class at each token of the prompts, [batch, length]."""
-        tokens = prompts.tokens
-        batch = {"inputs": prompts.ids, "segment": tokens.segment, "position": tokens.position}
-        logits, _ = self._model.target_logits(batch, None)
-        (labels,) = logits.map(lambda chunk: [ops.argmax(chunk, logits.classes)])
-        return labels
+        return Labeller(self)

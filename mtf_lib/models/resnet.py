@@ -148,7 +148,8 @@ class ResNet(ImageModel):
             hidden = mtf.Dimension("_hidden", self.head_hidden)
             y = mtf.relu(linear(y, "hidden", [y.shape[-1]], [hidden], use_bias=True))
         labels = mtf.Dimension("labels", len(self.class_names))
-        return linear(y, "labels", [y.shape[-1]], [labels], use_bias=True)
+        with y.graph.declaring(is_head=True):
+            return linear(y, "labels", [y.shape[-1]], [labels], use_bias=True)
 
     def loss(self, batch: Batch, training: bool) -> Batch:
         """Each image's cross-entropy and accuracies. Training minimizes it with smoothed labels."""

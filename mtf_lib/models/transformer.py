@@ -4,15 +4,25 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core.variables import scope
 from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.interfaces.objective import Objective
 from mtf_lib.layers.embedding import Embedding, vocab_dimension
 from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.layers.norms import Norm
 from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.objectives.likelihood import Likelihood
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import Count, InstanceOf, KnownAs, NonNegative, OneOf, Positive
+from mtf_lib.system.settings import (
+    Count,
+    CountOrZero,
+    InstanceOf,
+    KnownAs,
+    NonNegative,
+    OneOf,
+    Positive,
+)
 
 CheckedStack = Annotated[Stack, InstanceOf(Stack)]
 ActivationDtype = Annotated[str, OneOf("float32", "bfloat16"), KnownAs("activation_dtype")]
@@ -26,6 +36,10 @@ class Transformer(TokenModel):
         learned_positions: Add a vector for each position, from a table of `max_length` rows.
         sinusoids: Add these fixed vectors instead.
         embedding_scale: Multiplies the embeddings of tokens.
+        scale_embedding: Multiply them by `d_model ** 0.5` as well.
+        first_position: The table of positions has this many unused rows first, as RoBERTa's has.
+        token_types: The rows of BERT's table of token types. Every token gets the first.
+        embedding_norm: Applies to the sum of those vectors.
         tie_output: Use the token embedding as the output matrix.
         scale_tied_output: Multiply tied logits by `d_model ** -0.5`.
         logit_cap: Logits become `cap * tanh(logits / cap)`.
@@ -37,6 +51,10 @@ class Transformer(TokenModel):
     learned_positions: bool = True
     sinusoids: Annotated[Sinusoids, InstanceOf(Sinusoids)] | None = None
     embedding_scale: Positive = 1.0
+    scale_embedding: bool = False
+    first_position: CountOrZero = 0
+    token_types: CountOrZero = 0
+    embedding_norm: Norm | None = None
     tie_output: bool = True
     scale_tied_output: bool = True
     logit_cap: Positive | None = None
@@ -67,20 +85,33 @@ class Transformer(TokenModel):
         """A table with a vector for each id of the vocabulary."""
         return Embedding(name, vocab_dimension(self.vocab_size), self._d_model, stddev)
 
+    def _position_table(self, name: str, rows: mtf.Dimension) -> Embedding:
+        """A small table of vectors that are added to tokens by where they stand."""
+        return Embedding(name, rows, self._d_model, self.embedding_stddev, use="position_table")
+
     def embed(self, ids: mtf.Tensor, table: str = "embedding") -> mtf.Tensor:
         """The float32 vector of each token, from the table of that name."""
         x = self._token_table(table, self.embedding_stddev).look_up(ids)
-        return x if self.embedding_scale == 1 else x * self.embedding_scale
+        scale = self.embedding_scale * (self.d_model**0.5 if self.scale_embedding else 1)
+        return x if scale == 1 else x * scale
 
     def add_positions(self, x: mtf.Tensor, position: mtf.Tensor) -> mtf.Tensor:
-        """Embedded tokens plus the vectors of their positions, if any, in `activation_dtype`."""
+        """Embedded tokens plus the vectors of their positions, if any, in `activation_dtype`.
+
+        BERT's token type and norm, if the model has them, come here too.
+        """
         if self.learned_positions:
-            rows = mtf.Dimension("max_length", self.max_length)
-            stddev = self.embedding_stddev
-            table = Embedding("positions", rows, self._d_model, stddev, use="position_table")
-            x += table.look_up(position)
+            rows = mtf.Dimension("max_length", self.first_position + self.max_length)
+            row = position + self.first_position if self.first_position else position
+            x += self._position_table("positions", rows).look_up(row)
         elif self.sinusoids:
             x += self.sinusoids(position, self._d_model)
+        if self.token_types:
+            table = self._position_table("token_types", mtf.Dimension("_types", self.token_types))
+            x += table.look_up(mtf.constant(x.mesh, 0, dtype=tf.int32))
+        if self.embedding_norm:
+            with scope("embedding_norm"):
+                x = self.embedding_norm(x)
         return mtf.cast(x, tf.as_dtype(self.activation_dtype))
 
     def output_layer(self, hidden: mtf.Tensor) -> LazyLogits:

@@ -1,6 +1,6 @@
 """The experts: feed-forward networks of one shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf
@@ -8,12 +8,10 @@ from mtf_lib.core.variables import scope
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import MLP
 from mtf_lib.layers.linear import matrix
+from mtf_lib.layers.matrices import Multiply
 from mtf_lib.system.settings import Count
 
 SCOPE = "experts"
-
-# Takes rows and every expert's matrix, and multiplies each row by that of its own expert.
-Multiply = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Experts(MLP):
 
         def project(x: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:
             weights = matrix(x.mesh, name, [x.shape[-1]], [outputs], x.dtype, copies=expert_dims)
-            return multiply(x, weights)
+            return weights.apply(x, multiply)
 
         hidden = mtf.Dimension("expert_hidden", self.hidden_size)
         with scope(SCOPE):

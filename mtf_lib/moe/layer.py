@@ -113,7 +113,7 @@ class MixtureOfExperts(Settings):
             context=context,
         )
         grouped = mtf.reshape(x, [*group_dims, d_model])
-        with scope("router"), x.graph.declaring(prunable=False):
+        with scope("router"), x.graph.declaring(prunable=False, stays_precise=True):
             routing = self.router(mtf.cast(grouped, tf.float32), request)
         return grouped, request, routing
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.data.examples.text import sum_by_example
 from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.model import TokenModel
-from mtf_lib.interfaces.objective import Frozen, Objective
+from mtf_lib.interfaces.objective import Frozen, Metrics, Objective
+from mtf_lib.interfaces.predictions import Predictions
 
 # Past this, `exp` overflows.
 _LARGEST_EXPONENT = 700
@@ -34,23 +36,27 @@ class Likelihood(Objective):
         """
         return model.predict_targets(batch, random).cross_entropy()
 
-    def metrics(self, model: TokenModel, batch: MaskedBatch, frozen: Frozen) -> Mapping[str, Mean]:
+    def metrics(self, model: TokenModel, batch: MaskedBatch, frozen: Frozen) -> Metrics:
         """The loss, and the shares of tokens and of whole examples that are predicted right.
 
         `frozen` holds other runs' models, such as a teacher, and is not needed here.
         """
-        nats, rank = model.predict_targets(batch).scores()
-        is_right = mtf.equal(rank, 0)
-        targets = sum_by_example(mtf.to_int32(batch.mask), batch["segment"])
+        return self._metrics_of(model.predict_targets(batch), batch)
+
+    def _metrics_of(self, predictions: Predictions, batch: MaskedBatch) -> Metrics:
+        """The loss and the accuracies of a model's `predictions` for the targets of `batch`."""
+        nats, rank = predictions.scores()
+        mask = predictions.mask
+        targets = sum_by_example(mtf.to_int32(mask), batch["segment"])
         mistakes = sum_by_example(mtf.to_int32(mtf.greater(rank, 0)), batch["segment"])
         return {
-            "loss": Mean.of(nats, batch.mask),
-            "accuracy": _share(is_right, batch.mask),
-            "top_5_accuracy": _share(mtf.less(rank, 5), batch.mask),
+            "loss": Mean.of(nats, mask),
+            "accuracy": _share(mtf.equal(rank, 0), mask),
+            "top_5_accuracy": _share(mtf.less(rank, 5), mask),
             "sequence_accuracy": _share(mtf.equal(mistakes, 0), mtf.greater(targets, 0)),
         }
 
-    def derived_metrics(self, model: TokenModel, means: Mapping[str, float]) -> Mapping[str, float]:
+    def derived_metrics(self, model: TokenModel, means: Mapping[str, Any]) -> Mapping[str, float]:
         """The perplexity, from the mean loss over all the data. Infinite if it would overflow."""
         loss = means["loss"]
         return {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core.variables import matching, named_by
+from mtf_lib.core.patterns import matching, named_by
 from mtf_lib.optim.base import Clock, IsOptimizer, Optimizer, Slots
 from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError

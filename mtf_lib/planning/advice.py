@@ -57,7 +57,8 @@ def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
     """Yields the memory-saving change of recomputing activations in every stack of layers."""
     model: Any = job.model
     if stacks := {name: replace(x, recompute=True) for name, x in _stacks(model).items()}:
-        recomputing = replace(job, model=replace(model, **stacks))
+        changed = replace(model, **stacks).with_weight_settings(model.weight_settings)
+        recomputing = replace(job, model=changed)
         yield Change("--gin_param Stack.recompute=True", recomputing, placement)
 
 

@@ -19,16 +19,23 @@ from mtf_lib.system.errors import UserError
 
 @dataclass(frozen=True)
 class Job:
-    """A model with the settings that decide what its steps cost."""
+    """A model with the settings that decide what its steps cost.
+
+    Attributes:
+        trains: False stands for a model that is only run, whose step is then that of evaluation.
+    """
 
     model: BaseModel
     update: Update
     data: Data
     objective: LoadedObjective = LoadedObjective()
+    trains: bool = True
 
     def step(self, placement: Placement) -> Step:
         """The training step under a placement."""
         sizes = self.data.batch_size, self.data.sequence_length, self.data.target_length
+        if not self.trains:
+            return evaluation_step(self.model, placement, *sizes, self.objective)
         return training_step(self.model, self.update, placement, *sizes, self.objective)
 
     def evaluation_bytes(self, placement: Placement, hardware: Hardware) -> int:

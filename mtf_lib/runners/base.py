@@ -1,7 +1,7 @@
 """What the jobs ask of a runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -57,8 +57,11 @@ class Runner(ABC):
         """
 
     @abstractmethod
-    def snapshot(self) -> list[Slice]:
-        """Copies of the parts of variables that this host should save. No two hosts' overlap."""
+    def snapshot(self, names: Collection[str] | None = None) -> list[Slice]:
+        """Copies of the parts of variables that this host should save. No two hosts' overlap.
+
+        With `names`, only those variables are copied.
+        """
 
     @abstractmethod
     def running(self, step: Step, batches: Iterable[Arrays]) -> AbstractContextManager[Advance]:

@@ -119,7 +119,7 @@ def _attention_step(
     model: TokenModel, features: Sequence[Feature], placement: Placement
 ) -> tuple[Step, list[Recorded]]:
     """A step that gives each layer's attention weights by its number, and the layers' records."""
-    with building(placement) as graph, recording() as records:
+    with building(placement, model.weight_settings) as graph, recording() as records:
         model.predict_targets(batch_inputs(graph, features, placement.ways("batch")))
         maps = _weights_of_one_row(records)
         step = graph.finish("attention", {str(number): x for number, x in enumerate(maps)})

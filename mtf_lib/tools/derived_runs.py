@@ -1,9 +1,11 @@
 """A new run that has another's model, with other weights and no optimizer."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.jobs.training.config_file import read_config
@@ -17,4 +19,7 @@ def write_derived(origin: Checkpoint, model_dir: str, slices: Iterable[Slice]) -
     """
     config = read_config(origin.model_dir)
     progress = Progress(origin.progress.vocabulary, origin.step, origin.step, final=True)
-    write_run(model_dir, saved_vocabulary(origin.model_dir), config, progress, slices)
+    if origin.roles.adapters:  # Only averaging takes a LoRA run, and that leaves its base as it is.
+        progress = replace(progress, as_imported=origin.progress.as_imported)
+    roles = Roles(adapters=origin.roles.adapters)
+    write_run(model_dir, saved_vocabulary(origin.model_dir), config, progress, slices, roles)

@@ -8,8 +8,8 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index, Slice
+from mtf_lib.core.patterns import matching
 from mtf_lib.core.variable import Variable
-from mtf_lib.core.variables import matching
 from mtf_lib.jobs.restoring import StoredVariables, weights_only
 from mtf_lib.system.errors import UserError
 

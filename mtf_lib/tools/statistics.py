@@ -26,7 +26,7 @@ def statistics(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     # The variance within the parts, plus that between them.
     variance = np.average(variances + (means - mean) ** 2, weights=sizes)
     return {
-        "dtype": part.dtype.name,
+        "dtype": checkpoint.narrow[name].format if name in checkpoint.narrow else part.dtype.name,
         "size": int(sizes.sum()),
         "mean": float(mean),
         "stddev": math.sqrt(variance),

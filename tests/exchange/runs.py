@@ -30,7 +30,7 @@ def run_logits(model_dir, inputs, source=None, mesh=""):
     config, runner = Configuration(base=str(model_dir)), make_runner(mesh)
     vocabulary = config.vocabulary()
     model = config.model(vocabulary)
-    with building(runner.placement) as graph:
+    with building(runner.placement, model.weight_settings) as graph:
         tensors = {
             name: graph.input(name, list(map(mtf.Dimension, ("batch", "length"), x.shape)))
             for name, x in batch.items()

@@ -1,4 +1,4 @@
-"""These need the extra [peers], and download five small models."""
+"""These need the extra [peers], and download seven small models."""
 
 import importlib
 
@@ -71,6 +71,8 @@ def largest_difference(ours, theirs):
         ("google/flan-t5-small", "model:2"),
         ("distilbert/distilgpt2", "batch:2,model:2"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "model:3"),
+        ("EleutherAI/gpt-neo-125m", "model:2"),
+        ("EleutherAI/pythia-70m", "batch:2,model:2"),
     ],
 )
 def test_a_pretrained_model_gives_the_same_logits_and_text(transformers, tmp_path, name, mesh):

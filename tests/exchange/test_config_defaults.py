@@ -7,7 +7,8 @@ import pytest
 
 from mtf_lib.exchange.hugging_face import resnet
 from mtf_lib.exchange.hugging_face.defaults import ALIASES, DEFAULTS, config_settings
-from mtf_lib.exchange.hugging_face.reading import FAMILIES, check_config
+from mtf_lib.exchange.hugging_face.families import FAMILIES
+from mtf_lib.exchange.hugging_face.reading import check_config
 from mtf_lib.system.errors import UserError
 
 BY_TYPE = {name: family for family in FAMILIES for name in family.model_types}
@@ -35,8 +36,17 @@ def spelled_out(transformers, values):
 def test_the_defaults_and_aliases_are_those_of_transformers(transformers, model_type):
     theirs = transformers.AutoConfig.for_model(model_type)
     resolved = spelled_out(transformers, {"model_type": model_type})
-    assert DEFAULTS[model_type] == {name: resolved[name] for name in DEFAULTS[model_type]}
-    assert ALIASES.get(model_type, {}) == theirs.attribute_map
+    known = {name: getattr(theirs, name, None) for name in DEFAULTS[model_type]}
+    known["sliding_window"] = getattr(
+        type(theirs), "sliding_window", None
+    )  # Before it is turned off.
+    known["rope_theta"] = (resolved.get("rope_parameters") or {}).get("rope_theta")
+    known = json.loads(json.dumps(known))
+    assert DEFAULTS[model_type] == {name: known[name] for name in DEFAULTS[model_type]}
+    their_aliases = [x for x in theirs.attribute_map.items() if "num_mtp_layers" not in x]
+    assert set(map(frozenset, ALIASES.get(model_type, {}).items())) == set(
+        map(frozenset, their_aliases)
+    )
     assert bindings({"model_type": model_type}) == bindings(resolved)
 
 
@@ -49,6 +59,8 @@ def test_null_means_what_it_does_to_transformers(transformers, model_type):
         try:
             resolved = spelled_out(transformers, values)
         except Exception:  # It takes no null there.
+            continue
+        if name == "rope_theta":  # It takes a null there, but then cannot build the model.
             continue
         assert bindings(values) == bindings(resolved), name
         compared += 1
@@ -106,4 +118,29 @@ def test_the_image_processors_defaults_are_those_of_transformers(transformers):
 def test_a_setting_that_would_give_another_model_is_refused(tmp_path, name, value):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", name: value}))
     with pytest.raises(UserError, match=name):
+        check_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "value"),
+    [
+        ("qwen2", "layer_types", ["linear_attention"] * 32),
+        ("qwen3", "rope_scaling", {"rope_type": "dynamic", "factor": 2.0}),
+        ("qwen3", "rope_scaling", {"rope_type": "default", "mrope_section": [1, 2]}),
+        ("qwen3", "partial_rotary_factor", 0.5),
+        ("qwen3_moe", "quantization_config", {"quant_method": "fp8"}),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma2", "hidden_activation", "mish"),
+        ("phi3", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+        ("gpt_neo", "attention_types", [[["global", "linear"], 12]]),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "num_key_value_heads", 2),
+        ("bert", "position_embedding_type", "relative_key"),
+        ("bert", "architectures", ["BertForQuestionAnswering"]),
+        ("roberta", "is_decoder", True),
+    ],
+)
+def test_a_family_refuses_by_name_what_it_cannot_honour(tmp_path, model_type, name, value):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, name: value}))
+    with pytest.raises(UserError, match=f"cannot honour: {name} = "):
         check_config(tmp_path)

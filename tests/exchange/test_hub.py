@@ -49,7 +49,11 @@ def test_only_what_an_import_reads_is_fetched(tmp_path, repository):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("model_type", "bert"), ("activation_function", "mish"), ("quantization_config", {"bits": 4})],
+    [
+        ("model_type", "mamba"),
+        ("activation_function", "mish"),
+        ("quantization_config", {"bits": 4}),
+    ],
 )
 def test_a_config_is_refused_before_the_weights_are_fetched(tmp_path, repository, name, value):
     update_json(repository / "config.json", **{name: value})

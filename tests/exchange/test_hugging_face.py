@@ -11,7 +11,7 @@ from mtf_lib.config.configuration import Configuration
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.exchange.hugging_face import writing
 from mtf_lib.system.errors import UserError
-from tests.commands import mtf, saved_bytes, slow, train
+from tests.commands import mtf, saved_bytes, slow, slow_except, train
 from tests.exchange.runs import succeed
 
 pytestmark = pytest.mark.usefixtures("transformers")
@@ -137,7 +137,7 @@ def with_a_tensor(name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (with_settings(model_type="bert"), "model_type 'bert'"),
+        (with_settings(model_type="mamba"), "model_type 'mamba'"),
         (with_settings(feed_forward_proj="gated-mish"), "feed_forward_proj = 'gated-mish'"),
         (with_settings(d_ff=64), "wi.weight is [32, 16], not [64, 16]"),
         (with_settings(num_layers=2), "it lacks encoder.block."),
@@ -153,3 +153,30 @@ def test_what_cannot_be_honoured_is_named(tmp_path, exported, change, message):
     result = mtf("import", f"--from={tmp_path}/in", f"--model_dir={tmp_path}/run")
     assert (result.status, message in result.err) == (2, True), result.err
     assert not (tmp_path / "run").exists()
+
+
+NEW_FAMILIES = ["qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt_neox", "gpt_neo", "mixtral"]
+NEW_FAMILIES += ["qwen3_moe", "olmoe", "deepseek_v3", "bert", "roberta"]
+
+
+@pytest.mark.parametrize("name", slow_except(NEW_FAMILIES, "deepseek_v3"))
+def test_a_model_from_a_familys_gin_file_comes_back_as_that_family(tmp_path, text_file, name):
+    sizes = ["num_layers=2"] + ["num_experts=4", "expert_hidden_size=8"] * (
+        "oe" in name or name in ("mixtral", "deepseek_v3")
+    )
+    settings = [f"--gin_file=models/{name}.gin", *(f"--gin_param={x}" for x in sizes)]
+    run = train(tmp_path / "run", text_file, *settings, "--steps=0", "--mesh=batch:1")
+    succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["model_type"].removesuffix("_text") == name
+    succeed("import", f"--from={tmp_path}/out", f"--model_dir={tmp_path}/back")
+    back, original = (weights(x, config["vocab_size"]) for x in (tmp_path / "back", run))
+    assert back == original
+
+
+@pytest.mark.slow
+def test_a_llama_with_the_shipped_experts_is_a_mixtral(tmp_path, text_file):
+    files = "--gin_file=models/llama.gin", "--gin_file=experts/top2.gin"
+    run = train(tmp_path / "run", text_file, *files, "--steps=0", "--mesh=batch:1")
+    succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "mixtral"

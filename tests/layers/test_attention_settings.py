@@ -111,7 +111,7 @@ def test_attention_in_an_image_follows_the_formula(layer):
     [
         ({}, True),
         ({"qk_norm": parts.RMSNorm(), "use_bias": ["key"], "d_value": 4}, True),
-        ({"soft_cap": 5}, False),
+        ({"soft_cap": 5}, True),
         ({"d_value": 2}, False),
         ({"extra_logit": True}, False),
         ({"dropout_rate": 0.1}, False),

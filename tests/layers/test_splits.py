@@ -13,7 +13,7 @@ from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.context import EncoderOutput, Output
-from mtf_lib.layers.embedding import Embedding, logits_of
+from mtf_lib.layers.embedding import Embedding
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
 from mtf_lib.layers.stack import Block, Stack
@@ -70,7 +70,7 @@ def test_embedding_on_a_split_vocabulary():
     def fn(ids):
         return {
             "rows": table.look_up(ids),
-            "y": logits_of(table.look_up(ids), table.table(ids.mesh)),
+            "y": table.table(ids.mesh).apply(table.look_up(ids)),
         }
 
     whole = check_splits(fn, {"ids": ("batch length", ids)}, THREE_AXES)

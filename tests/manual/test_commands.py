@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from mtf_lib.data.readers import tfds
-from tests.commands import TINY
+from tests.commands import TINY, train
 from tests.exchange.runs import succeed
 from tests.images import TINY_RESNET, tiled_transformer, write_folders
 from tests.manual.pages import PAGES, commands, snippets
@@ -16,6 +16,8 @@ from tests.manual.pages import PAGES, commands, snippets
 pytestmark = pytest.mark.slow
 # What only the network or another program could give, and a module that a test of its own writes.
 ABSENT = "microsoft/resnet-50", "old_run/model.ckpt-1000000", "my_layers"
+STAND_INS = {"HuggingFaceTB/SmolLM2-135M": "llama", "google-bert/bert-base-uncased": "bert"}
+STAND_INS |= {"Qwen/Qwen3-8B": "qwen3"}
 TEXTS = "my_text", "held_out", "first_90_percent", "last_10_percent"
 LINES = "inputs.txt", "english.txt", "ours.de", "newstest.de", "newstest.en"
 
@@ -47,6 +49,19 @@ def runs(tmp_path, monkeypatch, text_file, pairs_file, trained_run, pairs_run, r
     return usual | {"runs/t5": pairs_run, "runs/tuned": pairs_run, "runs/resnet": resnet_run}
 
 
+def stand_in_for(name, folder, text_file):
+    """Makes a tiny model in a folder of the name that a page fetches from the hub."""
+    if name == "Qwen/Qwen3-8B":
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text(
+            '{"model_type": "qwen3", "num_hidden_layers": 2}'
+        )
+        return
+    model = f"--gin_file=models/{STAND_INS[name]}.gin"
+    run = train(folder / STAND_INS[name], text_file, model, "--steps=0", "--mesh=batch:1")
+    succeed("export", f"--model_dir={run}", f"--output={name}")
+
+
 def scaled_down(words, folder):
     bucket = f"file://{folder}/bucket"
     words = [{"32000": "300"}.get(x, x.replace("gs://BUCKET", bucket)) for x in words]
@@ -71,10 +86,13 @@ def scaled_down(words, folder):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if commands([x])], ids=lambda x: x.stem)
-def test_a_pages_commands_work(page, runs, tmp_path):
+def test_a_pages_commands_work(page, runs, tmp_path, text_file):
     for words in commands([page]):
         if set(ABSENT) & set(words):
             continue
+        for name in STAND_INS.keys() & set(words):
+            if not (tmp_path / name).exists():
+                stand_in_for(name, tmp_path, text_file)
         own = words[words.index("--model_dir") + 1] if "--model_dir" in words else None
         made = own if words[0] in ("train", "import") else None
         if made and made.startswith("runs/"):

@@ -19,15 +19,19 @@ from tests.commands import slow
 from tests.meshes import normal, tiny_model
 
 SPLASH = functools.partial(attention_kernels.by_splash, interpret=True)
+CAUSAL = {"causal": True}
+WINDOW = {"causal": True, "window": 7, "cap": 2.0}
 
 
-def formula(query, key, value, segment, causal):
+def formula(query, key, value, segment, causal, window=None, cap=None):
     """Example by example and head by head, for TensorFlow to differentiate."""
 
     def one(row, head, part):
         shared = head * key.shape[2] // query.shape[2]
         logits = query[row, part, head] @ tf.transpose(key[row, part, shared])
-        later = np.triu(np.full(logits.shape, -np.inf, np.float32), 1)
+        logits = cap * tf.tanh(logits / cap) if cap else logits
+        hidden = np.full(logits.shape, -np.inf, np.float32)
+        later = np.triu(hidden, 1) + (np.tril(hidden, -window) if window else 0)
         return tf.nn.softmax(logits + later if causal else logits) @ value[row, part, shared]
 
     def whole(row, head):
@@ -39,19 +43,22 @@ def formula(query, key, value, segment, causal):
 
 
 @pytest.mark.parametrize(
-    ("form", "length", "groups", "causal"),
+    ("form", "length", "groups", "rule"),
     [
-        (None, 24, 2, True),
-        (None, 24, 1, False),
-        slow(functools.partial(attention_kernels.in_blocks, on_cpu=True), 100, 2, True),
-        slow(attention_kernels.in_blocks, 300, 4, True),
-        (attention_kernels.in_blocks, 100, 2, True),
-        slow(attention_kernels.in_blocks, 24, 1, False),
-        slow(SPLASH, 384, 2, True),
-        slow(SPLASH, 128, 1, False),
+        (None, 24, 2, CAUSAL),
+        (None, 24, 1, {"causal": False}),
+        (None, 24, 2, WINDOW),
+        slow(functools.partial(attention_kernels.in_blocks, on_cpu=True), 100, 2, CAUSAL),
+        slow(attention_kernels.in_blocks, 300, 4, CAUSAL),
+        (attention_kernels.in_blocks, 100, 2, CAUSAL),
+        (attention_kernels.in_blocks, 100, 2, WINDOW),
+        slow(attention_kernels.in_blocks, 24, 1, {"causal": False, "cap": 0.5}),
+        slow(SPLASH, 384, 2, CAUSAL),
+        slow(SPLASH, 256, 2, WINDOW),
+        slow(SPLASH, 128, 1, {"causal": False}),
     ],
 )
-def test_values_and_gradients_follow_the_formula(form, length, groups, causal):
+def test_values_and_gradients_follow_the_formula(form, length, groups, rule):
     """None is the plain form."""
     shapes = [(2, length, heads, 64) for heads in (4, groups, groups, 4)]
     *inputs, dy = (normal(*shape, seed=n) / 2 for n, shape in enumerate(shapes))
@@ -60,14 +67,14 @@ def test_values_and_gradients_follow_the_formula(form, length, groups, causal):
     tensors = list(map(tf.constant, inputs))
     with tf.GradientTape() as tape:
         tape.watch(tensors)
-        y = formula(*tensors, segment, causal)
+        y = formula(*tensors, segment, **rule)
     expected = [y, *tape.gradient(y, tensors, tf.constant(dy))]
     if form:
-        y, backward = jax.vjp(functools.partial(form, segment=segment, causal=causal), *inputs)
+        y, backward = jax.vjp(functools.partial(form, segment=segment, **rule), *inputs)
         actual = [y, *backward(dy)]
     else:
-        actual = [fused_attention.attention(*tensors, segment, causal)]
-        actual += fused_attention.attention_gradient(*tensors, segment, tf.constant(dy), causal)
+        actual = [fused_attention.attention(*tensors, segment, **rule)]
+        actual += fused_attention.attention_gradient(*tensors, segment, tf.constant(dy), **rule)
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 

@@ -28,11 +28,12 @@ def _within_slice(index: tf.Tensor, slice_ids: tf.Tensor) -> tuple[tf.Tensor, tf
     return tf.where(inside, local, 0), inside
 
 
-def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
+def take(table: mtf.Tensor, index: mtf.Tensor, dtype: tf.DType | None = None) -> mtf.Tensor:
     """Looks rows up in a table, [rows, *rest], and gives [*index.shape, *rest].
 
     The rows may be split: each device gives zeros for those that it lacks, and the results are
-    added. An index that is out of range gives zeros.
+    added. An index that is out of range gives zeros. `dtype` is for a table with no gradient: the
+    type that its rows are cast to.
     """
     rows, *rest = table.shape.dims
     row_ids = indices(table.mesh, rows)
@@ -44,7 +45,7 @@ def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
     def gather(part: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
         """The `wanted` rows that this device's part of the table has, and zeros for the rest."""
         local, inside = _within_slice(wanted, slice_ids)
-        return zeros_outside(tf.gather(part, local), inside)
+        return zeros_outside(tf.cast(tf.gather(part, local), dtype or table.dtype), inside)
 
     def scatter(dy: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
         """Adds each looked-up row's gradient into this device's part of the table."""
@@ -56,7 +57,7 @@ def take(table: mtf.Tensor, index: mtf.Tensor) -> mtf.Tensor:
         return [added, None, None]
 
     return on_slices(
-        gather, [table, index, row_ids], shape, table.dtype, name="take", gradient=gradient
+        gather, [table, index, row_ids], shape, dtype or table.dtype, name="take", gradient=gradient
     )
 
 

@@ -128,17 +128,17 @@ class LabelExamples(TextExamples):
     def kept_sizes(self, inputs: Sizes, targets: Sizes, row: RowFormat) -> tuple[Sizes, Sizes]:
         """The token counts of `inputs` once cut to fit a row, and those of `targets` unchanged.
 
-        One place is kept for the end of sequence. Labels are cut later, along with their input.
+        Room is kept for the special tokens. Labels are cut later, along with their input.
         """
-        return np.minimum(inputs, row.length - 1), targets
+        return np.minimum(inputs, row.length - self._frame_sizes(inputs, row.vocabulary)), targets
 
     def space(self, inputs: Sizes, targets: Sizes, vocabulary: Vocabulary) -> dict[str, Sizes]:
         """How many positions of a row each example takes, by array name, for packing.
 
-        `inputs` and `targets` are token counts, one for each input-target pair. An input needs one
-        more for its end of sequence, and labels need none of their own.
+        `inputs` and `targets` are token counts, one for each input-target pair. An input needs
+        more for its special tokens, and labels need none of their own.
         """
-        return {"inputs": inputs + 1}
+        return {"inputs": inputs + self._frame_sizes(inputs, vocabulary)}
 
     def _arrange(
         self, prompt: np.ndarray, targets: np.ndarray, kept: slice, vocabulary: Vocabulary
@@ -150,7 +150,9 @@ class LabelExamples(TextExamples):
         sequence.
         """
         classes = targets[:-1] + UNSCORED
-        return {"inputs": prompt, "targets": np.append(classes[kept], classes[-1])}
+        labels = np.append(classes[kept], classes[-1])
+        at_start = np.full(len(prompt) - len(labels), UNSCORED)
+        return {"inputs": prompt, "targets": np.append(at_start, labels)}
 
     def encode_prompt(self, text: str, vocabulary: Vocabulary) -> list[int]:
         """A prompt's ids as in training, which is word by word if each word gets a label."""
@@ -169,12 +171,21 @@ class LabelExamples(TextExamples):
         The result is their names as one text. `prompt.skipped` counts the tokens that were cut from
         the prompt's start.
         """
-        whole, places = self._ids_and_places(prompt.text, vocabulary)
-        kept = range(prompt.skipped, prompt.skipped + len(prompt.ids))
-        classes = [output[place - prompt.skipped] for place in places if place in kept]
-        if len(whole) in places:
-            classes.append(output[-1])
+        classes = [output[place] for _, place in self.labelled_places(prompt, vocabulary)]
         return self._in_words(classes, vocabulary)
+
+    def labelled_places(self, prompt: Prompt, vocabulary: Vocabulary) -> list[tuple[str, int]]:
+        """What gets a label in a prompt, each word or the whole text, and at which of its tokens.
+
+        The places count back from the end of the ids as the model reads them, where -1 is the last.
+        """
+        whole, places = self._ids_and_places(prompt.text, vocabulary)
+        if len(whole) in places:
+            return [(prompt.text, -1)]
+        texts = prompt.text.split() if self.label_each == "word" else [""] * len(places)
+        kept = range(prompt.skipped, prompt.skipped + len(prompt.ids))
+        pairs = zip(texts, places, strict=True)
+        return [(text, place - kept.stop - 1) for text, place in pairs if place in kept]
 
     def shown_tokens(self, example: Example) -> tuple[list[int], list[bool]]:
         """For a preview of the data: an example's input tokens, and which of them have a label."""
@@ -184,3 +195,19 @@ class LabelExamples(TextExamples):
         """The example's labels, in words."""
         targets = example["targets"]
         return self._in_words(targets[targets != UNSCORED].tolist(), vocabulary)
+
+
+@dataclass(frozen=True)
+class StartedLabelExamples(LabelExamples):
+    """The same with a start token, such as BERT's [CLS], before each input. That has no label."""
+
+    stored_name = "LABELLED_AFTER_START"
+    description = "the targets stand at the places of the input, after a start token"
+
+    def framed(self, ids: list[int], vocabulary: Vocabulary) -> list[int]:
+        """An input's ids between a start and an end token, as training and decoding read them."""
+        return [vocabulary.start_id, *ids, vocabulary.eos_id]
+
+    def _frame_sizes(self, inputs: Sizes, vocabulary: Vocabulary) -> Sizes | int:
+        """How many special tokens are added to each input: two, whatever its size in `inputs`."""
+        return 2

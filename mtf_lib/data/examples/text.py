@@ -248,6 +248,13 @@ class TextExamples(Examples):
         hidden = sentinels if sentinels.isdisjoint(prompt.ids) else set()
         return vocabulary.decode([token for token in output if token not in hidden])
 
+    def labelled_places(self, prompt: Prompt, vocabulary: Vocabulary) -> list[tuple[str, int]]:
+        """For a classifier: each part of a prompt that gets a class, and at which token.
+
+        Else none.
+        """
+        return []
+
     # For `mtf inspect --data`.
 
     def shown_tokens(self, example: Example) -> tuple[list[int], list[bool]]:

@@ -4,9 +4,14 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mtf_lib.layers.attention.heads import Heads
+from mtf_lib.layers.attention.heads import PROJECTIONS, Heads
+from mtf_lib.layers.attention.latent import LatentAttention
+from mtf_lib.layers.attention.long_context import RotaryScaling
 from mtf_lib.layers.stack import Block, Stack
+from mtf_lib.models.encoder import Encoder
 from mtf_lib.models.transformer import Transformer
+from mtf_lib.moe.routers.scored import ScoredRouter
+from mtf_lib.moe.routers.top_k import TopK
 
 # They matter only to training, or to our own limits.
 _IGNORED_SETTINGS = {
@@ -23,6 +28,14 @@ _IGNORED_SETTINGS = {
     "balance_loss",
     "noise",
     "jitter",
+    "bias_rate",
+    "balance_second_choices",
+    "in_token_order",
+    "head_dropout_rate",
+    "mask_id",
+    "mask_rate",
+    "random_share",
+    "unchanged_share",
 }
 
 
@@ -40,6 +53,21 @@ def _effective_settings(part: Any) -> dict[str, Any]:
     values = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
     if isinstance(part, Heads):
         values["num_kv_heads"] = part.num_kv_heads or part.num_heads
+        values["logit_scale"] = part.logit_scale or part.d_kv**-0.5
+        biased = [name for name in PROJECTIONS if part.has_bias(name)]
+        values["use_bias"] = biased if 0 < len(biased) < len(PROJECTIONS) else bool(biased)
+    if isinstance(part, LatentAttention):
+        values["logit_scale"] = part.logit_scale or (part.d_kv + part.d_rotary) ** -0.5
+    if isinstance(part, RotaryScaling):
+        values["magnitude"] = part.amplitude
+    if isinstance(part, ScoredRouter):
+        values["use_bias"] = part.has_bias
+    if isinstance(part, TopK):
+        values["normalize"] = part.normalizes
+        if part.policy in ("all", "random"):  # Outside training, both make every choice.
+            values |= {"policy": "all", "threshold": None}
+    if isinstance(part, Encoder):
+        values["classes"] = part.example_format.class_names
     if isinstance(part, Transformer) and not part.tie_output:
         del values["scale_tied_output"]
     return {name: value for name, value in values.items() if name not in _IGNORED_SETTINGS}
@@ -77,6 +105,11 @@ def _sublayer_differences(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterato
         yield f"the sublayers {list(our_layers)}, where the family has {list(their_layers)}"
 
 
+def _are_branches(value: Any) -> bool:
+    """Whether a setting's value is a list of layers, as the branches of a sublayer are."""
+    return isinstance(value, list | tuple) and all(map(dataclasses.is_dataclass, value))
+
+
 def differences(ours: Any, theirs: Any, setting: str = "model") -> Iterator[str]:
     """Compares `ours`, a model or a part, with `theirs`, the nearest that Hugging Face can hold.
 
@@ -95,6 +128,9 @@ def differences(ours: Any, theirs: Any, setting: str = "model") -> Iterator[str]
                 yield from _sublayer_differences(value, their_settings[name])
             elif name in their_settings:
                 yield from differences(value, their_settings[name], f"{type(ours).__name__}.{name}")
+    elif _are_branches(ours) and _are_branches(theirs) and len(ours) == len(theirs):
+        for our_branch, their_branch in zip(ours, theirs, strict=True):
+            yield from differences(our_branch, their_branch, setting)
     elif _round_floats(ours) != _round_floats(theirs):
         if theirs is None:
             yield f"{setting} = {in_gin(ours)}, which the family lacks"

@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
+from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.exchange.hugging_face.differences import in_gin
 from mtf_lib.exchange.links import Links
-from mtf_lib.exchange.settings import ForeignSettings, Recipe
+from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.layers.stack import Stack
 from mtf_lib.models.transformer import Transformer
 from mtf_lib.system.errors import UserError
 
 EXPORT_ADVICE = "Export it with --format saved_model."
-# The output matrix, in every family.
+# The output matrix, in most families.
 OUTPUT = "lm_head.weight"
 # Their name for each activation, and ours. Where several of theirs fit, an export takes the first.
 ACTIVATIONS = {
@@ -34,17 +35,22 @@ def their_activation(ours: str) -> str:
     return next((theirs for theirs, name in ACTIVATIONS.items() if name == ours), "relu")
 
 
+def same_or_own(rate: float, usual_rate: float) -> Any:
+    """A layer's dropout `rate` as a gin value: the macro `dropout_rate` if it is the usual one."""
+    return Gin("%dropout_rate") if rate == usual_rate else rate
+
+
 def first_of(stack: Stack, layer_class: type) -> Any:
     """The first sublayer of `layer_class` in a stack of transformer blocks. Raises if it has none.
 
     An export reads the settings for `config.json` from it, and checks later that the rest are
     alike.
     """
-    sublayers = [pair for block in stack.layers for pair in block.sublayers]
-    for _, sublayer in sublayers:
+    for sublayer in stack.sublayers:
         if isinstance(sublayer, layer_class):
             return sublayer
-    descriptions = [f"'{name}', {in_gin(sublayer)}" for name, sublayer in sublayers]
+    pairs = [pair for block in stack.layers for pair in block.sublayers]
+    descriptions = [f"'{name}', {in_gin(sublayer)}" for name, sublayer in pairs]
     raise UserError(
         f"Hugging Face's nearest family needs a {layer_class.__name__} as a sublayer. The model "
         f"has only {'; '.join(dict.fromkeys(descriptions))}. {EXPORT_ADVICE}"
@@ -66,6 +72,9 @@ class Family(ABC):
     idle_settings: tuple[str, ...] = ()
     # What their tensors' names start with, though some checkpoints leave it out.
     prefix = ""
+    # The output matrix, and what the names of the tensors outside `prefix` start with.
+    output = OUTPUT
+    heads: tuple[str, ...] = (OUTPUT,)
 
     @abstractmethod
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
@@ -88,6 +97,20 @@ class Family(ABC):
     @abstractmethod
     def resembles(self, model: Transformer) -> bool:
         """Whether an export should try to write `model` as this Hugging Face architecture."""
+
+    def current_name(self, stored_name: str) -> str:
+        """The name that `links` has for a tensor which a checkpoint may keep under another."""
+        return stored_name
+
+    def idle_patterns(self, config: ForeignSettings) -> tuple[str, ...]:
+        """Patterns of the tensors that the model of this `config.json` does not compute with."""
+        return self.idle_tensors
+
+    def vocabulary_bindings(
+        self, config: ForeignSettings, vocabulary: Vocabulary
+    ) -> dict[str, Any]:
+        """The gin bindings that depend on the model's vocabulary. Most families have none."""
+        return {}
 
     def ties_tensors(self, config: ForeignSettings) -> bool:
         """Whether the model of this `config.json` shares its token embedding with `tied_tensors`.

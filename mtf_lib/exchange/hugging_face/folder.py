@@ -15,6 +15,10 @@ from mtf_lib.system.errors import UserError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# What PEFT puts before the name that a tensor has in the base model.
+ADAPTER_PREFIX = "base_model.model."
 INDEX = "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -35,16 +39,16 @@ def read_json(path: Path) -> dict[str, Any]:
 class SafetensorsReader:
     """Reads tensors from `model.safetensors`, or from the shards that its index lists."""
 
-    def __init__(self, folder: Path) -> None:
-        """Finds the files of weights in `folder`, and notes each tensor's file and shape."""
+    def __init__(self, folder: Path, file_name: str = WEIGHTS) -> None:
+        """Notes each tensor's file and shape. The weights are in `folder`, whole as `file_name`."""
         shards = read_json(folder / INDEX).get("weight_map", {}).values()
-        if (folder / WEIGHTS).exists():
-            file_names = [WEIGHTS]
+        if (folder / file_name).exists():
+            file_names = [file_name]
         else:
             file_names = sorted({os.path.basename(shard) for shard in shards})
         if not file_names:
             raise UserError(
-                f"{folder} has no {WEIGHTS}. A pytorch_model.bin is a pickle, which is never "
+                f"{folder} has no {file_name}. A .bin file is a pickle, which is never "
                 "loaded: save the model again with transformers."
             )
         self._path_of_tensor: dict[str, Path] = {}

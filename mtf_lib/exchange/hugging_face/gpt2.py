@@ -1,5 +1,6 @@
 """GPT-2, as Hugging Face has it."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -8,47 +9,29 @@ from mtf_lib.exchange.hugging_face.family import (
     OUTPUT,
     Family,
     first_of,
+    same_or_own,
     their_activation,
 )
-from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
-from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
+from mtf_lib.exchange.hugging_face.layer_links import linear_links, norm_links
+from mtf_lib.exchange.links import ALL_BUT_LAST, Link, Links, Part
+from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.models.language_model import LanguageModel
 from mtf_lib.models.transformer import Transformer
 
-
-def _norm_links(ours: str, theirs: str) -> Links:
-    """Maps a layer norm's scale and bias to the Hugging Face tensors that hold them.
-
-    `ours` and `theirs` are the norm's names here and in Hugging Face's checkpoint.
-    """
-    return {
-        f"{ours}/scale": Link(f"{theirs}.weight", VECTOR),
-        f"{ours}/bias": Link(f"{theirs}.bias", VECTOR),
-    }
-
-
-def _dense_links(ours: str, theirs: str, inputs: int = 1, part: tuple[int, int] = (0, 1)) -> Links:
-    """Maps our matrix `ours` and its bias to the tensors of the Hugging Face layer `theirs`.
-
-    `inputs` is how many of our leading dimensions form the rows of their matrix. `part` is (index,
-    count), where their tensor joins several of our variables along its last axis.
-    """
-    return {
-        ours: Link(f"{theirs}.weight", inputs, part=part),
-        f"{ours}_bias": Link(f"{theirs}.bias", VECTOR, part=part),
-    }
+# GPT-2's layers hold their matrices as [inputs, outputs], unlike PyTorch's own.
+_dense_links = functools.partial(linear_links, transposed=False)
 
 
 class GPT2(Family):
     """GPT-2: a language model with learned positions, layer norms and biases."""
 
-    model_types = ("gpt2",)
+    model_types: tuple[str, ...] = ("gpt2",)
     prefix = "transformer."
     embedding = "transformer.wte.weight"
     idle_tensors = ("*.attn.bias", "*.attn.masked_bias")
-    idle_settings = (
+    idle_settings: tuple[str, ...] = (
         "n_ctx",
         "reorder_and_upcast_attn",
         "summary_first_dropout",
@@ -67,9 +50,7 @@ class GPT2(Family):
         d_model = config.count("n_embd")
         num_heads = config.count("n_head")
         dropout_rate = config.get("resid_pdrop")
-        attention_dropout = config.get("attn_pdrop")
-        if attention_dropout == dropout_rate:
-            attention_dropout = Gin("%dropout_rate")
+        attention_dropout = same_or_own(config.get("attn_pdrop"), dropout_rate)
         # We have one rate for the embedding and the residuals. Left unread, another is reported.
         if config.values.get("embd_pdrop") == dropout_rate:
             config.ignore(["embd_pdrop"])
@@ -101,18 +82,18 @@ class GPT2(Family):
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
             "decoder/positions": Link("transformer.wpe.weight"),
-            **_norm_links("decoder/final_norm", "transformer.ln_f"),
+            **norm_links("decoder/final_norm", "transformer.ln_f"),
         }
         for number in range(model.decoder.num_layers):
             ours = f"decoder/block_{number}"
             theirs = f"transformer.h.{number}"
-            links |= _norm_links(f"{ours}/attention/norm", f"{theirs}.ln_1")
+            links |= norm_links(f"{ours}/attention/norm", f"{theirs}.ln_1")
             for index, name in enumerate(("query", "key", "value")):
                 links |= _dense_links(
-                    f"{ours}/attention/{name}", f"{theirs}.attn.c_attn", part=(index, 3)
+                    f"{ours}/attention/{name}", f"{theirs}.attn.c_attn", part=Part(index, (1, 1, 1))
                 )
             links |= _dense_links(f"{ours}/attention/output", f"{theirs}.attn.c_proj", ALL_BUT_LAST)
-            links |= _norm_links(f"{ours}/feed_forward/norm", f"{theirs}.ln_2")
+            links |= norm_links(f"{ours}/feed_forward/norm", f"{theirs}.ln_2")
             links |= _dense_links(f"{ours}/feed_forward/input", f"{theirs}.mlp.c_fc")
             links |= _dense_links(f"{ours}/feed_forward/output", f"{theirs}.mlp.c_proj")
         return links

@@ -4,11 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mtf_lib.exchange.hugging_face.folder import CONFIG, INDEX, WEIGHTS
+from mtf_lib.exchange.hugging_face.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+)
 from mtf_lib.exchange.hugging_face.reading import check_config
 from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log
 
+ADAPTER_ADVICE = "It is an adapter: give it as --adapter, and its base model as --from."
 # Only what an import reads, and so no pickle.
 _WANTED = [
     *("config.json", "generation_config.json", "preprocessor_config.json"),
@@ -66,6 +73,38 @@ def _fetch(name: str, revision: str | None, file_name: str) -> Path:
     return Path(hub.hf_hub_download(name, file_name, revision=revision))
 
 
+def is_hub_name(name: str) -> bool:
+    """Whether a name that no file has could be a model's on the hub, and is not plainly a path."""
+    return not name.startswith((".", "/", "~")) and name.count("/") <= 1
+
+
+def _fetch_described(name: str, revision: str | None, config_name: str) -> tuple[Path, list[str]]:
+    """Downloads only the file `config_name`. Returns its folder, and the names of all the files."""
+    log.info("Fetching %s from the Hugging Face hub", name)
+    with _reporting_errors(name):
+        file_names = _file_names(name, revision)
+    if config_name not in file_names:
+        advice = f" {ADAPTER_ADVICE}" if ADAPTER_CONFIG in file_names else ""
+        raise UserError(f"{name} has no {config_name}.{advice}")
+    with _reporting_errors(name):
+        return _fetch(name, revision, config_name).parent, file_names
+
+
+def download_config(name: str, revision: str | None) -> Path:
+    """Downloads a model's `config.json` alone, and returns its folder in the hub's cache."""
+    folder, _ = _fetch_described(name, revision, CONFIG)
+    return folder
+
+
+def download_adapter(name: str) -> Path:
+    """Downloads a PEFT adapter, and returns its folder in the hub's cache."""
+    folder, file_names = _fetch_described(name, None, ADAPTER_CONFIG)
+    if ADAPTER_WEIGHTS in file_names:
+        with _reporting_errors(name):
+            _fetch(name, None, ADAPTER_WEIGHTS)
+    return folder
+
+
 def download(name: str, revision: str | None) -> Path:
     """Downloads a model, and returns its folder in the hub's cache.
 
@@ -73,13 +112,7 @@ def download(name: str, revision: str | None) -> Path:
     """
     from huggingface_hub.utils import filter_repo_objects
 
-    log.info("Fetching %s from the Hugging Face hub", name)
-    with _reporting_errors(name):
-        file_names = _file_names(name, revision)
-    if CONFIG not in file_names:
-        raise UserError(f"{name} has no {CONFIG}, so it is not a model of transformers.")
-    with _reporting_errors(name):
-        folder = _fetch(name, revision, CONFIG).parent
+    folder, file_names = _fetch_described(name, revision, CONFIG)
     check_config(folder)
     wanted = filter_repo_objects(file_names, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
     with _reporting_errors(name):

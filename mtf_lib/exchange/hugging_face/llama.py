@@ -1,8 +1,15 @@
-"""The Llama family, as Hugging Face has it. Mistral adds a sliding window."""
+"""Llama and Mistral, as Hugging Face has them, and what the families derived from them share."""
 
 from collections.abc import Collection
 from typing import Any
 
+from mtf_lib.exchange.hugging_face.blocks import (
+    BlockKind,
+    attention_bindings,
+    block_bindings,
+    layer_count,
+    window_of,
+)
 from mtf_lib.exchange.hugging_face.family import (
     ACTIVATIONS,
     OUTPUT,
@@ -10,179 +17,227 @@ from mtf_lib.exchange.hugging_face.family import (
     first_of,
     their_activation,
 )
-from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
+from mtf_lib.exchange.hugging_face.layer_links import linear_links, norm_links
+from mtf_lib.exchange.hugging_face.rope import Bindings, Rope, rope_scaling
+from mtf_lib.exchange.links import ALL_BUT_LAST, Link, Links
 from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
-from mtf_lib.layers.attention.local import LocalAttention
+from mtf_lib.layers.attention.long_context import LongRoPE
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.models.language_model import LanguageModel
 from mtf_lib.models.transformer import Transformer
+from mtf_lib.system.progress import log
 
-_MATRICES = {
-    "attention/query": "self_attn.q_proj",
-    "attention/key": "self_attn.k_proj",
-    "attention/value": "self_attn.v_proj",
-    "attention/output": "self_attn.o_proj",
-    "feed_forward/gate": "mlp.gate_proj",
-    "feed_forward/input": "mlp.up_proj",
-    "feed_forward/output": "mlp.down_proj",
-}
+# Our name for each matrix of a gated feed-forward layer, and theirs.
+GATED_MATRICES = {"gate": "gate_proj", "input": "up_proj", "output": "down_proj"}
+_USUAL_LENGTH = 512
 
 
-def _rotary_bindings(config: ForeignSettings) -> dict[str, Any]:
-    """Translates a Hugging Face config's rotary position settings into gin bindings of `Rotary`."""
-    # The older name wins where a config has both.
-    name = "rope_scaling" if config.get("rope_scaling", None) else "rope_parameters"
-    values = config.get(name, {})
-    if not isinstance(values, dict):
-        config.refuse(name)
-        return {}
-    rope = ForeignSettings(f"{name} of {config.path}", values)
-    bindings = {"Rotary.base": rope.get("rope_theta", config.get("rope_theta", 10_000.0))}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind in ("linear", "llama3"):
-        bindings["Rotary.stretch"] = rope.get("factor")
-    if kind == "llama3":
-        key = "original_max_position_embeddings"
-        # The length before stretching. The top level wins over the settings of the embedding.
-        original_length = rope.count(key, config.count("max_position_embeddings"))
-        original_length = config.count(key, original_length)
-        bindings["Rotary.stretch_between"] = (
-            original_length / rope.get("high_freq_factor"),
-            original_length / rope.get("low_freq_factor"),
-        )
-    is_partial = rope.get("partial_rotary_factor", 1) != 1
-    if kind not in ("default", "linear", "llama3") or is_partial or rope.unread:
-        config.refuse(name)
-    return bindings
-
-
-def _rope_scaling(rotary: Rotary) -> dict[str, Any] | None:
-    """The value of `rope_scaling` in `config.json`, or None if positions are not stretched."""
-    if not rotary.stretch_between:
-        return {"rope_type": "linear", "factor": rotary.stretch} if rotary.stretch != 1 else None
-    short_wavelength, long_wavelength = rotary.stretch_between
-    return {
-        "rope_type": "llama3",
-        "factor": float(rotary.stretch),
-        "original_max_position_embeddings": round(long_wavelength),
-        "high_freq_factor": round(long_wavelength) / short_wavelength,
-        "low_freq_factor": round(long_wavelength) / long_wavelength,
-    }
+def feed_forward_links(ours: str, theirs: str) -> Links:
+    """Maps the three matrices of our gated feed-forward layer `ours` to their module `theirs`."""
+    links: Links = {}
+    for name, their_name in GATED_MATRICES.items():
+        links |= linear_links(f"{ours}/{name}", f"{theirs}.{their_name}")
+    return links
 
 
 class Llama(Family):
-    """Llama and Mistral: language models with rotary positions and gated feed-forward layers."""
+    """Language models with rotary positions, RMS norms and gated feed-forward layers.
 
-    model_types = ("llama", "mistral")
+    A family that derives from it overrides the protected methods for what it changes.
+    """
+
+    model_types: tuple[str, ...] = ("llama",)
+    architecture = "LlamaForCausalLM"
+    gin_file = "models/llama.gin"
     prefix = "model."
     embedding = "model.embed_tokens.weight"
     idle_tensors = ("*.rotary_emb.inv_freq",)
-    idle_settings = ("pretraining_tp", "is_llama_config")
+    idle_settings: tuple[str, ...] = ("pretraining_tp", "is_llama_config")
+    activation_setting = "hidden_act"
+    # What is added to a norm's stored weight to give its scale.
+    norm_offset = 0.0
+
+    # From their settings to ours.
 
     def recipe(self, config: ForeignSettings, tensors: Collection[str]) -> Recipe:
-        """Translates a Llama's or Mistral's `config.json` into a gin file and bindings.
-
-        A sliding window becomes `LocalAttention`. The names of the checkpoint's `tensors` make no
-        difference here.
-        """
-        config.expect("rope_interleaved", False)
-        config.expect("partial_rotary_factor", 1)
-        is_mistral = config.get("model_type") == "mistral"
-        if is_mistral:
-            config.expect("layer_types", None)  # With it, transformers loads another family.
+        """Translates a `config.json` into a gin file and bindings. `tensors` make no difference."""
         d_model = config.count("hidden_size")
         num_heads = config.count("num_attention_heads")
-        max_length = config.count("max_position_embeddings")
+        rotary = self._rotary_bindings(config)
+        # LongRoPE's other factors apply beyond this, and a run must choose those outright.
+        max_length = rotary.get("LongRoPE.original_length", config.count("max_position_embeddings"))
+        kinds = self._block_kinds(config)
+        window = (
+            self._window(config) if any(x.attention == "LocalAttention" for x in kinds) else None
+        )
         bindings = {
             "d_model": d_model,
             "d_ff": config.count("intermediate_size"),
             "num_heads": num_heads,
             "d_kv": config.count("head_dim", d_model // num_heads),
-            "num_layers": config.count("num_hidden_layers"),
-            "activation": config.choice("hidden_act", ACTIVATIONS),
-            "sequence_length": min(max_length, 512),
+            "num_layers": layer_count(config),
+            "activation": config.choice(self.activation_setting, ACTIVATIONS),
+            "sequence_length": min(max_length, _USUAL_LENGTH),
             "RMSNorm.epsilon": config.get("rms_norm_eps"),
-            "FeedForward.use_bias": not is_mistral and config.get("mlp_bias"),
             "LanguageModel.max_length": max_length,
             "LanguageModel.tie_output": config.get("tie_word_embeddings"),
-            **_rotary_bindings(config),
+            **rotary,
+            **block_bindings(kinds),
+            **attention_bindings(kinds, self._attention_settings(config), window),
+            **self._own_bindings(config),
         }
-        attention = {
-            "num_kv_heads": config.count("num_key_value_heads", num_heads),
-            "use_bias": not is_mistral and config.get("attention_bias"),
+        return Recipe(self.gin_file, bindings)
+
+    def warn(self, config: ForeignSettings) -> None:
+        """Says that a model with LongRoPE is imported for rows up to its original length."""
+        length = self._rotary_bindings(config).get("LongRoPE.original_length")
+        if length:
+            log.warning(
+                "The model reads %d tokens here. Beyond that the original changes its rotary "
+                "frequencies. For those, set LongRoPE.use_long and LanguageModel.max_length.",
+                length,
+            )
+
+    def _rotary_bindings(self, config: ForeignSettings) -> Bindings:
+        """The gin bindings of the rotary positions, from a `config.json`."""
+        config.expect("rope_interleaved", False)
+        config.expect("partial_rotary_factor", 1)
+        return Rope.of(config).bindings()
+
+    def _windowed_layers(self, config: ForeignSettings) -> list[bool]:
+        """For each layer of the model in a `config.json`, whether its attention has a window."""
+        return [False] * layer_count(config)
+
+    def _window(self, config: ForeignSettings) -> int:
+        """How many tokens a layer with a window sees, by a `config.json`."""
+        return config.count("sliding_window")
+
+    def _block_kinds(self, config: ForeignSettings) -> list[BlockKind]:
+        """The classes of attention and of feed-forward layer in each block of a `config.json`."""
+        return [
+            BlockKind("LocalAttention" if has_window else "SelfAttention", "FeedForward")
+            for has_window in self._windowed_layers(config)
+        ]
+
+    def _attention_bias(self, config: ForeignSettings) -> bool | list[str]:
+        """Which of attention's projections have a bias, by a `config.json`."""
+        return config.get("attention_bias", False)
+
+    def _attention_settings(self, config: ForeignSettings) -> Bindings:
+        """The arguments of every attention layer of the model in a `config.json`, as gin values."""
+        return {
+            "num_heads": Gin("%num_heads"),
+            "d_kv": Gin("%d_kv"),
+            "num_kv_heads": config.count(
+                "num_key_value_heads", config.count("num_attention_heads")
+            ),
+            "rotary": Gin("@Rotary()"),
+            "scale_logits": True,
+            "use_bias": self._attention_bias(config),
             "dropout_rate": config.get("attention_dropout", 0) or Gin("%dropout_rate"),
         }
-        attention_class = "SelfAttention"
-        if is_mistral and config.get("sliding_window", None) is not None:
-            window = config.count("sliding_window")
-            attention_class = "LocalAttention"
-            attention |= {"radius": window, "rotary": Gin("@Rotary()"), "scale_logits": True}
-            attention |= {"num_heads": Gin("%num_heads"), "d_kv": Gin("%d_kv")}
-            bindings["Block.sublayers"] = Gin(
-                "[('attention', @LocalAttention()), ('feed_forward', @FeedForward())]"
-            )
-        bindings |= {f"{attention_class}.{name}": value for name, value in attention.items()}
-        return Recipe("models/llama.gin", bindings)
+
+    def _own_bindings(self, config: ForeignSettings) -> Bindings:
+        """The gin bindings for the settings of a `config.json` that only this family has."""
+        return {"FeedForward.use_bias": config.get("mlp_bias")}
+
+    # Their tensors.
 
     def links(self, model: LanguageModel) -> Links:
         """Maps each variable that `model` may have, by name, to its Hugging Face tensor."""
         links = {
             "embedding": Link(self.embedding, by_token=True),
             "output": Link(OUTPUT, by_token=True),
-            "decoder/final_norm/scale": Link("model.norm.weight", VECTOR),
+            **norm_links("decoder/final_norm", "model.norm", self.norm_offset),
         }
         for number in range(model.decoder.num_layers):
-            ours = f"decoder/block_{number}"
-            theirs = f"model.layers.{number}"
-            links[f"{ours}/attention/norm/scale"] = Link(f"{theirs}.input_layernorm.weight", VECTOR)
-            links[f"{ours}/feed_forward/norm/scale"] = Link(
-                f"{theirs}.post_attention_layernorm.weight", VECTOR
-            )
-            for name, their_name in _MATRICES.items():
-                inputs = ALL_BUT_LAST if name.endswith("output") else 1
-                links[f"{ours}/{name}"] = Link(
-                    f"{theirs}.{their_name}.weight", inputs, transposed=True
-                )
-                links[f"{ours}/{name}_bias"] = Link(f"{theirs}.{their_name}.bias", VECTOR)
+            links |= self._block_links(f"decoder/block_{number}", f"model.layers.{number}", model)
         return links
 
+    def _block_links(self, ours: str, theirs: str, model: LanguageModel) -> Links:
+        """Maps the variables that our block `ours` of `model` may have to their layer `theirs`."""
+        attention = f"{theirs}.self_attn"
+        return {
+            **norm_links(f"{ours}/attention/norm", f"{theirs}.input_layernorm", self.norm_offset),
+            **linear_links(f"{ours}/attention/query", f"{attention}.q_proj"),
+            **linear_links(f"{ours}/attention/key", f"{attention}.k_proj"),
+            **linear_links(f"{ours}/attention/value", f"{attention}.v_proj"),
+            **linear_links(f"{ours}/attention/output", f"{attention}.o_proj", ALL_BUT_LAST),
+            **norm_links(f"{ours}/attention/query_norm", f"{attention}.q_norm", self.norm_offset),
+            **norm_links(f"{ours}/attention/key_norm", f"{attention}.k_norm", self.norm_offset),
+            **norm_links(f"{ours}/feed_forward/norm", f"{theirs}.post_attention_layernorm"),
+            **feed_forward_links(f"{ours}/feed_forward", f"{theirs}.mlp"),
+        }
+
+    # From our settings to theirs.
+
     def config(self, model: LanguageModel) -> dict[str, Any]:
-        """The nearest `config.json` to `model`: a Mistral's if its attention is local."""
-        attention = first_of(model.decoder, SelfAttention)
-        feed_forward = first_of(model.decoder, FeedForward)
+        """The values of this family's `config.json` that come nearest to `model`."""
+        attention = self._attention_of(model)
         rotary = attention.rotary or Rotary()
-        variant: dict[str, Any]
-        if isinstance(attention, LocalAttention):
-            variant = {
-                "architectures": ["MistralForCausalLM"],
-                "model_type": "mistral",
-                "sliding_window": attention.radius,
-            }
-        else:
-            variant = {
-                "architectures": ["LlamaForCausalLM"],
-                "model_type": "llama",
-                "attention_bias": bool(attention.use_bias),
-                "mlp_bias": feed_forward.use_bias,
-            }
-        return variant | {
+        max_length = model.max_length
+        if isinstance(rotary.scaling, LongRoPE):
+            max_length = round(rotary.scaling.original_length * rotary.scaling.factor)
+        return {
+            "architectures": [self.architecture],
+            "model_type": self.model_types[0],
             "hidden_size": model.d_model,
-            "intermediate_size": feed_forward.d_ff,
             "num_attention_heads": attention.num_heads,
-            "num_key_value_heads": attention.num_kv_heads or attention.num_heads,
+            "num_key_value_heads": getattr(attention, "num_kv_heads", None) or attention.num_heads,
             "head_dim": attention.d_kv,
             "num_hidden_layers": model.decoder.num_layers,
-            "hidden_act": their_activation(feed_forward.activation),
-            "max_position_embeddings": model.max_length,
+            "max_position_embeddings": max_length,
             "attention_dropout": attention.dropout_rate,
             "rms_norm_eps": getattr(model.decoder.layers[0].norm, "epsilon", None),
             "rope_theta": rotary.base,
-            "rope_scaling": _rope_scaling(rotary),
+            "rope_scaling": rope_scaling(rotary),
             "tie_word_embeddings": model.tie_output,
+            # Some families' default is beyond a small vocabulary. An imported model gets its own.
+            "pad_token_id": None,
+            **self._feed_forward_config(model),
+            **self._own_config(model),
+        }
+
+    def _attention_of(self, model: LanguageModel) -> Any:
+        """The attention layer of `model` from which an export takes the settings of all."""
+        return first_of(model.decoder, SelfAttention)
+
+    def _feed_forward_config(self, model: LanguageModel) -> dict[str, Any]:
+        """The settings of `config.json` for the feed-forward layers of `model`."""
+        layer = first_of(model.decoder, FeedForward)
+        activation = their_activation(layer.activation)
+        return {"intermediate_size": layer.d_ff, self.activation_setting: activation}
+
+    def _own_config(self, model: LanguageModel) -> dict[str, Any]:
+        """The settings of `config.json` for `model` that only this family has."""
+        return {
+            "attention_bias": bool(self._attention_of(model).use_bias),
+            "mlp_bias": first_of(model.decoder, FeedForward).use_bias,
         }
 
     def resembles(self, model: Transformer) -> bool:
-        """Whether to try exporting `model` as a Llama: an LM without learned positions."""
+        """Whether to try exporting `model` as this family: an LM without learned positions."""
         return isinstance(model, LanguageModel) and not model.learned_positions
+
+
+class Mistral(Llama):
+    """A Llama with no biases, whose layers all have one sliding window, or none."""
+
+    model_types: tuple[str, ...] = ("mistral",)
+    architecture = "MistralForCausalLM"
+
+    def _windowed_layers(self, config: ForeignSettings) -> list[bool]:
+        """All the layers of a `config.json` have a window, unless `sliding_window` is null."""
+        config.expect("layer_types", None)  # With it, transformers loads another family.
+        return [config.get("sliding_window", None) is not None] * layer_count(config)
+
+    def _attention_bias(self, config: ForeignSettings) -> bool:
+        return False
+
+    def _own_bindings(self, config: ForeignSettings) -> Bindings:
+        return {}
+
+    def _own_config(self, model: LanguageModel) -> dict[str, Any]:
+        return {"sliding_window": window_of(model.decoder)}

@@ -1,24 +1,24 @@
 """Reading a Hugging Face model."""
 
 import fnmatch
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.exchange.hugging_face import resnet
 from mtf_lib.exchange.hugging_face.defaults import config_settings
+from mtf_lib.exchange.hugging_face.families import FAMILIES
 from mtf_lib.exchange.hugging_face.family import Family
 from mtf_lib.exchange.hugging_face.folder import CONFIG, SafetensorsReader, read_json
-from mtf_lib.exchange.hugging_face.gpt2 import GPT2
-from mtf_lib.exchange.hugging_face.llama import Llama
 from mtf_lib.exchange.hugging_face.special_ids import ID_SETTINGS
-from mtf_lib.exchange.hugging_face.t5 import T5, SwitchTransformers
 from mtf_lib.exchange.hugging_face.tensor_names import stored_names
 from mtf_lib.exchange.hugging_face.vocabulary_choice import choose_vocabulary
 from mtf_lib.exchange.importing import ForeignModel
-from mtf_lib.exchange.settings import ForeignSettings
+from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
-FAMILIES: tuple[Family, ...] = (SwitchTransformers(), T5(), GPT2(), Llama())
 # Settings that tell how the file was made, or that are read with the tokenizer.
 _BOOKKEEPING = (
     "architectures",
@@ -28,6 +28,7 @@ _BOOKKEEPING = (
     "dtype",
     "torch_dtype",
     "use_cache",
+    "gradient_checkpointing",
     "initializer_factor",
     "initializer_range",
     "_num_labels",
@@ -52,9 +53,14 @@ def _family(config: ForeignSettings) -> Family:
     )
 
 
-def check_config(folder: Path) -> ForeignSettings:
-    """Reads a Hugging Face folder's `config.json`, and refuses settings that cannot be imported."""
-    config = config_settings(str(folder / CONFIG), read_json(folder / CONFIG))
+def check_config(folder: Path, changes: Mapping[str, Any] | None = None) -> ForeignSettings:
+    """Reads a Hugging Face folder's `config.json`, and refuses settings that cannot be imported.
+
+    `changes` take the place of the file's values.
+    """
+    values = read_json(folder / CONFIG) | dict(changes or {})
+    config = config_settings(str(folder / CONFIG), values)
+    refused = ["quantization_config", "auto_map", "transformers_weights"]
     config.ignore(_BOOKKEEPING)
     if config.get("model_type") == resnet.MODEL_TYPE:
         resnet.bindings(config)
@@ -62,23 +68,40 @@ def check_config(folder: Path) -> ForeignSettings:
         family = _family(config)
         config.ignore(family.idle_settings)
         family.recipe(config, tensors=())
-    for name in "quantization_config", "auto_map", "transformers_weights":
+        refused = [name for name in refused if name not in family.idle_settings]
+    for name in refused:
         config.expect(name, None)
     config.expect("is_causal", True)
     config.check()
     return config
 
 
+def describe(folder: Path) -> tuple[Recipe, int]:
+    """The gin settings of a folder's model, and its number of ids, from `config.json` alone."""
+    if read_json(folder / CONFIG).get("quantization_config"):
+        log.warning(
+            "The model's quantization_config is not counted, and an import would refuse it."
+        )
+    config = check_config(folder, {"quantization_config": None})
+    if config.get("model_type") == resnet.MODEL_TYPE:
+        return Recipe(resnet.GIN_FILE, resnet.bindings(config)), ByteVocabulary.size
+    return _family(config).recipe(config, tensors=()), config.count("vocab_size")
+
+
 def open_hugging_face(
-    folder: Path, name: str, vocab: str | None, extra_ids: int | None
+    folder: Path,
+    name: str,
+    vocab: str | None,
+    extra_ids: int | None,
+    changes: Mapping[str, Any] | None = None,
 ) -> ForeignModel:
     """Opens the Hugging Face model in `folder` for importing. Messages call it `name`.
 
     `vocab` and `extra_ids` are the user's flags: a vocabulary to use, and its number of T5-style
     sentinel tokens. The result has the model's gin settings, its vocabulary, and a reader of its
-    tensors.
+    tensors. `changes` take the place of values in its `config.json`.
     """
-    config = check_config(folder)
+    config = check_config(folder, changes)
     if config.unread:
         log.warning(
             "These settings of %s are not carried over: %s.", CONFIG, ", ".join(config.unread)
@@ -93,8 +116,10 @@ def open_hugging_face(
     stored = stored_names(family, config, tensors.shapes)
     recipe = family.recipe(config, stored)
     vocabulary = choose_vocabulary(folder, name, config, family.has_encoder, vocab, extra_ids)
+    recipe.bindings |= family.vocabulary_bindings(config, vocabulary)
+    recipe.bindings |= {"Run.family": config.get("model_type"), "Run.imported_from": name}
     idle_tensors: set[str] = set()
-    for pattern in family.idle_tensors:
+    for pattern in family.idle_patterns(config):
         idle_tensors.update(fnmatch.filter(stored, pattern))
     return ForeignModel(
         name=name,

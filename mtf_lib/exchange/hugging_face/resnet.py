@@ -4,6 +4,7 @@ import fnmatch
 from pathlib import Path
 
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
+from mtf_lib.exchange.hugging_face.class_names import class_names
 from mtf_lib.exchange.hugging_face.folder import SafetensorsReader, read_json
 from mtf_lib.exchange.importing import ForeignModel
 from mtf_lib.exchange.links import VECTOR, Link, Links
@@ -12,6 +13,7 @@ from mtf_lib.models.resnet import EXPANSION, ResNet
 from mtf_lib.system.errors import UserError
 
 MODEL_TYPE = "resnet"
+GIN_FILE = "models/resnet50.gin"
 _PREPROCESSOR = "preprocessor_config.json"
 _BICUBIC = 3
 # From this size on, their processor stretches an image and does not crop it.
@@ -99,16 +101,13 @@ def bindings(config: ForeignSettings) -> dict[str, object]:
     config.expect("downsample_in_bottleneck", False)
     config.ignore(["out_features", "out_indices", "stage_names", "problem_type"])
     bottleneck = config.choice("layer_type", {"bottleneck": True, "basic": False})
-    unnamed = {str(number): f"LABEL_{number}" for number in range(config.count("num_labels", 2))}
-    labels = config.get("id2label", unnamed)
     expansion = EXPANSION if bottleneck else 1
     try:
-        classes = [labels[str(number)] for number in range(len(labels))]
         filters = [size // expansion for size in config.get("hidden_sizes")]
-    except (KeyError, TypeError):
-        raise UserError(f"{config.path} has a faulty 'id2label' or 'hidden_sizes'.") from None
+    except TypeError:
+        raise UserError(f"{config.path} has a faulty 'hidden_sizes'.") from None
     return {
-        "classes": classes,
+        "classes": class_names(config),
         "colors": config.count("num_channels"),
         "ResNet.bottleneck": bottleneck,
         "ResNet.stem_filters": config.count("embedding_size"),
@@ -127,7 +126,7 @@ def open_resnet(
     """
     return ForeignModel(
         name=name,
-        recipe=Recipe("models/resnet50.gin", bindings(config) | _preprocessing_bindings(folder)),
+        recipe=Recipe(GIN_FILE, bindings(config) | _preprocessing_bindings(folder)),
         vocabulary=ByteVocabulary(),
         links=_model_links,
         shapes=tensors.shapes,

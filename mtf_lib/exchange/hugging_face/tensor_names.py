@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mtf_lib.exchange.hugging_face.family import OUTPUT, Family
+from mtf_lib.exchange.hugging_face.family import Family
 from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.system.errors import UserError
 
@@ -15,16 +15,17 @@ def stored_names(family: Family, config: ForeignSettings, stored: Iterable[str])
     """
     names: dict[str, str] = {}
     for name in stored:
-        is_full_name = name == OUTPUT or name.startswith(family.prefix)
-        full_name = name if is_full_name else family.prefix + name
+        current = family.current_name(name)
+        is_full_name = current.startswith((family.prefix, *family.heads))
+        full_name = current if is_full_name else family.prefix + current
         if full_name in names:
             raise UserError(f"The weights hold one tensor twice, as {names[full_name]} and {name}.")
         names[full_name] = name
 
     if not family.ties_tensors(config):
-        if OUTPUT not in names:
+        if family.output not in names:
             raise UserError(
-                f"{config.path} turns tie_word_embeddings off, but the model lacks {OUTPUT}."
+                f"{config.path} turns tie_word_embeddings off, but the model lacks {family.output}."
             )
     elif family.embedding not in names:
         # Tied tensors are one, so a checkpoint may keep any of their names.

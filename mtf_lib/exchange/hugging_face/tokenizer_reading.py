@@ -160,7 +160,11 @@ def _end_ids(
     `loaded` is the model's tokenizer, `after` holds the ids that it appends to every text, and
     `stated` those that the model's config files give.
     """
-    ends = stated.ends(loaded.eos_id) or [config.get("eos_token_id")]
+    ends = stated.ends(loaded.eos_id)
+    if not (ends or after):
+        ends = [config.get("eos_token_id")]
+        if ends == [None]:
+            raise UserError(f"Neither {config.path} nor the tokenizer has an eos_token_id.")
     # A token that the tokenizer itself appends is what the model was trained on.
     ends = list(dict.fromkeys(after + ends))
     config_ends = stated.get("eos_token_id")

@@ -73,11 +73,13 @@ def _byte_pair_tokenizer(proto: Any) -> Tokenizer:
     return tokenizer
 
 
-def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_seq2seq: bool) -> Files:
+def _with_special_tokens(
+    tokenizer: Tokenizer, vocabulary: Vocabulary, is_seq2seq: bool, brackets: bool
+) -> Files:
     """Gives `tokenizer` the vocabulary's special tokens, and returns its files' texts by name.
 
     It is set to put the end token after a text if `is_seq2seq`, and otherwise the start token
-    before it, as our model does.
+    before it, as our model does. With `brackets` it puts both, as for BERT.
     """
     ids = vocabulary.start_id, vocabulary.eos_id
     start, end = map(tokenizer.id_to_token, ids)
@@ -86,8 +88,10 @@ def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_seq2se
     # Our vocabularies read "</s>" in a text as ordinary text, but "<extra_id_0>" as a sentinel.
     # split_special_tokens gives the former, and the latter if sentinels are not special.
     tokenizer.add_tokens([AddedToken(name, normalized=False) for name in sentinels])
+    before = [] if is_seq2seq else [start]
+    after = [end] if is_seq2seq or brackets else []
     tokenizer.post_processor = processors.TemplateProcessing(
-        ["$A", end] if is_seq2seq else [start, "$A"],
+        [*before, "$A", *after],
         special_tokens=list(zip((start, end), ids, strict=True)),
     )
     settings = {
@@ -98,6 +102,8 @@ def _with_special_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_seq2se
     }
     if not is_seq2seq:
         settings["bos_token"] = start
+    if brackets and vocabulary.sentinels:
+        settings["mask_token"] = sentinel_name(0)
     return {TOKENIZER: tokenizer.to_str(), TOKENIZER_SETTINGS: json.dumps(settings)}
 
 
@@ -132,8 +138,11 @@ def _is_companion(name: str) -> bool:
     return is_known and name.count("/") <= 1
 
 
-def tokenizer_files(vocabulary: Vocabulary, is_seq2seq: bool) -> Files:
-    """The files, by name, from which `transformers` gets the vocabulary's ids."""
+def tokenizer_files(vocabulary: Vocabulary, is_seq2seq: bool, brackets: bool = False) -> Files:
+    """The files, by name, from which `transformers` gets the vocabulary's ids.
+
+    With `brackets`, the model reads each text between a start and an end token.
+    """
     if isinstance(vocabulary, TokenizerVocabulary):
         companions: Files = {k: x for k, x in vocabulary.companions.items() if _is_companion(k)}
         # ByT5's class has no tokenizer.json.
@@ -145,14 +154,14 @@ def tokenizer_files(vocabulary: Vocabulary, is_seq2seq: bool) -> Files:
     if isinstance(vocabulary.plain, IdVocabulary):
         return {}
     if isinstance(vocabulary.plain, ByteVocabulary):
-        return _with_special_tokens(_byte_tokenizer(), vocabulary, is_seq2seq)
+        return _with_special_tokens(_byte_tokenizer(), vocabulary, is_seq2seq, brackets)
     proto = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.model)
     spec, normalizer = proto.trainer_spec, proto.normalizer_spec
     changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces
     if spec.model_type == spec.BPE and not changes_text:
         tokenizer = _byte_pair_tokenizer(proto)
         if _reads_alike(tokenizer, vocabulary):
-            return _with_special_tokens(tokenizer, vocabulary, is_seq2seq)
+            return _with_special_tokens(tokenizer, vocabulary, is_seq2seq, brackets)
     if is_seq2seq and _suits_t5_tokenizer(proto):
         settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": len(vocabulary.sentinels)}
         return {"spiece.model": vocabulary.model, TOKENIZER_SETTINGS: json.dumps(settings)}

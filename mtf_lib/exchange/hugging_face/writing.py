@@ -2,54 +2,25 @@
 
 import json
 import posixpath
-from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.data.examples.prefix import PrefixExamples
+from mtf_lib.core.narrow_form import FLOAT32
 from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
-from mtf_lib.exchange.hugging_face.defaults import config_settings
-from mtf_lib.exchange.hugging_face.differences import differences
-from mtf_lib.exchange.hugging_face.family import EXPORT_ADVICE, Family
 from mtf_lib.exchange.hugging_face.folder import CONFIG, INDEX, WEIGHTS
-from mtf_lib.exchange.hugging_face.reading import FAMILIES
+from mtf_lib.exchange.hugging_face.matching import exact_match
 from mtf_lib.exchange.hugging_face.tokenizer_writing import tokenizer_files
-from mtf_lib.exchange.importing import recipe_configuration
-from mtf_lib.exchange.links import Link, Links, check_links
+from mtf_lib.exchange.links import Link, Links
 from mtf_lib.interfaces.model import TokenModel
-from mtf_lib.models.transformer import Transformer
 from mtf_lib.system import files
-from mtf_lib.system.errors import UserError
 
 SHARD_BYTES = 2**30
-_LISTED = 5
-
-
-def _checked_config(
-    family: Family, model: Transformer, vocabulary: Vocabulary, tensors: set[str]
-) -> dict[str, Any]:
-    """The values of `config.json` for exporting `model` as the Hugging Face architecture `family`.
-
-    It is refused unless importing that config, with `tensors` of these names, gives the same model
-    back.
-    """
-    config = family.config(model)
-    recipe = family.recipe(config_settings(CONFIG, config), tensors)
-    nearest = recipe_configuration(recipe).model(vocabulary)
-    found = list(dict.fromkeys(differences(model, nearest)))
-    if found:
-        if len(found) > _LISTED:
-            found[_LISTED:] = [f"and {len(found) - _LISTED} more"]
-        raise UserError(
-            f"Hugging Face's nearest family, {config['model_type']}, cannot hold this model. It "
-            f"has {'; '.join(found)}. {EXPORT_ADVICE}"
-        )
-    return config
 
 
 def _special_ids(vocabulary: Vocabulary, is_seq2seq: bool) -> dict[str, Any]:
@@ -63,7 +34,9 @@ def _special_ids(vocabulary: Vocabulary, is_seq2seq: bool) -> dict[str, Any]:
     return ids | vocabulary.config_ids if isinstance(vocabulary, TokenizerVocabulary) else ids
 
 
-def _tensors(checkpoint: Checkpoint, links: Links, tokens: int) -> Iterator[tuple[str, np.ndarray]]:
+def their_tensors(
+    checkpoint: Checkpoint, links: Links, tokens: int
+) -> Iterator[tuple[str, np.ndarray]]:
     """Yields (name, value) for each Hugging Face tensor, converted from our `checkpoint`.
 
     `links` maps each of our variables to its tensor. `tokens` is the vocabulary's size, to which
@@ -79,12 +52,11 @@ def _tensors(checkpoint: Checkpoint, links: Links, tokens: int) -> Iterator[tupl
                 value = checkpoint.read(
                     name, (slice(expert, expert + 1), *[slice(None)] * (len(shape) - 1))
                 )[0]
-            place, count = link.part
-            found = parts.setdefault(tensor, {})
-            found[place] = link.to_theirs(value, tokens)
-            if len(found) == count:
+            pieces = parts.setdefault(tensor, {})
+            pieces[link.part.index] = value
+            if len(pieces) == len(link.part.shares):
                 del parts[tensor]
-                yield tensor, np.concatenate([found[n] for n in range(count)], -1)
+                yield tensor, link.to_theirs([pieces[n] for n in sorted(pieces)], tokens)
 
 
 def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
@@ -122,35 +94,30 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: str) -> No
 def export_hugging_face(
     model: TokenModel,
     vocabulary: Vocabulary,
-    variables: Mapping[str, object],
+    variables: Collection[str],
     checkpoint: Checkpoint,
     folder: str,
+    preferred_family: str | None = None,
+    dtype: str = FLOAT32,
 ) -> None:
-    """Writes a checkpoint as a folder that `transformers` loads, in float32.
+    """Writes a checkpoint as a folder that `transformers` loads, in float32 or bfloat16.
 
-    `config.json` is written last, so an export that was cut short does not load. `variables` has
-    the names of the model's own variables as its keys.
+    `config.json` is written last, so an export that was cut short does not load. `variables` are
+    the names of the model's weights. `preferred_family` is the model_type to try first.
     """
     examples = model.example_format
     is_seq2seq = isinstance(examples, Seq2SeqExamples)
-    family = next((x for x in FAMILIES if x.resembles(cast(Transformer, model))), None)
-    if family is None or isinstance(examples, PrefixExamples) or not isinstance(model, Transformer):
-        raise UserError(
-            f"Hugging Face has no model like this {type(model).__name__}. {EXPORT_ADVICE}"
-        )
-    links = {name: link for name, link in family.links(model).items() if name in variables}
-    config = _checked_config(family, model, vocabulary, {link.name for link in links.values()})
-    check_links(links, variables, f"Hugging Face's {config['model_type']}")
-    config |= {"vocab_size": vocabulary.size, "torch_dtype": "float32"}
+    match = exact_match(model, vocabulary, variables, preferred_family)
+    config = match.config | {"vocab_size": vocabulary.size, "torch_dtype": dtype}
     config |= _special_ids(vocabulary, is_seq2seq)
 
     files.make_folder(folder)
-    repeats = ({"embedding": Link(name, by_token=True)} for name in family.embedding_copies(model))
-    _write_weights(
-        (x for part in (links, *repeats) for x in _tensors(checkpoint, part, vocabulary.size)),
-        folder,
-    )
-    for name, content in tokenizer_files(vocabulary, is_seq2seq).items():
+    copies = match.family.embedding_copies(model)
+    all_links = [match.links, *({"embedding": Link(name, by_token=True)} for name in copies)]
+    tensors = (x for links in all_links for x in their_tensors(checkpoint, links, vocabulary.size))
+    _write_weights(((name, x.astype(dtype, copy=False)) for name, x in tensors), folder)
+    brackets = examples.framed([], vocabulary) == [vocabulary.start_id, vocabulary.eos_id]
+    for name, content in tokenizer_files(vocabulary, is_seq2seq, brackets).items():
         files.make_folder(posixpath.dirname(f"{folder}/{name}"))
         files.write_atomically(f"{folder}/{name}", content)
     files.write_atomically(f"{folder}/{CONFIG}", json.dumps(config, indent=1) + "\n")

@@ -1,7 +1,7 @@
 """Metrics over a whole data set."""
 
-import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.jobs.evaluation.totals import Totals
 from mtf_lib.jobs.loaded_objective import LoadedObjective
-from mtf_lib.jobs.passes import sums_for
+from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import evaluation_step
@@ -77,12 +78,12 @@ class Evaluator:
             if self._sampler and isinstance(rows, PairRows):
                 self._sampler.prepare(pair.inputs for pair in rows.pairs())
 
-    def _figures(self, sums: Mapping[str, float]) -> dict[str, Any]:
-        """The metrics to report, from each one's `NAME/total` and `NAME/count` summed over data."""
-        names = [key.removesuffix("/total") for key in sums if key.endswith("/total")]
-        means = {name: sums[f"{name}/total"] / max(sums[f"{name}/count"], 1) for name in names}
-        counts = dict.fromkeys(self._model.example_format.count_names, int(sums["loss/count"]))
-        derived = self._objective.derived_metrics(self._model, means)
+    def _figures(self, totals: Totals) -> dict[str, Any]:
+        """The metrics to report, from the `totals` of the evaluation step's outputs."""
+        names = [key.removesuffix("/total") for key in self.step.outputs if key.endswith("/total")]
+        means = totals.means(names)
+        counts = dict.fromkeys(self._model.example_format.count_names, totals.count("loss"))
+        derived = self._objective.derived_metrics(self._model, {**means, **totals.gathered})
         return {"loss": means["loss"], **counts, **derived, **means}
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
@@ -96,15 +97,18 @@ class Evaluator:
             if give_up():
                 raise _GivenUp
 
-        totals = collections.Counter[str]()
+        totals = Totals()
         by_task: dict[str, Any] = {}
         try:
             for name, rows in self.rows.parts.items():
-                sums = sums_for(self._runner, self.step, rows, give_up)
-                if sums is None:
-                    return {}
-                totals.update(sums)
-                figures = self._figures(sums) | self._text_metrics(rows, check_not_given_up)
+                of_task = Totals()
+                with closing(outputs_for(self._runner, self.step, rows)) as strides:
+                    for batches in strides:
+                        for outputs in batches:
+                            of_task.add(outputs)
+                            totals.add(outputs)
+                        check_not_given_up()
+                figures = self._figures(of_task) | self._text_metrics(rows, check_not_given_up)
                 by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
         except _GivenUp:
             return {}

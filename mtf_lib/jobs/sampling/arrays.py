@@ -53,7 +53,7 @@ class ArrayPredictor:
         self._runner = runner
         self._batch_size = runner.placement.round_up("batch", batch_size)
         features = [x for x in model.example_format.features(1) if x.name != REAL]
-        with building(runner.placement) as graph:
+        with building(runner.placement, model.weight_settings) as graph:
             result = model.predict_examples(_LazyInputs(graph, features, self._batch_size))
             self.is_lone = not isinstance(result, Mapping)
             outputs = for_each_example(model, "predict", result, LONE_PREDICTION)

@@ -150,7 +150,8 @@ class Request:
         room = self._model.max_length
         if self._examples.prompt_shares_row:
             return max(room // 2, room - max(self.wanted, 1))
-        return room - 1
+        special_tokens = len(self.window()) - len(self._prompt.ids)
+        return room - special_tokens
 
     def _cut_to_fit(self) -> bool:
         """Shortens a prompt that exceeds the model's maximum length, and says whether it did."""
@@ -244,6 +245,8 @@ class SlidingRequest(Request):
 class AlignedRequest(Request):
     """A prompt for a parallel decoder, whose output has an id for each token of the prompt."""
 
+    _logits: np.ndarray | None = None
+
     def _token_limit(self) -> int:
         """Always 1, since a parallel decoder gives all its output tokens in a single pass."""
         return 1
@@ -254,7 +257,19 @@ class AlignedRequest(Request):
         `row` is this prompt's part of the step's outputs, and is padded on the left.
         """
         self._outputs = [_Output(row["tokens"][-len(self.window()) :].tolist())]
+        if "logits" in row:
+            places = [place for _, place in self._labelled_places()]
+            self._logits = row["logits"][places]
         self.wanted = 0
+
+    def _labelled_places(self) -> list[tuple[str, int]]:
+        return self._examples.labelled_places(self._prompt, self._vocabulary)
+
+    def class_logits(self) -> list[tuple[str, np.ndarray]]:
+        """From a classifier: the prompt's text, or each of its words, with its class logits."""
+        assert self._logits is not None
+        texts = [text for text, _ in self._labelled_places()]
+        return list(zip(texts, self._logits, strict=True))
 
 
 def request_class(model: TokenModel, strategy: Strategy) -> type[Request]:

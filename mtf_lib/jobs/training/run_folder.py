@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.checkpoint.writing import check_model_dir, write_stream
 from mtf_lib.cluster.hosts import Hosts
@@ -107,13 +108,14 @@ def write_run(
     config: str | None,
     progress: Progress,
     slices: Iterable[Slice],
+    roles: Roles = Roles(),
 ) -> None:
     """Writes a model directory with one checkpoint, as for imported or averaged weights.
 
     `config` is the text of its `config.gin`, `progress` the checkpoint's record of its step, and
-    `slices` the variables' values, in pieces.
+    `slices` the variables' values, in pieces. `roles` says which are narrow or adapters.
     """
     with RunFolder(model_dir, Hosts(), config) as folder:
         check_unused(model_dir)
         folder.begin(None, vocabulary)
-        write_stream(model_dir, progress, slices)
+        write_stream(model_dir, progress, slices, roles)

@@ -44,7 +44,7 @@ class BackgroundSaver:
     def save(self, progress: Progress) -> None:
         """Starts to write a checkpoint, once its values are known to be finite."""
         self.wait()
-        slices = [part for part in self._runner.snapshot() if part.name in self._names]
+        slices = self._runner.snapshot(self._names)
         broken = next((part.name for part in slices if not np.isfinite(part.value).all()), None)
         broken = next(filter(None, self._runner.hosts.exchange("save", broken)), None)
         if broken:

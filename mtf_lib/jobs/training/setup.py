@@ -9,9 +9,10 @@ from mtf_lib.checkpoint.reading import Checkpoint, all_checkpoints, checkpoints
 from mtf_lib.checkpoint.roles import Roles
 from mtf_lib.checkpoint.writing import CheckpointWriter, Retention, set_aside
 from mtf_lib.cluster.signals import StopRequest
+from mtf_lib.core.narrow_form import FLOAT32
+from mtf_lib.core.patterns import matching
 from mtf_lib.core.step import Step
-from mtf_lib.core.variable import Role, Variable
-from mtf_lib.core.variables import matching
+from mtf_lib.core.variable import Role, Variable, as_weights, narrow_forms
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
@@ -20,9 +21,17 @@ from mtf_lib.jobs.evaluation.evaluator import Evaluator
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.reading_rules import rules_for
-from mtf_lib.jobs.restoring import agreed_candidates, everything, restore_first, restore_frozen
+from mtf_lib.jobs.restoring import (
+    StoredVariables,
+    agreed_candidates,
+    check_none_is_narrow,
+    everything,
+    restore_first,
+    restore_frozen,
+)
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.steps import model_variables, parameter_count
+from mtf_lib.jobs.training import lora_base
 from mtf_lib.jobs.training.batches import TrainingBatches
 from mtf_lib.jobs.training.loop import Callback, TrainingLoop
 from mtf_lib.jobs.training.ownership import check_may_train_in
@@ -95,18 +104,21 @@ class TrainingJob:
         runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": shared})
         saved = {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
         log.info("Model: %s parameters", f"{parameter_count(saved):,}")
-        self._report_untrained(saved, step.updated)
+        base = {name: saved[name] for name in sorted(self.model.weight_settings.base_names(saved))}
+        changing = {name: x for name, x in saved.items() if name not in base}
+        self._report_untrained(changing, step.updated)
+        self._report_weight_settings(saved, changing)
 
         with RunFolder(model_dir, runner.hosts, config) as folder, StopRequest() as stop:
             resumed = self._resume(runner, saved, model_dir)
-            if resumed is None:
-                self._start(runner, saved)
+            origin = None if resumed else self._start(runner, saved)
             needed = {**step.variables, **(evaluator.step.variables if evaluator else {})}
             for frozen_run in self.objective.open_frozen_runs():
                 restore_frozen(runner, frozen_run, needed)
             progress = replace(self._first_progress(resumed, rows), reading_rules=rules)
             folder.begin(resumed.progress if resumed else None, self.vocabulary)
-            roles = self._roles(saved, runner)
+            progress = lora_base.with_base(progress, runner, model_dir, base, origin)
+            roles = replace(self._roles(saved, runner), in_base=list(base))
             writer = CheckpointWriter(model_dir, self.retention, runner.hosts, roles)
             objective = self.objective.of(self.model)
             return TrainingLoop(
@@ -116,7 +128,7 @@ class TrainingJob:
                 retention=self.retention,
                 evaluator=evaluator,
                 folder=folder,
-                saver=BackgroundSaver(runner, writer, saved, resumed.step if resumed else None),
+                saver=BackgroundSaver(runner, writer, changing, resumed.step if resumed else None),
                 progress=progress,
                 stop=stop,
                 callbacks=self.callbacks,
@@ -153,7 +165,7 @@ class TrainingJob:
         if self.objective.chosen and not self.model.may_skip_variables:
             of_model = model_variables(self.model, runner.placement)
             variables = [replace(x, training_only=x.name not in of_model) for x in variables]
-        return Roles.of(variables)
+        return Roles.of(variables, self.model.weight_settings)
 
     def _evaluator(self, run: LoadedRun, held_out: Rows | None) -> Evaluator | None:
         """The evaluator of the held-out rows. With none, the settings must not need one."""
@@ -187,6 +199,27 @@ class TrainingJob:
                 summarize_names(cut_off),
             )
 
+    def _report_weight_settings(
+        self, variables: Mapping[str, Variable], changing: Mapping[str, Variable]
+    ) -> None:
+        """Logs how many of the `variables` are narrow, and under LoRA how many are `changing`."""
+        settings = self.model.weight_settings
+        narrow = sum(form.size for form in narrow_forms(variables).values())
+        if narrow:
+            log.info("Held in %s: %s parameters", settings.format, f"{narrow:,}")
+        if not settings.lora:
+            return
+        log.info(
+            "LoRA of rank %d trains %s of them",
+            settings.lora.rank,
+            f"{parameter_count(changing):,}",
+        )
+        if getattr(self.update.optimizer, "scale_by_weight", False):
+            log.warning(
+                "This optimizer's steps follow a weight's size, so adapters that start at zero "
+                "will barely move. Include parts/lora.gin last, or set Update.optimizer."
+            )
+
     def _resume(
         self, runner: Runner, variables: Mapping[str, Variable], model_dir: str
     ) -> Checkpoint | None:
@@ -194,7 +227,17 @@ class TrainingJob:
         if not runner.hosts.exchange("restore", bool(checkpoints(model_dir)))[0]:
             return None
         choices = agreed_candidates(runner, model_dir)
-        resumed, stored = restore_first(runner, choices, variables, self.vocabulary, everything)
+
+        def in_the_same_form(
+            checkpoint: Checkpoint, weights: Mapping[str, Variable]
+        ) -> StoredVariables:
+            """All of a checkpoint's variables, unless the next save would round or widen any."""
+            self._check_same_forms(checkpoint, variables)
+            return everything(checkpoint, weights)
+
+        resumed, stored = restore_first(
+            runner, choices, variables, self.vocabulary, in_the_same_form
+        )
         if stored.fresh:
             runner.initialize([variables[name] for name in stored.fresh], self.seed)
         if runner.hosts.is_leader:
@@ -204,19 +247,51 @@ class TrainingJob:
                 set_aside(unmarked)
         return resumed
 
-    def _start(self, runner: Runner, variables: Mapping[str, Variable]) -> None:
-        """Gives a new run's variables their first values, or those of `--init_from`."""
+    def _check_same_forms(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> None:
+        """Refuses to resume with other weights narrow, or other weights trained under LoRA.
+
+        The run's next checkpoints would replace those that hold the only other copy.
+        """
+        saved = {name: form.format for name, form in checkpoint.narrow.items()}
+        wanted = {name: form.format for name, form in narrow_forms(variables).items()}
+        advice = "Give this run as --init_from of a new --model_dir."
+        for name in sorted(saved.keys() | wanted.keys()):
+            if saved.get(name) != wanted.get(name):
+                raise UserError(
+                    f"{checkpoint.folder} holds '{name}' in {saved.get(name, FLOAT32)}, and this "
+                    f"launch would hold it in {wanted.get(name, FLOAT32)}. {advice}"
+                )
+        in_base = self.model.weight_settings.base_names(variables)
+        if checkpoint.progress.base and in_base != set(checkpoint.roles.in_base):
+            raise UserError(
+                f"{checkpoint.folder} is of a LoRA run that trains other weights. {advice}"
+            )
+
+    def _start(self, runner: Runner, variables: Mapping[str, Variable]) -> lora_base.Origin | None:
+        """Gives a new run's variables their first values, or those of `--init_from`.
+
+        Returns what was taken from that run, if there is one.
+        """
         loaded: set[str] = set()
+        origin = None
         if self.plan.init_from:
             weights = {name: x for name, x in variables.items() if x.role is not Role.OPTIMIZER}
             choices = agreed_candidates(runner, files.absolute(self.plan.init_from))
-            renewed = matching("Training.reinitialize", self.plan.reinitialize, list(weights))
+            renewed = matching(
+                "Training.reinitialize", self.plan.reinitialize, list(as_weights(weights))
+            )
             view = functools.partial(warm_start, reinitialized=renewed)
-            _, stored = restore_first(runner, choices, weights, self.vocabulary, view)
+            checkpoint, stored = restore_first(runner, choices, weights, self.vocabulary, view)
             loaded = weights.keys() - stored.fresh
+            origin = lora_base.Origin(checkpoint, stored.unchanged)
+            origin.check_no_adapter_is_rounded_away(variables)
+        elif self.model.weight_settings.lora:
+            log.warning("Without --init_from, LoRA adapts a base of random weights.")
         fresh = [x for name, x in variables.items() if name not in loaded]
+        check_none_is_narrow(fresh)
         if fresh:
             runner.initialize(fresh, self.seed)
+        return origin
 
     def _first_progress(self, resumed: Checkpoint | None, rows: Rows) -> Progress:
         """The step and data position to start from: those of the checkpoint `resumed`, or zero.

@@ -8,10 +8,10 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops, stacking
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.microbatches import Batch, summed_over_microbatches
+from mtf_lib.core.patterns import matching, named_by
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.variable import Role
-from mtf_lib.core.variables import matching, named_by
 from mtf_lib.interfaces.loss import Loss
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import logged_means
@@ -164,7 +164,11 @@ class _Differentiation:
         graph = self.graph
         losses = self.objective.losses(self.model, batch, graph.random)
         frozen = _named_variables("--freeze", self.update.frozen, graph)
-        frozen |= {x.name for x in graph.all_variables if graph.described(x).role is Role.FROZEN}
+        declared = {x.name: graph.described(x) for x in graph.all_variables}
+        frozen |= {name for name, x in declared.items() if x.role is Role.FROZEN}
+        members = {member.name: member for x in declared.values() for member in x.members}
+        graph.weight_settings.check_patterns(members)
+        frozen |= graph.weight_settings.base_names(declared)
         sums: _Sums = {}
         minimized = [self._add_gradients(sums, loss, frozen) for loss in losses.values()]
         sums[_MINIMIZED, ""] = mtf.add_n(minimized)
@@ -206,7 +210,7 @@ def training_step(
     `update` holds the optimizer and its schedule, and `placement` the mesh and the layout. Beside
     the batch, the step takes `seed`, `step`, which counts the updates so far, and `total_steps`.
     """
-    with building(placement) as graph:
+    with building(placement, model.weight_settings) as graph:
         seed = graph.input("seed")
         step = graph.input("step")
         total_steps = graph.input("total_steps")

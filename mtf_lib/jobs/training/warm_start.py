@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from mtf_lib.checkpoint.merging import merged
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index
 from mtf_lib.core.variable import Variable
@@ -87,6 +88,9 @@ def warm_start(
     the shapes and a reader of the values to load, and the names left to initialize.
     """
     wanted = {name: x for name, x in variables.items() if name not in reinitialized}
+    checkpoint = merged(checkpoint, keep=wanted)
+    if checkpoint.merged:
+        log.info("Merging %d adapter(s) into the weights that they adapt", len(checkpoint.merged))
     offered = _with_fewer_positions(_upcycled(checkpoint, wanted), wanted)
     shapes = {k: x for k, x in offered.shapes.items() if k in wanted}
     fresh = [name for name in variables if name not in shapes]
@@ -98,12 +102,16 @@ def warm_start(
         f"Loading {len(shapes)} of the model's {len(variables)} variables ({loaded:,} of "
         f"{total:,} values). The optimizer starts afresh"
     )
-    if fresh:
-        log.warning("%d variable(s) start afresh: %s.", len(fresh), summarize_names(fresh))
+    unexpected = [name for name in fresh if not variables[name].adapter]
+    if unexpected:
+        listed = summarize_names(unexpected)
+        log.warning("%d variable(s) start afresh: %s.", len(unexpected), listed)
     unused = [name for name in offered.shapes if name not in shapes]
     if unused:
         log.warning(
             "%d of the checkpoint's are not used: %s.", len(unused), summarize_names(unused)
         )
     advice = "To start those afresh, name them in Training.reinitialize."
-    return StoredVariables(shapes, offered.read, fresh, advice)
+    saved_shapes = checkpoint.shapes
+    same = [k for k, x in shapes.items() if saved_shapes.get(k) == x and k not in checkpoint.merged]
+    return StoredVariables(shapes, offered.read, fresh, advice, {name: name for name in same})

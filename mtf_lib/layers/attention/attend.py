@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
-from mtf_lib.core.fused_attention import FusedAttention
+from mtf_lib.core.fused_attention import AttentionRule, FusedAttention
 from mtf_lib.layers.attention.key_values import KeyValues, head_dims, without_repeats
 from mtf_lib.layers.attention.mask import Mask
 from mtf_lib.layers.attention.recording import is_recording, record
@@ -58,12 +58,10 @@ def attend(
             return attend_in_a_ring(
                 query, key_values, mask, context, logits, extra_logit, dropout_rate
             )
-        # A kernel could not draw the dropout that the other forms draw.
-        has_dropout = context.training and dropout_rate > 0
-        is_bare_softmax = logits.is_bare_product and not extra_logit and not has_dropout
-        if is_bare_softmax and mask.fits_kernel and _shapes_fit_kernel(query, value):
+        if uses_kernel(query, value, mask, context, bias, extra_logit, dropout_rate):
             segment = mtf.broadcast(mask.queries.segment, query.shape.dims[:2])
-            return FusedAttention(query, key, value, segment, causal=mask.causal).outputs[0]
+            rule = AttentionRule(mask.causal, mask.causal_window, logit_cap)
+            return FusedAttention(query, key, value, segment, rule=rule).outputs[0]
 
     memory = key_values if key_values.is_memory else key_values.as_memory()
     queries = _ordered_like_keys(query, memory.key)
@@ -83,11 +81,6 @@ class _Logits:
     cap: float | None
     bias: Bias | None
 
-    @property
-    def is_bare_product(self) -> bool:
-        """Whether the logits are just `query . key`, with no cap and no bias."""
-        return self.cap is None and self.bias is None
-
     def __call__(self, query: mtf.Tensor, key: mtf.Tensor, mask: Mask) -> mtf.Tensor:
         """The attention logits, `soft_cap(query . key) + bias`, as [..., memory_length].
 
@@ -101,6 +94,24 @@ class _Logits:
         if self.bias is not None:
             logits += mtf.cast(self.bias(mask.queries.index, mask.keys.index), logits.dtype)
         return logits
+
+
+def uses_kernel(
+    query: mtf.Tensor,
+    value: mtf.Tensor,
+    mask: Mask,
+    context: Context,
+    bias: Bias | None,
+    extra_logit: bool,
+    dropout_rate: float,
+) -> bool:
+    """Whether `attend` takes the fused kernel for whole rows, given these of its arguments."""
+    if is_recording() or _has_split_length(query):
+        return False
+    # A kernel could not draw the dropout that the other forms draw.
+    has_dropout = context.training and dropout_rate > 0
+    is_bare_softmax = bias is None and not extra_logit and not has_dropout
+    return is_bare_softmax and mask.fits_kernel and _shapes_fit_kernel(query, value)
 
 
 def _has_split_length(x: mtf.Tensor) -> bool:

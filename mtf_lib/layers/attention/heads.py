@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core import ops
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.attention.attend import Bias, attend
-from mtf_lib.layers.attention.key_values import HEADS, HEADS_PER_GROUP, KeyValues
+from mtf_lib.layers.attention.key_values import HEADS, HEADS_PER_GROUP, KeyValues, head_dims
 from mtf_lib.layers.attention.mask import Mask
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.linear import linear
@@ -50,6 +51,9 @@ class Heads(Settings):
             positions. All the heads share one set of weights for queries, and one for keys.
         soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`, before any bias or mask.
         d_value: The size of each head's values, if it is not `d_kv`.
+        logit_scale: With `scale_logits`, the factor in the place of 1 / sqrt(d_kv).
+        qk_norm_across_heads: `qk_norm` takes all the heads' features as one vector, as in OLMoE.
+        clip_qkv: Queries, keys and values are kept within plus and minus this, after `qk_norm`.
     """
 
     num_heads: Count
@@ -64,6 +68,9 @@ class Heads(Settings):
     qk_norm: Norm | None = None
     soft_cap: Positive | None = None
     d_value: Count | None = None
+    logit_scale: Positive | None = None
+    qk_norm_across_heads: bool = False
+    clip_qkv: Positive | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +79,9 @@ class Heads(Settings):
                 f"{type(self).__name__}.num_kv_heads ({self.num_kv_heads}) must divide "
                 f"num_heads ({self.num_heads})."
             )
+        if self.logit_scale is not None and not self.scale_logits:
+            name = type(self).__name__
+            raise UserError(f"{name}.logit_scale needs {name}.scale_logits = True.")
         if self.shared_kv:
             self._check_keys_can_be_values()
 
@@ -121,7 +131,19 @@ class Heads(Settings):
         if self.qk_norm is None:
             return x
         with scope(scope_name):
-            return self.qk_norm(x)
+            if not self.qk_norm_across_heads:
+                return self.qk_norm(x)
+            features = mtf.Shape([*head_dims(x), x.shape[-1]])
+            # Under the name of the first, they stay split as they are.
+            joined = mtf.Dimension(features[0].name, features.size)
+            return mtf.reshape(self.qk_norm(mtf.reshape(x, x.shape - features + joined)), x.shape)
+
+    def _clipped(self, x: mtf.Tensor) -> mtf.Tensor:
+        """Queries, keys or values, kept within plus and minus `clip_qkv` if that is set."""
+        if self.clip_qkv is None:
+            return x
+        x = ops.select(mtf.less_equal(x, self.clip_qkv), x, self.clip_qkv)
+        return ops.select(mtf.greater_equal(x, -self.clip_qkv), x, -self.clip_qkv)
 
     def project_query(self, x: mtf.Tensor) -> mtf.Tensor:
         """Projects [..., d_model] to queries, [..., *heads, d_kv].
@@ -129,13 +151,13 @@ class Heads(Settings):
         The logits' factor `1 / sqrt(d_kv)` is applied here if `scale_logits` is set. Otherwise it
         only scales the initial weights, as in T5.
         """
-        scale = self.d_kv**-0.5
+        scale = self.logit_scale or self.d_kv**-0.5
         gain = 1 if self.scale_logits else scale
         outputs = [*self.query_heads, self._key_dim]
         query = linear(
             x, "query", [x.shape[-1]], outputs, gain=gain, use_bias=self.has_bias("query")
         )
-        query = self._apply_qk_norm(query, "query_norm")
+        query = self._clipped(self._apply_qk_norm(query, "query_norm"))
         # The scale comes last, since a norm would undo it.
         return query * scale if self.scale_logits else query
 
@@ -146,11 +168,11 @@ class Heads(Settings):
             return linear(x, name, [x.shape[-1]], [*self.kv_heads, size], use_bias=use_bias)
 
         if self.shared_kv:
-            both = project("key_value", self._key_dim, self.has_bias("key"))
+            both = self._clipped(project("key_value", self._key_dim, self.has_bias("key")))
             return KeyValues(both, both)
         key = project("key", self._key_dim, self.has_bias("key"))
         value = project("value", self._value_dim, self.has_bias("value"))
-        return KeyValues(self._apply_qk_norm(key, "key_norm"), value)
+        return KeyValues(self._apply_qk_norm(key, "key_norm"), value).mapped(self._clipped)
 
     def project_output(self, attended: mtf.Tensor, d_model: mtf.Dimension) -> mtf.Tensor:
         """Maps the heads' results, [..., *heads, size], to [..., d_model]."""

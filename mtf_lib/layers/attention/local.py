@@ -8,15 +8,18 @@ import numpy as np
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.halos import with_halo
+from mtf_lib.layers.attention.attend import uses_kernel
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.key_values import KeyValues
-from mtf_lib.layers.attention.mask import Window
+from mtf_lib.layers.attention.mask import SlidingWindow, Window
 from mtf_lib.layers.attention.recording import is_recording
 from mtf_lib.layers.context import Context, State
 from mtf_lib.layers.tokens import Tokens
 from mtf_lib.system.settings import Count
 
 _MOST_BLOCKS_IN_A_HALO = 4
+# For the fused kernel, a long row is cut into pieces of up to this many windows.
+_WINDOWS_IN_A_PIECE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,11 +149,51 @@ class LocalAttention(NearbyAttention):
 
     def _window(self, context: Context) -> Window:
         """The rule that a key is less than `radius` before its query, or at most that after it."""
+        return SlidingWindow(self.radius)
 
-        def is_near(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-            return (key - query > -self.radius) & (key - query <= self.radius)
+    def _attend_within_rows(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context
+    ) -> mtf.Tensor:
+        """Attends by the fused kernel if that can do what is asked, or else as other local layers.
 
-        return is_near
+        The kernel gets a short row whole, and a long one in pieces.
+        """
+        mask = self._mask(context.tokens, context.memory, context, same_tokens=True)
+        options = self._bias(context), self.extra_logit, self.dropout_rate
+        if uses_kernel(query, key_values.value, mask, context, *options):
+            (length,) = context.tokens.index.shape
+            if length.size <= (_WINDOWS_IN_A_PIECE + 1) * self.radius:
+                return self._attend(query, key_values, mask, context)
+            piece_size = ops.largest_divisor(length.size, _WINDOWS_IN_A_PIECE * self.radius)
+            if piece_size >= self.radius:
+                return self._attend_in_pieces(query, key_values, context, piece_size)
+        return super()._attend_within_rows(query, key_values, context)
+
+    def _attend_in_pieces(
+        self, query: mtf.Tensor, key_values: KeyValues, context: Context, piece_size: int
+    ) -> mtf.Tensor:
+        """Causal attention over a long row, cut into pieces that each become a row of their own.
+
+        A piece begins with the `radius` tokens before it, whose own results are then dropped.
+        """
+        batch, length, *_ = query.shape
+        pieces = mtf.Dimension("_pieces", length.size // piece_size)
+        piece = mtf.Dimension("_piece", piece_size)
+        rows = mtf.Dimension("batch", batch.size * pieces.size)
+        row_length = mtf.Dimension("length", self.radius + piece_size)
+
+        def as_rows(x: mtf.Tensor) -> mtf.Tensor:
+            in_pieces = mtf.replace_dimensions(x, length, [pieces, piece])
+            overlapping = with_halo(in_pieces, pieces, piece, self.radius, 0)
+            return mtf.reshape(overlapping, [rows, row_length, *x.shape.dims[2:]])
+
+        segment = as_rows(mtf.broadcast(context.tokens.segment, [batch, length]))
+        index = ops.indices(query.mesh, row_length)
+        # The kernel reads only the segments, so the index can stand in for the positions.
+        tokens = Tokens(segment, position=index, index=index)
+        mask = self._mask(tokens, tokens, context, same_tokens=True)
+        attended = self._attend(as_rows(query), key_values.mapped(as_rows), mask, context)
+        return mtf.reshape(mtf.slice(attended, self.radius, piece_size, "length"), query.shape)
 
     def _reach(self, context: Context) -> int:
         """How many of the latest tokens, the current one included, the decoding cache needs."""

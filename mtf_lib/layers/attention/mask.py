@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import cast
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -9,6 +10,17 @@ from mtf_lib.layers.tokens import Tokens
 
 # Whether a query and a key are near enough, from their indices in the row, in that order.
 Window = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """The window of keys that are less than `radius` before their query, or at most that after."""
+
+    radius: int
+
+    def __call__(self, query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        """Whether the key is near enough, from the indices of both in their row."""
+        return (key - query > -self.radius) & (key - query <= self.radius)
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,17 @@ class Mask:
     def fits_kernel(self) -> bool:
         """Whether the fused attention kernel can apply this mask.
 
-        The kernel handles only self-attention within packed examples, causal or not: no local
-        window, and no bidirectional prefix.
+        The kernel handles only self-attention within packed examples, with no bidirectional prefix,
+        and with no window but a causal sliding one.
         """
-        return self.same_tokens and self.window is None and self.keys.prefix is None
+        has_other_window = self.window is not None and self.causal_window is None
+        return self.same_tokens and not has_other_window and self.keys.prefix is None
+
+    @property
+    def causal_window(self) -> int | None:
+        """How many keys a query sees, up to its own, under a causal sliding window. Else None."""
+        is_sliding = self.causal and isinstance(self.window, SlidingWindow)
+        return cast(SlidingWindow, self.window).radius if is_sliding else None
 
     def visible(self) -> mtf.Tensor:
         """Whether each query may attend to each key, as booleans with the dimensions of both.

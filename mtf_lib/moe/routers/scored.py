@@ -39,12 +39,23 @@ class ScoredRouter(Router, Settings):
         balance_loss: The weight of the balance loss, as `z_loss` is that of the router z-loss.
         bias_rate: Balances with no loss. A bias for each expert sways the choice but not the
             gate, and moves by this much each step: down if the expert is busier than average.
+        use_bias: Keep that bias even where `bias_rate` is 0, as an imported model does.
     """
 
     scores: Annotated[str, OneOf("softmax", "sigmoid")] = "softmax"
     balance_loss: NonNegative = 0.01
     z_loss: NonNegative = 0.0
     bias_rate: NonNegative = 0.0
+    use_bias: bool = False
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether a bias for each expert sways the choice, be it moving or fixed."""
+        return self.use_bias or bool(self.bias_rate)
+
+    def choose(self, preference: mtf.Tensor, count: int) -> mtf.Tensor:
+        """Each token's `count` best experts, [..., _choices], by `preference`, [..., experts]."""
+        return top_k_indices(preference, count)
 
     def rank_experts(
         self,
@@ -72,7 +83,7 @@ class ScoredRouter(Router, Settings):
             scores = mtf.sigmoid(logits)
             probabilities = balance.divide_by_sum(scores)
 
-        bias = untrained(x.mesh, "bias", [experts], Constant(0)) if self.bias_rate else None
+        bias = untrained(x.mesh, "bias", [experts], Constant(0)) if self.has_bias else None
         biased_scores = scores if bias is None else scores + bias
         random = request.context.random
         if sample and random:
@@ -82,7 +93,7 @@ class ScoredRouter(Router, Settings):
         else:
             # Logits still differ where their scores have been rounded to the same.
             preference = logits if bias is None else biased_scores
-        expert = top_k_indices(preference, num_choices)
+        expert = self.choose(preference, num_choices)
 
         losses = {}
         if self.balance_loss:
@@ -92,7 +103,7 @@ class ScoredRouter(Router, Settings):
         if self.z_loss:
             losses["z_loss"] = balance.z_loss(logits, request.is_real) * self.z_loss
         updates = {}
-        if bias is not None:
+        if self.bias_rate:
             counted = mtf.slice(expert, 0, num_balanced, expert.shape[-1].name)
             updates[name_of(bias)] = self._next_bias(bias, counted, request)
         return Ranking(expert, gather_chosen(scores, expert), probabilities, losses, updates)

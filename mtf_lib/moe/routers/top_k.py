@@ -10,7 +10,7 @@ from mtf_lib.moe import balance, slots
 from mtf_lib.moe.choices import MAX_CHOICES, count_choices, nth_choice, one_hot
 from mtf_lib.moe.routers.scored import Ranking, ScoredRouter
 from mtf_lib.moe.routing import Routing, RoutingInput
-from mtf_lib.system.settings import NonNegative, OneOf, Whole
+from mtf_lib.system.settings import NonNegative, OneOf, Positive, Whole
 
 
 def _second_choice_balance(ranking: Ranking, request: RoutingInput) -> mtf.Tensor:
@@ -26,7 +26,7 @@ def _second_choice_balance(ranking: Ranking, request: RoutingInput) -> mtf.Tenso
 
 @dataclass(frozen=True, kw_only=True)
 class TopK(ScoredRouter):
-    """Sends each token to its `k` best experts, with gates that add up to 1 if `k` is above 1.
+    """Sends each token to its `k` best experts, with their scores as the gates.
 
     Attributes:
         policy: Which choices after the first are made: 'all', 'none', those with a gate above
@@ -35,6 +35,8 @@ class TopK(ScoredRouter):
         balance_second_choices: Add half of their balance loss, as `second_place_loss`.
         in_token_order: By default all first choices queue before any second, so a later token
             can take the slot of an earlier one's second choice. This rules that out.
+        normalize: Whether a token's gates add up to 1. By default they do if `k` is above 1.
+        gate_scale: Multiplies the gates after that.
     """
 
     k: Annotated[int, Whole(most=MAX_CHOICES)] = 2
@@ -42,6 +44,13 @@ class TopK(ScoredRouter):
     threshold: NonNegative = 0.2
     balance_second_choices: bool = False
     in_token_order: bool = False
+    normalize: bool | None = None
+    gate_scale: Positive = 1.0
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether a token's gates are scaled to add up to 1, by `normalize` or by default."""
+        return self.k > 1 if self.normalize is None else self.normalize
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
         """The one dimension of `count` experts. Refuses fewer than the `k` that a token chooses."""
@@ -80,7 +89,7 @@ class TopK(ScoredRouter):
         """
         ranking = self.rank_experts(x, request, num_choices=self.k, num_balanced=self.k)
         expert = ranking.expert
-        gate = balance.divide_by_sum(ranking.score) if self.k > 1 else ranking.score
+        gate = balance.divide_by_sum(ranking.score) if self.normalizes else ranking.score
         losses = dict(ranking.losses)
         if self.balance_second_choices and self.k > 1:
             loss = _second_choice_balance(ranking, request)
@@ -91,7 +100,7 @@ class TopK(ScoredRouter):
         wanted = mtf.logical_and(wanted, request.is_real)
         return Routing(
             expert=expert,
-            gate=gate,
+            gate=gate if self.gate_scale == 1 else gate * self.gate_scale,
             slot=self.assign_slots(expert, wanted, request.experts.size, request.capacity),
             capacity=request.capacity,
             probabilities=ranking.probabilities,

@@ -2,7 +2,7 @@
 
 import queue
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import NamedTuple
 
@@ -144,14 +144,18 @@ class EstimatorRunner(Runner):
             everything = (slice(None),) * variable.shape.ndims
             self._values[variable.name] = read(variable.name, everything)
 
-    def snapshot(self) -> list[Slice]:
-        """Each variable as one whole slice, fetched from the devices if a step is running."""
+    def snapshot(self, names: Collection[str] | None = None) -> list[Slice]:
+        """Each variable, or each of `names`, as one whole slice.
+
+        It may be fetched from the devices.
+        """
         if self._driver:
             with self.hosts.deadline("fetching the variables"):
                 self._driver.fetch_variables()
         return [
             Slice(name, value.shape, start=(0,) * value.ndim, value=value)
             for name, value in self._values.items()
+            if names is None or name in names
         ]
 
     @contextmanager

@@ -2,11 +2,14 @@
 
 Queries, keys and values are [rows, length, heads, d_kv], and keys and values may have fewer heads.
 `segment` is [rows, length], and a query sees only the keys of its own segment. No kernel scales the
-logits. The gradient runs the forward kernel again, which the compiler merges with the first call.
+logits. A causal query with a `window` sees only that many keys, up to its own, and `cap` is a soft
+cap on the logits. The gradient runs the forward kernel again, which the compiler merges with the
+first call.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +19,32 @@ from mtf_lib.runners.xla.devices import is_ampere_or_later
 
 _TPU_BLOCK_SIZES = (512, 256, 128)
 
-# (query, key, value, segment, causal) -> the attention's output, in the shape of `query`.
+# (query, key, value, segment, causal, window, cap) -> the output, in the shape of `query`.
 _Kernel = Callable[..., jax.Array]
 
 
 def by_cudnn(
-    query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array, causal: bool
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    causal: bool,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> jax.Array:
     """Attention by cuDNN's fused kernel, for NVIDIA GPUs.
 
     `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
     numbers the sequences packed into a row: a query sees only the keys of its own.
     """
-    same_segment = (segment[:, :, None] == segment[:, None])[:, None]
+    if cap is not None:
+        raise NotImplementedError("cuDNN has no soft cap.")
+    mask = (segment[:, :, None] == segment[:, None])[:, None]
+    if window:
+        index = jnp.arange(segment.shape[1])
+        mask &= index[:, None] - index < window
     return jax.nn.dot_product_attention(
-        query, key, value, mask=same_segment, scale=1.0, is_causal=causal, implementation="cudnn"
+        query, key, value, mask=mask, scale=1.0, is_causal=causal, implementation="cudnn"
     )
 
 
@@ -40,6 +54,8 @@ def by_splash(
     value: jax.Array,
     segment: jax.Array,
     causal: bool,
+    window: int | None = None,
+    cap: float | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """Attention by the Pallas kernel for TPUs. With `interpret`, a CPU can run it.
@@ -52,10 +68,15 @@ def by_splash(
     _, length, heads, _ = query.shape
     block_size = next(size for size in _TPU_BLOCK_SIZES if length % size == 0)
     block_names = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"
-    mask_class = splash.CausalMask if causal else splash.FullMask
+    mask: splash.Mask
+    if window:
+        mask = splash.LocalMask((length, length), window_size=(window - 1, 0), offset=0)
+    else:
+        mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask_class((length, length))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**{f"block_{name}": block_size for name in block_names}),
+        attn_logits_soft_cap=cap,
         interpret=interpret,
     )
     # The kernel takes one row at a time, as [heads, length, d_kv].
@@ -70,21 +91,29 @@ def _with_backward(
     key: jax.Array,
     value: jax.Array,
     segment: jax.Array,
-    causal: bool,
+    rule: dict[str, Any],
 ) -> tuple[jax.Array, Callable[[jax.Array], tuple[jax.Array, ...]]]:
-    """An attention kernel's output, and the function from its gradient to those of q, k and v."""
-    return jax.vjp(functools.partial(kernel, segment=segment, causal=causal), query, key, value)
+    """An attention kernel's output, and the function from its gradient to those of q, k and v.
+
+    `rule` has the kernel's keywords: `causal`, and perhaps `window` and `cap`.
+    """
+    return jax.vjp(functools.partial(kernel, segment=segment, **rule), query, key, value)
 
 
 def _supports(
-    kernel: _Kernel, query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
+    kernel: _Kernel,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    rule: dict[str, Any],
 ) -> bool:
-    """Whether a kernel accepts these sizes, which depends on the versions of JAX and cuDNN."""
+    """Whether a kernel accepts these sizes and the keywords `rule`. Versions of JAX differ."""
 
     def forward(
         query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
     ) -> jax.Array:
-        output, _ = _with_backward(kernel, query, key, value, segment, causal=True)
+        output, _ = _with_backward(kernel, query, key, value, segment, rule)
         return output
 
     try:
@@ -95,7 +124,12 @@ def _supports(
 
 
 def _choose_kernel(
-    platform: str, query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
+    platform: str,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    rule: dict[str, Any],
 ) -> _Kernel:
     """Picks the platform's fused attention kernel if it takes these inputs, or else plain JAX."""
     _, length, _, _ = query.shape
@@ -104,7 +138,7 @@ def _choose_kernel(
         fused = by_splash
     elif platform == "cuda" and query.dtype == jnp.bfloat16 and is_ampere_or_later():
         fused = by_cudnn
-    if fused and _supports(fused, query, key, value, segment):
+    if fused and _supports(fused, query, key, value, segment, rule):
         return fused
     return functools.partial(in_blocks, on_cpu=platform == "cpu")
 
@@ -115,17 +149,17 @@ def attention(
     value: jax.Array,
     segment: jax.Array,
     *,
-    causal: bool,
     platform: str,
+    **rule: Any,
 ) -> jax.Array:
     """softmax(query . key) . value, by the best kernel for the platform.
 
     `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
     numbers the sequences packed into a row: a query sees only the keys of its own.
     """
-    kernel = _choose_kernel(platform, query, key, value, segment)
+    kernel = _choose_kernel(platform, query, key, value, segment, rule)
     # It is called just as in `attention_gradient`, so that the compiler can merge the two calls.
-    output, _ = _with_backward(kernel, query, key, value, segment, causal)
+    output, _ = _with_backward(kernel, query, key, value, segment, rule)
     return output
 
 
@@ -136,14 +170,14 @@ def attention_gradient(
     segment: jax.Array,
     d_output: jax.Array,
     *,
-    causal: bool,
     platform: str,
+    **rule: Any,
 ) -> tuple[jax.Array, ...]:
     """The gradients of query, key and value, from that of the attention's output.
 
     `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
     numbers the sequences packed into a row: a query sees only the keys of its own.
     """
-    kernel = _choose_kernel(platform, query, key, value, segment)
-    _, backward = _with_backward(kernel, query, key, value, segment, causal)
+    kernel = _choose_kernel(platform, query, key, value, segment, rule)
+    _, backward = _with_backward(kernel, query, key, value, segment, rule)
     return backward(d_output)

@@ -1,4 +1,4 @@
-"""Attention in which a block of causal queries is not multiplied by the keys after it.
+"""Attention in which a block of causal queries is not multiplied by the keys that it cannot see.
 
 Its gradient is written out, since the automatic one makes more passes over the weights. The query
 heads that share a head of keys and values form a group. Within this module, the dimensions are:
@@ -36,6 +36,8 @@ class _BlockResult(NamedTuple):
     weights: jax.Array
     normalizer: jax.Array
     output: jax.Array
+    # Under a soft cap, the derivative of each capped logit.
+    cap_slope: jax.Array | None
 
 
 class _Residuals(NamedTuple):
@@ -47,14 +49,16 @@ class _Residuals(NamedTuple):
     blocks: list[_BlockResult]
 
 
-def _block_spans(length: int, causal: bool) -> Iterator[tuple[slice, slice]]:
-    """Cuts a sequence into blocks of queries, so that causal attention can skip later keys.
+def _block_spans(length: int, causal: bool, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Cuts a sequence into blocks of queries, which skip later keys and those beyond a `window`.
 
     Yields the positions of each block's queries, and those of the keys that they may see.
     """
     size = max(math.ceil(length / _MOST_BLOCKS), _LEAST_BLOCK_LENGTH) if causal else length
     for start in range(0, length, size):
-        yield slice(start, start + size), slice(start + size)
+        stop = min(start + size, length)
+        first_key = max(start - window, 0) if window else 0
+        yield slice(start, stop), slice(first_key, stop)
 
 
 def _product(x: jax.Array, y: jax.Array, summed: _AxisPairs, on_cpu: bool) -> jax.Array:
@@ -87,6 +91,8 @@ def _forward(
     value: jax.Array,
     segment: jax.Array,
     causal: bool,
+    window: int | None,
+    cap: float | None,
     on_cpu: bool,
 ) -> tuple[jax.Array, _Residuals]:
     """Attention for a block of queries at a time: the output, and what the backward pass needs.
@@ -100,11 +106,18 @@ def _forward(
     keys = key.swapaxes(1, 2)
     values = value.swapaxes(1, 2)
     blocks = []
-    for query_span, key_span in _block_spans(length, causal):
+    for query_span, key_span in _block_spans(length, causal, window):
         mask = segment[:, query_span, None] == segment[:, None, key_span]
         if causal:
             mask &= position[query_span, None] >= position[key_span]
+        if window:
+            mask &= position[query_span, None] - position[key_span] < window
         logits = _product(queries[:, :, query_span], keys[:, :, key_span], _OVER_D_KV, on_cpu)
+        cap_slope = None
+        if cap is not None:
+            share_of_cap = jnp.tanh(logits / cap)
+            logits = share_of_cap * cap
+            cap_slope = 1 - share_of_cap**2
         logits = jnp.where(mask[:, None, :, None], logits, -jnp.inf)
         weights = jnp.exp(logits - logits.max(-1, keepdims=True))
         if on_cpu:  # Each reader of the weights would otherwise compute them again.
@@ -112,27 +125,34 @@ def _forward(
         normalizer = 1 / weights.sum(-1, keepdims=True)
         weights = weights.astype(value.dtype)
         output = _product(weights, values[:, :, key_span], _OVER_KEYS, on_cpu) * normalizer
-        blocks.append(_BlockResult(weights, normalizer, output))
+        blocks.append(_BlockResult(weights, normalizer, output, cap_slope))
     outputs = [block.output for block in blocks]
     return _join_blocks(outputs, like=query), _Residuals(queries, keys, values, blocks)
 
 
-def _sum_over_blocks(terms: list[jax.Array]) -> jax.Array:
+def _sum_over_blocks(terms: list[jax.Array], key_spans: list[slice]) -> jax.Array:
     """Adds up what each block of queries gives to attention's gradient of the keys, or values.
 
-    Each term is [rows, groups, d_kv, keys], for the keys that its block sees, and the last sees
-    all. The sum is [rows, keys, groups, d_kv]. It is made in place: on some CPUs a stack is slow to
-    sum, and on others so are additions that get fused into the transpose after them.
+    Each term is [rows, groups, d_kv, keys], for the keys in its entry of `key_spans`. The sum is
+    [rows, keys, groups, d_kv]. It is made in place: on some CPUs a stack is slow to sum, and on
+    others so are additions that get fused into the transpose after them.
     """
     *earlier_terms, total = terms
-    for term in earlier_terms:
-        updated = total[..., : term.shape[-1]] + term
-        total = lax.dynamic_update_slice_in_dim(total, updated, start_index=0, axis=3)
+    if key_spans[-1].start:
+        total = jnp.pad(total, [(0, 0), (0, 0), (0, 0), (key_spans[-1].start, 0)])
+    for term, span in zip(earlier_terms, key_spans, strict=False):
+        updated = total[..., span] + term
+        total = lax.dynamic_update_slice_in_dim(total, updated, start_index=span.start, axis=3)
     return total.transpose(0, 3, 1, 2)
 
 
 def _backward(
-    causal: bool, on_cpu: bool, residuals: _Residuals, d_output: jax.Array
+    causal: bool,
+    window: int | None,
+    cap: float | None,
+    on_cpu: bool,
+    residuals: _Residuals,
+    d_output: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
     """The backward pass of attention in blocks: the gradients of query, key and value.
 
@@ -145,39 +165,47 @@ def _backward(
     d_query_blocks = []
     d_key_terms = []
     d_value_terms = []
-    for (query_span, key_span), block in zip(_block_spans(length, causal), blocks, strict=True):
+    spans = list(_block_spans(length, causal, window))
+    for (query_span, key_span), block in zip(spans, blocks, strict=True):
         # The normalizer goes onto this gradient, which is smaller than the weights.
         d_block = d_outputs[:, :, query_span] * block.normalizer
         # A softmax p has d_logits = p * (d_p - sum(p * d_p)). That sum is d_output . output.
         mean = (d_block * block.output).sum(-1, keepdims=True)
         d_block = d_block.astype(dtype)
         d_weights = _product(d_block, values[:, :, key_span], _OVER_D_KV, on_cpu)
-        d_logits = (block.weights * (d_weights - mean)).astype(dtype)
+        d_logits = block.weights * (d_weights - mean)
+        if block.cap_slope is not None:
+            d_logits *= block.cap_slope
+        d_logits = d_logits.astype(dtype)
         d_query_blocks.append(_product(d_logits, keys[:, :, key_span], _OVER_KEYS, on_cpu))
         block_queries = queries[:, :, query_span]
         d_key_terms.append(_product(block_queries, d_logits, _OVER_QUERIES_AND_HEADS, on_cpu))
         d_value_terms.append(_product(d_block, block.weights, _OVER_QUERIES_AND_HEADS, on_cpu))
-    d_key = _sum_over_blocks(d_key_terms).astype(dtype)
-    d_value = _sum_over_blocks(d_value_terms).astype(dtype)
+    key_spans = [key_span for _, key_span in spans]
+    d_key = _sum_over_blocks(d_key_terms, key_spans).astype(dtype)
+    d_value = _sum_over_blocks(d_value_terms, key_spans).astype(dtype)
     d_query = _join_blocks(d_query_blocks, like=d_output)
     return d_query, d_key, d_value, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6, 7))
 def in_blocks(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     segment: jax.Array,
     causal: bool,
+    window: int | None = None,
+    cap: float | None = None,
     on_cpu: bool = False,
 ) -> jax.Array:
     """Attention within segments, computed for a block of queries at a time, on any platform.
 
     `segment` is [rows, length]. The other inputs and the result are [rows, length, heads, d_kv]. A
     segment is one of the sequences packed into a row, and a query sees only its own segment's keys.
+    With a `window` it sees only that many, up to its own. `cap` is a soft cap on the logits.
     """
-    output, _ = _forward(query, key, value, segment, causal, on_cpu)
+    output, _ = _forward(query, key, value, segment, causal, window, cap, on_cpu)
     return output
 
 

@@ -1,7 +1,7 @@
 """The variables on the devices, stacked or apart as the step at hand wants them."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -103,19 +103,25 @@ class HeldVariables:
             arrays.update(zip(stacking.members(name), members, strict=True))
         return arrays
 
-    def slices(self) -> Iterator[Slice]:
+    def slices(self, names: Collection[str] | None = None) -> Iterator[Slice]:
         """Copies of the parts of variables that this host writes to a checkpoint.
 
-        A stack, which holds one weight of several layers, gives a slice for each layer.
+        A stack, which holds one weight of several layers, gives a slice for each layer. With
+        `names`, only those variables are copied.
         """
         for name, array in self.arrays.items():
+            members = stacking.members(name)
+            wanted = {member for member in members if names is None or member in names}
+            if not wanted:
+                continue
             for shard in array.addressable_shards:
                 if shard.replica_id != 0:  # Another device has the same slice, and saves it.
                     continue
                 start = tuple(extent.start or 0 for extent in shard.index)
                 value = np.array(shard.data)
                 if stacking.is_stack(name):
-                    for layer, member in enumerate(stacking.members(name)):
-                        yield Slice(member, array.shape[1:], start[1:], value[layer, ...])
+                    for layer, member in enumerate(members):
+                        if member in wanted:
+                            yield Slice(member, array.shape[1:], start[1:], value[layer, ...])
                 else:
                     yield Slice(name, array.shape, start, value)

@@ -13,6 +13,7 @@ from jax import lax
 from mtf_lib.runners.xla.attention_kernels import attention, attention_gradient
 from mtf_lib.runners.xla.cache_kernels import inherited, overwritten
 from mtf_lib.runners.xla.grouped_kernels import grouped_outer_product, grouped_product
+from mtf_lib.runners.xla.narrow_kernels import int8_product, materialized
 
 
 def all_reduce(x: jax.Array, axes: list[str], reduction: str) -> jax.Array:
@@ -70,6 +71,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
 # These are also told the platform, such as "cpu", "cuda" or "tpu".
 PLATFORM_KERNELS: dict[str, Callable[..., Any]] = {
     "tied": tied,
+    "materialized": materialized,
+    "int8_product": int8_product,
     "overwritten": overwritten,
     "inherited": inherited,
     "attention": attention,

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 import jax
@@ -143,9 +143,9 @@ class XlaRunner(Runner):
             )
             release_freed_memory()
 
-    def snapshot(self) -> list[Slice]:
-        """Copies of the variables' slices that this host should save."""
-        return list(self._held.slices())
+    def snapshot(self, names: Collection[str] | None = None) -> list[Slice]:
+        """Copies of the variables' slices that this host should save: all, or those of `names`."""
+        return list(self._held.slices(names))
 
     def close(self) -> None:
         """Lets go of the variables and the compiled steps, and releases their memory."""

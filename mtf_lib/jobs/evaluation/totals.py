@@ -1,0 +1,37 @@
+"""Adding up what an evaluation step gives, over many batches."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from mtf_lib.runners.base import Arrays
+
+
+class Totals:
+    """The sums of an objective's averaged metrics, and the values of its gathered ones, so far."""
+
+    def __init__(self) -> None:
+        self._sums = Counter[str]()
+        self._gathered: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def add(self, outputs: Arrays) -> None:
+        """Takes in one batch: `NAME/total` and `NAME/count`, or `NAME/values` and `NAME/mask`."""
+        for key, value in outputs.items():
+            name, _, part = key.rpartition("/")
+            if part == "values":
+                self._gathered[name].append(value[outputs[f"{name}/mask"] != 0])
+            elif part != "mask":
+                self._sums[key] += float(value)  # type: ignore[assignment]
+
+    def count(self, name: str) -> int:
+        """How many things the metric of that name is an average over."""
+        return int(self._sums[f"{name}/count"])
+
+    def means(self, names: list[str]) -> dict[str, float]:
+        """The averages of these metrics. One over nothing is 0."""
+        return {name: self._sums[f"{name}/total"] / max(self.count(name), 1) for name in names}
+
+    @property
+    def gathered(self) -> dict[str, np.ndarray]:
+        """All the values of each gathered metric, in the order of the data."""
+        return {name: np.concatenate(parts) for name, parts in self._gathered.items()}

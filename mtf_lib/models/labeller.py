@@ -1,0 +1,26 @@
+"""Decoding with an encoder, which gives a class or a token at every place in one pass."""
+
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core import ops
+from mtf_lib.interfaces.decoder import ParallelDecoder, Prompts
+from mtf_lib.interfaces.model import TokenModel
+
+
+class Labeller(ParallelDecoder):
+    """Gives a model's likeliest class at each token.
+
+    If the classes have names, their logits too.
+    """
+
+    def __init__(self, model: TokenModel) -> None:
+        self._model = model
+
+    def decode(self, prompts: Prompts) -> mtf.Tensor:
+        """The number of the likeliest class at each token of the prompts, [batch, length]."""
+        tokens = prompts.tokens
+        batch = {"inputs": prompts.ids, "segment": tokens.segment, "position": tokens.position}
+        logits, _ = self._model.target_logits(batch, None)
+        if self._model.example_format.class_names:
+            self.logits = mtf.to_float(logits.value)
+        (labels,) = logits.map(lambda chunk: [ops.argmax(chunk, logits.classes)])
+        return labels
