@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 import time
@@ -103,12 +104,33 @@ def _bytes_of(figure: str) -> int:
     return 1024 * int(re.findall(rf"{figure}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def _report(seconds: float, result: object) -> None:
+    answer = {"seconds": seconds, "result": result}
+    answer |= {"peak": _bytes_of("VmHWM"), "mapped": _bytes_of("RssFile")}
+    print(json.dumps(answer), file=sys.__stdout__, flush=True)
+
+
 def serve(parameters: int, turn: Callable[[], object]) -> None:
     """Announces the model's size, then times one turn for each line of standard input."""
     print(json.dumps({"parameters": int(parameters)}), flush=True)
     for _ in sys.stdin:
         start = time.perf_counter()
         result = turn()
-        answer = {"seconds": time.perf_counter() - start, "result": result}
-        answer |= {"peak": _bytes_of("VmHWM"), "mapped": _bytes_of("RssFile")}
-        print(json.dumps(answer), flush=True)
+        _report(time.perf_counter() - start, result)
+
+
+def serve_steps(parameters: int, train: Callable[[Callable[[object], None]], object]) -> None:
+    """The same for a trainer that owns its loop. It calls its argument after every step."""
+    print(json.dumps({"parameters": int(parameters)}), flush=True)
+    sys.stdout = sys.stderr
+    sys.stdin.readline()
+    start = time.perf_counter()
+
+    def after_step(result: object) -> None:
+        nonlocal start
+        _report(time.perf_counter() - start, result)
+        if not sys.stdin.readline():
+            os._exit(0)  # Nothing is to be saved.
+        start = time.perf_counter()
+
+    train(after_step)

@@ -38,6 +38,8 @@ _HOMES = {
     "Runtime": "api.runtime",
     "check_splits": "api.testing",
     "Predictor": "api.predictor",
+    "Tracker": "jobs.training.tracking",
+    "harness_model": "api.harness",
     "estimator_model_fn": "api.estimator_model_fn",
 }
 __all__ = [*_HOMES, "parts"]

@@ -38,6 +38,10 @@ from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
 from mtf_lib.objectives.distillation import Distillation
+from mtf_lib.objectives.dpo import DPO
+from mtf_lib.objectives.grpo import GRPO
+from mtf_lib.objectives.reward_model import RewardModel
+from mtf_lib.objectives.sft import SFT
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.optim.by_pattern import ByPattern
@@ -46,6 +50,9 @@ from mtf_lib.optim.schedules import Schedule
 from mtf_lib.optim.sgd import SGD
 
 __all__ = [
+    "DPO",
+    "GRPO",
+    "SFT",
     "SGD",
     "VQ",
     "Adafactor",
@@ -88,6 +95,7 @@ __all__ = [
     "RelativePositions",
     "ResNet",
     "Retention",
+    "RewardModel",
     "Rotary",
     "Sandwich",
     "Schedule",

@@ -5,6 +5,8 @@ from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# TRL reports each trainer that is made, and the hub's client reads this only when it is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -90,3 +92,29 @@ def tfds(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module.core.constants, "DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield module
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """A tiny chat model in Hugging Face's format."""
+    from tests.post_training.templates import chat_model
+
+    return chat_model(tmp_path_factory.mktemp("chat") / "model", eos="<|im_end|>")
+
+
+@pytest.fixture(scope="session")
+def chat_run(chat_folder):
+    """That model, imported. Do not change it."""
+    from tests.exchange.runs import succeed
+
+    run = chat_folder.with_name("run")
+    succeed("import", f"--from={chat_folder}", f"--model_dir={run}")
+    return run
+
+
+@pytest.fixture(scope="session")
+def tuning(chat_run):
+    """Gives the arguments of a command that tunes `chat_run` by an objective."""
+    from tests.post_training.inputs import tuning_command
+
+    return tuning_command(chat_run)

@@ -22,7 +22,7 @@ launch/install.sh .venv test,lint,datasets
 if [[ " $* " != *" -m slow "* ]]; then
   export XLA_FLAGS="--xla_backend_optimization_level=0 ${XLA_FLAGS:-}" # Compiling is the most of it.
 else
-  launch/install.sh .venv peers
+  launch/install.sh .venv peers,harness,wandb,mlflow
   if [[ $old_python && -z ${UPSTREAM_PYTHON:-} ]]; then
     export UPSTREAM_PYTHON=$PWD/.venv-upstream/bin/python
     [[ -x $UPSTREAM_PYTHON ]] || "$old_python" -m venv .venv-upstream

@@ -19,7 +19,7 @@ DENSE = parts.FeedForward(8)
 BLOCK = parts.Block([("dense", DENSE)])
 STACK = parts.Stack(BLOCK, 1)
 NEEDED = {"block": BLOCK, "encoder": STACK, "decoder": STACK, "experts": parts.Experts(8)}
-NEEDED |= {"sublayers": BLOCK.sublayers}
+NEEDED |= {"sublayers": BLOCK.sublayers, "short_factors": [1], "long_factors": [2]}
 CLASSES = [Training, *(getattr(parts, name) for name in parts.__all__)]
 
 

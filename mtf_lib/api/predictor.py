@@ -6,25 +6,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, cast, overload
 
-from mtf_lib.checkpoint.reading import candidates
-from mtf_lib.cluster.settings import Cluster
+from mtf_lib.api.opening import opened_run
 from mtf_lib.compat.gin import PrivateBindings
-from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.frozen import weights_flags
+from mtf_lib.data.chat.messages import Conversation, as_messages
+from mtf_lib.data.chat.sources import read_template
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
-from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.sampling.classes import probabilities
-from mtf_lib.jobs.sampling.requests import AlignedRequest, Generation
+from mtf_lib.jobs.sampling.requests import AlignedRequest, Generation, stop_strings
 from mtf_lib.jobs.sampling.text import Sampler
-from mtf_lib.runners.choice import start_runner
-from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
-from mtf_lib.system.checks import as_list, check_count
+from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 
 
@@ -81,6 +77,8 @@ class Predictor:
         length_penalty: float = LENGTH_PENALTY,
         truncate: str | None = None,
         weights: str | None = None,
+        stop: str | Sequence[str] = (),
+        chat_template: str | None = None,
     ) -> None:
         """Makes the model from its saved settings, starts the devices, and compiles its step.
 
@@ -92,34 +90,45 @@ class Predictor:
         check_count("batch_size", batch_size)
         check_count("input_length", input_length)
         strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
-        folder = files.absolute(os.fspath(model_dir))
-        choices = candidates(folder, str(checkpoint))
         bindings = PrivateBindings()
         with ExitStack() as stack, bindings.active():
             flags = {"Run.mesh": mesh, "Run.layout": layout, **weights_flags(weights)}
-            config = Configuration((), as_list("gin_params", gin_params), flags, base=folder)
-            vocabulary = config.vocabulary()
-            model = config.any_model(vocabulary)
-            self._seed = config.run.seed
-            self._lock = threading.Lock()
-            devices = stack.enter_context(
-                start_runner(runner, config.mesh, config.placement, Cluster())
+            flags["Data.chat_template"] = read_template(chat_template) if chat_template else None
+            run = stack.enter_context(
+                opened_run(model_dir, checkpoint, gin_params, flags, runner, batch_size)
             )
-            data = replace(config.data, batch_size=batch_size)
-            run = LoadedRun(devices, model, vocabulary, data, find_checkpoints=lambda: choices)
+            model = run.model
+            self._seed = run.seed
+            self._lock = threading.Lock()
+            self._reply: Callable[[Conversation, int], str] | None = None
             self._answer: Callable[[Any, int], Any] | None
             self._classify: Callable[[str], Any] | None = None
             if model.example_format.medium == "text":
-                generation = Generation(max_new_tokens, strategy, truncate)
-                sampler = run.interactive_sampler(generation, batch_size)
-                sampler.make_ready(input_length)
-                # A user's layer may look its bindings up whenever a step is built.
-                sampler.around_building = bindings.active
+                generation = Generation(max_new_tokens, strategy, truncate, stop_strings(stop))
+
+                @functools.cache
+                def ready_sampler(generation: Generation) -> Sampler:
+                    """A sampler with those settings, whose step is compiled."""
+                    sampler = run.interactive_sampler(generation, batch_size)
+                    sampler.make_ready(input_length)
+                    # A user's layer may look its bindings up whenever a step is built.
+                    sampler.around_building = bindings.active
+                    return sampler
+
+                def reply(conversation: Conversation, seed: int) -> str:
+                    chat = run.chat(generation)
+                    with bindings.active():
+                        sampler = ready_sampler(chat.generation)
+                    (text,) = sampler([chat.prompt(conversation)], seed)
+                    return text
+
+                sampler = ready_sampler(generation)
                 self._answer = functools.partial(_decode, sampler)
+                self._reply = reply
                 if model.example_format.class_names:
                     self._classify = functools.partial(_classify, sampler, model.example_format)
             else:
-                devices.prepare(run.predictor().step)
+                run.runner.prepare(run.predictor().step)
                 self._answer = lambda given, _: run.predict(given)
             self._cleanup = stack.pop_all()
         weakref.finalize(self, self._cleanup.close)
@@ -143,6 +152,26 @@ class Predictor:
                 raise UserError("This Predictor is closed.")
             return self._answer(texts, seed)
 
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        seed: int | None = None,
+        **variables: Any,
+    ) -> str:
+        """The model's reply to a list of messages, or to one text of the user's.
+
+        `variables` go to the chat template, such as `tools`.
+        """
+        seed = self._seed if seed is None else seed
+        check_count("seed", seed, least=0)
+        conversation = Conversation(as_messages(messages, "messages", "user"), variables=variables)
+        with self._lock:
+            if self._answer is None:
+                raise UserError("This Predictor is closed.")
+            if self._reply is None:
+                raise UserError("This is no model of text, so it cannot chat.")
+            return self._reply(conversation, seed)
+
     def probabilities(self, text: str) -> dict[str, float] | list[tuple[str, dict[str, float]]]:
         """A classifier's probability for each class of a text, the likeliest first.
 
@@ -158,7 +187,7 @@ class Predictor:
     def close(self) -> None:
         """Frees the devices' memory and the compiled step, once a running call has ended."""
         with self._lock:
-            self._answer = self._classify = None
+            self._answer = self._classify = self._reply = None
             self._cleanup.close()
         release_garbage()
 

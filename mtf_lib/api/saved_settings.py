@@ -21,14 +21,24 @@ class SavedSettings:
         `settings` are objects such as the optimizer's. `of_the_run` are arguments of the gin
         configurable `Run`, such as `seed`. What gin cannot express is reported only when saving.
         """
+        self._obstacle = self._describe(model, settings, of_the_run)
+        # Such as a reward that is a lambda. The model can be used without its objective.
+        if self._obstacle and not self._describe(model, settings, of_the_run | {"objective": None}):
+            log.warning("%s will name no objective, since %s.", CONFIG_FILE, self._obstacle)
+            self._obstacle = ""
+
+    def _describe(
+        self, model: BaseModel, settings: list[object], of_the_run: dict[str, object]
+    ) -> str:
+        """Makes the description afresh. Returns what stands in its way, or ''."""
         self._description = Description()
-        self._obstacle = ""
         try:
             self._description.add_run(model, **of_the_run)
             for part in settings:
                 self._description.add(part)
         except CannotDescribe as error:
-            self._obstacle = str(error)
+            return str(error)
+        return ""
 
     def _text(self, launch_settings: list[object]) -> str:
         """The text of `config.gin`, with the `launch_settings` (data, steps) of a `train` call."""

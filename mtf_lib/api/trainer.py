@@ -17,6 +17,7 @@ from mtf_lib.core.layout import DEFAULT_LAYOUT
 from mtf_lib.core.lora import LoRA
 from mtf_lib.core.narrow_form import FLOAT32
 from mtf_lib.core.weight_settings import WeightSettings
+from mtf_lib.data.chat.sources import read_template
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
@@ -28,6 +29,8 @@ from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import Objective
+from mtf_lib.jobs.chat_settings import with_chat_settings
+from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.metrics_log import read_metrics
 from mtf_lib.jobs.restoring import agreed_candidates
@@ -49,6 +52,14 @@ Path = str | os.PathLike[str]
 _USUAL_UPDATE = Update()
 # The same as in `parts/lora.gin`.
 LORA_UPDATE = Update(AdamW(), Schedule("constant", 0.001), clip_norm=1.0)
+
+
+def _default_update(model: BaseModel, objective: Objective | None) -> Update:
+    """The optimizer and the rate of a run that names none: the objective's, LoRA's or the usual."""
+    rate = objective.default_rate(model) if objective else None
+    if rate:
+        return replace(LORA_UPDATE, schedule=Schedule("constant", rate))
+    return LORA_UPDATE if model.weight_settings.lora else _USUAL_UPDATE
 
 
 def _readable_again(data: Any) -> Any:
@@ -94,6 +105,8 @@ class Trainer(OnDevices):
         encoding: str | None = None,
         sheet: str | None = None,
         quotes: str | None = None,
+        chat_template: Path | None = None,
+        chat_loss: str = "assistant",
         update: Update = _USUAL_UPDATE,
         lora: LoRA | None = None,
         weights: str = FLOAT32,
@@ -104,11 +117,14 @@ class Trainer(OnDevices):
         """Checks the settings, chooses the vocabulary and starts the devices. It trains nothing.
 
         Args:
-            vocab: 'bytes', a SentencePiece model, or 'ids' for data that is token ids already.
+            vocab: 'bytes', a SentencePiece model, the folder of a run whose vocabulary to share,
+                or 'ids' for data that is token ids already.
+            chat_template: A file of Jinja, or 'plain', in the place of the vocabulary's own.
+            chat_loss: What counts of a conversation: 'assistant', 'last' or 'all'.
             fields: The columns of data files to read. `encoding`, `sheet` (of an .xlsx) and
                 `quotes` ('csv' or 'text') also say how to read files.
             update: The optimizer, with its learning rate schedule and gradient clipping. Under
-                `lora` the default is AdamW at a constant rate.
+                `lora`, or an objective with a rate of its own, the default is AdamW.
             lora: Train adapters, and leave the model's own weights as they are.
             weights: The format of the matrices that are not trained, such as 'int8'.
             retention: Which checkpoints to keep.
@@ -118,20 +134,22 @@ class Trainer(OnDevices):
         check_part("update", update, "optimizer")
         if objective is not None:
             check_part("objective", objective, Objective)
-        if lora and update is _USUAL_UPDATE:
-            update = LORA_UPDATE
         settings = WeightSettings(weights, lora=lora).for_training(update.frozen)
-        has_frozen_models = bool(objective and objective.frozen_models)
+        self._model = model.with_weight_settings(settings)
+        if update is _USUAL_UPDATE:
+            update = _default_update(self._model, objective)
+        self._folder = files.absolute(os.fspath(model_dir))
+        frozen_weights = None if weights == FLOAT32 else weights
+        self._load_objective = functools.partial(
+            load_objective, objective, self._folder, frozen_weights, lora=lora
+        )
+        self._objective = self._load_objective()
+        has_frozen_models = bool(self._objective.frozen_runs)
         if not (settings.narrow_variables or has_frozen_models):
             raise UserError(
                 f"weights='{weights}' is for those that are not trained, and this Trainer trains "
                 "them all. Give lora, or Update.frozen. To only run a model, use a Predictor."
             )
-        self._model = model.with_weight_settings(settings)
-        self._folder = files.absolute(os.fspath(model_dir))
-        self._objective = load_objective(
-            objective, self._folder, None if weights == FLOAT32 else weights
-        )
         self._update = update
         self._retention = retention
         self._data = Data(
@@ -144,8 +162,12 @@ class Trainer(OnDevices):
             encoding=encoding,
             sheet=sheet,
             quotes=quotes,
+            chat_template=read_template(os.fspath(chat_template)) if chat_template else None,
+            chat_loss=chat_loss,
         )
-        self._vocabulary = self._choose_vocabulary(vocab)
+        self._vocabulary = with_chat_settings(
+            self._choose_vocabulary(vocab), self._data.chat_template, self._folder
+        )
         self._saved_settings = SavedSettings(
             model,
             [update, retention],
@@ -186,8 +208,13 @@ class Trainer(OnDevices):
         size = getattr(self._model, "vocab_size", 0)
         if vocab is None and has_saved_vocabulary(self._folder):
             return saved_vocabulary(self._folder)
-        if vocab is None and self._objective.frozen_runs:
-            frozen = self._objective.open_frozen_runs()[0]
+        if vocab not in (None, "bytes", "ids") and files.is_folder(
+            files.absolute(os.fspath(vocab))
+        ):
+            return saved_vocabulary(files.absolute(os.fspath(vocab)))
+        objective = self._objective.chosen
+        if vocab is None and objective and objective.frozen_models:
+            frozen = self._objective.frozen_runs[next(iter(objective.frozen_models))]()
             if size not in (0, frozen.vocabulary.size):
                 raise UserError(
                     f"The model's vocab_size is {size}, but the {frozen.name}'s vocabulary has "
@@ -203,6 +230,13 @@ class Trainer(OnDevices):
             )
         spare = max(size - plain.size, 0)
         return add_sentinels(plain, spare if self._data.corruption else 0, size)
+
+    def _objective_starting_from(self, init_from: str | None) -> LoadedObjective:
+        """The objective, whose reference is the run `init_from` if it needs one and has none."""
+        objective = self._objective.chosen
+        if init_from and objective and objective.uses_reference:
+            return self._load_objective(init_from)
+        return self._objective
 
     def train(
         self,
@@ -222,6 +256,8 @@ class Trainer(OnDevices):
                 a `LoadedRun` that has the weights of that step. If one returns True, training ends.
             training: The settings of `Training`, such as `eval_every`.
         """
+        if isinstance(training.get("init_from"), os.PathLike):
+            training["init_from"] = os.fspath(training["init_from"])
         plan = Training(steps, **training)
         if not isinstance(callbacks, list | tuple):
             raise UserError(f"callbacks takes a list of functions, not {callbacks!r}.")
@@ -232,7 +268,7 @@ class Trainer(OnDevices):
 
         def read_rows(rules: int) -> tuple[Rows, Rows | None]:
             """The training and evaluation rows, by version `rules` of parsing and tokenizing."""
-            how = self._vocabulary, self._model.example_format
+            how = self._vocabulary, self._objective.examples(self._model)
             rows = self._data.given_rows(data, *how, training=True, rules=rules)
             if eval_data is None:
                 return rows, None
@@ -246,7 +282,7 @@ class Trainer(OnDevices):
             plan=plan,
             retention=self._retention,
             seed=self._seed,
-            objective=self._objective,
+            objective=self._objective_starting_from(plan.init_from),
             callbacks=callbacks,
         )
         paths = {"train": _absolute_paths(data), "evaluation": _absolute_paths(eval_data)}
@@ -278,6 +314,7 @@ class Trainer(OnDevices):
         top_p: float = 1.0,
         beam_size: int = 1,
         length_penalty: float = LENGTH_PENALTY,
+        stop: str | Sequence[str] = (),
     ) -> Any:
         """Generates text for a prompt, or for each of several. A prompt of token ids gives ids.
 
@@ -293,6 +330,7 @@ class Trainer(OnDevices):
             top_p=top_p,
             beam_size=beam_size,
             length_penalty=length_penalty,
+            stop=stop,
         )
         return plain(outputs) if isinstance(prompts, str) else list(map(plain, outputs))
 

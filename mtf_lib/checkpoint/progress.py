@@ -19,6 +19,8 @@ class Progress:
             were `requested`, and the whole `folder` and the `step` that those stood for.
         base: Under LoRA, where the weights that are not trained are. See `checkpoint/base.py`.
         as_imported: Its weights, or under LoRA its base, are still those that `mtf import` read.
+        chat_date: The day on which the run began, if its chat template reads the date.
+        objective: The name of the class of its objective, unless that is the model's own.
     """
 
     vocabulary: str
@@ -37,6 +39,8 @@ class Progress:
     frozen_runs: dict = field(default_factory=dict)
     base: dict = field(default_factory=dict)
     as_imported: bool = False
+    chat_date: str | None = None
+    objective: str = ""
 
     def evaluated(self, eval_data: str, loss: float) -> "Progress":
         """The progress after an evaluation at this step, which may have set a new best loss.

@@ -17,6 +17,8 @@ _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 _SECONDS = {"type": int, "metavar": "SECONDS"}
 
 _SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
+# The names that `--objective` takes, and the class of each.
+OBJECTIVES = {"sft": "SFT", "dpo": "DPO", "reward": "RewardModel", "grpo": "GRPO"}
 
 
 def _gin_arguments(add: AddArgument) -> None:
@@ -109,6 +111,18 @@ def _pair_arguments(add: AddArgument) -> None:
     _truncate_argument(add, "an input that is too long (default: the run's, or end)")
 
 
+def _template_argument(add: AddArgument) -> None:
+    add("--chat_template", metavar="FILE", help="in Jinja, or plain (default: the model's own)")
+
+
+def _objective_arguments(add: AddArgument) -> None:
+    """The flags that say what is learned, and from which parts of a conversation."""
+    add("--objective", choices=list(OBJECTIVES), help="with its own optimizer and rate")
+    _template_argument(add)
+    turns = ["assistant", "last", "all"]
+    add("--chat_loss", choices=turns, help="the turns that count (default: assistant)")
+
+
 def _search_arguments(add: AddArgument) -> None:
     """The flags of decoding that do not concern random sampling."""
     add("--max_new_tokens", **_COUNT, help="(default: 128, or for pairs by the input's length)")
@@ -131,6 +145,10 @@ def _train_arguments(add: AddArgument) -> None:
     add("--teacher", metavar="DIR", help="also learn from this run's predictions")
     add("--freeze", **_PATHS | {"metavar": "NAME"}, help="variables to keep, such as 'encoder/*'")
     _lora_argument(add)
+    _objective_arguments(add)
+    add("--reward", **_NAMES, help="for grpo: MODULE.FUNCTION, or a reward model's folder")
+    add("--max_new_tokens", **_COUNT, help="for grpo (default: half of sequence_length)")
+    add("--track", **_NAMES, choices=["wandb", "mlflow"], help="send metrics to wandb or mlflow")
     add("--eval_decode", action="store_true", default=None, help="evaluate pairs by decoding too")
     _pair_arguments(add)
 
@@ -140,6 +158,13 @@ def _eval_arguments(add: AddArgument) -> None:
     add("--watch", action="store_true", help="evaluate each checkpoint until the run ends")
     add("--watch_timeout", **_SECONDS, default=14_400, help="to wait for one (default: 4 hours)")
     add("--no_decode", action="store_true", help="leave out the metrics of decoded pairs")
+    add("--stride", **_COUNT, help="score documents in a window that slides by N tokens")
+    add("--tasks", **_NAMES, help="run these of lm-evaluation-harness instead, or their YAML files")
+    add("--include_path", metavar="DIR", help="a folder of your own tasks")
+    add("--num_fewshot", **_COUNT, help="solved examples before each (default: the task's)")
+    add("--limit", **_COUNT, help="examples of each task (default: all)")
+    add("--chat", action="store_true", help="put the tasks' prompts in the chat template")
+    _template_argument(add)
     _search_arguments(add)
     _pair_arguments(add)
     _vocab_argument(add)
@@ -154,6 +179,10 @@ def _sample_arguments(add: AddArgument) -> None:
     add("--label", **_NAMES, help="the classes of those images, in turn (default: all)")
     add("--json", action="store_true", help='print a line of {"input", "output"} for each')
     add("--interactive", action="store_true", help="answer each line that is typed")
+    add("--chat", action="store_true", help="reply to each prompt, through the chat template")
+    add("--system", metavar="TEXT", help="with --chat, the system message")
+    _template_argument(add)
+    add("--stop", action="append", metavar="TEXT", help="end before this; may be repeated")
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: 1, or for pairs 0)")
     add("--top_k", **_COUNT, default=0, help="choose among the N likeliest tokens")
     add("--top_p", type=float, default=1.0, metavar="P", help="or the fewest that add up to P")
@@ -215,6 +244,7 @@ def _inspect_arguments(add: AddArgument) -> None:
     add("--html", metavar="FILE", help="write those maps as a page")
     add("--data", **_PATHS | {"nargs": "*"}, help="show examples of this, or of the run's own")
     add("--examples", **_COUNT, help="how many of those (default: 5)")
+    _objective_arguments(add)
     _pair_arguments(add)
     _vocab_argument(add)
     _checkpoint_argument(add)

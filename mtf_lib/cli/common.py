@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates
+from mtf_lib.cli.arguments import OBJECTIVES
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.config.frozen import load_objective, weights_flags
+from mtf_lib.config.frozen import weights_flags
 from mtf_lib.core.layout import DeviceMesh, Placement
+from mtf_lib.data.chat.sources import read_template
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
@@ -46,6 +48,30 @@ def with_lora_defaults(options: Namespace, saved_run: str | None) -> Namespace:
         gin_files.insert(max(shipped, default=0), _LORA_DEFAULTS)
     bindings = [*options.gin_param, "Run.lora = @LoRA()", f"LoRA.rank = {options.lora}"]
     return Namespace(**vars(options) | {"gin_file": gin_files, "gin_param": bindings})
+
+
+def with_objective_defaults(options: Namespace, saved_run: str | None) -> Namespace:
+    """A command's options, with the gin file that `--objective` stands for.
+
+    It comes after any shipped model and LoRA's defaults, and before the user's own files. If the
+    run in the folder `saved_run` has that objective, it needs the file only to follow those.
+    """
+    if options.objective is None:
+        return options
+    file = f"objectives/{options.objective}.gin"
+    gin_files = list(options.gin_file)
+    earlier = (*_SHIPPED_MODELS, _LORA_DEFAULTS)
+    shipped = [n for n, name in enumerate(gin_files, 1) if name.startswith(earlier)]
+    saved = (read_config(saved_run) or "") if saved_run else ""
+    if shipped or f"Run.objective = @{OBJECTIVES[options.objective]}()" not in saved:
+        gin_files.insert(max(shipped, default=0), file)
+    return Namespace(**vars(options) | {"gin_file": gin_files})
+
+
+def chat_flags(options: Namespace) -> dict[str, Any]:
+    """The bindings for the flags that say how to render conversations, and what counts of them."""
+    template = read_template(options.chat_template) if options.chat_template else None
+    return {"Data.chat_template": template, "Data.chat_loss": getattr(options, "chat_loss", None)}
 
 
 def configure(
@@ -154,7 +180,7 @@ def loaded_run(
             data or config.data,
             microbatches=config.update.microbatches,
             seed=config.run.seed,
-            objective=load_objective(config.objective, model_dir, config.run.frozen_model_weights),
+            objective=config.loaded_objective(model_dir),
             find_checkpoints=functools.cache(find),  # One command uses one checkpoint.
         )
 

@@ -7,9 +7,18 @@ from contextlib import closing
 from typing import Any
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.cli.common import configure, evaluation_rows, loaded_run, pair_flags, trained_run
+from mtf_lib.cli.common import (
+    chat_flags,
+    configure,
+    evaluation_rows,
+    loaded_run,
+    pair_flags,
+    trained_run,
+)
 from mtf_lib.cluster.hosts import Hosts
+from mtf_lib.config.configuration import Configuration
 from mtf_lib.decoding.steps import choose_strategy
+from mtf_lib.jobs.evaluation.harness_tasks import HarnessTasks
 from mtf_lib.jobs.evaluation.watching import new_checkpoints, wait_for_a_checkpoint
 from mtf_lib.jobs.metrics_log import MetricsLog, as_json
 from mtf_lib.jobs.restoring import agreed_candidates
@@ -46,6 +55,18 @@ def _watch(model_dir: str, name: str, timeout: float, hosts: Hosts, evaluate: Ev
                 results.flush()
 
 
+def _run_tasks(options: Namespace, config: Configuration) -> None:
+    """Prints a line of metrics for each task of lm-evaluation-harness."""
+    if options.data or options.watch or options.stride:
+        raise UserError("--tasks bring their own data, and take no --data, --watch or --stride.")
+    names = [name for listed in options.tasks for name in listed.split(",") if name]
+    tasks = HarnessTasks(names, options.include_path, options.num_fewshot, options.limit)
+    with loaded_run(options, config) as loaded:
+        for result in tasks.results(loaded, options.chat):
+            if loaded.runner.hosts.is_leader:
+                print(as_json(result | {"step": loaded.step}), flush=True)
+
+
 def run(options: Namespace) -> None:
     """Prints a line of metrics for one checkpoint, or with `--watch` for each."""
     strategy = choose_strategy(beam_size=options.beam_size, length_penalty=options.length_penalty)
@@ -56,15 +77,21 @@ def run(options: Namespace) -> None:
             raise UserError("--watch evaluates every checkpoint, so it takes no --checkpoint.")
         wait_for_a_checkpoint(files.absolute(options.model_dir), options.watch_timeout)
     model_dir = trained_run(options)
-    config = configure(options, pair_flags(options), model_dir)
+    flags = pair_flags(options) | chat_flags(options) | {"Data.eval_stride": options.stride}
+    config = configure(options, flags, model_dir)
+    if options.tasks:
+        _run_tasks(options, config)
+        return
+    if options.chat or options.include_path or (options.limit, options.num_fewshot) != (None, None):
+        raise UserError("--chat, --include_path, --limit and --num_fewshot are for --tasks.")
     with loaded_run(options, config) as loaded:
         runner = loaded.runner
-        rows = evaluation_rows(options, config.data, loaded.vocabulary, loaded.model.example_format)
+        rows = evaluation_rows(options, config.data, loaded.vocabulary, loaded.examples)
         evaluator = loaded.evaluator(rows, generation)
 
         def evaluate(choices: Sequence[Checkpoint]) -> dict[str, Any]:
             """Evaluates the first intact one of `choices`. Prints and returns its metrics."""
-            checkpoint = loaded.restore(evaluator.step.variables, choices)
+            checkpoint = loaded.restore(evaluator.variables, choices)
             result = evaluator() | {"step": checkpoint.step}
             if runner.hosts.is_leader:
                 print(as_json(result), flush=True)

@@ -12,7 +12,6 @@ from mtf_lib.cli.common import check_alone, configure, loaded_run, trained_run
 from mtf_lib.cli.inspect_data import show_data
 from mtf_lib.cli.results import check_page, write_file
 from mtf_lib.config.describing import FROM_PYTHON
-from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.patterns import matching
 from mtf_lib.core.variable import Variable, as_weights
@@ -71,7 +70,7 @@ def _described_variables(options: Namespace, model_dir: str, config: str) -> dic
             raise
         log.warning("The names of dimensions are left out. %s", error)
         return {}
-    objective = load_objective(settings.objective, model_dir, settings.run.frozen_model_weights)
+    objective = settings.loaded_objective(model_dir)
     return as_weights(model_variables(model, Placement(), objective))
 
 

@@ -2,8 +2,17 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from typing import cast
 
-from mtf_lib.cli.common import configure, data_for, pair_flags, trained_run
+from mtf_lib.cli.common import (
+    chat_flags,
+    configure,
+    data_for,
+    pair_flags,
+    trained_run,
+    with_objective_defaults,
+)
+from mtf_lib.data.examples.text import TextExamples
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.progress import log
@@ -20,9 +29,13 @@ def show_data(options: Namespace) -> None:
     model_dir = trained_run(options) if options.model_dir else None
     # Without a run, a vocabulary may have to be trained on this data.
     flags = pair_flags(options) | ({} if model_dir else {"Data.train": options.data or None})
-    config = configure(options, flags, model_dir)
+    config = configure(
+        with_objective_defaults(options, model_dir), flags | chat_flags(options), model_dir
+    )
     vocabulary = config.vocabulary()
-    example_format = config.model(vocabulary).example_format
+    example_format = cast(
+        TextExamples, config.loaded_objective(None).examples(config.model(vocabulary))
+    )
     data = data_for(options, config.data, options.data)
     if options.data:
         data = replace(data, train=options.data, tasks=())

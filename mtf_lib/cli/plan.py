@@ -9,7 +9,6 @@ from mtf_lib.cli.results import check_page, write_file
 from mtf_lib.cluster.chips import GIB
 from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh
 from mtf_lib.core.narrow_form import FLOAT32
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
@@ -96,7 +95,7 @@ def _job(options: Namespace) -> tuple[Configuration, Job]:
         config, vocabulary = _imported_settings(options)
     else:
         config = configure(with_lora_defaults(options, base), {}, base)
-    objective = load_objective(config.objective, base, config.run.frozen_model_weights)
+    objective = config.loaded_objective(base)
     trains_some = config.run.lora or config.update.frozen or objective.open_frozen_runs()
     trains = bool(trains_some) or options.weights in (None, FLOAT32)
     if trains:

@@ -11,7 +11,6 @@ from mtf_lib.cli.common import (
     pair_flags,
     trained_run,
 )
-from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.variable import as_weights
 from mtf_lib.jobs.metrics_log import as_json
@@ -47,7 +46,7 @@ def run(options: Namespace) -> None:
             "An adapter would fill the zeros in again. Merge it first: mtf train --steps 0 "
             f"--init_from {options.model_dir} --gin_param Run.lora=None, into a new --model_dir."
         )
-    objective = load_objective(config.objective, model_dir, config.run.frozen_model_weights)
+    objective = config.loaded_objective(model_dir)
     variables = as_weights(model_variables(model, Placement(), objective))
     weights = chosen_weights(variables, options.variables, options.keep)
     log.info("Pruning %s", summarize_names(x.name for x in weights))
@@ -60,14 +59,14 @@ def run(options: Namespace) -> None:
         write_derived(checkpoint, output, pruned.slices())
         print(as_json({"sparsity": sparsities[0], **pruned.counts}))
         return
-    rows = evaluation_rows(options, config.data, vocabulary, model.example_format)
+    rows = evaluation_rows(options, config.data, vocabulary, objective.examples(model))
     with loaded_run(options, config) as loaded:
         runner = loaded.runner
         evaluator = loaded.evaluator(rows)
         checkpoint = agreed_candidates(runner, model_dir, options.checkpoint)[0]
         for sparsity in sparsities:
             pruned = Pruned(checkpoint, weights, sparsity, options.by)
-            loaded.restore(evaluator.step.variables, [checkpoint], pruned.view)
+            loaded.restore(evaluator.variables, [checkpoint], pruned.view)
             result = {"sparsity": sparsity, **pruned.counts, **evaluator()}
             if runner.hosts.is_leader:
                 print(as_json(result), flush=True)

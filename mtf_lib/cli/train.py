@@ -2,18 +2,26 @@
 
 import functools
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates, checkpoints
-from mtf_lib.cli.common import configure, pair_flags, started_runner, with_lora_defaults
+from mtf_lib.cli.common import (
+    chat_flags,
+    configure,
+    pair_flags,
+    started_runner,
+    with_lora_defaults,
+    with_objective_defaults,
+)
 from mtf_lib.cluster.hardware import format_bytes
 from mtf_lib.config.configuration import Configuration
-from mtf_lib.config.frozen import load_objective
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.data.images.rows import listed
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.training.setup import TrainingJob
+from mtf_lib.jobs.training.tracking import Tracker
 from mtf_lib.planning import machines
 from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.job import Job
@@ -75,6 +83,18 @@ def _warn_of_inherited_encoding(options: Namespace, config: Configuration) -> No
         )
 
 
+def _reward_flags(options: Namespace) -> dict[str, Any]:
+    """The bindings for GRPO's flags. A `--reward` that is a folder names a reward model."""
+    flags = {"GRPO.max_new_tokens": options.max_new_tokens}
+    if not options.reward:
+        return flags
+    functions = [name for name in options.reward if not files.is_folder(files.absolute(name))]
+    models = [files.absolute(name) for name in options.reward if name not in functions]
+    if len(models) > 1:
+        raise UserError("--reward takes any number of functions, but only one reward model.")
+    return flags | {"GRPO.rewards": functions, "GRPO.reward_model": models[0] if models else ""}
+
+
 def _bindings(options: Namespace) -> dict[str, Any]:
     """The gin bindings that the flags stand for. None is a flag that is not given."""
     flags = {
@@ -90,7 +110,7 @@ def _bindings(options: Namespace) -> dict[str, Any]:
         flags["Data.evaluation"] = []
     for name in "steps", "log_every", "eval_every", "save_every", "patience", "eval_decode":
         flags[f"Training.{name}"] = getattr(options, name)
-    return flags | pair_flags(options)
+    return flags | pair_flags(options) | chat_flags(options) | _reward_flags(options)
 
 
 def _resumed_settings(options: Namespace, model_dir: str) -> Configuration:
@@ -116,10 +136,16 @@ def run(options: Namespace) -> None:
     # A launch that saved nothing leaves no settings behind for the next one to trip over.
     is_resumed = bool(checkpoints(model_dir))
     options = with_lora_defaults(options, model_dir if is_resumed else None)
+    options = with_objective_defaults(options, model_dir if is_resumed else None)
+    trackers = [Tracker(service, model_dir) for service in dict.fromkeys(options.track)]
     config = _resumed_settings(options, model_dir) if is_resumed else _new_settings(options)
+    is_on_policy = config.objective and config.objective.on_policy
+    if (options.reward or options.max_new_tokens is not None) and not is_on_policy:
+        raise UserError("--reward and --max_new_tokens are for --objective grpo.")
+    config.bind_objective_rate()
     config.pin_teacher(model_dir)
     config.narrow_only_untrained(is_asked_for=bool(options.weights))
-    objective = load_objective(config.objective, model_dir, config.run.frozen_model_weights)
+    objective = config.loaded_objective(model_dir)
     objective.open_frozen_runs()
     if not is_resumed:
         _take_classes(config, objective)
@@ -139,7 +165,13 @@ def run(options: Namespace) -> None:
             seed=config.run.seed,
             objective=objective,
             recipe=config.recipe(),
+            callbacks=trackers,
         )
-        progress = job.train(runner, model_dir, text)
+        if options.objective:
+            log.info("Learning rate: %g", config.update.schedule.scale)
+        with ExitStack() as stack:
+            for tracker in trackers:
+                stack.enter_context(tracker)
+            progress = job.train(runner, model_dir, text)
         skipped = f" ({progress.skipped_steps} skipped)" if progress.skipped_steps else ""
         log.info("Trained %d steps%s. The run is in %s", progress.step, skipped, model_dir)

@@ -12,7 +12,7 @@ from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.config import parsing
 from mtf_lib.config.describing import FROM_PYTHON
-from mtf_lib.config.frozen import run_and_checkpoint
+from mtf_lib.config.frozen import load_objective, run_and_checkpoint
 from mtf_lib.config.registry import CONFIGURABLES, Run
 from mtf_lib.core.layout import (
     AUTO,
@@ -31,6 +31,8 @@ from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.interfaces.objective import Objective
+from mtf_lib.jobs.chat_settings import with_chat_settings
+from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.training.config_file import CONFIG_FILE, read_config, with_header
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.step import Update
@@ -45,6 +47,9 @@ DEFAULT_MODEL = "models/lm_char.gin"
 _OF_THE_JOB = re.compile(
     r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout|imported_from)"
 )
+# The macro that `learning_rate` stands for under an objective, unless the user sets that.
+_OBJECTIVE_RATE = "objective_learning_rate"
+_OF_THE_UPDATE = re.compile(r"(Update|Schedule)\.\w+|(objective_)?learning_rate|Run\.lora")
 
 
 def _bound(name: str) -> Any:
@@ -97,7 +102,11 @@ def _forget_job() -> None:
     for name in "encoding", "sheet", "quotes":
         gin.bind_parameter(f"Data.{name}", None)
     gin.bind_parameter("Update.frozen", Update.frozen)
-    parsing.unbind(r"Distillation\.\w+|Run\.(objective|frozen_model_weights)")
+    gin.bind_parameter("Data.chat_loss", Data.chat_loss)
+    gin.bind_parameter("Data.eval_stride", None)
+    parsing.unbind(
+        r"(Distillation|DPO|GRPO|RewardModel)\.\w+|Run\.(objective|frozen_model_weights)"
+    )
 
 
 def _make_paths_absolute() -> None:
@@ -183,6 +192,7 @@ class Configuration:
         a model, all is parsed again over the default one.
         """
         self._base = base
+        self._is_new_job = new_job
         given = {name: value for name, value in (flags or {}).items() if value is not None}
         parsing.search_current_folder()
         saved_text = read_config(base) if base else None
@@ -218,12 +228,14 @@ class Configuration:
         # Which of the layout and the vocabulary the user has set, and not just inherited.
         self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
         named = {binding.split("=")[0].strip() for binding in bindings}
-        for name in parsing.unused_macros(saved.keys() - named) & named:
+        for name in parsing.unused_macros({*saved.keys() - named, _OBJECTIVE_RATE}) & named:
             log.warning("This model does not use the gin macro '%s'.", name)
         parsing.check_references()
         parsing.warn_of_scoped(named)
         if base:
-            _report_changes(base, saved, {*named, *given})
+            # A new job's optimizer starts afresh, so a change to it is no surprise.
+            expected = filter(_OF_THE_UPDATE.fullmatch, saved) if new_job else ()
+            _report_changes(base, saved, {*named, *given, *expected})
         self._instantiate()
 
     def _instantiate(self) -> None:
@@ -302,9 +314,10 @@ class Configuration:
         """The run's vocabulary: a saved run's own or its teacher's, unless another is asked for."""
         origin = self._vocabulary_origin
         existing = saved_vocabulary(origin) if origin else None
-        if existing and "Data.vocab" not in self._chosen:
-            return existing
-        return self.data.vocabulary(existing)
+        is_kept = existing and "Data.vocab" not in self._chosen
+        vocabulary = existing if existing and is_kept else self.data.vocabulary(existing)
+        run = None if self._is_new_job else self._base
+        return with_chat_settings(vocabulary, self.data.chat_template, run)
 
     def sized_vocabulary(self) -> Vocabulary:
         """The run's vocabulary, or where that would have to be trained, a stand-in of its size."""
@@ -339,6 +352,20 @@ class Configuration:
         """Makes the model, for a command that needs one of text."""
         return self.any_model(vocabulary).as_token_model("do this, which is for models of text")
 
+    def loaded_objective(self, model_dir: str | None) -> LoadedObjective:
+        """The objective of the run in `model_dir`, with the means to open its frozen models."""
+        run = self.run
+        return load_objective(
+            self.objective, model_dir, run.frozen_model_weights, self.plan.init_from, run.lora
+        )
+
+    def bind_objective_rate(self) -> None:
+        """Binds the objective's own learning rate, if `parts/post_training.gin` leaves it open."""
+        if self.objective and _bound(f"%{_OBJECTIVE_RATE}") == 0:
+            rate = self.objective.default_rate(self.any_model(self.sized_vocabulary()))
+            gin.parse_config(f"{_OBJECTIVE_RATE} = {rate or 0}")
+            self._instantiate()
+
     def pin_teacher(self, model_dir: str) -> None:
         """Binds a teacher by its whole path and its step, so that a resumed run has the same."""
         if self.objective and self._has_teacher:
@@ -353,7 +380,7 @@ class Configuration:
         With neither it is dropped. That is an error if it `is_asked_for`, and there is no teacher.
         """
         settings = self.run.weight_settings.for_training(self.update.frozen)
-        has_frozen_models = bool(self.objective and self.objective.frozen_models)
+        has_frozen_models = bool(self.loaded_objective(None).frozen_runs)
         if settings.format != FLOAT32 and not settings.narrow_variables:
             if is_asked_for and not has_frozen_models:
                 raise UserError(

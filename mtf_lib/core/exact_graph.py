@@ -107,6 +107,7 @@ class ExactGraph(mtf.Graph):
         layer: The iteration of the loop over layers, while its body is being built.
         scan_indices: The index of each scan whose step is being built, outermost first.
         weight_settings: Which matrices are narrow or adapted, in the model that is being built.
+        applies_adapters: False while LoRA's base is built by itself, as a reference.
         microbatch: The microbatch, while what is computed for it is being built.
     """
 
@@ -129,6 +130,7 @@ class ExactGraph(mtf.Graph):
         self.scan_indices: tuple[mtf.Tensor, ...] = ()
         self.microbatch: Microbatch | None = None
         self.weight_settings = WeightSettings()
+        self.applies_adapters = True
         self._model_scope = ""
         self.random = RandomStream(mtf.constant(self.mesh, 0, dtype=tf.int32))
         self.global_step = tf1.placeholder(tf.int64, [], "global_step")

@@ -137,15 +137,18 @@ class Corpus:
             if checked_bytes >= _MOST_CHECKED_BYTES:
                 break
 
+    def repeat_notes(self, notes: Notes) -> None:
+        """Logs the messages stored from reading the data, but for those that `notes` has logged."""
+        for message, level in self._notes.items():
+            notes.add(level, message)
+
     def report(self, notes: Notes | None = None) -> None:
         """Logs the corpus's size, and warns of text that was left out or lost in tokenizing it.
 
         It also repeats the messages stored from reading the data, except those that `notes` has
         logged already.
         """
-        notes = notes or Notes()
-        for message, level in self._notes.items():
-            notes.add(level, message)
+        self.repeat_notes(notes or Notes())
         parts = (
             f"{self.pair_count:,} pair(s)"
             if self.pair_count

@@ -16,6 +16,8 @@ from mtf_lib.system.errors import UserError
 
 TEXT_FEATURES = ("inputs", "targets", "segment", "position")
 SOURCE_FEATURES = ("source", "source_segment", "source_position")
+# In a batch of preferences, the rejected texts have the same arrays under this prefix.
+REJECTED = "rejected_"
 # In `targets`, where nothing is to be predicted.
 UNSCORED = -1
 # In a batch of arrays: False where an example is only padding.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mtf_lib.data.fields import Fields, is_example_field, pair_fields
+from mtf_lib.data.fields import TEMPLATE_VARIABLES, TOOLS, Fields, is_example_field, pair_fields
 from mtf_lib.data.reading import RULES, Notes, Reading
 from mtf_lib.data.records import RawExample, Record, as_example
 
@@ -45,7 +45,7 @@ class FieldCounts:
     """Tallies which fields one pass over some records reads, in order to tell the user.
 
     `name` is what messages call the data, and `noun` what they call a record with no target:
-    'document' or 'prompt'. `is_users_choice` says that `--fields` chose the fields.
+    such as 'document'. `is_users_choice` says that `--fields` chose the fields.
     """
 
     def __init__(self, name: str, noun: str, is_users_choice: bool) -> None:
@@ -85,7 +85,7 @@ class FieldCounts:
         """
         if (
             self._is_users_choice
-            or self._noun == "prompt"
+            or self._noun != "document"
             or not any(map(is_example_field, unread))
         ):
             return ""
@@ -103,8 +103,9 @@ class FieldCounts:
 
         There is a line through `notes` for each choice of fields: a warning if that looks wrong.
         """
+        given_to_template = (TOOLS, TEMPLATE_VARIABLES) if self._noun == "conversation" else ()
         for fields, counts in self._counts.items():
-            unread = list(counts.unread)
+            unread = [name for name in counts.unread if name not in given_to_template]
             empty = ", ".join(f"'{name}' in {count:,}" for name, count in counts.empty.items())
             advice = self._advice(fields, unread)
             roles = self._describe_roles(fields)
@@ -117,11 +118,15 @@ class FieldCounts:
             note(message)
 
     def example(self, record: Record, reading: Reading) -> RawExample:
-        """A record's document or input-target pair. It also tallies the fields read, for `report`.
+        """A record's document, pair or conversation. It tallies the fields read, for `report`.
 
         `reading` holds the user's settings, such as which fields to read.
         """
         fields = record.fields(reading)
+        if reading.rules > 1 and record.holds_messages(fields):
+            self._noun = "conversation"
+            self.add(record, fields, {})
+            return record.conversation(fields)
         texts = record.texts(fields)
         self.add(record, fields, texts)
         return as_example(fields, texts, record.where)

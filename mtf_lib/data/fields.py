@@ -18,7 +18,11 @@ _DETAILS = ("input", "context")
 _WHOLE_PROMPTS = ("inputs", "prompt", "question", "text", "sentence")
 # A 'source' often says where a record came from, so it only comes early beside a 'target'.
 _PLAIN_INPUT_NAMES = ("inputs", "input", "source", "src")
-KNOWN_NAMES = (*INPUT_NAMES, *TARGET_NAMES, *_DETAILS, _INSTRUCTION, _RESPONSE)
+MESSAGES_NAMES = ("messages", "conversations", "conversation")
+# What a chat template is given beside the messages.
+TOOLS = "tools"
+TEMPLATE_VARIABLES = "chat_template_kwargs"
+KNOWN_NAMES = (*INPUT_NAMES, *TARGET_NAMES, *_DETAILS, _INSTRUCTION, _RESPONSE, *MESSAGES_NAMES)
 _EXAMPLE_FIELD_NAMES = {*KNOWN_NAMES, "system"} - {"source", "src"}
 
 
@@ -70,6 +74,16 @@ def _find_pair(
     text = find_name(names, input_choices)
     target = find_name(names, target_choices)
     return None if text is None or target is None else Fields(text, target)
+
+
+def messages_field(names: Sequence[str]) -> Fields | None:
+    """The field of a whole conversation, if `names` has a usual name for that."""
+    return _find_single(names, MESSAGES_NAMES)
+
+
+def plain_prompt_field(names: Iterable[str]) -> Fields | None:
+    """The field called 'prompt', if there is one. In post-training it comes before any guess."""
+    return _find_single(list(names), ["prompt"])
 
 
 def is_example_field(name: str) -> bool:
@@ -150,7 +164,7 @@ def guess_fields(names: tuple[str, ...], rules: int) -> Fields | None:
     pair = _find_pair(names, ("inputs", "input"), ("targets", "target"))
     if pair is None:
         # A corpus of documents often has a label or a source beside its text, so 'text' wins.
-        return _find_single(names, ["text"]) or pair_fields(names, rules)
+        return _find_single(names, ["text"]) or pair_fields(names, rules) or messages_field(names)
     if rules == 1:
         return pair
     return _instruction_fields(names, pair.target) or pair
@@ -168,5 +182,6 @@ def prompt_fields(names: Iterable[str], wanted: Sequence[str], rules: int) -> Fi
         or pair_fields(names, rules)
         or _instruction_fields(names, None)
         or _find_single(names, INPUT_NAMES)
+        or messages_field(names)
     )
     return fields and Fields(fields.text, detail=fields.detail)

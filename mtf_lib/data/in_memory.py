@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
+from mtf_lib.data.chat.messages import is_messages
 from mtf_lib.data.field_counts import counted_examples
-from mtf_lib.data.fields import guess_fields, named_among
+from mtf_lib.data.fields import TEMPLATE_VARIABLES, TOOLS, guess_fields, named_among
 from mtf_lib.data.readers.sources import Source, example_bytes
+from mtf_lib.data.readers.whole_records import RecordSource
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import RawExample, Record
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
@@ -87,7 +89,7 @@ def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> 
             wanted = "'text', or 'inputs' and 'targets'"
         if fields is None:
             raise UserError(f"{name} needs {wanted}, not {list(columns)}.")
-        names = fields.names
+        names = [*fields.names, *(x for x in (TOOLS, TEMPLATE_VARIABLES) if x in columns)]
         lists = [_listed(columns[key], f"'{key}' of {name}") for key in names]
         if len(set(map(len, lists))) > 1:
             raise UserError(f"The lists {names} of {name} differ in their numbers of examples.")
@@ -95,7 +97,9 @@ def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> 
             where = f"Example {next(numbers)} of {name}"
             values = dict.fromkeys(columns)
             for key, value in zip(names, row, strict=True):
-                if key == fields.target and isinstance(value, Integral):  # It is a label.
+                if key not in fields.names or is_messages(value):
+                    values[key] = value
+                elif key == fields.target and isinstance(value, Integral):  # It is a label.
                     values[key] = str(value)
                 elif not (key == fields.detail and value is None):
                     values[key] = as_text(value, vocabulary, where)
@@ -114,3 +118,17 @@ def text_source(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) 
     for example in examples:
         digest.update(example_bytes(example))
     return Source(name, digest.hexdigest(), lambda: examples)
+
+
+def record_source(data: Any, name: str) -> RecordSource:
+    """A record for each example of a dict of columns or a `tf.data.Dataset`, with every field."""
+    records: list[Record] = []
+    for columns in _columns(data, name):
+        lists = [_listed(column, f"'{key}' of {name}") for key, column in columns.items()]
+        if len(set(map(len, lists))) > 1:
+            raise UserError(f"The lists of {name} differ in their numbers of examples.")
+        for row in zip(*lists, strict=True):
+            values = [x.decode() if isinstance(x, bytes) else x for x in row]
+            where = f"Example {len(records) + 1} of {name}"
+            records.append(Record(where, dict(zip(columns, values, strict=True))))
+    return RecordSource.of_list(name, records)

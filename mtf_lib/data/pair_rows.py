@@ -31,7 +31,7 @@ def pair_sizes(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     return sizes[0::2] - 1, sizes[1::2]
 
 
-def _row_bounds(sizes: Sequence[np.ndarray], lengths: Sequence[int]) -> np.ndarray:
+def row_bounds(sizes: Sequence[np.ndarray], lengths: Sequence[int]) -> np.ndarray:
     """The number of each row's first pair, and lastly the number of pairs.
 
     For each array of a row, `sizes` has the places that each pair takes, and `lengths` its room.
@@ -120,7 +120,7 @@ class PairRows(Rows):
                 "Raise sequence_length, or choose an end to cut with --truncate."
             )
         space = self._examples.space(kept_inputs, kept_targets, self._row_format.vocabulary)
-        bounds = _row_bounds(list(space.values()), [self.lengths[name] for name in space])
+        bounds = row_bounds(list(space.values()), [self.lengths[name] for name in space])
         starts = self._corpus.document_ends()[0::2][order] - inputs - 1
         np.save(folder / "places", np.stack([starts, inputs, targets], axis=1))
         np.save(folder / "bounds", bounds)

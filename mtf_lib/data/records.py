@@ -6,7 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mtf_lib.data.chat.messages import (
+    ASSISTANT,
+    Conversation,
+    Message,
+    as_messages,
+    is_messages,
+    is_written_messages,
+    parsed,
+    without_nulls,
+)
 from mtf_lib.data.fields import (
+    MESSAGES_NAMES,
+    TEMPLATE_VARIABLES,
+    TOOLS,
     Fields,
     find_name,
     guess_fields,
@@ -30,7 +43,7 @@ class Pair:
     where: str = ""
 
 
-RawExample = Document | Pair
+RawExample = Document | Pair | Conversation
 Preprocessor = Callable[[dict[str, Any]], Any]
 
 _ABSENT: Any = object()
@@ -83,12 +96,14 @@ class Record:
         where: The file and line, or the like, for messages.
         chosen: The fields to read, if the file has chosen them for all its records.
         nulls_are_empty: Its format stores an empty cell as a null.
+        is_table_row: Its format has no lists, so a list is written out as text.
     """
 
     where: str
     values: Mapping[str, Any]
     chosen: Fields | None = None
     nulls_are_empty: bool = False
+    is_table_row: bool = False
 
     @property
     def paths(self) -> list[str]:
@@ -145,8 +160,10 @@ class Record:
         if reading.fields:
             wanted = f"the fields {list(reading.fields)}"
         else:
-            wanted = "one field 'text', or 'inputs' and 'targets'"
-            if len(paths) == 2:
+            wanted = "one field 'text', or 'inputs' and 'targets', or 'messages'"
+            if find_name(self.values, ["rejected"]):
+                advice = "For preferences, give --objective dpo or --objective reward."
+            elif len(paths) == 2:
                 advice = f"Give --fields {paths[0]},{paths[1]} or --fields {paths[1]},{paths[0]}."
         raise UserError(f"{self.where}: expected {wanted}, but the fields are {paths}. {advice}")
 
@@ -176,6 +193,55 @@ class Record:
             texts[fields.target] = self.text(fields.target, numbers_too=True)
         return texts
 
+    def _has_messages_in(self, name: str) -> bool:
+        """Whether a field holds messages. Text that looks like them may be meant as text."""
+        value = self._value(name)
+        is_named_so = name.lower() in MESSAGES_NAMES
+        if isinstance(value, str):
+            return (is_named_so or self.is_table_row) and is_written_messages(value)
+        return is_messages(value) or (is_named_so and isinstance(value, list))
+
+    def holds_messages(self, fields: Fields) -> bool:
+        """Whether `fields` make a conversation, and not a document or a pair of plain texts."""
+        return any(map(self._has_messages_in, fields.names))
+
+    def _nested_value(self, name: str) -> Any:
+        """The value of a field of lists and dicts, without the nulls that its format has added."""
+        value = self._value(name)
+        return without_nulls(value) if self.nulls_are_empty else value
+
+    def messages(self, name: str, role: str | None = None) -> list[Message]:
+        """The messages in a field. With a `role`, plain text is one message of that role."""
+        role = None if self._has_messages_in(name) else role
+        return as_messages(self._nested_value(name), f"{self.where}: '{name}'", role)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """What a chat template is given beside the messages: tools, and variables of its own."""
+        found: dict[str, Any] = {}
+        for name, kind in (TOOLS, list), (TEMPLATE_VARIABLES, dict):
+            value = self._nested_value(name)
+            what = f"{self.where}: '{name}'"
+            found[name] = (None if value is _ABSENT else parsed(value, what)) or kind()
+            if not isinstance(found[name], kind):
+                raise UserError(f"{what} must be a {kind.__name__}, not {str(value)[:40]!r}.")
+        return ({TOOLS: found[TOOLS]} if found[TOOLS] else {}) | found[TEMPLATE_VARIABLES]
+
+    def prompt_messages(self, fields: Fields) -> list[Message]:
+        """The messages of its prompt. Plain text is one message of the user's."""
+        if self.holds_messages(Fields(fields.text)):
+            return self.messages(fields.text)
+        prompt = Fields(fields.text, detail=fields.detail)
+        return [{"role": "user", "content": input_text(prompt, self.texts(prompt))}]
+
+    def conversation(self, fields: Fields) -> Conversation:
+        """The conversation in `fields`: all in one, or a prompt's messages and a completion's."""
+        prompt = self.prompt_messages(fields)
+        if fields.target is None:
+            return Conversation(prompt, self.where, self.template_variables)
+        messages = prompt + self.messages(fields.target, ASSISTANT)
+        return Conversation(messages, self.where, self.template_variables, len(prompt))
+
     def _preprocessor_input(self) -> dict[str, Any]:
         """Its values as a preprocessor gets them: a table's pair as `inputs` and `targets`."""
         renamed = {}
@@ -184,8 +250,8 @@ class Record:
             renamed = {pair.text: "inputs", pair.target: "targets"}
         return {renamed.get(name, name): value for name, value in self.values.items()}
 
-    def preprocessed(self, preprocessor: Preprocessor) -> Iterator[RawExample]:
-        """The examples that the user's `preprocessor` makes of this record, if any."""
+    def preprocessed_records(self, preprocessor: Preprocessor) -> Iterator["Record"]:
+        """The records that the user's `preprocessor` makes of this one, if any."""
         try:
             results = _as_result_list(preprocessor(self._preprocessor_input()))
         except Exception as error:  # It is the user's code, and may raise anything.
@@ -197,12 +263,20 @@ class Record:
                     f"{self.where}: the preprocessor must give a dict, several or None, not "
                     f"{type(values).__name__}."
                 )
+            yield Record(f"{self.where}, once preprocessed", values, None, self.nulls_are_empty)
+
+    def preprocessed(self, preprocessor: Preprocessor) -> Iterator[RawExample]:
+        """The examples that the user's `preprocessor` makes of this record, if any."""
+        for result in self.preprocessed_records(preprocessor):
             # Version 1 of the rules knows no instructions. That is right here, since an input
             # from a preprocessor is whole, even if it has passed an instruction on beside it.
-            chosen = guess_fields(tuple(values), rules=1)
-            record = Record(f"{self.where}, once preprocessed", values, chosen)
+            chosen = guess_fields(tuple(result.values), rules=1)
+            record = Record(result.where, result.values, chosen)
             fields = record.fields(Reading())
-            yield as_example(fields, record.texts(fields), record.where)
+            if record.holds_messages(fields):
+                yield result.conversation(fields)
+            else:
+                yield as_example(fields, record.texts(fields), record.where)
 
 
 def input_text(fields: Fields, texts: Mapping[str, str]) -> str:

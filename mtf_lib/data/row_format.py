@@ -14,6 +14,8 @@ class RowFormat:
         target_length: That of an encoder-decoder's rows of targets, if it is not `length`.
         truncate: Which end of an input is cut. A target only ever loses its end.
         rules: The version of the rules by which files become tokens.
+        chat_loss: Which tokens of a conversation count in the loss. See `Data`.
+        stride: If set, documents are read in windows that move on by this many tokens.
     """
 
     vocabulary: Vocabulary
@@ -21,3 +23,5 @@ class RowFormat:
     target_length: int | None = None
     truncate: str = "end"
     rules: int = RULES
+    chat_loss: str = "assistant"
+    stride: int | None = None

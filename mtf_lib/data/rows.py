@@ -10,11 +10,15 @@ from functools import cached_property
 import numpy as np
 
 from mtf_lib.data.corpus import Corpus
-from mtf_lib.data.features import TEXT_FEATURES, Example, HostBatch
+from mtf_lib.data.features import REJECTED, TEXT_FEATURES, Example, HostBatch
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.packing import Packing
+from mtf_lib.data.vocabulary.kinds import IdVocabulary
 
 _REMOTE_READERS = 64
+_DECODED_AT_ONCE = 2**20
+# The arrays whose examples and tokens are numbered, and the prefix of the arrays that do it.
+_NUMBERED = (("targets", ""), ("source", "source_"), (f"{REJECTED}targets", REJECTED))
 
 
 def packed_batch(
@@ -30,7 +34,7 @@ def packed_batch(
         filled = dict.fromkeys(batch, 0)
         for number, example in enumerate(examples, 1):
             arrays = dict(example)
-            for name, prefix in ("targets", ""), ("source", "source_"):
+            for name, prefix in _NUMBERED:
                 if name in example:
                     arrays[f"{prefix}segment"] = np.full(len(example[name]), number)
                     arrays[f"{prefix}position"] = np.arange(len(example[name]))
@@ -48,11 +52,13 @@ class Rows(ABC):
         lengths: The length of each array of a row of text.
         fingerprint: Differs if any row does.
         is_remote: Each read waits for a round trip, so a batch's rows are read at once.
+        needed_length: The most tokens that a row will ever hold, if that is known.
     """
 
     lengths: Mapping[str, int]
     fingerprint: str
     is_remote = False
+    needed_length: int | None = None
 
     @abstractmethod
     def __len__(self) -> int:
@@ -79,6 +85,11 @@ class Rows(ABC):
     def epochs(self, rows: int) -> float | None:
         """How many passes over the data that many rows are, if that is known."""
         return rows / len(self)
+
+    @property
+    def text_bytes(self) -> int | None:
+        """The size in UTF-8 of the text that the rows predict, if that is running text."""
+        return None
 
     @property
     def parts(self) -> Mapping[str, "Rows"]:
@@ -148,6 +159,27 @@ class DocumentRows(Rows):
 
     def __len__(self) -> int:
         return len(self._packing)
+
+    @cached_property
+    def text_bytes(self) -> int | None:
+        """The size in UTF-8 of the text that the rows predict. None if the tokens are bare ids."""
+        vocabulary = self._corpus.vocabulary
+        if isinstance(vocabulary, IdVocabulary):
+            return None
+        total = 0
+        for document in self._documents():
+            for start in document[::_DECODED_AT_ONCE]:
+                ids = self._corpus.tokens(start, min(start + _DECODED_AT_ONCE, document.stop))
+                total += vocabulary.byte_count(ids.tolist())
+        return total
+
+    def _documents(self) -> Iterator[range]:
+        """The places in the corpus of each document's tokens, as far as they are in the span."""
+        first = self._span.start
+        for end in self._corpus.each_document_end():
+            if first < min(end, self._span.stop):
+                yield range(first, min(end, self._span.stop))
+                first = end
 
     def _example(self, start: int, stop: int) -> Example:
         """The example whose targets are these tokens of the corpus."""

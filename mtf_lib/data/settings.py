@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import tf
@@ -16,7 +16,6 @@ from mtf_lib.data.reading import RULES
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.tasks import DataFiles, Task, prepared_folder
-from mtf_lib.data.text_data import TextData
 from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
     SentencePieceVocabulary,
@@ -67,6 +66,9 @@ class Data(DataFiles):
         target_length: That of an encoder-decoder's rows of targets, if not `sequence_length`.
         truncate: Which end to cut from the input of a pair that is too long: 'start' or 'end'.
             With 'error' such a pair is refused.
+        chat_template: The text of one in Jinja, in the place of the model's own.
+        chat_loss: What counts of a conversation: each 'assistant' turn, the 'last' one, or 'all'.
+        eval_stride: Evaluate documents in a sliding window, which moves by this many tokens.
     """
 
     tasks: Sequence[Task] = ()
@@ -76,11 +78,19 @@ class Data(DataFiles):
     sequence_length: Annotated[_Length, KnownAs("sequence_length")] = 256
     target_length: Annotated[_Length, KnownAs("target_length")] | None = None
     truncate: Annotated[str, OneOf(*TRUNCATIONS), KnownAs("truncate")] = "end"
+    _: KW_ONLY
+    chat_template: str | None = None
+    chat_loss: Annotated[str, OneOf("assistant", "last", "all")] = "assistant"
+    eval_stride: Annotated[_Length, KnownAs("--stride")] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         longest = max(self.sequence_length, self.target_length or 0)
         check_count("batch_size", self.batch_size, most=MAX_BATCH_TOKENS // longest)
+        if not isinstance(self.chat_template, str | None):
+            raise UserError("Data.chat_template takes a template's text, in quotes.")
+        if self.eval_stride:
+            check_count("--stride", self.eval_stride, most=self.sequence_length)
         if self.tasks:
             self._check_tasks()
 
@@ -168,7 +178,10 @@ class Data(DataFiles):
         `rules` is the version of the rules by which files become tokens; an older run keeps its
         own.
         """
-        return RowFormat(vocabulary, self.sequence_length, self.target_length, self.truncate, rules)
+        lengths = self.sequence_length, self.target_length
+        return RowFormat(
+            vocabulary, *lengths, self.truncate, rules, self.chat_loss, self.eval_stride
+        )
 
     def training_rows(
         self, vocabulary: Vocabulary, examples: Examples, rules: int = RULES
@@ -250,5 +263,5 @@ class Data(DataFiles):
         row_format = self.row_format(vocabulary)
         by_name: dict[str, DataFiles] = {task.name: task for task in self._tasks} or {"": self}
         for name, task in by_name.items():
-            for example in TextData(task, examples, row_format).first_examples(count):
+            for example in examples.first_examples(task, row_format, count):
                 yield name, example

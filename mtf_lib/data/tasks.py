@@ -6,6 +6,8 @@ from typing import Annotated
 
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.readers.sources import PREFIXES, Source, open_source
+from mtf_lib.data.readers.tables import Columns
+from mtf_lib.data.readers.whole_records import RecordSource, open_records
 from mtf_lib.data.reading import QUOTES, RULES, Reading
 from mtf_lib.data.records import Preprocessor
 from mtf_lib.data.span_corruption import SpanCorruption
@@ -96,6 +98,16 @@ class DataFiles(Settings):
         """
         reading = self.reading(rules, limit)
         return open_source(self.listed(setting), SPLITS[setting], reading, self.preprocessor)
+
+    def records(self, setting: str, columns: Columns, needed: str) -> RecordSource:
+        """The whole records in the files that the setting 'train' or 'evaluation' names.
+
+        `columns` says how to read them. `needed` says what they should hold, for an error.
+        """
+        patterns = self.listed(setting)
+        if not patterns or prepared_folder(patterns):
+            raise UserError(f"This objective needs --data, with files of {needed}.")
+        return open_records(patterns, SPLITS[setting], columns, self.preprocessor)
 
     @property
     def held_out_share(self) -> float:

@@ -16,6 +16,23 @@ _SEAM_REACH = 4096
 _CONTEXT_CHARACTERS = 64
 
 
+class TokenizedText(str):
+    """A prompt with the very `ids` that a model is to read for it. No token is added to them.
+
+    Attributes:
+        is_chat: The output is a reply, which is a text by itself and does not continue this one.
+    """
+
+    ids: list[int]
+    is_chat: bool
+
+    def __new__(cls, text: str, ids: list[int], is_chat: bool = False) -> "TokenizedText":
+        tokenized = super().__new__(cls, text)
+        tokenized.ids = ids
+        tokenized.is_chat = is_chat
+        return tokenized
+
+
 def without_start(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
     """A text's ids without a start token that it has itself, since one will be added."""
     return ids[1:] if len(ids) and ids[0] == vocabulary.start_id else ids
@@ -31,6 +48,12 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length
+
+
+def shared_start(first: str, second: str) -> str:
+    """The longest text with which both begin."""
+    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differing, len(second))]
 
 
 def cut_between_words(blocks: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -34,7 +34,9 @@ JOINED_FOLDER = "joined"
 def _shard_texts(source: Source, tokenization: Tokenization) -> Iterator[ShardText]:
     """The text of a source, in parts that each become one shard."""
     shard = ShardText()
-    for example in source.examples_of_one_kind():
+    for number, example in enumerate(source.examples_of_one_kind()):
+        if number == 0:  # Not sooner, since the data may turn out to be conversations.
+            log.info("Tokenizing %s", source.name)
         parts: Iterator[Pair] | Iterator[TextBlock]
         parts = iter([example]) if isinstance(example, Pair) else tokenization.blocks(example)
         is_empty = True
@@ -86,7 +88,6 @@ def tokenize(source: Source, tokenization: Tokenization, folder: str, threads: i
 
     `source` gives the texts, and `tokenization` the vocabulary and how to apply it.
     """
-    log.info("Tokenizing %s", source.name)
     vocabulary = tokenization.vocabulary
     threads = threads or os.cpu_count() or 1
     shards: list[Shard] = []

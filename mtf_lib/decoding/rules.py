@@ -8,6 +8,8 @@ from mtf_lib.core import ops
 from mtf_lib.core.step import StepGraph
 from mtf_lib.interfaces.decoder import Prompts
 
+_MOST_COMPARED_APART = 8
+
 
 @dataclass(frozen=True)
 class GenerationShape:
@@ -50,6 +52,8 @@ def prompt_inputs(graph: StepGraph, shape: GenerationShape, rules: TokenRules) -
 
 def _among(ids: tf.Tensor, listed: tuple[int, ...]) -> tf.Tensor:
     """Whether each of `ids` is one of those `listed`."""
+    if len(listed) > _MOST_COMPARED_APART:
+        return tf.reduce_any(tf.equal(ids[..., None], tf.constant(listed, ids.dtype)), -1)
     matches = (tf.equal(ids, token) for token in listed)
     return functools.reduce(tf.logical_or, matches, tf.zeros_like(ids, tf.bool))
 

@@ -1,7 +1,7 @@
 """A model of another run, which an objective reads and training never changes."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,3 +74,13 @@ class FrozenModel:
 
     def __exit__(self, *_: object) -> None:
         self._entered.close()
+
+
+@contextmanager
+def base_model(model: BaseModel, graph: StepGraph) -> Iterator[Any]:
+    """Gives a model under LoRA with its adapters off. It reads the same weights, and no copy."""
+    graph.applies_adapters = False
+    try:
+        yield model
+    finally:
+        graph.applies_adapters = True

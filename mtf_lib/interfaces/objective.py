@@ -1,12 +1,13 @@
 """What is optimized."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from mtf_lib.core.random import RandomStream
+from mtf_lib.data.examples.base import Examples
 from mtf_lib.interfaces.frozen import FrozenModel
 from mtf_lib.interfaces.loss import Gathered, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.remembering import RemembersArguments
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 Frozen = Mapping[str, FrozenModel]
 Metrics = Mapping[str, Mean | Gathered]
+
+REFERENCE = "reference"
+_USUAL_WIDTH = 1024
+_HIGHEST_RATE = 0.002
 
 
 def named_losses(objective: "Objective", losses: Any) -> dict[str, Loss]:
@@ -48,13 +53,49 @@ class Objective(RemembersArguments, ABC):
     Attributes:
         frozen_models: The runs whose models it reads, by a name for each. A value is a model
             directory, or that and a checkpoint: 'latest', 'best' or a step.
+        own_vocabularies: Those of the frozen models that need not share the run's vocabulary.
+        uses_reference: `frozen["reference"]` is the model as it was when the run began: that of
+            `--init_from`, or under LoRA the base. `frozen_models` may name another.
+        rate_times_width: If set, it trains by default with AdamW, at this over `d_model`.
+        evaluates_on_policy: Evaluation is by `held_out_figures`, and not by `metrics`.
         on_policy: Each batch comes from `draw_batch`, which is called between the steps.
         extra_inputs: The arrays that `draw_batch` adds to a batch, written as `Model.inputs` are.
     """
 
     frozen_models: Mapping[str, Any] = {}
+    own_vocabularies: Collection[str] = ()
+    uses_reference: bool = False
+    rate_times_width: ClassVar[float | None] = None
+    evaluates_on_policy: bool = False
     on_policy: bool = False
     extra_inputs: Mapping[str, tuple[Any, str]] = {}
+
+    def examples(self, model: Any) -> Examples:
+        """How its data is read, and which arrays a batch has. By default, as the model says."""
+        return model.example_format
+
+    def default_rate(self, model: Any) -> float | None:
+        """Its own learning rate for this model, if it has one.
+
+        Adam's best rate falls as a model widens, and LoRA's is about ten times the whole model's.
+        """
+        if self.rate_times_width is None:
+            return None
+        rate = self.rate_times_width / getattr(model, "d_model", _USUAL_WIDTH)
+        rate *= 10 if model.weight_settings.lora else 1
+        return float(f"{min(rate, _HIGHEST_RATE):.2g}")
+
+    def prepare(self, run: "LoadedRun", batch_size: int) -> None:
+        """Is called once before training, to refuse early what would fail in `draw_batch`."""
+
+    def held_out_figures(
+        self, run: "LoadedRun", batch: Mapping[str, np.ndarray]
+    ) -> Mapping[str, np.ndarray]:
+        """If it `evaluates_on_policy`: some figures for each row of a batch of held-out data.
+
+        Evaluation reports their means, without any NaN. The lowest 'loss' is the best.
+        """
+        raise UserError(f"{type(self).__name__} needs a method `held_out_figures`.")
 
     @property
     def evaluates_as_usual(self) -> bool:
@@ -94,11 +135,12 @@ class Objective(RemembersArguments, ABC):
 
     def draw_batch(
         self, run: "LoadedRun", batch: Mapping[str, np.ndarray], step: int
-    ) -> Mapping[str, np.ndarray]:
+    ) -> Mapping[str, Any]:
         """On policy, the batch to train on after `step` updates, given the data's next `batch`.
 
         `run` has the weights as they are then. Seed what it generates by `step`, so that a resumed
         run draws the same. An on-policy objective overrides this to make its own training data,
-        such as samples from the current model.
+        such as samples from the current model. Any 'samples' that it gives beside the arrays, a
+        list of dicts, go to `training_samples.jsonl`.
         """
         raise UserError(f"{type(self).__name__} is on policy, so it needs a method `draw_batch`.")

@@ -10,7 +10,7 @@ from mtf_lib.core.subgraph import Tensors
 from mtf_lib.interfaces.loss import Loss, Mean
 from mtf_lib.layers.context import Report
 from mtf_lib.layers.logits import LazyLogits
-from mtf_lib.layers.losses import TokenLosses, cross_entropy, rank
+from mtf_lib.layers.losses import TokenLosses, cross_entropy, entropy, rank
 
 
 class Scores(NamedTuple):
@@ -65,6 +65,22 @@ class Predictions:
 
         (nats,) = self.output.map(of_targets, self.targets, with_gradients=self.training)
         return ops.select(self.mask, -nats, 0)
+
+    def at_temperature(self, temperature: float) -> tuple[mtf.Tensor, mtf.Tensor]:
+        """Each target's log-probability, and the entropy there, with the logits divided by that.
+
+        Only the first has a gradient. Both are 0 where there is no target.
+        """
+
+        def of_targets(logits: mtf.Tensor, targets: mtf.Tensor) -> Tensors:
+            if temperature != 1:
+                logits = mtf.to_float(logits) / temperature
+            nats = cross_entropy(logits, targets, self.classes).objective
+            return [nats, entropy(logits, self.classes)]
+
+        nats, entropies = self.output.map(of_targets, self.targets, with_gradients=self.training)
+        entropies = mtf.stop_gradient(entropies)
+        return ops.select(self.mask, -nats, 0), ops.select(self.mask, entropies, 0)
 
     def scores(self) -> Scores:
         """Each target's negative log-probability, and its rank, which is 0 for the likeliest class.

@@ -2,16 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.step import StepGraph
+from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.features import REAL, Feature, declared_features
-from mtf_lib.interfaces.frozen import FrozenModel, FrozenRun
+from mtf_lib.interfaces.frozen import FrozenModel, FrozenRun, base_model
 from mtf_lib.interfaces.loss import Gathered, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.model import BaseModel
-from mtf_lib.interfaces.objective import Metrics, Objective, logged_means, named_losses
+from mtf_lib.interfaces.objective import (
+    REFERENCE,
+    Frozen,
+    Metrics,
+    Objective,
+    logged_means,
+    named_losses,
+)
 from mtf_lib.system.errors import UserError
 
 # The logs give these names to figures of their own.
@@ -21,29 +30,27 @@ _RESERVED_NAMES = {
 }
 
 
-class _FrozenModels(Mapping[str, FrozenModel]):
+class _FrozenModels(Mapping[str, Any]):
     """An objective's frozen models within one step. A run is opened only if its model is used."""
 
-    def __init__(self, objective: "LoadedObjective", graph: StepGraph) -> None:
+    def __init__(self, objective: "LoadedObjective", model: BaseModel, graph: StepGraph) -> None:
         """Offers the objective's frozen models, such as a teacher, for use in `graph`."""
         self._runs = objective.frozen_runs
+        self._names = [*self._runs, *([REFERENCE] if objective.reference_is_base else [])]
+        self._model = model
         self._graph = graph
 
-    def __getitem__(self, name: str) -> FrozenModel:
+    def __getitem__(self, name: str) -> Any:
         """Opens the frozen run of that name, and gives its model for use in this step's graph."""
+        if name in self._names and name not in self._runs:
+            return base_model(self._model, self._graph)
         return FrozenModel(self._runs[name](), self._graph)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._runs)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._runs)
-
-
-def _masked(model: BaseModel, tensors: Batch) -> MaskedBatch:
-    """A step's inputs for an objective: the tensors by name, and a mask of what to predict."""
-    named = {name: x for name, x in tensors.items() if name != REAL}
-    return MaskedBatch(named, model.example_format.mask(tensors))
+        return len(self._names)
 
 
 @dataclass(frozen=True)
@@ -53,14 +60,29 @@ class LoadedObjective:
     Attributes:
         chosen: The run's objective. None stands for the model's own.
         frozen_runs: For each frozen model, a function that opens its run, once.
+        reference_is_base: The objective's reference is the model itself, with its adapters off.
     """
 
     chosen: Objective | None = None
     frozen_runs: Mapping[str, Callable[[], FrozenRun]] = field(default_factory=dict)
+    reference_is_base: bool = False
 
     def of(self, model: BaseModel) -> Objective:
         """The training objective that was chosen for the run, or else the model's default one."""
         return self.chosen or model.default_objective()
+
+    def examples(self, model: BaseModel) -> Examples:
+        """How the objective's data is read, and which arrays a batch of it has."""
+        return self.of(model).examples(model)
+
+    def frozen_models(self, model: BaseModel, graph: StepGraph) -> Frozen:
+        """The objective's frozen models by name, for use in `graph`."""
+        return _FrozenModels(self, model, graph)
+
+    def _masked(self, model: BaseModel, tensors: Batch) -> MaskedBatch:
+        """A step's inputs for an objective: the tensors by name, and a mask of what to predict."""
+        named = {name: x for name, x in tensors.items() if name != REAL}
+        return MaskedBatch(named, self.examples(model).mask(tensors))
 
     def open_frozen_runs(self) -> list[FrozenRun]:
         """Opens the saved runs of the models that the objective only reads, such as a teacher."""
@@ -87,8 +109,8 @@ class LoadedObjective:
     def losses(self, model: BaseModel, tensors: Batch, random: RandomStream) -> dict[str, Loss]:
         """The training losses of a batch, by name. A lone loss has the name ''."""
         objective = self.of(model)
-        batch = _masked(model, tensors)
-        frozen = _FrozenModels(self, batch.mask.graph)
+        batch = self._masked(model, tensors)
+        frozen = self.frozen_models(model, batch.mask.graph)
         losses = named_losses(objective, objective.losses(model, batch, random, frozen))
         self._check_names(model, logged_means(losses))
         return losses
@@ -96,8 +118,8 @@ class LoadedObjective:
     def metrics(self, model: BaseModel, tensors: Mapping[str, mtf.Tensor]) -> Metrics:
         """The averages that evaluation reports for a batch, by name."""
         objective = self.of(model)
-        batch = _masked(model, tensors)
-        means = objective.metrics(model, batch, _FrozenModels(self, batch.mask.graph))
+        batch = self._masked(model, tensors)
+        means = objective.metrics(model, batch, self.frozen_models(model, batch.mask.graph))
         is_dict = isinstance(means, Mapping) and all(
             isinstance(x, Mean | Gathered) for x in means.values()
         )

@@ -1,5 +1,7 @@
 """A run's model on the devices: the one way to evaluate it, and to get outputs from it."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -7,31 +9,45 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.microbatches import Batch
+from mtf_lib.core.step import Step, building
 from mtf_lib.core.variable import Role, Variable
-from mtf_lib.data.features import HostBatch
+from mtf_lib.data.chat.template import ChatTemplate
+from mtf_lib.data.examples.base import Examples
+from mtf_lib.data.features import Example, HostBatch
 from mtf_lib.data.in_memory import as_text
+from mtf_lib.data.listed_rows import ListedRows
 from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
+from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import Strategy, choose_strategy
+from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.objective import Frozen
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
+from mtf_lib.jobs.evaluation.on_policy import OnPolicyEvaluator
 from mtf_lib.jobs.evaluation.scoring import Scorer
 from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
 from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
+from mtf_lib.jobs.sampling.chat import Chat
 from mtf_lib.jobs.sampling.drawn_batch import SampledIds, SampledText, batch_of_pairs
 from mtf_lib.jobs.sampling.images import ImageSampler
-from mtf_lib.jobs.sampling.requests import Generation
+from mtf_lib.jobs.sampling.requests import Generation, stop_strings
 from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
+from mtf_lib.jobs.steps import batch_inputs
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 
 T = TypeVar("T")
 # A text, or under the vocabulary 'ids' a row of token ids.
 Text = str | Sequence[int]
+AnyEvaluator = Evaluator | OnPolicyEvaluator
 
 
 class LoadedRun:
@@ -76,6 +92,10 @@ class LoadedRun:
         self._find_checkpoints = find_checkpoints
         self._built: dict[Hashable, Any] = {}
         self.is_training = False
+        # How many updates the weights on the devices have had.
+        self.step = 0
+        # In training, the step at which it is to end.
+        self.total_steps: int | None = None
         self.forget_weights()
 
     # Weights.
@@ -85,6 +105,7 @@ class LoadedRun:
         self.checkpoint: Checkpoint | None = None
         self._first_choice: Checkpoint | None = None
         self._restored: set[str] = set()
+        self._restored_frozen: set[str] = set()
 
     @contextmanager
     def while_training(self) -> Iterator[None]:
@@ -114,9 +135,20 @@ class LoadedRun:
         self.checkpoint, _ = restore_first(
             self.runner, choices, of_this_model, self.vocabulary, view
         )
-        for name in sorted({x.frozen_model for x in variables.values() if x.frozen_model}):
-            restore_frozen(self.runner, self._objective.frozen_runs[name](), variables)
+        self.step = self.checkpoint.step
+        self._restore_frozen(variables)
         return self.checkpoint
+
+    def frozen_run(self, name: str) -> FrozenRun:
+        """The saved run of one of the objective's frozen models."""
+        return self._objective.frozen_runs[name]()
+
+    def _restore_frozen(self, variables: Mapping[str, Variable]) -> None:
+        """Makes sure that those of `variables` which are of frozen models are on the devices."""
+        names = {x.frozen_model for k, x in variables.items() if k not in self._restored_frozen}
+        for name in sorted(filter(None, names)):
+            restore_frozen(self.runner, self.frozen_run(name), variables)
+        self._restored_frozen |= variables.keys()
 
     def load(self, variables: Mapping[str, Variable]) -> None:
         """Makes sure that these variables are on the devices, as the run's checkpoint has them."""
@@ -136,14 +168,22 @@ class LoadedRun:
 
     # The jobs that run on those weights.
 
-    def _built_once(self, key: Hashable, build: Callable[[], T]) -> T:
+    def built_once(self, key: Hashable, build: Callable[[], T]) -> T:
         """What `build` gave when this `key` was first asked for, so that it compiles only once."""
         if key not in self._built:
             self._built[key] = build()
         return self._built[key]
 
-    def evaluator(self, rows: Rows, generation: Generation | None = None) -> Evaluator:
+    @property
+    def examples(self) -> Examples:
+        """How the objective's data is read."""
+        return self._objective.examples(self.model)
+
+    def evaluator(self, rows: Rows, generation: Generation | None = None) -> AnyEvaluator:
         """A new evaluator of `rows`. Its weights are still to be loaded or restored."""
+        objective = self._objective.of(self.model)
+        if objective.evaluates_on_policy:
+            return OnPolicyEvaluator(self, objective, rows)
         settings = self.microbatch, rows, generation, self._objective
         return Evaluator(self.runner, self.model, self.vocabulary, *settings)
 
@@ -162,7 +202,7 @@ class LoadedRun:
         model = self.model.as_token_model("sample; call `predict`")
         generation = generation.for_model(model, self._data.truncate)
         sizes = self.microbatch.batch_size, self.microbatch.batch_tokens
-        return self._built_once(
+        return self.built_once(
             generation, lambda: Sampler(self.runner, model, self.vocabulary, generation, *sizes)
         )
 
@@ -180,10 +220,62 @@ class LoadedRun:
         self.load(sampler.variables)
         return sampler
 
+    def chat(self, generation: Generation) -> Chat:
+        """What turns conversations into prompts, for replies with these settings of decoding."""
+        return Chat(self.model.as_token_model("chat"), self.chat_template, generation)
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        """The run's chat template. It is an error if it has none."""
+        return ChatTemplate(self.vocabulary)
+
+    def fixed_sampler(
+        self, prompt_length: int, new_tokens: int, temperature: float, is_chat: bool
+    ) -> Sampler:
+        """A sampler with a single compiled step, for the weights that are on the devices.
+
+        With `is_chat`, an output also ends with its turn.
+        """
+        generation = Generation(new_tokens, Sampling(temperature))
+        if is_chat:
+            generation = generation.for_replies(self.chat_template)
+
+        def build() -> Sampler:
+            model = self.model.as_token_model("sample")
+            rows = self.microbatch.batch_size
+            sampler = InteractiveSampler(self.runner, model, self.vocabulary, generation, rows)
+            sampler.make_ready(prompt_length)
+            return sampler
+
+        return self.built_once((generation, prompt_length), build)
+
+    def for_each_text(
+        self, fn: Callable[[Batch, Frozen], mtf.Tensor], examples: Sequence[Example], length: int
+    ) -> np.ndarray:
+        """Computes `fn(batch, frozen)`, a tensor of [batch], with one of `examples` in each row.
+
+        Rows have `length` tokens. The weights of the frozen models that it uses are loaded.
+        """
+        placement = self.runner.placement.without("length")
+        features = self.model.example_format.features(length)
+
+        def build() -> Step:
+            with building(placement, self.model.weight_settings) as graph:
+                rows = placement.round_up("batch", self.microbatch.batch_size)
+                batch = batch_inputs(graph, features, rows)
+                result = fn(batch, self._objective.frozen_models(self.model, graph))
+                return graph.finish("scoring", {"result": result})
+
+        step = self.built_once((fn, length), build)
+        self._restore_frozen(step.variables)
+        rows = ListedRows(examples, {x.name: length for x in features}, packed=False)
+        batches = itertools.chain.from_iterable(outputs_for(self.runner, step, rows))
+        return np.concatenate([batch["result"] for batch in batches])[: len(examples)]
+
     def image_sampler(self, strategy: Strategy | None, count: int) -> ImageSampler:
         """A sampler whose batch suits `count` images, with its weights loaded."""
         rows = min(self.microbatch.batch_size, count)
-        sampler = self._built_once(
+        sampler = self.built_once(
             ("images", strategy, rows),
             lambda: ImageSampler(self.runner, self.model, strategy, rows),
         )
@@ -193,7 +285,7 @@ class LoadedRun:
     def predictor(self, count: int | None = None) -> ArrayPredictor:
         """What runs the model's `predict`, for up to `count` examples, with its weights loaded."""
         rows = min(self.microbatch.batch_size, count or self.microbatch.batch_size)
-        predictor = self._built_once(
+        predictor = self.built_once(
             ("predict", rows), lambda: ArrayPredictor(self.runner, self.model, rows)
         )
         self.load(predictor.step.variables)
@@ -203,10 +295,10 @@ class LoadedRun:
 
     def evaluate(self, data: Any) -> dict[str, Any]:
         """The objective's metrics over some data: a dict, a `tf.data.Dataset` or paths."""
-        rows = self._data.given_rows(data, self.vocabulary, self.model.example_format)
-        evaluator = self._built_once("evaluate", lambda: self.evaluator(rows))
+        rows = self._data.given_rows(data, self.vocabulary, self.examples)
+        evaluator = self.built_once("evaluate", lambda: self.evaluator(rows))
         evaluator.rows = rows
-        self.load(evaluator.step.variables)
+        self.load(evaluator.variables)
         return evaluator()
 
     def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:
@@ -233,6 +325,7 @@ class LoadedRun:
         top_p: float = 1.0,
         beam_size: int = 1,
         length_penalty: float = LENGTH_PENALTY,
+        stop: str | Sequence[str] = (),
     ) -> Any:
         """Generates text for a prompt, or for each of several. A prompt of token ids gives ids.
 
@@ -242,7 +335,7 @@ class LoadedRun:
         strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         texts = self._as_texts(listed, "Prompt")
-        sampler = self.sampler(Generation(max_new_tokens, strategy, truncate))
+        sampler = self.sampler(Generation(max_new_tokens, strategy, truncate, stop_strings(stop)))
         requests = sampler.decode(texts, self.seed if seed is None else seed)
         outputs = []
         for prompt, request in zip(listed, requests, strict=True):

@@ -39,17 +39,21 @@ def read_metrics(folder: str) -> list[dict[str, Any]]:
     return list(filter(None, map(_parse_line, content.splitlines())))
 
 
-def _scalar_summary(record: Mapping[str, Any]) -> Any:
-    """A record as a TensorBoard summary. A list gives a scalar for each entry: name/0, name/1."""
+def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
+    """A record's figures but for its step. A list gives one for each entry: name/0, name/1."""
     scalars: dict[str, float] = {}
     for name, value in record.items():
         if isinstance(value, list):
             scalars |= {f"{name}/{number}": item for number, item in enumerate(value)}
         elif name != "step":
             scalars[name] = value
-    return tf1.Summary(
-        value=[tf1.Summary.Value(tag=tag, simple_value=scalar) for tag, scalar in scalars.items()]
-    )
+    return scalars
+
+
+def _scalar_summary(record: Mapping[str, Any]) -> Any:
+    """A record as a TensorBoard summary."""
+    values = [tf1.Summary.Value(tag=tag, simple_value=x) for tag, x in scalars_of(record).items()]
+    return tf1.Summary(value=values)
 
 
 class MetricsLog:
@@ -62,13 +66,15 @@ class MetricsLog:
         last_step: The highest step in the file when it was opened, or -1.
     """
 
+    file_name = METRICS_FILE
+
     def __init__(self, folder: str, since: float, keeps_evaluation: bool = True) -> None:
         """Opens a folder's log, and drops the lines after step `since`, which will be run again.
 
         Without `keeps_evaluation`, the evaluation of that very step goes too.
         """
         self._folder = folder
-        self._path = f"{folder}/{METRICS_FILE}"
+        self._path = f"{folder}/{self.file_name}"
         # The records that are not yet written, each after the time at which it was added.
         self._pending: list[tuple[float, Mapping[str, Any]]] = []
         self._last_flush_time = time.monotonic()
@@ -84,7 +90,7 @@ class MetricsLog:
         kept = list(filter(is_kept, lines))
         dropped = len(lines) - len(kept)
         if dropped:
-            log.info("Dropped %d line(s) of %s from after the checkpoint", dropped, METRICS_FILE)
+            log.info("Dropped %d line(s) of %s from after the checkpoint", dropped, self.file_name)
             files.write_atomically(self._path, b"".join(kept))
         self._bytes_written = sum(map(len, kept))
         self._append_failed = False
@@ -147,3 +153,12 @@ class MetricsLog:
         self.flush()
         if self._event_writer is not None:
             files.retrying(f"write TensorBoard events in {self._folder}", self._event_writer.close)
+
+
+class SamplesLog(MetricsLog):
+    """The same for some of the texts that an objective on policy has sampled."""
+
+    file_name = "training_samples.jsonl"
+
+    def _append_events(self) -> None:
+        """Writes nothing, since these records are no scalars."""

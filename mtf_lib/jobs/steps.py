@@ -42,7 +42,8 @@ def evaluation_step(
     `NAME/values` and `NAME/mask` instead.
     """
     with building(placement, model.weight_settings) as graph:
-        batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
+        features = objective.examples(model).features(length, target_length)
+        batch = batch_inputs(graph, features, rows)
         outputs = {}
         for name, metric in objective.metrics(model, batch).items():
             if isinstance(metric, Gathered):
@@ -60,18 +61,25 @@ def scoring_step(
     rows: int,
     length: int,
     target_length: int | None = None,
+    *,
+    counts_mistakes: bool = False,
 ) -> Step:
     """A step that gives each example's negative log-likelihood, `nats`, and its count of `tokens`.
 
-    A batch has `rows` rows, each of which may hold several packed examples.
+    A batch has `rows` rows, each of which may hold several packed examples. With
+    `counts_mistakes` it also gives the `mistakes`: the tokens that greedy decoding would not give.
     """
     with building(placement, model.weight_settings) as graph:
         batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
         predictions = model.predict_targets(batch)
+        nats, rank = predictions.scores()
         outputs = {
-            "nats": sum_by_example(predictions.scores().nats, batch["segment"]),
+            "nats": sum_by_example(nats, batch["segment"]),
             "tokens": sum_by_example(mtf.to_int32(predictions.mask), batch["segment"]),
         }
+        if counts_mistakes:
+            is_mistake = mtf.to_int32(mtf.greater(rank, 0))
+            outputs["mistakes"] = sum_by_example(is_mistake, batch["segment"])
         return graph.finish("scoring", outputs)
 
 

@@ -115,7 +115,7 @@ def matrix(
         base = declare_matrix(
             mesh, name, shape, inputs, Normal(stddev), dtype, "matrix", bool(rank)
         )
-    if not rank:
+    if not (rank and graph.applies_adapters):
         return base
     return _with_adapter(base, mesh, name, lora, mtf.Dimension("_rank", rank), copies, dtype)
 

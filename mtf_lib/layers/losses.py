@@ -105,3 +105,17 @@ def soft_cross_entropy(
 
     targets = mtf.stop_gradient(mtf.exp(log_probabilities(target_logits)))
     return -mtf.reduce_sum(targets * log_probabilities(logits), reduced_dim=vocab)
+
+
+def entropy(logits: mtf.Tensor, classes: int) -> mtf.Tensor:
+    """The entropy in nats of the softmax of `logits`, [..., vocab], over the first `classes` ids.
+
+    It has no gradient.
+    """
+    vocab = logits.shape[-1]
+    is_real = mtf.less(ops.indices(logits.mesh, vocab), classes)
+    scores = ops.select(is_real, mtf.to_float(mtf.stop_gradient(logits)), -1e30)
+    shifted = scores - mtf.reduce_max(scores, reduced_dim=vocab)
+    weights = mtf.exp(shifted)
+    total = mtf.reduce_sum(weights, reduced_dim=vocab)
+    return mtf.log(total) - mtf.reduce_sum(weights * shifted, reduced_dim=vocab) / total

@@ -13,6 +13,10 @@ class UserError(ValueError):
     """A mistake in a setting or a file. The message names the cause."""
 
 
+class SharedError(UserError):
+    """A user's mistake that all hosts raise at the same point, so that they can still save."""
+
+
 class JobError(RuntimeError):
     """The machine, the storage or another host failed. Running the job again may succeed."""
 

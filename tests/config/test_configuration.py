@@ -24,10 +24,10 @@ OF_PAIRS = "models/encoder.gin", "models/evolved.gin", "models/universal.gin"
 def test_a_shipped_model_builds_with_the_layers_that_it_names(name):
     config = Configuration([name], [f"{k} = {x}" for k, x in (MACROS | {"num_layers": 2}).items()])
     step = evaluation_step(config.model(ByteVocabulary()), Placement(), 4, 16)
-    stacks = {x.split("/")[0] for x in step.variables if "/attention/" in x}
+    stacks = {x.split("/")[0] for x in step.variables if x.endswith("/query")}
     sparse = {x.split("/")[0] for x in step.variables if "/experts/" in x}
     assert stacks
-    assert sparse == (stacks if "experts/" in (SHIPPED / name).read_text() else set())
+    assert sparse == (stacks if "MixtureOfExperts" in config.text() else set())
 
 
 @pytest.mark.parametrize("name", slow_except(TEXT_MODELS, "models/lm_base.gin"))

@@ -8,16 +8,19 @@ import shutil
 import pytest
 
 from mtf_lib.data.readers import tfds
-from tests.commands import TINY, train
+from tests.commands import ROOT, TINY, train
 from tests.exchange.runs import succeed
 from tests.images import TINY_RESNET, tiled_transformer, write_folders
 from tests.manual.pages import PAGES, commands, snippets
+from tests.post_training.inputs import CONVERSATIONS, PREFERENCES, write_lines
+from tests.post_training.templates import chat_model
 
 pytestmark = pytest.mark.slow
 # What only the network or another program could give, and a module that a test of its own writes.
 ABSENT = "microsoft/resnet-50", "old_run/model.ckpt-1000000", "my_layers"
+ABSENT += ("hellaswag,arc_easy",)
 STAND_INS = {"HuggingFaceTB/SmolLM2-135M": "llama", "google-bert/bert-base-uncased": "bert"}
-STAND_INS |= {"Qwen/Qwen3-8B": "qwen3"}
+STAND_INS |= {"Qwen/Qwen3-8B": "qwen3", "HuggingFaceTB/SmolLM2-135M-Instruct": "chat"}
 TEXTS = "my_text", "held_out", "first_90_percent", "last_10_percent"
 LINES = "inputs.txt", "english.txt", "ours.de", "newstest.de", "newstest.en"
 
@@ -36,6 +39,11 @@ def runs(tmp_path, monkeypatch, text_file, pairs_file, trained_run, pairs_run, r
     rows = "".join(f"{n} stars,{'good' if n % 2 else 'bad'}\n" for n in range(20))
     (tmp_path / "reviews.csv").write_text("text,label\n" + rows)
     (tmp_path / "instructions.json").write_text(json.dumps([{"instruction": "a", "output": "b"}]))
+    write_lines(tmp_path / "chats.jsonl", CONVERSATIONS)
+    write_lines(tmp_path / "preferences.jsonl", PREFERENCES * 3)
+    write_lines(tmp_path / "prompts.jsonl", [{"prompt": "2 + 3 =", "answer": "5"}])
+    (tmp_path / "my_rewards.py").write_text(*snippets("python", [ROOT / "docs/post_training.md"]))
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "corpus").mkdir()
     with gzip.open("corpus/a.jsonl.gz", "wt") as file:
         json.dump({"text": text_file.read_text()}, file)
@@ -56,6 +64,9 @@ def stand_in_for(name, folder, text_file):
         (folder / name / "config.json").write_text(
             '{"model_type": "qwen3", "num_hidden_layers": 2}'
         )
+        return
+    if STAND_INS[name] == "chat":
+        chat_model(folder / name)
         return
     model = f"--gin_file=models/{STAND_INS[name]}.gin"
     run = train(folder / STAND_INS[name], text_file, model, "--steps=0", "--mesh=batch:1")

@@ -1,6 +1,6 @@
 """What all examples of text share: documents and pairs, packed into rows of tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -127,6 +127,12 @@ class TextExamples(Examples):
         reading = data.reading(row_format.rules)
         source = text_source(given, row_format.vocabulary, reading, name_in_messages(training))
         return TextData(data, self, row_format).rows_of(source, training)
+
+    def first_examples(
+        self, data: DataFiles, row_format: RowFormat, count: int
+    ) -> Iterator[Example]:
+        """For a preview: the first `count` examples to train on, in the order of the data."""
+        return TextData(data, self, row_format).first_examples(count)
 
     def check_mixable(self) -> None:
         """Does not raise, since text supports `Data.tasks`, a mixture of several data sets."""
@@ -264,6 +270,8 @@ class TextExamples(Examples):
         """
         targets = example["targets"].tolist()
         counted = [target != UNSCORED for target in targets]
+        if not counted[-1]:  # A conversation's last token is among its inputs.
+            return example["inputs"].tolist(), [False, *counted[:-1]]
         return [*example["inputs"].tolist(), targets[-1]], [False, *counted]
 
     def shown_labels(self, example: Example, vocabulary: Vocabulary) -> str | None:

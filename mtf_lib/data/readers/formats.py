@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from mtf_lib.data.chat.messages import Conversation
 from mtf_lib.data.field_counts import FieldCounts
-from mtf_lib.data.fields import KNOWN_NAMES
+from mtf_lib.data.fields import KNOWN_NAMES, TEMPLATE_VARIABLES, TOOLS, Fields, messages_field
 from mtf_lib.data.readers.columnar import columnar_records
 from mtf_lib.data.readers.delimited import csv_rows, tsv_rows
 from mtf_lib.data.readers.json_records import json_records
@@ -41,7 +42,7 @@ def running_text(path: str, reading: Reading) -> Document:
 
 def wanted_names(reading: Reading) -> Sequence[str]:
     """The fields worth loading: those that the user named, or else all that a guess could pick."""
-    return reading.fields or KNOWN_NAMES
+    return [*(reading.fields or KNOWN_NAMES), TOOLS, TEMPLATE_VARIABLES]
 
 
 def records_in(
@@ -77,6 +78,8 @@ def _prompts_of_records(path: str, reading: Reading, notes: Notes) -> Iterator[s
     names = [*reading.fields, *KNOWN_NAMES]
     for record in records_in(path, Columns(reading, prompts=True), notes, names):
         fields = record.prompt_fields(reading.fields)
+        if record.holds_messages(Fields(fields.text)):
+            raise UserError(f"{record.where} holds a conversation. To answer it, give --chat.")
         texts = record.texts(fields)
         counts.add(record, fields, texts)
         yield input_text(fields, texts)
@@ -104,3 +107,19 @@ def prompts_in(
         raise UserError(f"{path} is empty: it holds no prompt.")
     if num_blank:
         notes.warning(f"Left out {num_blank} blank line(s) of {path}.")
+
+
+def conversations_in(path: str, reading: Reading = Reading()) -> Iterator[Conversation]:
+    """The conversations in a file that await a reply. A plain prompt is one message of the user's.
+
+    If a conversation ends with a reply already, that is left out.
+    """
+    count = 0
+    for record in records_in(path, Columns(reading, prompts=True), Notes()):
+        fields = record.prompt_fields(reading.fields)
+        whole = None if reading.fields else messages_field(list(record.values))
+        prompt = whole or Fields(fields.text, detail=fields.detail)
+        yield record.conversation(prompt).before_last_reply()
+        count += 1
+    if not count:
+        raise UserError(f"{path} is empty: it holds no prompt.")

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from mtf_lib.data.chat.messages import Conversation
 from mtf_lib.data.field_counts import FieldCounts, counted_examples
 from mtf_lib.data.readers import aligned, formats, generated, hf_datasets, tfds
 from mtf_lib.data.readers.listing import absolute_glob, file_identity, paths_of
@@ -15,6 +16,24 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
 
 PREFIXES = (tfds.PREFIX, generated.PREFIX, aligned.PREFIX, hf_datasets.PREFIX)
+
+
+class HoldsConversations(UserError):
+    """Conversations were met where only documents or pairs will do."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        super().__init__(
+            f"{conversation.where} holds a conversation. Those are for `mtf train` and `mtf eval` "
+            "of a language model, which read them from their files."
+        )
+
+
+def mixed_with_conversations(name: str) -> UserError:
+    """The error for data of which only a part is conversations."""
+    return UserError(
+        f"The data {name} has both conversations and plain texts. To train on both, make them two "
+        "of Data.tasks."
+    )
 
 
 @dataclass(frozen=True)
@@ -39,10 +58,12 @@ class Source:
             if isinstance(example, Pair):
                 yield [example.inputs]
                 yield [example.targets]
+            elif isinstance(example, Conversation):
+                yield from ([text] for text in example.texts)
             else:
                 yield example
 
-    def examples_of_one_kind(self) -> Iterator[RawExample]:
+    def examples_of_one_kind(self) -> Iterator[Document | Pair]:
         """The examples, checked to be either all pairs or all documents.
 
         A pair is an input text and its target. One tokenized corpus cannot hold both kinds.
@@ -50,6 +71,11 @@ class Source:
         pair = None
         has_documents = False
         for example in self.examples():
+            if isinstance(example, Conversation):
+                is_first = not (pair or has_documents)
+                raise (
+                    HoldsConversations(example) if is_first else mixed_with_conversations(self.name)
+                )
             if isinstance(example, Pair):
                 pair = example
             else:
@@ -98,6 +124,8 @@ def example_bytes(example: RawExample) -> bytes:
     """The bytes to hash for a document or a pair: its text, without its file and line."""
     if isinstance(example, Pair):
         return repr((example.inputs, example.targets)).encode()
+    if isinstance(example, Conversation):
+        return repr(replace(example, where="")).encode()
     return repr(example).encode()
 
 
@@ -205,7 +233,9 @@ class _SourceOpener:
             names = formats.wanted_names(reading)
             for record in formats.records_in(path, Columns(reading), self.notes, names):
                 example = counts.example(record, reading)
-                if is_blank and (isinstance(example, Pair) or "".join(example).strip()):
+                if is_blank and (
+                    isinstance(example, Pair | Conversation) or "".join(example).strip()
+                ):
                     is_blank = False
                 yield example
             if is_blank:

@@ -3,12 +3,15 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from mtf_lib.data.chat.messages import is_written_messages
 from mtf_lib.data.fields import (
+    MESSAGES_NAMES,
     Fields,
     find_name,
     is_example_field,
+    messages_field,
     named_among,
     pair_fields,
     prompt_fields,
@@ -49,10 +52,15 @@ def _filled_width(cells: Sequence[str]) -> int:
 
 @dataclass(frozen=True)
 class Columns:
-    """Which columns of a table are wanted: those of examples or, with `prompts`, of prompts."""
+    """Which columns of a table are wanted: those of examples or, with `prompts`, of prompts.
+
+    Attributes:
+        has_messages: Some cell holds a conversation. Otherwise a name for one is an ordinary word.
+    """
 
     reading: Reading
     prompts: bool = False
+    has_messages: bool = False
 
     @property
     def are_named(self) -> bool:
@@ -66,11 +74,14 @@ class Columns:
         """The wanted columns among `names`: those that the user named, or those of known names."""
         if len(names) > _MAX_COLUMNS:  # Comparing millions of cells with every name would be slow.
             return None
+        if not (self.has_messages or self.reading.fields):
+            names = [name for name in names if name.lower() not in MESSAGES_NAMES]
         if self.prompts:
             return prompt_fields(names, self.reading.fields, self.reading.rules)
         if self.are_named:
             return named_among(names, self.reading.fields)
-        return pair_fields(names, self.reading.rules)
+        fields = pair_fields(names, self.reading.rules)
+        return fields or (None if find_name(names, ["text"]) else messages_field(names))
 
     def _fields_with_text(self, names: Sequence[str]) -> Fields | None:
         """The columns to read if one is called `text`, which makes the rows documents.
@@ -228,6 +239,8 @@ def as_table(path: str, every_row: Iterable[Row], columns: Columns) -> Table:
             break
     if not top:
         return Table([], None, rows)
+    has_messages = any(is_written_messages(cell) for _, cells in top for cell in cells)
+    columns = replace(columns, has_messages=has_messages and columns.reading.rules > 1)
     header_index = columns.header_index([cells for _, cells in top])
     if header_index is None and not columns.are_named:
         return _table_without_header(path, top, rows, columns)
@@ -282,6 +295,6 @@ def table_records(
     _note_if_guessed(path, table, columns, notes)
     for number, cells in table.rows:
         values = dict(zip(table.names, cells, strict=False))
-        yield Record(f"{path}, line {number}", values, table.fields)
+        yield Record(f"{path}, line {number}", values, table.fields, is_table_row=True)
     if num_empty:
         notes.info(f"Left out {num_empty} empty row(s) of {path}.")

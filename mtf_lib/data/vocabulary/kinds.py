@@ -1,5 +1,6 @@
 """Turning text into token ids and back."""
 
+import copy
 import hashlib
 import itertools
 import re
@@ -34,6 +35,18 @@ class Vocabulary(ABC):
     adds_start = True
     # The ids of <extra_id_0>, <extra_id_1>, ...
     sentinels: tuple[int, ...] = ()
+    # The contents of a Hugging Face tokenizer's other files, by name.
+    companions: Mapping[str, str] = {}
+    # The run's own chat template, if it has one, and the day that any template takes for today.
+    chat_template: str | None = None
+    chat_date: str | None = None
+
+    def for_chat(self, template: str | None, date: str | None) -> "Vocabulary":
+        """A copy with that `chat_template` and `chat_date`, neither of which is saved with it."""
+        vocabulary = copy.copy(self)
+        vocabulary.chat_template = template
+        vocabulary.chat_date = date
+        return vocabulary
 
     @property
     def plain(self) -> "Vocabulary":
@@ -59,6 +72,11 @@ class Vocabulary(ABC):
         """The added and special tokens that a text can hold, by their ids."""
         return {}
 
+    @property
+    def chat_names(self) -> Mapping[int, str]:
+        """The texts by which a chat template writes special tokens, by their ids."""
+        return self.special_names or {self.start_id: "<s>", self.eos_id: "</s>"}
+
     @abstractmethod
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
         """An int32 array of ids for each text, with no start or end added."""
@@ -70,6 +88,10 @@ class Vocabulary(ABC):
     def encode(self, text: str) -> list[int]:
         """The ids of one text, with no start or end added."""
         return self.encode_all([text])[0].tolist()
+
+    def byte_count(self, ids: Sequence[int]) -> int:
+        """How many bytes of UTF-8 text `ids` stand for."""
+        return len(self.decode(ids).encode())
 
     def continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add to `prompt`. Decoded alone, they could lose a leading space."""
@@ -110,6 +132,10 @@ class ByteVocabulary(Vocabulary):
         return bytes(token - self._OFFSET for token in ids if token >= self._OFFSET).decode(
             errors="replace"
         )
+
+    def byte_count(self, ids: Sequence[int]) -> int:
+        """How many of `ids` are bytes, whether or not those are whole characters."""
+        return sum(token >= self._OFFSET for token in ids)
 
 
 class IdVocabulary(Vocabulary):

@@ -149,13 +149,27 @@ class TokenizerVocabulary(Vocabulary):
         encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
         encoded = [np.array(encoding.ids, np.int32) for encoding in encodings]
         if self.tokens_without_embedding:
-            highest = max((int(ids.max(initial=0)) for ids in encoded), default=0)
-            if highest >= self.size:
-                raise UserError(
-                    f"A text holds the token {self.token_name(highest)}, whose id is {highest}, "
-                    f"but the model has embeddings for only {self.size} ids."
-                )
+            self._check_embedded(max((int(ids.max(initial=0)) for ids in encoded), default=0))
         return encoded
+
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A text's ids, and the characters at which each token starts and stops."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        self._check_embedded(max(encoding.ids, default=0))
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        return np.array(encoding.ids, np.int32), starts, stops
+
+    def _check_embedded(self, token: int) -> None:
+        """Refuses an id for which the model has no embedding."""
+        if token >= self.size:
+            raise UserError(
+                f"A text holds the token {self.token_name(token)}, whose id is {token}, "
+                f"but the model has embeddings for only {self.size} ids."
+            )
+
+    def byte_count(self, ids: Sequence[int]) -> int:
+        """How many bytes of UTF-8 text `ids` stand for, before any spaces are tidied away."""
+        return len(self._untidied(ids).encode())
 
     def _token_bytes(self, token: int) -> bytes:
         """The byte that a token such as <0x41> stands for, or any other token's name in UTF-8."""
@@ -163,13 +177,16 @@ class TokenizerVocabulary(Vocabulary):
         byte = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(byte[1]) if byte else name.encode()
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without any special tokens other than sentinels."""
+    def _untidied(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with all its spaces."""
         printed = [token for token in ids if token not in self._unprinted_ids]
         if self.drops_broken_bytes:
-            text = b"".join(map(self._token_bytes, printed)).decode(errors="ignore")
-        else:
-            text = self._tokenizer.decode(printed, skip_special_tokens=False)
+            return b"".join(map(self._token_bytes, printed)).decode(errors="ignore")
+        return self._tokenizer.decode(printed, skip_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without any special tokens other than sentinels."""
+        text = self._untidied(ids)
         if self.tidies_spaces:
             for spaced in _SPACED:
                 text = text.replace(spaced, spaced.strip())

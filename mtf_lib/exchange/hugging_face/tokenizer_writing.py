@@ -7,6 +7,7 @@ from typing import Any
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
+from mtf_lib.data.chat.sources import TEMPLATE_FILE
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary, IdVocabulary, Vocabulary, sentinel_name
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.exchange.hugging_face.auto_tokenizer import (
@@ -139,6 +140,23 @@ def _is_companion(name: str) -> bool:
 
 
 def tokenizer_files(vocabulary: Vocabulary, is_seq2seq: bool, brackets: bool = False) -> Files:
+    """The files of a vocabulary's tokenizer by name, with the chat template that the run has used.
+
+    With `brackets`, the model reads each text between a start and an end token.
+    """
+    written = _files_for_ids(vocabulary, is_seq2seq, brackets)
+    if not vocabulary.chat_template:
+        return written
+    if not isinstance(vocabulary, TokenizerVocabulary):
+        log.warning(
+            "The exported tokenizer reads '</s>' as text. To apply the chat template, load it with "
+            "split_special_tokens=False."
+        )
+    others = {k: x for k, x in written.items() if not any(fnmatch.fnmatch(k, t) for t in TEMPLATES)}
+    return others | {TEMPLATE_FILE: vocabulary.chat_template}
+
+
+def _files_for_ids(vocabulary: Vocabulary, is_seq2seq: bool, brackets: bool) -> Files:
     """The files, by name, from which `transformers` gets the vocabulary's ids.
 
     With `brackets`, the model reads each text between a start and an end token.

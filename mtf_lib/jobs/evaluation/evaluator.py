@@ -1,10 +1,12 @@
 """Metrics over a whole data set."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
@@ -51,6 +53,7 @@ class Evaluator:
         self._model = model
         self._vocabulary = vocabulary
         self._objective = objective.of(model)
+        self._examples = objective.examples(model)
         self.rows = rows
         placement = runner.placement
         batch_size = placement.round_up("batch", data.batch_size)
@@ -60,7 +63,7 @@ class Evaluator:
         placement.check_names(self.step.graph.dimension_names)
         runner.hosts.check_alike({"evaluation data": rows.fingerprint})
         self._sampler = None
-        if generation and model.example_format.targets_are_text:
+        if generation and self._examples.targets_are_text:
             strategy = generation.strategy or Sampling(0)
             self._sampler = Sampler(
                 runner,
@@ -70,6 +73,11 @@ class Evaluator:
                 data.batch_size,
                 data.batch_tokens,
             )
+
+    @property
+    def variables(self) -> Mapping[str, Variable]:
+        """The variables that must be on the devices before it evaluates."""
+        return self.step.variables
 
     def prepare(self) -> None:
         """Compiles the evaluation and decoding steps, so that errors show before any training."""
@@ -82,7 +90,7 @@ class Evaluator:
         """The metrics to report, from the `totals` of the evaluation step's outputs."""
         names = [key.removesuffix("/total") for key in self.step.outputs if key.endswith("/total")]
         means = totals.means(names)
-        counts = dict.fromkeys(self._model.example_format.count_names, totals.count("loss"))
+        counts = dict.fromkeys(self._examples.count_names, totals.count("loss"))
         derived = self._objective.derived_metrics(self._model, {**means, **totals.gathered})
         return {"loss": means["loss"], **counts, **derived, **means}
 
@@ -108,11 +116,25 @@ class Evaluator:
                             of_task.add(outputs)
                             totals.add(outputs)
                         check_not_given_up()
-                figures = self._figures(of_task) | self._text_metrics(rows, check_not_given_up)
+                figures = self._figures(of_task)
+                figures |= self._bits_per_byte(figures, rows) | self._text_metrics(
+                    rows, check_not_given_up
+                )
                 by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
         except _GivenUp:
             return {}
         return self._figures(totals) | by_task
+
+    def _bits_per_byte(self, figures: Mapping[str, Any], rows: Rows) -> dict[str, float]:
+        """For a language model on documents: its loss in a unit that no tokenizer changes."""
+        is_likelihood = "perplexity" in figures and getattr(
+            self._examples, "continues_prompt", False
+        )
+        if not (is_likelihood and rows.text_bytes):
+            return {}
+        return {
+            "bits_per_byte": figures["loss"] * figures["tokens"] / rows.text_bytes / math.log(2)
+        }
 
     def _text_metrics(self, rows: Rows, after_a_batch: Callable[[], None]) -> dict[str, float]:
         """BLEU, ROUGE and other text metrics, from decoding the (input, target) pairs of `rows`.

@@ -1,12 +1,19 @@
-"""The log-probability of each target of a file of pairs."""
+"""The log-probability of each target of a file of pairs, or of examples in memory."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
 from mtf_lib.data.corpus import Corpus
+from mtf_lib.data.features import Example
+from mtf_lib.data.listed_rows import ListedRows
 from mtf_lib.data.pair_rows import PairRows, pair_sizes
 from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.row_format import RowFormat
@@ -18,6 +25,9 @@ from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.steps import power_of_two, scoring_step
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
+
+if TYPE_CHECKING:
+    from mtf_lib.jobs.loaded_run import LoadedRun
 
 _SHORTEST_ROW = 64
 
@@ -85,3 +95,44 @@ class Scorer:
             for nats, tokens, row in zip(batch["nats"], batch["tokens"], row_numbers, strict=False):
                 for pair in range(self._rows.pairs_in(row)):
                     yield {"log_prob": -float(nats[pair]), "tokens": int(tokens[pair])}
+
+
+def example_scores(run: "LoadedRun", examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
+    """Each example's negative log-probability, and how many of its targets are not the likeliest.
+
+    Examples of like length are scored together, so that a few long ones do not pad all the rest.
+    """
+    model = run.model.as_token_model("score texts")
+    placement = run.runner.placement.without("length")
+    by_lengths: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for number, example in enumerate(examples):
+        sizes = len(example.get("source", example["targets"])), len(example["targets"])
+        first, second = (min(_row_for(size), model.max_length) for size in sizes)
+        by_lengths[model.max_length if model.depends_on_padding else first, second].append(number)
+    results = {"nats": np.zeros(len(examples)), "mistakes": np.zeros(len(examples), int)}
+    for lengths, numbers in by_lengths.items():
+        row_lengths = model.example_format.row_lengths(*lengths)
+        rows = ListedRows([examples[number] for number in numbers], row_lengths, packed=True)
+        data = run.microbatch
+        fitting_rows = max(data.batch_tokens // max(lengths), 1)
+        size = placement.round_up(
+            "batch", min(data.batch_size, fitting_rows, power_of_two(len(rows)))
+        )
+        build = functools.partial(
+            scoring_step, model, placement, size, *lengths, counts_mistakes=True
+        )
+        step = run.built_once(("scoring", size, lengths), build)
+        run.load(step.variables)
+        run.runner.hosts.check_alike({"texts to score": rows.fingerprint})
+        batches = list(itertools.chain.from_iterable(outputs_for(run.runner, step, rows)))
+        for name, values in results.items():
+            values[numbers] = rows.unpacked(batch[name] for batch in batches)
+    return results["nats"], results["mistakes"]
+
+
+def _row_for(size: int) -> int:
+    """The length of row for that many tokens: 256, 1,024, 4,096 and so on, so that few compile."""
+    length = 4 * _SHORTEST_ROW
+    while length < size:
+        length *= 4
+    return length

@@ -1,12 +1,16 @@
 """One prompt on its way through decoding: what the model reads of it, and what comes back."""
 
-from dataclasses import dataclass
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from mtf_lib.data.chat.template import ChatTemplate
 from mtf_lib.data.examples.text import Prompt, TextExamples
 from mtf_lib.data.settings import TRUNCATIONS
+from mtf_lib.data.token_ids import TokenizedText
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.beam_search import EMPTY, BeamSearch
 from mtf_lib.decoding.choice import Sampling
@@ -14,20 +18,37 @@ from mtf_lib.decoding.rules import TokenRules
 from mtf_lib.decoding.steps import Strategy, checked_decoder, decodes_at_once
 from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.runners.base import Arrays
+from mtf_lib.system.checks import as_list
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import KnownAs, OneOf, Settings, Whole
 
 MAX_NEW_TOKENS = 2**20
 DEFAULT_NEW_TOKENS = 128
+MAX_STOPS = 256
 
 
-def token_rules(vocabulary: Vocabulary) -> TokenRules:
+def token_rules(vocabulary: Vocabulary, generation: "Generation | None" = None) -> TokenRules:
     """Which ids decoding may generate, and which start and end a text.
 
-    Control tokens are banned, except for those that end a sequence.
+    Control tokens are banned, except for those that end a sequence. A token that holds a whole stop
+    string of `generation` ends a text too, which saves generating what would be cut off.
     """
-    banned = tuple(token for token in vocabulary.control_ids if token not in vocabulary.end_ids)
-    return TokenRules(vocabulary.usable, vocabulary.start_id, vocabulary.end_ids, banned)
+    ends = vocabulary.end_ids + (generation.end_ids if generation else ())
+    banned = tuple(token for token in vocabulary.control_ids if token not in ends)
+    if generation and generation.stop and not isinstance(generation.strategy, BeamSearch):
+        texts = ((token, vocabulary.decode([token])) for token in range(vocabulary.usable))
+        # A part of a character decodes as U+FFFD by itself, but not in its place.
+        stops = [stop for stop in generation.stop if "\ufffd" not in stop]
+        ends += tuple(token for token, text in texts if any(stop in text for stop in stops))
+    return TokenRules(vocabulary.usable, vocabulary.start_id, ends, banned)
+
+
+def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    """A user's stop string, or several, checked."""
+    listed = as_list("stop", stop or ())
+    if "" in listed or len(listed) > MAX_STOPS:
+        raise UserError(f"stop takes up to {MAX_STOPS} strings, none of which may be empty.")
+    return tuple(listed)
 
 
 def room_for_output(model: TokenModel, prompt_length: Any) -> Any:
@@ -47,6 +68,8 @@ class Generation(Settings):
         max_new_tokens: With None it is 128, or follows the input's length in a model of pairs.
         truncate: Which end of a prompt to cut if the model cannot read it all: 'start' or
             'end'. With 'error' such a prompt is refused.
+        stop: An output ends before the first of these strings.
+        end_ids: Tokens that end an output, beside the vocabulary's own.
     """
 
     max_new_tokens: Annotated[int, Whole(0, MAX_NEW_TOKENS), KnownAs("max_new_tokens")] | None = (
@@ -54,6 +77,15 @@ class Generation(Settings):
     )
     strategy: Strategy | None = None
     truncate: Annotated[str, OneOf(*TRUNCATIONS), KnownAs("truncate")] | None = None
+    stop: tuple[str, ...] = ()
+    end_ids: tuple[int, ...] = ()
+
+    def for_replies(self, template: ChatTemplate) -> "Generation":
+        """These settings, with an output ending where the chat template ends a turn."""
+        text, token = template.turn_end
+        if token is None:
+            return replace(self, stop=(*self.stop, text))
+        return self if token in template.vocabulary.end_ids else replace(self, end_ids=(token,))
 
     def for_model(self, model: TokenModel, truncate: str = "end") -> "Generation":
         """These decoding settings, with those that are None filled in to suit `model`.
@@ -62,10 +94,10 @@ class Generation(Settings):
         cut the end that `truncate` names.
         """
         continues = model.example_format.continues_prompt
-        return Generation(
-            self.max_new_tokens,
-            self.strategy or Sampling(1.0 if continues else 0.0),
-            self.truncate or ("start" if continues else truncate),
+        return replace(
+            self,
+            strategy=self.strategy or Sampling(1.0 if continues else 0.0),
+            truncate=self.truncate or ("start" if continues else truncate),
         )
 
     def new_tokens(self, examples: TextExamples, prompt_length: int) -> int:
@@ -135,7 +167,10 @@ class Request:
         self._vocabulary = vocabulary
         self._generation = generation
         self._outputs = [_Output([])]
-        self._prompt = Prompt(text, self._examples.encode_prompt(text, vocabulary))
+        if isinstance(text, TokenizedText):
+            self._prompt = Prompt(text, text.ids)
+        else:
+            self._prompt = Prompt(text, self._examples.encode_prompt(text, vocabulary))
         self.unknown = sum(token == vocabulary.unknown_id for token in self._prompt.ids)
         self.wanted = self._token_limit()
         self.cut = self._cut_to_fit()
@@ -169,9 +204,26 @@ class Request:
         self._prompt = Prompt(self.text, ids[first : first + kept], first)
         return True
 
+    def _framed(self, ids: list[int]) -> list[int]:
+        """Some ids with the special tokens around them, unless the prompt has brought its own."""
+        if isinstance(self.text, TokenizedText):
+            return ids
+        return self._examples.framed(ids, self._vocabulary)
+
     def window(self) -> list[int]:
         """The ids that the model reads in its next decoding step."""
-        return self._examples.framed(self._prompt.ids, self._vocabulary)
+        return self._framed(self._prompt.ids)
+
+    def _text_of(self, ids: list[int]) -> str:
+        """The text of some generated ids."""
+        if isinstance(self.text, TokenizedText) and self.text.is_chat:
+            return self._vocabulary.decode(ids)
+        return self._examples.decode(self._prompt, ids, self._vocabulary)
+
+    def _first_stop(self, ids: list[int]) -> int | None:
+        """Where the first stop string begins in the text of some generated ids, if it has one."""
+        text = self._text_of(ids) if self._generation.stop else ""
+        return min((text.index(x) for x in self._generation.stop if x in text), default=None)
 
     def budget(self) -> int:
         """How many tokens the next decoding step may generate."""
@@ -183,7 +235,7 @@ class Request:
         `score` is beam search's score for them, if any.
         """
         ids = tokens[:count].tolist()
-        if ids[-1] in self._vocabulary.end_ids:
+        if ids[-1] in self._vocabulary.end_ids + self._generation.end_ids:
             return _Output(ids[:-1], (ids[-1],), score)
         return _Output(ids, (), score)
 
@@ -201,18 +253,26 @@ class Request:
             ]
         else:
             self._outputs = [self._output(row["tokens"], int(row["count"]))]
-        ended = bool(self._outputs[0].end)
+        best = self._outputs[0]
+        ended = bool(best.end) or self._first_stop(best.ids) is not None
         self.filled_row = not ended and self.budget() < self.wanted
         self.unfinished = not (ended or self.filled_row)
         self.wanted = 0
 
+    def _candidate(self, output: _Output) -> Candidate:
+        """An output as a text. At a stop string its text ends before that, and its ids after."""
+        ids, end, score = output
+        if self._first_stop(ids) is None:
+            return Candidate(self._text_of(ids), [*ids, *end], score)
+        count = bisect.bisect_left(
+            range(len(ids)), True, key=lambda n: self._first_stop(ids[:n]) is not None
+        )
+        kept = ids[:count]
+        return Candidate(self._text_of(kept)[: self._first_stop(kept)], kept, score)
+
     def candidates(self) -> list[Candidate]:
         """The outputs as texts, the best first."""
-        candidates = []
-        for ids, end, score in self._outputs:
-            text = self._examples.decode(self._prompt, ids, self._vocabulary)
-            candidates.append(Candidate(text, [*ids, *end], score))
-        return candidates
+        return list(map(self._candidate, self._outputs))
 
 
 class SlidingRequest(Request):
@@ -227,7 +287,7 @@ class SlidingRequest(Request):
             return super().window()
         room = self._model.max_length
         text = self._prompt.ids[-room:] + self._outputs[0].ids[-room:]
-        return self._examples.framed(text[len(text) - self._tokens_to_keep() :], self._vocabulary)
+        return self._framed(text[len(text) - self._tokens_to_keep() :])
 
     def take(self, row: Arrays) -> None:
         """Appends the tokens in `row`, this prompt's part of a decoding step's outputs.
@@ -238,8 +298,9 @@ class SlidingRequest(Request):
         self._outputs[0].ids.extend(more.ids)
         self._outputs = [self._outputs[0]._replace(end=more.end)]
         self.generated += len(more.ids)
-        self.wanted = 0 if more.end else self.wanted - len(more.ids)
-        self.unfinished = not more.end
+        ended = bool(more.end) or self._first_stop(self._outputs[0].ids) is not None
+        self.wanted = 0 if ended else self.wanted - len(more.ids)
+        self.unfinished = not ended
 
 
 class AlignedRequest(Request):

@@ -56,6 +56,7 @@ class Sampler:
         assert self._generation.strategy
         self._strategy = self._generation.strategy
         self._request_class = request_class(model, self._strategy)
+        self._rules = token_rules(vocabulary, self._generation)
         self._steps: dict[GenerationShape, Step] = {}
         self._prompt_lengths: set[int] = set()
         self.around_building: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -166,10 +167,9 @@ class Sampler:
     def _step(self, shape: GenerationShape) -> Step:
         """The decoding step of those sizes, which is built only once."""
         if shape not in self._steps:
-            rules = token_rules(self._vocabulary)
             with self.around_building():
                 self._steps[shape] = decoding_step(
-                    self._model, self._runner.placement, shape, self._strategy, rules
+                    self._model, self._runner.placement, shape, self._strategy, self._rules
                 )
         return self._steps[shape]
 

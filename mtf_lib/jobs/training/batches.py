@@ -1,7 +1,8 @@
 """The inputs of each training step."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,11 @@ from mtf_lib.system.errors import UserError
 
 @dataclass(frozen=True)
 class TrainingBatches:
-    """Batches from the endless shuffled stream of `rows`, or drawn by an objective on policy."""
+    """Batches from the endless shuffled stream of `rows`, or drawn by an objective on policy.
+
+    Attributes:
+        samples: What the objective has given, with its last batch, to be logged.
+    """
 
     run: LoadedRun
     objective: Objective
@@ -25,6 +30,7 @@ class TrainingBatches:
     rows: Rows
     batch_size: int
     total_steps: int
+    samples: list[Mapping[str, Any]] = field(default_factory=list)
 
     def _counters(self, step: int) -> dict[str, np.ndarray]:
         """The inputs that a step takes beside its batch, after that many updates."""
@@ -53,6 +59,7 @@ class TrainingBatches:
                     f"'{name}' of {method} has the shape {list(inputs[name].shape)}, not "
                     f"{tensor.shape}."
                 )
+        self.samples[:] = drawn.get("samples", ())
         return inputs
 
     def upto(self, progress: Progress, end: int) -> tuple[Iterator[Arrays], int]:

@@ -12,8 +12,7 @@ import numpy as np
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.jobs.evaluation.evaluator import Evaluator
-from mtf_lib.jobs.loaded_run import LoadedRun
+from mtf_lib.jobs.loaded_run import AnyEvaluator, LoadedRun
 from mtf_lib.jobs.strides import Strides
 from mtf_lib.jobs.training.batches import TrainingBatches
 from mtf_lib.jobs.training.plan import Training
@@ -22,7 +21,7 @@ from mtf_lib.jobs.training.run_folder import RunFolder
 from mtf_lib.jobs.training.saving import BackgroundSaver
 from mtf_lib.jobs.training.throughput import Speed, Speedometer
 from mtf_lib.runners.base import Advance, Arrays
-from mtf_lib.system.errors import Interrupted
+from mtf_lib.system.errors import Interrupted, SharedError
 from mtf_lib.system.progress import Bar, log, progress_bar
 
 MAX_SKIPS_IN_A_ROW = 100
@@ -39,7 +38,7 @@ class TrainingLoop:
     batches: TrainingBatches
     plan: Training
     retention: Retention
-    evaluator: Evaluator | None
+    evaluator: AnyEvaluator | None
     folder: RunFolder
     saver: BackgroundSaver
     progress: Progress
@@ -49,8 +48,9 @@ class TrainingLoop:
     def __post_init__(self) -> None:
         """Sets up the pacing, timing and profiling of steps, and what the loop keeps track of."""
         self._runner = self.run.runner
+        self.run.step = self.progress.step
         self._strides = Strides(self._runner.hosts, "training", self._runner.min_steps_at_once)
-        unit = self.run.model.example_format.count_names[0]
+        unit = self.run.examples.count_names[0]
         self._speedometer = Speedometer(self._runner, self.batches.step, unit)
         traced = step_range(self.plan.profile)
         self._profiler = Profiler(self._runner, self.folder.path, traced)
@@ -171,7 +171,9 @@ class TrainingLoop:
             rows=self.progress.rows + self.batches.batch_size,
             skipped_steps=self.progress.skipped_steps + bool(skipped),
         )
+        self.run.step = step
         if self.plan.is_due(self.plan.log_every, step):
+            self.folder.log_samples(step, self.batches.samples)
             if skipped is not None:
                 figures["skipped_steps"] = self.progress.skipped_steps
             epochs = self.batches.rows.epochs(self.progress.rows)
@@ -230,11 +232,12 @@ class TrainingLoop:
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Saves the present step if the work inside fails, unless saving takes other hosts."""
+        """Saves the present step if the work inside fails, unless other hosts may not know."""
         try:
             yield
-        except Exception:
-            if self._runner.hosts.count == 1 and self.progress.step:
+        except Exception as error:
+            can_save = self._runner.hosts.count == 1 or isinstance(error, SharedError)
+            if can_save and self.progress.step:
                 with suppress(Exception):  # The first error is the one to report.
                     self._save()
                     self.saver.wait()

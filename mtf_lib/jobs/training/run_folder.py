@@ -12,7 +12,7 @@ from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.lease import Lease
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.saved import save_vocabulary
-from mtf_lib.jobs.metrics_log import MetricsLog
+from mtf_lib.jobs.metrics_log import MetricsLog, SamplesLog
 from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.jobs.training.ownership import check_may_train_in, check_unused
 from mtf_lib.system import files
@@ -36,6 +36,7 @@ class RunFolder:
         self._hosts = hosts
         self._lease = Lease(path)
         self._metrics: MetricsLog | None = None
+        self._samples: SamplesLog | None = None
         self._unsaved_config = config if hosts.is_leader else None
         self._cleanup = ExitStack()
 
@@ -68,6 +69,7 @@ class RunFolder:
         step = resumed.step if resumed else 0
         is_evaluated = resumed is not None and resumed.evaluated_step == step
         self._metrics = MetricsLog(self.path, step, keeps_evaluation=is_evaluated)
+        self._samples = SamplesLog(self.path, step)
 
     def save_config(self) -> None:
         """Writes `config.gin`, the first time that it is called.
@@ -83,10 +85,17 @@ class RunFolder:
         if self._metrics:
             self._metrics.add(record)
 
+    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        """Queues some of the samples that a step has trained on."""
+        if self._samples:
+            for sample in samples:
+                self._samples.add({"step": step, **sample})
+
     def flush(self) -> None:
         """Writes the queued metrics, after checking that this job still holds the folder's lock."""
-        if self._metrics:
+        if self._metrics and self._samples:
             self._lease.check()
+            self._samples.flush()
             self._metrics.flush()
 
     def flush_if_due(self) -> None:
@@ -98,7 +107,7 @@ class RunFolder:
         """Writes the last metrics, if this job still holds the folder's lock, and releases it."""
         with self._cleanup:
             if self._metrics:
-                self._lease.check()
+                self.flush()
                 self._metrics.close()
 
 

@@ -5,45 +5,37 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mtf_lib.checkpoint.progress import Progress
-from mtf_lib.checkpoint.reading import Checkpoint, all_checkpoints, checkpoints
+from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.roles import Roles
-from mtf_lib.checkpoint.writing import CheckpointWriter, Retention, set_aside
+from mtf_lib.checkpoint.writing import CheckpointWriter, Retention
 from mtf_lib.cluster.signals import StopRequest
-from mtf_lib.core.narrow_form import FLOAT32
-from mtf_lib.core.patterns import matching
 from mtf_lib.core.step import Step
-from mtf_lib.core.variable import Role, Variable, as_weights, narrow_forms
+from mtf_lib.core.variable import Role, Variable, narrow_forms
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.interfaces.model import BaseModel
-from mtf_lib.jobs.evaluation.evaluator import Evaluator
+from mtf_lib.interfaces.objective import REFERENCE
 from mtf_lib.jobs.loaded_objective import LoadedObjective
-from mtf_lib.jobs.loaded_run import LoadedRun
-from mtf_lib.jobs.reading_rules import rules_for
-from mtf_lib.jobs.restoring import (
-    StoredVariables,
-    agreed_candidates,
-    check_none_is_narrow,
-    everything,
-    restore_first,
-    restore_frozen,
-)
+from mtf_lib.jobs.loaded_run import AnyEvaluator, LoadedRun
+from mtf_lib.jobs.reading_rules import latest_progress, rules_for
+from mtf_lib.jobs.restoring import restore_frozen
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.steps import model_variables, parameter_count
 from mtf_lib.jobs.training import lora_base
 from mtf_lib.jobs.training.batches import TrainingBatches
+from mtf_lib.jobs.training.first_weights import FirstWeights
 from mtf_lib.jobs.training.loop import Callback, TrainingLoop
 from mtf_lib.jobs.training.ownership import check_may_train_in
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.run_folder import RunFolder
 from mtf_lib.jobs.training.saving import BackgroundSaver
 from mtf_lib.jobs.training.step import Update, frozen_names, training_step
-from mtf_lib.jobs.training.warm_start import warm_start
 from mtf_lib.runners.base import Runner
-from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, summarize_names
+
+_LENGTH_UNIT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,24 +74,31 @@ class TrainingJob:
         if runner.hosts.is_leader:  # Before the data is read, which may take long.
             check_may_train_in(model_dir, saves_config=config is not None)
         self._check_settings()
-        step = self._build_step(runner)
-        examples = self.model.example_format
+        self._check_same_objective(model_dir)
+        objective = self.objective.of(self.model)
+        # On policy, the data may show that shorter rows will do.
+        step = None if objective.on_policy else self._build_step(runner, self.data)
+        examples = self.objective.examples(self.model)
         read_rows = read_rows or functools.partial(
             self.data.training_rows, self.vocabulary, examples
         )
         rules = rules_for(model_dir, read_rows)
         rows, held_out = read_rows(rules)
+        data = self._with_needed_length(rows, runner)
         run = LoadedRun(
             runner,
             self.model,
             self.vocabulary,
-            self.data,
+            data,
             microbatches=self.update.microbatches,
             seed=self.seed,
             objective=self.objective,
         )
-        evaluator = self._evaluator(run, held_out)
+        run.total_steps = self.plan.steps
         batch_size = self.data.batch_size
+        objective.prepare(run, batch_size)
+        step = step or self._build_step(runner, data)
+        evaluator = self._evaluator(run, held_out)
         shared = replace(self.plan, init_from=None), self.retention, self.seed, batch_size
         runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": shared})
         saved = {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
@@ -110,17 +109,24 @@ class TrainingJob:
         self._report_weight_settings(saved, changing)
 
         with RunFolder(model_dir, runner.hosts, config) as folder, StopRequest() as stop:
-            resumed = self._resume(runner, saved, model_dir)
-            origin = None if resumed else self._start(runner, saved)
-            needed = {**step.variables, **(evaluator.step.variables if evaluator else {})}
+            first = FirstWeights(
+                self.model, self.vocabulary, self.plan, self.seed, self.objective.reference_is_base
+            )
+            resumed = first.resume(runner, saved, model_dir)
+            origin = None if resumed else first.start(runner, saved)
+            needed = {**step.variables, **(evaluator.variables if evaluator else {})}
             for frozen_run in self.objective.open_frozen_runs():
                 restore_frozen(runner, frozen_run, needed)
-            progress = replace(self._first_progress(resumed, rows), reading_rules=rules)
+            progress = replace(
+                self._first_progress(resumed, rows),
+                reading_rules=rules,
+                chat_date=self.vocabulary.chat_date,
+                objective=self._objective_name,
+            )
             folder.begin(resumed.progress if resumed else None, self.vocabulary)
             progress = lora_base.with_base(progress, runner, model_dir, base, origin)
             roles = replace(self._roles(saved, runner), in_base=list(base))
             writer = CheckpointWriter(model_dir, self.retention, runner.hosts, roles)
-            objective = self.objective.of(self.model)
             return TrainingLoop(
                 run=run,
                 batches=TrainingBatches(run, objective, step, rows, batch_size, self.plan.steps),
@@ -141,18 +147,46 @@ class TrainingJob:
         if self.update.schedule.ignores_decay_fraction:
             log.warning("Schedule.decay_fraction has no effect on single_cycle_cos_decay.")
         for frozen in self.objective.open_frozen_runs():
-            if frozen.vocabulary.fingerprint != self.vocabulary.fingerprint:
+            is_shared = frozen.name not in self.objective.of(self.model).own_vocabularies
+            if is_shared and frozen.vocabulary.fingerprint != self.vocabulary.fingerprint:
                 raise UserError(
                     f"The {frozen.name}'s vocabulary is {frozen.vocabulary.fingerprint}, and this "
                     f"run's is {self.vocabulary.fingerprint}. Leave --vocab out, to share it."
                 )
 
-    def _build_step(self, runner: Runner) -> Step:
+    @property
+    def _objective_name(self) -> str:
+        """The name of the objective's class, or '' for the model's own."""
+        return type(self.objective.chosen).__name__ if self.objective.chosen else ""
+
+    def _check_same_objective(self, model_dir: str) -> None:
+        """Refuses to take up, in mid-run, an objective whose reference is the run's first model."""
+        objective = self.objective.of(self.model)
+        if not objective.uses_reference or REFERENCE in objective.frozen_models:
+            return
+        progress = latest_progress(model_dir)
+        if progress and progress.step and progress.objective != self._objective_name:
+            raise UserError(
+                f"{model_dir} has been trained by another objective, so its first weights are the "
+                f"wrong reference for {self._objective_name}. Give it as --init_from of a new "
+                "--model_dir."
+            )
+
+    def _with_needed_length(self, rows: Rows, runner: Runner) -> Data:
+        """The data's settings, with no longer rows than `rows` need, if that changes no result."""
+        if not rows.needed_length or self.model.as_token_model("").depends_on_padding:
+            return self.data
+        unit = _LENGTH_UNIT * runner.placement.ways("length")
+        length = min(-(-rows.needed_length // unit) * unit, self.data.sequence_length)
+        return replace(self.data, sequence_length=length)
+
+    def _build_step(self, runner: Runner, data: Data) -> Step:
         """The training step, once the layout is known to name only dimensions that it has."""
-        shape = self.data.batch_size, self.data.sequence_length, self.data.target_length
+        shape = data.batch_size, data.sequence_length, data.target_length
         step = training_step(self.model, self.update, runner.placement, *shape, self.objective)
-        if self.recipe and not self.objective.chosen:
-            step = replace(step, recipe=repr((self.recipe, self.model, self.update, shape)))
+        if self.recipe and not self.objective.frozen_runs:
+            facts = self.recipe, self.model, self.update, self.objective.chosen, shape
+            step = replace(step, recipe=repr(facts))
         runner.placement.check_names(step.graph.dimension_names)
         return step
 
@@ -167,7 +201,7 @@ class TrainingJob:
             variables = [replace(x, training_only=x.name not in of_model) for x in variables]
         return Roles.of(variables, self.model.weight_settings)
 
-    def _evaluator(self, run: LoadedRun, held_out: Rows | None) -> Evaluator | None:
+    def _evaluator(self, run: LoadedRun, held_out: Rows | None) -> AnyEvaluator | None:
         """The evaluator of the held-out rows. With none, the settings must not need one."""
         if held_out:
             return run.evaluator(held_out, Generation() if self.plan.eval_decode else None)
@@ -219,79 +253,6 @@ class TrainingJob:
                 "This optimizer's steps follow a weight's size, so adapters that start at zero "
                 "will barely move. Include parts/lora.gin last, or set Update.optimizer."
             )
-
-    def _resume(
-        self, runner: Runner, variables: Mapping[str, Variable], model_dir: str
-    ) -> Checkpoint | None:
-        """Restores the last intact checkpoint, if there is any, and moves damaged ones aside."""
-        if not runner.hosts.exchange("restore", bool(checkpoints(model_dir)))[0]:
-            return None
-        choices = agreed_candidates(runner, model_dir)
-
-        def in_the_same_form(
-            checkpoint: Checkpoint, weights: Mapping[str, Variable]
-        ) -> StoredVariables:
-            """All of a checkpoint's variables, unless the next save would round or widen any."""
-            self._check_same_forms(checkpoint, variables)
-            return everything(checkpoint, weights)
-
-        resumed, stored = restore_first(
-            runner, choices, variables, self.vocabulary, in_the_same_form
-        )
-        if stored.fresh:
-            runner.initialize([variables[name] for name in stored.fresh], self.seed)
-        if runner.hosts.is_leader:
-            for damaged in choices[: choices.index(resumed)]:
-                set_aside(damaged)
-            for unmarked in (x for x in all_checkpoints(model_dir) if x.has_lost_marker):
-                set_aside(unmarked)
-        return resumed
-
-    def _check_same_forms(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> None:
-        """Refuses to resume with other weights narrow, or other weights trained under LoRA.
-
-        The run's next checkpoints would replace those that hold the only other copy.
-        """
-        saved = {name: form.format for name, form in checkpoint.narrow.items()}
-        wanted = {name: form.format for name, form in narrow_forms(variables).items()}
-        advice = "Give this run as --init_from of a new --model_dir."
-        for name in sorted(saved.keys() | wanted.keys()):
-            if saved.get(name) != wanted.get(name):
-                raise UserError(
-                    f"{checkpoint.folder} holds '{name}' in {saved.get(name, FLOAT32)}, and this "
-                    f"launch would hold it in {wanted.get(name, FLOAT32)}. {advice}"
-                )
-        in_base = self.model.weight_settings.base_names(variables)
-        if checkpoint.progress.base and in_base != set(checkpoint.roles.in_base):
-            raise UserError(
-                f"{checkpoint.folder} is of a LoRA run that trains other weights. {advice}"
-            )
-
-    def _start(self, runner: Runner, variables: Mapping[str, Variable]) -> lora_base.Origin | None:
-        """Gives a new run's variables their first values, or those of `--init_from`.
-
-        Returns what was taken from that run, if there is one.
-        """
-        loaded: set[str] = set()
-        origin = None
-        if self.plan.init_from:
-            weights = {name: x for name, x in variables.items() if x.role is not Role.OPTIMIZER}
-            choices = agreed_candidates(runner, files.absolute(self.plan.init_from))
-            renewed = matching(
-                "Training.reinitialize", self.plan.reinitialize, list(as_weights(weights))
-            )
-            view = functools.partial(warm_start, reinitialized=renewed)
-            checkpoint, stored = restore_first(runner, choices, weights, self.vocabulary, view)
-            loaded = weights.keys() - stored.fresh
-            origin = lora_base.Origin(checkpoint, stored.unchanged)
-            origin.check_no_adapter_is_rounded_away(variables)
-        elif self.model.weight_settings.lora:
-            log.warning("Without --init_from, LoRA adapts a base of random weights.")
-        fresh = [x for name, x in variables.items() if name not in loaded]
-        check_none_is_narrow(fresh)
-        if fresh:
-            runner.initialize(fresh, self.seed)
-        return origin
 
     def _first_progress(self, resumed: Checkpoint | None, rows: Rows) -> Progress:
         """The step and data position to start from: those of the checkpoint `resumed`, or zero.

@@ -215,7 +215,7 @@ def training_step(
         step = graph.input("step")
         total_steps = graph.input("total_steps")
         graph.random = RandomStream(seed, step)
-        features = model.example_format.features(length, target_length)
+        features = objective.examples(model).features(length, target_length)
         batch = batch_inputs(graph, [*features, *objective.extra_features(model)], rows)
 
         differentiation = _Differentiation(model, objective, update, graph)

@@ -56,6 +56,16 @@ def test_the_runners_agree_and_resume_each_other(tmp_path, text_file):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("objective", "more"), [("sft", []), ("dpo", []), ("dpo", ["--lora=2"]), ("reward", [])]
+)
+def test_post_training_agrees(tmp_path, tuning, objective, more):
+    under_xla(*tuning(objective, tmp_path / "xla", *more))
+    succeed(*tuning(objective, tmp_path / "estimator", MESH, "--runner=estimator", *more))
+    np.testing.assert_allclose(losses(tmp_path / "estimator"), losses(tmp_path / "xla"), rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_experts_agree_and_drop_the_same_tokens(tmp_path, text_file):
     under_xla(*train_arguments(tmp_path / "xla", text_file, "--mesh=batch:1", *TOP_2))
     train(tmp_path / "estimator", text_file, MESH, *TOP_2)
