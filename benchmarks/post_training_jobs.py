@@ -2,7 +2,7 @@
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-5
-# Every text has this many tokens, so that neither side pads or gains from packing.
+# Every text nearly fills a row of this many tokens, so that neither side gains from packing.
 LENGTH = 128
 NEW_TOKENS = 32
 BATCH_SIZES = {"sft": 4, "dpo": 2, "grpo": 8}

@@ -150,6 +150,9 @@ def test_data_of_the_wrong_kind_says_what_is_wanted(read, tmp_path):
         read(preferences)
     with pytest.raises(UserError, match=r"line 1: a preference has the fields \['chosen', 'rej"):
         read(write_lines(tmp_path / "b.jsonl", CONVERSATIONS), PreferenceExamples())
+    (tmp_path / "header.csv").write_text("id,messages\n")
+    with pytest.raises(UserError, match="is empty"):
+        read(tmp_path / "header.csv")
     with pytest.raises(UserError, match="has no prompt that fits"):
         read(write_lines(tmp_path / "c.jsonl", PROMPTS), PromptExamples(2, 90))
 
@@ -196,8 +199,13 @@ def test_a_prompt_is_never_passed_over(read, vocabulary, tmp_path):
 
 def test_what_the_template_leaves_out_is_counted(chat_run, tmp_path):
     question, reply = says("Hi", "")
-    messages = [question, reply | {"tool_calls": [{"name": "f"}]}, {"role": "bot", "content": "a"}]
+    messages = [
+        question,
+        reply | {"tool_calls": [{"name": "f"}]},
+        {"role": "bot", "content": "a"},
+        reply,
+    ]
     path = write_lines(tmp_path / "a.jsonl", [{"messages": messages, "tools": [{"name": "f"}]}])
     said = mtf("inspect", f"--model_dir={chat_run}", f"--data={path}").err
-    for doubt in "tools,", "tool_calls,", "an unusual role,":
+    for doubt in "tools,", "tool_calls,", "an unusual role,", "an empty reply":
         assert f"1 conversation(s) have {doubt}" in said

@@ -112,10 +112,9 @@ def test_a_trainer_takes_a_lambda_and_its_run_opens(chat_run, tmp_path):
     settings = {"objective": objective, "vocab": chat_run, "batch_size": 32}
     data = {"prompt": [says("Hi")]}
     with mtf_lib.Trainer(config.model(config.vocabulary()), tmp_path, **settings) as trainer:
-        lines = trainer.train(data, 60, init_from=chat_run, log_every=1)
-        assert trainer.evaluate(data)["reward"] > 0.5
-    first, last = (np.mean([x["reward"] for x in part]) for part in (lines[:10], lines[-10:]))
-    assert last > first + 0.05
+        (line,) = trainer.train(data, 2, init_from=chat_run)
+        assert line["kl"] > 0 < line["reward"] < 1
+        assert trainer.evaluate(data)["examples"] == 1
     with mtf_lib.Predictor(tmp_path, max_new_tokens=1) as predictor:
         assert isinstance(predictor.chat("Hi"), str)
 

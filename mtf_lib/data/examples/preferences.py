@@ -10,6 +10,7 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.data import token_ids
+from mtf_lib.data.chat.doubts import Doubts
 from mtf_lib.data.chat.encoding import MarkedIds, marked_ids
 from mtf_lib.data.chat.messages import ASSISTANT, Conversation
 from mtf_lib.data.chat.sources import templates_of
@@ -75,6 +76,7 @@ class _Reader:
     def __init__(self, source: RecordSource, sides: Sequence[str], vocabulary: Vocabulary) -> None:
         self._source = source
         self._sides = sides
+        self._doubts = Doubts()
         self._vocabulary = vocabulary
 
     @functools.cached_property
@@ -107,7 +109,9 @@ class _Reader:
                 f"{record.where}: there is no 'prompt', and no first message in common."
             )
         variables = record.template_variables
-        conversations = (Conversation(x, record.where, variables, shared) for x in sides)
+        conversations = [Conversation(x, record.where, variables, shared) for x in sides]
+        for conversation in conversations:
+            self._doubts.add(conversation, self.template)
         return [completed_conversation(x, self.template) for x in conversations]
 
     def records(self) -> Iterator[MarkedRecord]:
@@ -130,6 +134,7 @@ class _Reader:
             chosen, rejected = (self._of_messages if is_chat else self._of_texts)(record, prompt)
             ties += np.array_equal(chosen.ids, rejected.ids)
             yield MarkedRecord(record.where, [chosen, rejected])
+        self._doubts.report(self._source.notes)
         name = self._source.name
         if unread:
             self._source.notes.info(f"Left unread in {name}: {list(unread)[:20]}.")

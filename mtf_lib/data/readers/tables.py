@@ -240,6 +240,7 @@ def as_table(path: str, every_row: Iterable[Row], columns: Columns) -> Table:
     if not top:
         return Table([], None, rows)
     has_messages = any(is_written_messages(cell) for _, cells in top for cell in cells)
+    has_messages |= len(top) == 1 and messages_field(top[0][1]) is not None  # Only a header.
     columns = replace(columns, has_messages=has_messages and columns.reading.rules > 1)
     header_index = columns.header_index([cells for _, cells in top])
     if header_index is None and not columns.are_named:
