@@ -1,4 +1,4 @@
-"""These need the extra [peers], and download seven small models."""
+"""These need the extra [peers], and download some small models."""
 
 import importlib
 
@@ -80,10 +80,15 @@ def test_a_pretrained_model_gives_the_same_logits_and_text(transformers, tmp_pat
     model, tokenizer = load(transformers, name), transformers.AutoTokenizer.from_pretrained(name)
     texts, inputs, source = greedy(model, tokenizer, PROMPTS)
     expected = their_logits(model, inputs, source)
+    tolerance = 1e-3
+    if "pythia" in name:  # Its logits pass 1,000, and their own float32 is far from their float64.
+        exact = their_logits(load(transformers, name).double(), inputs, source)
+        print(name, "float64", rounding := largest_difference(expected, exact))
+        tolerance = 2 * rounding
     for placed in "batch:1", mesh:
         found = run_logits(tmp_path / "run", inputs, source, placed)
         print(name, placed, difference := largest_difference(found, expected))
-        assert difference < 1e-3
+        assert difference < tolerance
         more = [f"--mesh={placed}", f"--max_new_tokens={NEW_TOKENS}", "--temperature=0"]
         assert decoded(tmp_path / "run", PROMPTS, *more) == texts
 
