@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.commands import MACROS, TINY_T5, losses
 from tests.exchange.runs import succeed
 from tests.images import TINY_RESNET, write_npz
+from tests.post_training.inputs import write_lines
 
 STORED = Path(__file__).parent / "stored"
 # A run records where its data was.
@@ -19,12 +20,23 @@ SCRATCH = Path("/tmp/mtf_lib")
 SIZES = MACROS | {"d_model": 8, "d_ff": 8, "num_heads": 2}
 SMALL = [f"--gin_param={k}={x}" for k, x in SIZES.items()]
 DATA = {"experts": "shards", "t5": "pairs.tsv", "imported": "text.txt", "resnet": "images.npz"}
+DATA |= {"adapted": "preferences.jsonl"}
 
 
 def trained(folder, name, steps, *more):
     usual = f"--data={folder / DATA[name]}", f"--steps={steps}", "--log_every=1", "--mesh=batch:1"
     succeed("train", f"--model_dir={folder / name}", *usual, *more)
     return losses(folder / name) if steps else []
+
+
+def make_adapted_run(folder):
+    """DPO on conversations, by LoRA over int4. It starts from the run `imported`."""
+    replies = ([{"role": "assistant", "content": str(n)}] for n in range(40))
+    records = ({"prompt": "?", "chosen": x, "rejected": next(replies)} for x in replies)
+    write_lines(folder / DATA["adapted"], records)
+    start = f"--init_from={folder}/imported", "--gin_param=sequence_length=32"
+    settings = "--objective=dpo", "--chat_template=plain", "--lora=2", "--weights=int4"
+    trained(folder, "adapted", 2, *start, *settings)
 
 
 def make_runs(folder):
@@ -45,6 +57,7 @@ def make_runs(folder):
     shutil.rmtree(folder / "imported")
     succeed("import", f"--from={folder}/export", f"--model_dir={folder}/imported")
     trained(folder, "imported", 2)
+    make_adapted_run(folder)
 
 
 if __name__ == "__main__":

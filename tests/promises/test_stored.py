@@ -15,8 +15,10 @@ from tests.promises.store import DATA, STORED, trained
 VERSIONS = sorted(x.name for x in STORED.iterdir())
 
 
-@pytest.mark.parametrize("name", DATA)
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(x, name) for x in VERSIONS for name in DATA if (STORED / x / name).exists()],
+)
 def test_a_stored_run_goes_on_as_it_did(version, name, tmp_path):
     folder = shutil.copytree(STORED / version, tmp_path / version)
     expected = json.loads((folder / "losses.json").read_text())[name]
