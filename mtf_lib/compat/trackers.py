@@ -1,4 +1,4 @@
-"""Imports the libraries of tracking services so that they report nothing to their makers."""
+"""Keeps the libraries of tracking services from reporting to their makers."""
 
 import os
 

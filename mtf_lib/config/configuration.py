@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
@@ -13,6 +13,7 @@ from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.config import parsing
 from mtf_lib.config.describing import FROM_PYTHON
 from mtf_lib.config.frozen import load_objective, run_and_checkpoint
+from mtf_lib.config.inheriting import OF_THE_JOB, forget_job, parse_saved, report_changes
 from mtf_lib.config.registry import CONFIGURABLES, Run
 from mtf_lib.core.layout import (
     AUTO,
@@ -21,7 +22,6 @@ from mtf_lib.core.layout import (
     DeviceMesh,
     Layout,
     Placement,
-    without_private_rules,
 )
 from mtf_lib.core.narrow_form import FLOAT32
 from mtf_lib.core.weight_settings import WeightSettings
@@ -43,21 +43,9 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 DEFAULT_MODEL = "models/lm_char.gin"
-# The settings that say what to do with a model, and not what it computes.
-_OF_THE_JOB = re.compile(
-    r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout|imported_from)"
-)
 # The macro that `learning_rate` stands for under an objective, unless the user sets that.
 _OBJECTIVE_RATE = "objective_learning_rate"
 _OF_THE_UPDATE = re.compile(r"(Update|Schedule)\.\w+|(objective_)?learning_rate|Run\.lora")
-
-
-def _bound(name: str) -> Any:
-    """The value that gin has for a setting or a macro, or None."""
-    try:
-        return gin.query_parameter(name)
-    except ValueError:
-        return None
 
 
 def _parse_modules(modules: Sequence[str]) -> None:
@@ -75,46 +63,14 @@ def _parse_files_and_bindings(gin_files: Sequence[str], bindings: Sequence[str])
         parsing.parse_binding(binding)
 
 
-def _parse_saved(text: str, model_dir: str) -> None:
-    """Gives gin the `text` of a run's saved settings, without its mesh."""
-    parsing.parse_text(text, f"{model_dir}/{CONFIG_FILE}")
-    gin.bind_parameter("Run.mesh", None)
-    layout = _bound("Run.layout")
-    if isinstance(layout, str) and without_private_rules(layout) != layout.replace(";", ","):
-        log.warning(
-            "The saved layout '%s' splits a private dimension, which changed the model's results. "
-            "That rule is left out.",
-            layout,
-        )
-        gin.bind_parameter("Run.layout", without_private_rules(layout))
-
-
-def _forget_job() -> None:
-    """Resets the gin bindings of a saved run's data, objective and training length.
-
-    Those of the model and the optimizer stay, for a new run that starts from its weights.
-    """
-    parsing.unbind(r"(\w+/)*Task\.\w+")
-    for field in dataclasses.fields(Training):
-        gin.bind_parameter(f"Training.{field.name}", field.default)
-    for name in "train", "evaluation", "holdout", "fields", "preprocessor", "tasks":
-        gin.bind_parameter(f"Data.{name}", getattr(Data, name))
-    for name in "encoding", "sheet", "quotes":
-        gin.bind_parameter(f"Data.{name}", None)
-    gin.bind_parameter("Update.frozen", Update.frozen)
-    gin.bind_parameter("Data.chat_loss", Data.chat_loss)
-    gin.bind_parameter("Data.eval_stride", None)
-    parsing.unbind(
-        r"(Distillation|DPO|GRPO|RewardModel)\.\w+|Run\.(objective|frozen_model_weights)"
-    )
-
-
 def _make_paths_absolute() -> None:
     """Rebinds the data's paths, so that the saved settings name the same files from any folder."""
     pattern = r"^((?:\w+/)*(?:Data|Task)\.(?:train|evaluation)) ="
     for name in re.findall(pattern, gin.config_str(), re.MULTILINE):
         with parsing.configuring():
-            paths = as_list(name, copy.deepcopy(_bound(name)))  # Copying resolves macros.
+            paths = as_list(
+                name, copy.deepcopy(parsing.bound_value(name))
+            )  # Copying resolves macros.
         gin.bind_parameter(name, list(map(absolute_pattern, paths)))
 
 
@@ -124,30 +80,7 @@ def _bound_classes(texts: Mapping[str, str]) -> dict[str, Any]:
     `texts` maps the names of the bindings to look among to their values as gin text.
     """
     names = (x for x in texts if x.rpartition(".")[2] == "classes" and texts[x] != "%classes")
-    return {name: _bound(name) for name in (x if "." in x else f"%{x}" for x in names)}
-
-
-def _report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) -> None:
-    """Warns of settings of the run in `base` that gin files have changed.
-
-    `saved` has the run's bindings, and `named` those that the user set outright, which need no
-    warning. A setting such as `activation` changes results although the weights still load.
-    """
-    now = parsing.bound_texts()
-    changed = [name for name, x in saved.items() if now.get(name, x) != x]
-    if "Encoder.classes" in changed:
-        log.warning(
-            "Encoder.classes was %s in %s, and each label's weights are found by its place. To "
-            "start them afresh, give --init_from and Training.reinitialize=['labels*'].",
-            saved["Encoder.classes"],
-            base,
-        )
-    by_files = [x for x in changed if x not in named and not _OF_THE_JOB.fullmatch(x)]
-    if by_files:
-        listed = (
-            f"{x} ({saved[x]} to {now[x]})" if len(saved[x] + now[x]) < 60 else x for x in by_files
-        )
-        log.warning("The gin files change these settings of %s: %s.", base, ", ".join(listed))
+    return {name: parsing.bound_value(name) for name in (x if "." in x else f"%{x}" for x in names)}
 
 
 def _report_default_model(base: str | None, gin_files: Sequence[str]) -> None:
@@ -201,32 +134,36 @@ class Configuration:
             # A model that is named again is meant to stand by itself.
             _parse_modules(modules)
             _parse_files_and_bindings(gin_files, bindings)
-            if _bound("Run.model") is not None:
+            if parsing.bound_value("Run.model") is not None:
                 saved_text = None
                 self.is_from_python = False
         # The second round, with the default model, comes only if the first has named none.
         for default in [], [str(parsing.SHIPPED / DEFAULT_MODEL)]:
             _parse_modules(modules)
             if base and saved_text:
-                _parse_saved(saved_text, base)
+                parse_saved(saved_text, base)
             _parse_files_and_bindings(*start)
             if new_job:
-                _forget_job()
+                forget_job()
             saved = parsing.bound_texts() if base else {}
-            inherited = {name: _bound(name) for name in ("Run.layout", "Data.vocab")}
+            inherited = {name: parsing.bound_value(name) for name in ("Run.layout", "Data.vocab")}
             classes = _bound_classes(saved)
             _parse_files_and_bindings([*default, *gin_files], bindings)
-            if _bound("Run.model") is not None:
+            if parsing.bound_value("Run.model") is not None:
                 break
             _report_default_model(base, gin_files)
         for name, value in given.items():
             gin.bind_parameter(name, value)
         for name, value in classes.items():
-            if _bound(name) is None:  # That stands for those of the data, which the run has found.
+            if (
+                parsing.bound_value(name) is None
+            ):  # That stands for those of the data, which the run has found.
                 gin.bind_parameter(name, value)
         self.inherits_classes = bool(classes) and classes == _bound_classes(saved)
         # Which of the layout and the vocabulary the user has set, and not just inherited.
-        self._chosen = {name for name, x in inherited.items() if name in given or _bound(name) != x}
+        self._chosen = {
+            name for name, x in inherited.items() if name in given or parsing.bound_value(name) != x
+        }
         named = {binding.split("=")[0].strip() for binding in bindings}
         for name in parsing.unused_macros({*saved.keys() - named, _OBJECTIVE_RATE}) & named:
             log.warning("This model does not use the gin macro '%s'.", name)
@@ -235,7 +172,7 @@ class Configuration:
         if base:
             # A new job's optimizer starts afresh, so a change to it is no surprise.
             expected = filter(_OF_THE_UPDATE.fullmatch, saved) if new_job else ()
-            _report_changes(base, saved, {*named, *given, *expected})
+            report_changes(base, saved, {*named, *given, *expected})
         self._instantiate()
 
     def _instantiate(self) -> None:
@@ -267,9 +204,7 @@ class Configuration:
         """
         if re.search(r"(?m)^(import|from) |OwnPart", gin.config_str()):
             return None
-        return repr(
-            {k: x for k, x in parsing.bound_texts().items() if not _OF_THE_JOB.fullmatch(k)}
-        )
+        return repr({k: x for k, x in parsing.bound_texts().items() if not OF_THE_JOB.fullmatch(k)})
 
     def placement(self, mesh: DeviceMesh) -> Placement:
         """Joins `mesh` with the configured layout, which splits tensor dimensions over its axes.
@@ -332,7 +267,7 @@ class Configuration:
         arguments = {}
         if getattr(make, "takes_vocab_size", True):
             name = f"{getattr(make, '__name__', '')}.vocab_size"
-            size = _bound(name)
+            size = parsing.bound_value(name)
             if size not in (None, vocabulary.size):
                 raise UserError(
                     f"{name} is {size}, but the vocabulary has {vocabulary.size} ids. Leave it "
@@ -361,7 +296,7 @@ class Configuration:
 
     def bind_objective_rate(self) -> None:
         """Binds the objective's own learning rate, if `parts/post_training.gin` leaves it open."""
-        if self.objective and _bound(f"%{_OBJECTIVE_RATE}") == 0:
+        if self.objective and parsing.bound_value(f"%{_OBJECTIVE_RATE}") == 0:
             rate = self.objective.default_rate(self.any_model(self.sized_vocabulary()))
             gin.parse_config(f"{_OBJECTIVE_RATE} = {rate or 0}")
             self._instantiate()

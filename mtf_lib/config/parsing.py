@@ -11,6 +11,7 @@ import tokenize
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import gin
 
@@ -219,6 +220,14 @@ def parse_file(name: str) -> None:
     """Applies a gin file, from the current folder or else from among the shipped files."""
     for fragment in list(_IncludeResolver().split_file(name)):
         _parse(fragment)
+
+
+def bound_value(name: str) -> Any:
+    """The value that gin has for a setting or a macro, or None."""
+    try:
+        return gin.query_parameter(name)
+    except ValueError:
+        return None
 
 
 def bound_texts() -> dict[str, str]:

@@ -117,9 +117,8 @@ class Evaluator:
                             totals.add(outputs)
                         check_not_given_up()
                 figures = self._figures(of_task)
-                figures |= self._bits_per_byte(figures, rows) | self._text_metrics(
-                    rows, check_not_given_up
-                )
+                figures |= self._bits_per_byte(figures, rows)
+                figures |= self._text_metrics(rows, check_not_given_up)
                 by_task |= {f"{name}/{key}" if name else key: x for key, x in figures.items()}
         except _GivenUp:
             return {}
@@ -127,14 +126,11 @@ class Evaluator:
 
     def _bits_per_byte(self, figures: Mapping[str, Any], rows: Rows) -> dict[str, float]:
         """For a language model on documents: its loss in a unit that no tokenizer changes."""
-        is_likelihood = "perplexity" in figures and getattr(
-            self._examples, "continues_prompt", False
-        )
-        if not (is_likelihood and rows.text_bytes):
+        is_language_model = getattr(self._examples, "continues_prompt", False)
+        if not (is_language_model and "perplexity" in figures and rows.text_bytes):
             return {}
-        return {
-            "bits_per_byte": figures["loss"] * figures["tokens"] / rows.text_bytes / math.log(2)
-        }
+        bits = figures["loss"] * figures["tokens"] / math.log(2)
+        return {"bits_per_byte": bits / rows.text_bytes}
 
     def _text_metrics(self, rows: Rows, after_a_batch: Callable[[], None]) -> dict[str, float]:
         """BLEU, ROUGE and other text metrics, from decoding the (input, target) pairs of `rows`.
