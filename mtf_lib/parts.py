@@ -37,6 +37,7 @@ from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriori
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
+from mtf_lib.objectives.block_parallel import BlockParallel
 from mtf_lib.objectives.distillation import Distillation
 from mtf_lib.objectives.dpo import DPO
 from mtf_lib.objectives.grpo import GRPO
@@ -60,6 +61,7 @@ __all__ = [
     "Augmentation",
     "Block",
     "BlockAttention",
+    "BlockParallel",
     "BranchedConvolutions",
     "ByPattern",
     "CompressedAttention",

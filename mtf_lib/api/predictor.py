@@ -1,11 +1,10 @@
 """Getting outputs from Python, with a model that stays loaded."""
 
-import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast, overload
 
 from mtf_lib.api.opening import opened_run
@@ -16,12 +15,31 @@ from mtf_lib.data.chat.sources import read_template
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy
+from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.sampling.classes import probabilities
 from mtf_lib.jobs.sampling.requests import AlignedRequest, Generation, stop_strings
 from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import check_count
-from mtf_lib.system.errors import UserError
+from mtf_lib.system.errors import UserError, suggest
+
+_OF_THE_STRATEGY = "temperature", "top_k", "top_p", "beam_size", "length_penalty"
+# The settings that a call may give too.
+_SETTINGS = (*_OF_THE_STRATEGY, "max_new_tokens", "truncate", "stop")
+
+
+def _generation(settings: Mapping[str, Any]) -> Generation:
+    """What a value for each of `_SETTINGS` asks of decoding."""
+    strategy = choose_strategy(**{name: settings[name] for name in _OF_THE_STRATEGY})
+    stop = stop_strings(settings["stop"])
+    return Generation(settings["max_new_tokens"], strategy, settings["truncate"], stop)
+
+
+def _checked_seed(run: LoadedRun, seed: int | None) -> int:
+    """A call's seed, which by default is the run's."""
+    seed = run.seed if seed is None else seed
+    check_count("seed", seed, least=0)
+    return seed
 
 
 def _decode(sampler: Sampler, texts: str | Iterable[str], seed: int) -> str | list[str]:
@@ -53,9 +71,10 @@ class Predictor:
 
     Args:
         batch_size: How many texts are decoded at once. A call may give any number.
-        input_length: The room for an input, in tokens. A longer one compiles again, with more.
+        input_length: The least room for an input, in tokens. Beam search has just that, and
+            compiles again for a longer one.
 
-    The other arguments are the flags of `mtf sample`.
+    The other arguments are the flags of `mtf sample`. A call may give those of decoding anew.
     """
 
     def __init__(
@@ -83,13 +102,18 @@ class Predictor:
         """Makes the model from its saved settings, starts the devices, and compiles its step.
 
         The settings are kept apart from the calling program's own gin bindings. The devices are
-        held until `close`. The step decodes `batch_size` texts of up to `input_length` tokens, and
-        a longer one compiles another. `truncate` is the end to cut from a text that the model
-        cannot hold: 'start', 'end' or 'error'.
+        held until `close`. `truncate` is the end to cut from a text that the model cannot hold:
+        'start', 'end' or 'error'.
         """
         check_count("batch_size", batch_size)
         check_count("input_length", input_length)
-        strategy = choose_strategy(temperature, top_k, top_p, beam_size, length_penalty)
+        strategy = temperature, top_k, top_p, beam_size, length_penalty
+        values = (*strategy, max_new_tokens, truncate, stop)
+        self._settings = dict(zip(_SETTINGS, values, strict=True))
+        generation = _generation(self._settings)
+        self._batch_size = batch_size
+        self._input_length = input_length
+        self._lock = threading.RLock()
         bindings = PrivateBindings()
         with ExitStack() as stack, bindings.active():
             flags = {"Run.mesh": mesh, "Run.layout": layout, **weights_flags(weights)}
@@ -97,60 +121,71 @@ class Predictor:
             run = stack.enter_context(
                 opened_run(model_dir, checkpoint, gin_params, flags, runner, batch_size)
             )
-            model = run.model
-            self._seed = run.seed
-            self._lock = threading.Lock()
-            self._reply: Callable[[Conversation, int], str] | None = None
-            self._answer: Callable[[Any, int], Any] | None
-            self._classify: Callable[[str], Any] | None = None
-            if model.example_format.medium == "text":
-                generation = Generation(max_new_tokens, strategy, truncate, stop_strings(stop))
-
-                @functools.cache
-                def ready_sampler(generation: Generation) -> Sampler:
-                    """A sampler with those settings, whose step is compiled."""
-                    sampler = run.interactive_sampler(generation, batch_size)
-                    sampler.make_ready(input_length)
-                    # A user's layer may look its bindings up whenever a step is built.
-                    sampler.around_building = bindings.active
-                    return sampler
-
-                def reply(conversation: Conversation, seed: int) -> str:
-                    chat = run.chat(generation)
-                    with bindings.active():
-                        sampler = ready_sampler(chat.generation)
-                    (text,) = sampler([chat.prompt(conversation)], seed)
-                    return text
-
-                sampler = ready_sampler(generation)
-                self._answer = functools.partial(_decode, sampler)
-                self._reply = reply
-                if model.example_format.class_names:
-                    self._classify = functools.partial(_classify, sampler, model.example_format)
+            self._run: LoadedRun | None = run
+            self._is_of_text = run.model.example_format.medium == "text"
+            if self._is_of_text:
+                # A user's layer may look its bindings up whenever a step is built.
+                run.around_building = bindings.active
+                self._sampler(run, generation)
             else:
                 run.runner.prepare(run.predictor().step)
-                self._answer = lambda given, _: run.predict(given)
             self._cleanup = stack.pop_all()
         weakref.finalize(self, self._cleanup.close)
 
+    @contextmanager
+    def _turn(self) -> Iterator[LoadedRun]:
+        """Gives the run, once no other thread is using it."""
+        with self._lock:
+            if self._run is None:
+                raise UserError("This Predictor is closed.")
+            yield self._run
+
+    def _sampler(self, run: LoadedRun, generation: Generation) -> Sampler:
+        """A sampler with those settings, whose steps are compiled."""
+        with run.around_building():
+            sampler = run.interactive_sampler(generation, self._batch_size, is_flexible=True)
+        sampler.make_ready(self._input_length)
+        return sampler
+
+    def _with_settings(self, given: Mapping[str, Any]) -> Generation:
+        """Its own settings of decoding, with those that a call has `given` over them."""
+        for name in given.keys() - set(_SETTINGS):
+            raise UserError(f"'{name}' is no setting of decoding.{suggest(name, _SETTINGS)}")
+        return _generation({**self._settings, **given})
+
+    def _conversing(
+        self, run: LoadedRun, messages: Any, given: Mapping[str, Any]
+    ) -> tuple[Sampler, str]:
+        """The sampler and the prompt for a reply. `given` has settings and template variables."""
+        if not self._is_of_text:
+            raise UserError("This is no model of text, so it cannot chat.")
+        variables = {name: x for name, x in given.items() if name not in _SETTINGS}
+        conversation = Conversation(as_messages(messages, "messages", "user"), variables=variables)
+        chat = run.chat(self._with_settings({k: x for k, x in given.items() if k in _SETTINGS}))
+        return self._sampler(run, chat.generation), chat.prompt(conversation)
+
     @overload
-    def __call__(self, texts: str, seed: int | None = None) -> str: ...  # type: ignore[overload-overlap]
+    def __call__(self, texts: str, seed: int | None = None, **settings: Any) -> str: ...
     @overload
     def __call__(self, texts: Mapping[str, Any], seed: int | None = None) -> Any: ...
     @overload
-    def __call__(self, texts: Iterable[str], seed: int | None = None) -> list[str]: ...
+    def __call__(
+        self, texts: Iterable[str], seed: int | None = None, **settings: Any
+    ) -> list[str]: ...
 
-    def __call__(self, texts: Any, seed: int | None = None) -> Any:
+    def __call__(self, texts: Any, seed: int | None = None, **settings: Any) -> Any:
         """The output for a text, or for each of several. The same seed gives the same samples.
 
-        A model of arrays takes data such as a dict of arrays instead, and gives its predictions.
+        `settings`, such as `temperature` or `stop`, hold for this call. A model of arrays takes
+        data such as a dict of arrays instead, and gives its predictions.
         """
-        seed = self._seed if seed is None else seed
-        check_count("seed", seed, least=0)
-        with self._lock:
-            if self._answer is None:
-                raise UserError("This Predictor is closed.")
-            return self._answer(texts, seed)
+        with self._turn() as run:
+            seed = _checked_seed(run, seed)
+            if self._is_of_text:
+                return _decode(self._sampler(run, self._with_settings(settings)), texts, seed)
+            if settings:
+                raise UserError(f"This is no model of text, so it takes no {min(settings)}.")
+            return run.predict(texts)
 
     def chat(
         self,
@@ -160,34 +195,52 @@ class Predictor:
     ) -> str:
         """The model's reply to a list of messages, or to one text of the user's.
 
-        `variables` go to the chat template, such as `tools`.
+        `variables` are settings of decoding for this call, or else go to the chat template, as
+        `tools` does.
         """
-        seed = self._seed if seed is None else seed
-        check_count("seed", seed, least=0)
-        conversation = Conversation(as_messages(messages, "messages", "user"), variables=variables)
-        with self._lock:
-            if self._answer is None:
-                raise UserError("This Predictor is closed.")
-            if self._reply is None:
-                raise UserError("This is no model of text, so it cannot chat.")
-            return self._reply(conversation, seed)
+        with self._turn() as run:
+            sampler, prompt = self._conversing(run, messages, variables)
+            (reply,) = sampler([prompt], _checked_seed(run, seed))
+            return reply
+
+    def stream(
+        self, prompt: str | Sequence[Mapping[str, Any]], seed: int | None = None, **settings: Any
+    ) -> Iterator[str]:
+        """The output for a text, or the reply to a list of messages, in pieces as they are made.
+
+        Together they are what a call, or `chat`, would give. Other calls may come between them.
+        """
+        with self._turn() as run:
+            if isinstance(prompt, str) and self._is_of_text:
+                sampler = self._sampler(run, self._with_settings(settings))
+            else:
+                sampler, prompt = self._conversing(run, prompt, settings)
+            return self._in_turns(sampler.stream(prompt, _checked_seed(run, seed)))
+
+    def _in_turns(self, pieces: Iterator[str]) -> Iterator[str]:
+        """Makes each piece in a turn of its own, so that a slow reader holds nobody up."""
+        while True:
+            with self._turn():
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
 
     def probabilities(self, text: str) -> dict[str, float] | list[tuple[str, dict[str, float]]]:
         """A classifier's probability for each class of a text, the likeliest first.
 
         One that labels words gives a pair for each: the word, and those probabilities.
         """
-        with self._lock:
-            if self._answer is None:
-                raise UserError("This Predictor is closed.")
-            if self._classify is None:
+        with self._turn() as run:
+            examples = run.model.example_format
+            if not (self._is_of_text and examples.class_names):
                 raise UserError("This model does not classify texts, so it has no probabilities.")
-            return self._classify(text)
+            return _classify(self._sampler(run, self._with_settings({})), examples, text)
 
     def close(self) -> None:
         """Frees the devices' memory and the compiled step, once a running call has ended."""
         with self._lock:
-            self._answer = self._classify = self._reply = None
+            self._run = None
             self._cleanup.close()
         release_garbage()
 

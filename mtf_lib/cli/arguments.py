@@ -19,6 +19,7 @@ _SECONDS = {"type": int, "metavar": "SECONDS"}
 _SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
 # The names that `--objective` takes, and the class of each.
 OBJECTIVES = {"sft": "SFT", "dpo": "DPO", "reward": "RewardModel", "grpo": "GRPO"}
+OBJECTIVES |= {"block_parallel": "BlockParallel"}
 
 
 def _gin_arguments(add: AddArgument) -> None:
@@ -117,7 +118,7 @@ def _template_argument(add: AddArgument) -> None:
 
 def _objective_arguments(add: AddArgument) -> None:
     """The flags that say what is learned, and from which parts of a conversation."""
-    add("--objective", choices=list(OBJECTIVES), help="with its own optimizer and rate")
+    add("--objective", choices=list(OBJECTIVES), help="(default: the model's own)")
     _template_argument(add)
     turns = ["assistant", "last", "all"]
     add("--chat_loss", choices=turns, help="the turns that count (default: assistant)")
@@ -191,6 +192,26 @@ def _sample_arguments(add: AddArgument) -> None:
     add("--n_best", **_COUNT, default=1, help="print the N best of the beam")
     _truncate_argument(add, "a prompt that is too long (default: start, or for pairs the run's)")
     _vocab_argument(add)
+    _checkpoint_argument(add)
+
+
+def _serve_arguments(add: AddArgument) -> None:
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", **_COUNT, default=8000, help="0 takes a free one (default: 8000)")
+    add("--api_key", metavar="KEY", help="that clients must give (default: $MTF_API_KEY)")
+    add("--no_api_key", action="store_true", help="serve another --host to anyone, without a key")
+    add("--name", help="the model's, which requests must then use (default: the folder's)")
+    add("--batch_size", **_COUNT, default=16, help="texts decoded at once (default: 16)")
+    add("--max_queue", **_COUNT, default=256, help="texts that may wait (default: 256)")
+    add("--context_length", **_COUNT, help="tokens of a text (default: the model's, up to 8192)")
+    add("--max_new_tokens", **_COUNT, help="the most that a request may ask for (default: any)")
+    add("--max_body_bytes", **_COUNT, default=2**22, help="of a request (default: 4 MiB)")
+    add("--cache_tokens", **_COUNT, help="for all texts together (default: 1024 for each)")
+    add("--chunk_size", **_COUNT, help="tokens read in a step (default: 128 on a CPU, else 512)")
+    add("--draft", metavar="DIR", help="a small run of the same vocabulary, to guess tokens")
+    add("--guesses", **_COUNT, help="at a time (default: 3, or the run's guessing heads)")
+    add("--shutdown_timeout", **_SECONDS, default=300, help="after SIGTERM (default: 300)")
+    _template_argument(add)
     _checkpoint_argument(add)
 
 
@@ -386,6 +407,10 @@ def build_parser() -> argparse.ArgumentParser:
         _cluster_arguments(subparser.add_argument_group("many hosts, under xla").add_argument)
         _estimator_arguments(subparser.add_argument_group("a TPU, under estimator").add_argument)
 
+    serve = command("serve", "Answer OpenAI's API over HTTP, with a page to look inside the model.")
+    _serve_arguments(serve.add_argument)
+    _model_arguments(serve.add_argument_group("model and placement").add_argument)
+    serve.set_defaults(vocab=None)
     plan = command("plan", "Tell what a training job would cost, and whether it fits.")
     _plan_arguments(plan.add_argument)
     presets = command("presets", "List Tensor2Tensor's presets, with their sizes.")

@@ -155,7 +155,9 @@ def started_runner(
     place: Callable[[DeviceMesh], Placement] | None = None,
 ) -> Iterator[Runner]:
     """Starts the devices that the flags describe. `place` chooses a layout for their mesh."""
-    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Cluster)}
+    given = {
+        field.name: getattr(options, field.name, None) for field in dataclasses.fields(Cluster)
+    }
     cluster = Cluster(**{name: value for name, value in given.items() if value is not None})
     with start_runner(options.runner, config.mesh, place or config.placement, cluster) as runner:
         placement = runner.placement

@@ -23,8 +23,8 @@ from mtf_lib.jobs.training.config_file import read_config
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, progress_bar
-from mtf_lib.tools.attention_maps import AttentionReader
-from mtf_lib.tools.attention_page import as_page
+from mtf_lib.tools.attention_maps import MapReader, row_lengths, row_of_texts
+from mtf_lib.tools.inside_page import as_page
 from mtf_lib.tools.statistics import statistics
 
 FORMAT_VERSION = 1
@@ -43,10 +43,12 @@ def _attention(options: Namespace, model_dir: str) -> None:
     target = options.target
     with loaded_run(options, config) as loaded:
         runner = loaded.runner
-        loaded.load(model_variables(model, runner.placement))
+        loaded.load(loaded.model_variables)
         if target is None and examples.targets_are_text and not examples.continues_prompt:
             (target,) = loaded.sampler(Generation(None, Sampling(0), "error"))([options.prompt], 0)
-        maps = AttentionReader(runner, model, loaded.vocabulary, options.prompt, target or "")()
+        row = row_of_texts(model, loaded.vocabulary, options.prompt, target or "")
+        reader = MapReader(runner.placement, model, loaded.vocabulary, row_lengths(row))
+        maps = reader.maps(row, runner.run(reader.step, reader.batch(row)))
         if not runner.hosts.is_leader:
             return
     if options.html:
@@ -54,7 +56,7 @@ def _attention(options: Namespace, model_dir: str) -> None:
         write_file(options.html, as_page(title, maps))
         log.info("The page is %s", options.html)
     if options.json:
-        for attention_map in maps:
+        for attention_map in maps.attention:
             print(as_json(asdict(attention_map) | {"weights": attention_map.weights.tolist()}))
 
 

@@ -16,7 +16,7 @@ from mtf_lib.data.settings import Data
 from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.sampling.requests import Generation, Request, stop_strings
-from mtf_lib.jobs.sampling.text import InteractiveSampler
+from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.system import files, text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -41,7 +41,7 @@ def _prompts(options: Namespace, reading: Reading) -> tuple[Iterable[str], int |
     return prompts_in(path, reading, notes), sum(1 for _ in prompts_in(path, reading, notes))
 
 
-def _decode_typed(sampler: InteractiveSampler, seed: int) -> Iterator[Request]:
+def _decode_typed(sampler: Sampler, seed: int) -> Iterator[Request]:
     """Decodes each line that is typed, until the end of the input."""
     sampler.make_ready(_TYPED_LENGTH)
     for number, prompt in enumerate(typed_lines()):

@@ -67,12 +67,14 @@ class PrivateBindings:
             "_SINGLETONS": {},
             "_CONFIG_IS_LOCKED": False,
         }
+        self._is_active = False
 
     def _swap(self) -> None:
         """Exchanges gin's global state with the state that this object holds."""
         previous = {name: getattr(config, name) for name in self._state}
         vars(config).update(self._state)
         self._state = previous
+        self._is_active = not self._is_active
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -82,6 +84,9 @@ class PrivateBindings:
         mtf_lib's after it.
         """
         with _lock, gin.config_scope(None):
+            if self._is_active:
+                yield
+                return
             _register(_set_aside)
             _set_aside.clear()
             ours, theirs = _name_clashes()

@@ -131,6 +131,11 @@ def _open_run(
     return FrozenRun(name, model, vocabulary, checkpoint, requested, bindings.active)
 
 
+def open_frozen_run(name: str, folder: str, weights: str | None = None) -> FrozenRun:
+    """The latest checkpoint of the run in `folder`, as a frozen model beside another."""
+    return _open_run(lambda: (folder, "latest"), name, None, weights)
+
+
 def load_objective(
     objective: Objective | None,
     model_dir: str | None,

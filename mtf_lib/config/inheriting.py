@@ -52,7 +52,7 @@ def forget_job() -> None:
     gin.bind_parameter("Data.chat_loss", Data.chat_loss)
     gin.bind_parameter("Data.eval_stride", None)
     parsing.unbind(
-        r"(Distillation|DPO|GRPO|RewardModel)\.\w+|Run\.(objective|frozen_model_weights)"
+        r"(BlockParallel|Distillation|DPO|GRPO|RewardModel)\.\w+|Run\.(objective|frozen_model_weights)"
     )
 
 

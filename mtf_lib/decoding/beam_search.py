@@ -1,8 +1,8 @@
 """Beam search, in one loop on the devices. Scores are float32, and ties go to the lower id."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -39,9 +39,13 @@ class BeamSearch(Settings):
         if self.n_best > self.beam_size:
             raise UserError(f"An n_best of {self.n_best} needs a beam_size of at least that.")
 
-    def penalty(self, length: mtf.Tensor) -> mtf.Tensor:
+    def penalty_of(self, length: Any, power: Callable[[Any, float], Any] = pow) -> Any:
         """What the log-probability of a text of `length` tokens, with its end, is divided by."""
-        return mtf.pow((mtf.to_float(length) + 5) / 6, self.alpha)
+        return power((length + 5) / 6, self.alpha)
+
+    def penalty(self, length: mtf.Tensor) -> mtf.Tensor:
+        """`penalty_of` a tensor of lengths."""
+        return self.penalty_of(mtf.to_float(length), mtf.pow)
 
 
 def _holds_text(score: mtf.Tensor) -> mtf.Tensor:
@@ -207,6 +211,14 @@ def _best_texts(beams: _Beams, search: BeamSearch) -> _Hypotheses:
     return texts.at(_top_indices(mtf.to_float(_holds_text(texts.score)), n_best))
 
 
+def _with_live_texts(history: State, beams: _Beams) -> State:
+    """`history`, the tokens and the scores of each step's live texts, with those of the latest."""
+    latest = beams.live.tokens, beams.live.score
+    return tuple(
+        ops.write(x, new, beams.steps - 1) for x, new in zip(history, latest, strict=False)
+    )
+
+
 def beam_search_step(
     decoder: Decoder,
     placement: Placement,
@@ -215,11 +227,13 @@ def beam_search_step(
     rules: TokenRules,
     classes: int,
     weights: WeightSettings = WeightSettings(),
+    traced: bool = False,
 ) -> Step:
     """A step that searches for the best continuations of prompts, over `classes` real ids.
 
     Inputs: each row's `prompts`, `padding` and `budget`. Outputs: `tokens`, `count` and `score`,
-    each with `n_best` entries for a row. Those that hold no text have the score EMPTY.
+    each with `n_best` entries for a row. Those that hold no text have the score EMPTY. If it is
+    `traced`, there are also the live texts after each token: `held_tokens` and `held_score`.
 
     A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
     for, and `rules` the ids that are allowed and that end a text. `budget` limits a row's new
@@ -238,11 +252,14 @@ def beam_search_step(
 
         def body(carried: list[mtf.Tensor]) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
             """Extends the beams by a token. Gives whether to go on, and the new beams and state."""
-            before, state = _Beams.unflatten(carried)
+            before, rest = _Beams.unflatten(carried)
+            history, state = rest[: len(no_history)], rest[len(no_history) :]
             logits, state = decoder.step(before.newest, before.steps, state)
             after, parent = advance(before, logits)
             state = decoder.reorder(state, parent, before.steps)
-            return _can_improve(after, budget, search), after.flat(state)
+            return _can_improve(after, budget, search), after.flat(
+                _with_live_texts(history, after) + state
+            )
 
         def for_each_beam(x: mtf.Tensor) -> mtf.Tensor:
             return mtf.broadcast(x, [batch, beam, *x.shape - [batch, beam]])
@@ -256,8 +273,13 @@ def beam_search_step(
         one_empty_text = none._replace(score=ops.select(is_later_beam, none.score, 0))
         first, _ = advance(_Beams(zeros, zero, one_empty_text, none), for_each_beam(logits))
 
-        carried = first.flat(tuple(map(for_each_beam, state)))
-        last, _ = _Beams.unflatten(ops.loop(body, _can_improve(first, budget, search), carried))
+        steps = mtf.Dimension("_steps", shape.new_tokens)
+        held = (none.tokens, none.score) if traced else ()
+        no_history = tuple(mtf.broadcast(x, [batch, steps, *x.shape.dims[1:]]) for x in held)
+        carried = first.flat(_with_live_texts(no_history, first) + tuple(map(for_each_beam, state)))
+        last, rest = _Beams.unflatten(ops.loop(body, _can_improve(first, budget, search), carried))
         best = _best_texts(last, search)
         outputs = {"score": best.score, "count": best.length, "tokens": best.tokens}
+        if traced:
+            outputs |= {"held_tokens": rest[0], "held_score": rest[1]}
         return graph.finish("beam search", outputs)

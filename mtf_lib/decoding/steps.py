@@ -64,11 +64,13 @@ def decoding_step(
     shape: GenerationShape,
     strategy: Strategy,
     rules: TokenRules,
+    traced: bool = False,
 ) -> Step:
     """The step that takes `prompts`, padded on the left, and gives the model's output `tokens`.
 
     A step is a graph to compile. `placement` is the mesh and layout, `shape` the sizes to compile
-    for, and `rules` the ids that are allowed and that end a text.
+    for, and `rules` the ids that are allowed and that end a text. A beam search that is `traced`
+    also gives the texts that it has held.
     """
     decoder = checked_decoder(model, strategy)
     for name in decoder.whole_dimensions:
@@ -83,6 +85,6 @@ def decoding_step(
     if isinstance(strategy, BeamSearch):
         classes = model.as_token_model("use beam search").vocab_size
         return beam_search_step(
-            stepwise, placement, shape, strategy, rules, classes, model.weight_settings
+            stepwise, placement, shape, strategy, rules, classes, model.weight_settings, traced
         )
     return generation_step(stepwise, placement, shape, strategy, rules, model.weight_settings)

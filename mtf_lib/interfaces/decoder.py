@@ -8,7 +8,9 @@ from typing import ClassVar
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.rows import gather_rows
-from mtf_lib.layers.context import State, Tokens
+from mtf_lib.layers.context import Context, EncoderOutput, State, Tokens
+from mtf_lib.layers.logits import LazyLogits
+from mtf_lib.system.errors import UserError
 
 
 def left_padded(index: mtf.Tensor, padding: mtf.Tensor) -> Tokens:
@@ -82,6 +84,29 @@ class Decoder(ABC):
         the new tokens so far, so that an override can move only those.
         """
         return tuple(gather_rows(x, parent.shape[1], parent) for x in state)
+
+
+class CannotPage(UserError):
+    """A model needs more than attention's pages to go on from its earlier tokens."""
+
+
+class PagedDecoder(ABC):
+    """A decoder that can also read the tokens of many texts side by side, with a cache in pages."""
+
+    def encode(self, prompts: Prompts) -> EncoderOutput | None:
+        """What cross-attention reads of the prompts. None if they begin the text instead."""
+        return None
+
+    @abstractmethod
+    def read(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
+        """The last hidden state of each token, whose cache is `context.paged`.
+
+        It raises `CannotPage` if a layer has a state of its own.
+        """
+
+    @abstractmethod
+    def logits(self, hidden: mtf.Tensor) -> LazyLogits:
+        """The logits of the token after each of some hidden states."""
 
 
 class ParallelDecoder(ABC):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +24,8 @@ from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.steps import Strategy, choose_strategy
+from mtf_lib.decoding.steps import Strategy, choose_strategy, decodes_at_once
+from mtf_lib.engine.choice import EngineMaker, EngineSettings
 from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import Frozen
@@ -37,10 +38,11 @@ from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
 from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
 from mtf_lib.jobs.sampling.chat import Chat
 from mtf_lib.jobs.sampling.drawn_batch import SampledIds, SampledText, batch_of_pairs
+from mtf_lib.jobs.sampling.engine_sampler import EngineSampler, GrowingEngine, engine_is_faster
 from mtf_lib.jobs.sampling.images import ImageSampler
-from mtf_lib.jobs.sampling.requests import Generation, stop_strings
+from mtf_lib.jobs.sampling.requests import Generation, stop_strings, token_rules
 from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
-from mtf_lib.jobs.steps import batch_inputs
+from mtf_lib.jobs.steps import batch_inputs, model_variables
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 
@@ -48,6 +50,9 @@ T = TypeVar("T")
 # A text, or under the vocabulary 'ids' a row of token ids.
 Text = str | Sequence[int]
 AnyEvaluator = Evaluator | OnPolicyEvaluator
+
+# The tokens that a sampler's engine has room for in a row, until a text needs more.
+_FIRST_LENGTH = 2048
 
 
 class LoadedRun:
@@ -96,6 +101,8 @@ class LoadedRun:
         self.step = 0
         # In training, the step at which it is to end.
         self.total_steps: int | None = None
+        # Gives a context in which each step of decoding is built.
+        self.around_building: Callable[[], AbstractContextManager[object]] = nullcontext
         self.forget_weights()
 
     # Weights.
@@ -150,6 +157,11 @@ class LoadedRun:
             restore_frozen(self.runner, self.frozen_run(name), variables)
         self._restored_frozen |= variables.keys()
 
+    def first_checkpoint(self) -> Checkpoint:
+        """The checkpoint that `load` tries first."""
+        assert self._find_checkpoints
+        return self._find_checkpoints()[0]
+
     def load(self, variables: Mapping[str, Variable]) -> None:
         """Makes sure that these variables are on the devices, as the run's checkpoint has them."""
         if self._find_checkpoints is None or self.is_training:
@@ -197,27 +209,93 @@ class LoadedRun:
         self.load(scorer.step.variables)
         return scorer
 
-    def unloaded_sampler(self, generation: Generation) -> Sampler:
-        """A sampler of text, in batches. Its weights are still to be loaded or restored."""
+    def engine_maker(self, settings: EngineSettings) -> EngineMaker:
+        """What makes an engine of those sizes for this model."""
+        model = self.model.as_token_model("generate text")
+        rules = token_rules(self.vocabulary)
+        return EngineMaker(
+            self.runner, model, rules, settings, around_building=self.around_building
+        )
+
+    def _engines(self, slots: int, even_if_slower: bool) -> GrowingEngine | None:
+        """The engine that all samplers of that many rows share. None if they do better without."""
+
+        def build() -> GrowingEngine | None:
+            maker = self.engine_maker(EngineSettings(slots, _FIRST_LENGTH))
+            if not self.runner.keeps_arrays or decodes_at_once(maker.model.make_decoder()):
+                return None
+            if even_if_slower:
+                # Rows that take turns are too slow for a batch.
+                engine = maker.any() if slots == 1 else maker.paged()
+            else:
+                engine = maker.paged() if engine_is_faster(self.runner, maker.model) else None
+            return GrowingEngine(maker, engine) if engine else None
+
+        return self.built_once(("engine", slots, even_if_slower), build)
+
+    def _new_sampler(
+        self,
+        generation: Generation,
+        rows: int,
+        *,
+        is_interactive: bool = False,
+        is_flexible: bool = False,
+        weights_change: bool = True,
+    ) -> Sampler:
+        """A sampler of up to `rows` texts at once: by the engine where that suits, or by a loop.
+
+        Args:
+            is_interactive: Prompts come a few at a time, so one loop is kept ready for them.
+            is_flexible: It should stream, and compile nothing for its settings.
+        """
         model = self.model.as_token_model("sample; call `predict`")
         generation = generation.for_model(model, self._data.truncate)
-        sizes = self.microbatch.batch_size, self.microbatch.batch_tokens
-        return self.built_once(
-            generation, lambda: Sampler(self.runner, model, self.vocabulary, generation, *sizes)
-        )
+        samples = isinstance(generation.strategy, Sampling)
+        if samples and (engines := self._engines(rows, is_flexible)):
+            return EngineSampler(engines, self.vocabulary, generation, not weights_change)
+        arguments = self.runner, model, self.vocabulary, generation, rows
+
+        def build() -> Sampler:
+            if is_interactive:
+                sampler: Sampler = InteractiveSampler(*arguments)
+            else:
+                sampler = Sampler(*arguments, self.microbatch.batch_tokens)
+            sampler.around_building = self.around_building
+            return sampler
+
+        return self.built_once((generation, rows, is_interactive), build)
+
+    def unloaded_sampler(self, generation: Generation) -> Sampler:
+        """A sampler of text, in batches. Its weights are still to be loaded or restored."""
+        return self._new_sampler(generation, self.microbatch.batch_size)
+
+    @functools.cached_property
+    def model_variables(self) -> Mapping[str, Variable]:
+        """The variables that the model needs outside training."""
+        return model_variables(self.model, self.runner.placement)
 
     def sampler(self, generation: Generation) -> Sampler:
         """A sampler of text, in batches, with its weights loaded."""
         sampler = self.unloaded_sampler(generation)
-        self.load(sampler.variables)
+        self.load(self.model_variables)
         return sampler
 
-    def interactive_sampler(self, generation: Generation, batch_size: int) -> InteractiveSampler:
-        """A new sampler for a few prompts at a time, with its weights loaded."""
-        model = self.model.as_token_model("do this, which is for models of text")
-        generation = generation.for_model(model, self._data.truncate)
-        sampler = InteractiveSampler(self.runner, model, self.vocabulary, generation, batch_size)
-        self.load(sampler.variables)
+    def interactive_sampler(
+        self, generation: Generation, batch_size: int, is_flexible: bool = False
+    ) -> Sampler:
+        """A sampler for a few prompts at a time, with its weights loaded, which must not change.
+
+        One that `is_flexible` streams, and compiles nothing for its settings, wherever it can.
+        """
+        self.model.as_token_model("do this, which is for models of text")
+        sampler = self._new_sampler(
+            generation,
+            batch_size,
+            is_interactive=True,
+            is_flexible=is_flexible,
+            weights_change=False,
+        )
+        self.load(self.model_variables)
         return sampler
 
     def chat(self, generation: Generation) -> Chat:
@@ -232,7 +310,7 @@ class LoadedRun:
     def fixed_sampler(
         self, prompt_length: int, new_tokens: int, temperature: float, is_chat: bool
     ) -> Sampler:
-        """A sampler with a single compiled step, for the weights that are on the devices.
+        """A sampler whose steps are all compiled, for the weights that are on the devices.
 
         With `is_chat`, an output also ends with its turn.
         """
@@ -241,9 +319,7 @@ class LoadedRun:
             generation = generation.for_replies(self.chat_template)
 
         def build() -> Sampler:
-            model = self.model.as_token_model("sample")
-            rows = self.microbatch.batch_size
-            sampler = InteractiveSampler(self.runner, model, self.vocabulary, generation, rows)
+            sampler = self._new_sampler(generation, self.microbatch.batch_size, is_interactive=True)
             sampler.make_ready(prompt_length)
             return sampler
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops
@@ -10,6 +10,9 @@ from mtf_lib.core.random import RandomStream
 from mtf_lib.core.subgraph import Hoisted
 from mtf_lib.layers.attention.mask import Mask
 from mtf_lib.layers.tokens import Tokens, as_memory
+
+if TYPE_CHECKING:
+    from mtf_lib.layers.attention.paged import PagedCache
 
 # What a sublayer keeps from one decoding step to the next. Each has the dimension `batch` first.
 State = tuple[mtf.Tensor, ...]
@@ -65,6 +68,7 @@ class Context:
         causal: Whether a token's result must not depend on later tokens.
         encoded: What a decoder's cross-attention reads.
         grid: The rows and columns in which the tokens stand, if they are one image's values.
+        paged: If set, the tokens are of many texts, and attention keeps its cache in this.
     """
 
     tokens: Tokens
@@ -75,6 +79,7 @@ class Context:
     encoded: EncoderOutput | None = None
     grid: tuple[mtf.Dimension, mtf.Dimension] | None = None
     shared: SharedTensors = field(default_factory=SharedTensors)
+    paged: "PagedCache | None" = None
 
     @classmethod
     def of_rows(

@@ -10,7 +10,7 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.rows import gather_rows
-from mtf_lib.interfaces.decoder import Decoder, Prompts, left_padded
+from mtf_lib.interfaces.decoder import CannotPage, Decoder, PagedDecoder, Prompts, left_padded
 from mtf_lib.layers.context import Context, EncoderOutput, FixedState, GrowingState, State, Tokens
 from mtf_lib.layers.logits import LazyLogits
 from mtf_lib.layers.stack import Cache, StackOutput
@@ -47,7 +47,7 @@ def inherited(cache: tf.Tensor, parent: tf.Tensor, last: tf.Tensor, first: int) 
     return tf.gather(cache, parent, batch_dims=1)
 
 
-class CachedDecoder(Decoder):
+class CachedDecoder(Decoder, PagedDecoder):
     """Decodes with a model's own forward pass.
 
     Args:
@@ -120,6 +120,21 @@ class CachedDecoder(Decoder):
         context = Context(tokens, self._memory, cache_size=self._cache_size, encoded=self.encoded)
         hidden = self._hidden_states(token, context, with_tensors(self._first_cache, state))
         return self._output_layer(hidden.value).value, changing_tensors(hidden.cache)
+
+    def read(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
+        """Runs the tokens of many texts through the stack, whose cache is `context.paged`."""
+        if self._prompt_is_prefix:
+            raise CannotPage(
+                "Its prompts cannot be read in parts, since their tokens see each other."
+            )
+        hidden = self._hidden_states(ids, context, ())
+        if any(hidden.cache):
+            raise CannotPage("It has a layer with a decoding state of its own.")
+        return hidden.value
+
+    def logits(self, hidden: mtf.Tensor) -> LazyLogits:
+        """The model's output layer."""
+        return self._output_layer(hidden)
 
     def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
         """Gives each beam its parent's caches. Of keys and values, only the new ones are moved.

@@ -93,10 +93,15 @@ class _Seq2SeqDecoder(CachedDecoder):
         super().__init__(model.hidden_states, model.output_layer)
         self._model = model
 
+    def encode(self, prompts: Prompts) -> EncoderOutput:
+        """The encoder's result for the prompts."""
+        tokens = prompts.tokens
+        encoded, _ = self._model.encode(prompts.ids, tokens.segment, tokens.position)
+        return encoded
+
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
         """Encodes the prompts, and runs the start token through the decoder."""
-        tokens = prompts.tokens
-        self.encoded, _ = self._model.encode(prompts.ids, tokens.segment, tokens.position)
+        self.encoded = self.encode(prompts)
         no_padding = mtf.zeros_like(prompts.padding)
         one_token = no_padding.shape + mtf.Dimension("length", 1)
         start = mtf.broadcast(no_padding + prompts.start_id, one_token)

@@ -7,9 +7,11 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.layout import GROUPS, ON_AXIS
 from mtf_lib.core.variables import scope, scoped_name
+from mtf_lib.layers.attention.recording import is_recording, record
 from mtf_lib.layers.context import Context, Output, Report, State, Sublayer
 from mtf_lib.layers.sublayer_checks import IS_SUBLAYER, check_output
 from mtf_lib.moe import balance, dispatch
+from mtf_lib.moe.choices import one_hot
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routing import Router, Routing, RoutingInput
@@ -126,6 +128,8 @@ class MixtureOfExperts(Settings):
         expert_dims = self.router.expert_dimensions(self.num_experts)
         x.graph.placement.check_shapes([expert_dims])
         grouped, request, routing = self.route(x, context)
+        if is_recording():
+            record(self, _gates_by_expert(routing, request.experts, x.shape - x.shape[-1]))
         apply_experts = dispatch.with_capacity if routing.capacity else dispatch.dropless
         y = apply_experts(grouped, routing, self.experts, expert_dims, context)
         if routing.addend is not None:
@@ -138,6 +142,13 @@ class MixtureOfExperts(Settings):
             shared = self.shared(x, context, state)
         check_output("shared", shared, x)
         return Output(y + shared.value, shared.state, report | shared.report)
+
+
+def _gates_by_expert(routing: Routing, experts: mtf.Dimension, tokens: mtf.Shape) -> mtf.Tensor:
+    """[*tokens, experts]: the weight of each expert's output for each token."""
+    gates = one_hot(routing.expert, experts) * ops.select(routing.served, routing.gate, 0)
+    by_expert = mtf.reduce_sum(gates, reduced_dim=routing.expert.shape[-1])
+    return mtf.reshape(by_expert, tokens + experts)
 
 
 def _routing_metrics(request: RoutingInput, routing: Routing) -> dict[str, mtf.Tensor]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.variable import Variable
 from mtf_lib.runners.prefetch import InputWait
+from mtf_lib.system.errors import UserError
 
 Arrays = Mapping[str, np.ndarray]
 # Runs the step on that many more batches, and returns the outputs of each.
@@ -23,6 +25,8 @@ class Runner(ABC):
 
     # The fewest steps worth starting at once.
     min_steps_at_once = 1
+    # Whether it has `call_keeping`.
+    keeps_arrays = False
 
     def __init__(self, placement: Placement, hosts: Hosts | None = None) -> None:
         """Sets up what all runners share. A runner holds variables on devices, and runs steps.
@@ -99,6 +103,14 @@ class Runner(ABC):
         call.
         """
         return self.run(step, batch)
+
+    def call_keeping(self, step: Step, batch: Arrays, kept: dict[str, Any]) -> Arrays:
+        """Runs a step whose updates are no variables, but arrays that stay on the devices.
+
+        They go into `kept`, in the place of any of the same names. An input that `batch` lacks
+        comes from there too, and starts as zeros.
+        """
+        raise UserError("Decoding step by step needs the xla runner, on one host.")
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the variables, and of the compiled steps."""

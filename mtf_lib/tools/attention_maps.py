@@ -1,8 +1,9 @@
-"""The attention weights of every layer and head, for one input."""
+"""The attention weights of every layer and head, and the experts' gates, for one input."""
 
 import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step, building
 from mtf_lib.data.examples.text import TextExamples
-from mtf_lib.data.features import Feature
+from mtf_lib.data.features import UNSCORED, Feature
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.settings import MAX_SEQUENCE_LENGTH
 from mtf_lib.data.vocabulary.kinds import Vocabulary
@@ -20,7 +21,8 @@ from mtf_lib.layers.attention.compressed import CompressedAttention
 from mtf_lib.layers.attention.full import CrossAttention
 from mtf_lib.layers.attention.recording import Recorded, recording
 from mtf_lib.models.denoiser import Denoiser, MaskNoise
-from mtf_lib.runners.base import Runner
+from mtf_lib.moe.layer import MixtureOfExperts
+from mtf_lib.runners.base import Arrays
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
@@ -35,6 +37,43 @@ class AttentionMap:
     queries: Sequence[str]
     keys: Sequence[str]
     weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class ExpertMap:
+    """One layer's `gates`, [tokens, experts], which are 0 for an expert that passes a token by."""
+
+    name: str
+    tokens: Sequence[str]
+    gates: np.ndarray
+
+
+class Maps(NamedTuple):
+    """What a model's layers have done with one example, in their order."""
+
+    attention: list[AttentionMap]
+    experts: list[ExpertMap]
+
+
+def row_of_ids(
+    inputs: Sequence[int], source: Sequence[int], unscored: int
+) -> dict[str, np.ndarray]:
+    """The model's input arrays for the very tokens that it reads, and any that its encoder does.
+
+    The first `unscored` have no target, by which a prefix language model knows its prefix.
+    """
+    targets = np.where(np.arange(len(inputs)) < unscored, UNSCORED, inputs)
+    row = {"inputs": np.array(inputs), "targets": targets}
+    return _with_places(row | ({"source": np.array(source)} if source else {}))
+
+
+def _with_places(row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """One example's arrays of ids, with the segment and the position of each."""
+    for name, prefix in ("inputs", ""), ("source", "source_"):
+        if name in row:
+            row[f"{prefix}segment"] = np.ones_like(row[name])
+            row[f"{prefix}position"] = np.arange(len(row[name]))
+    return row
 
 
 def _row(
@@ -55,18 +94,14 @@ def _row(
     else:
         ids = np.array(examples.framed(prompt_ids, vocabulary))
         row = {"inputs": ids, "targets": ids}
-    for name, prefix in ("inputs", ""), ("source", "source_"):
-        if name in row:
-            row[f"{prefix}segment"] = np.ones_like(row[name])
-            row[f"{prefix}position"] = np.arange(len(row[name]))
-    return row
+    return _with_places(row)
 
 
-def _piece(vocabulary: Vocabulary, token: int) -> str:
+def token_label(vocabulary: Vocabulary, token: int) -> str:
     """The text to show for one token."""
     if token in vocabulary.end_ids or token == vocabulary.start_id:
         return "<end>" if token in vocabulary.end_ids else "<start>"
-    text = vocabulary.decode([token])
+    text = vocabulary.token_bytes(token).decode(errors="replace")
     return text if text and "\ufffd" not in text else f"<{token}>"
 
 
@@ -86,14 +121,21 @@ def _cut_target_to_fit(
     }
 
 
-def _checked_features(model: TokenModel, row: Mapping[str, np.ndarray]) -> list[Feature]:
-    """The model's inputs, at the lengths of this row. Refuses a row that is too long for it."""
-    source_length = len(row.get("source", row["inputs"]))
-    target_length = len(row["inputs"])
-    longest = max(source_length, target_length)
+def row_of_texts(
+    model: TokenModel, vocabulary: Vocabulary, prompt: str, target: str
+) -> dict[str, np.ndarray]:
+    """The model's input arrays for `prompt` and `target`. Refuses texts that are too long."""
+    whole_row = _row(model.example_format, vocabulary, prompt, target)
+    row = _cut_target_to_fit(whole_row, len(vocabulary.encode(target)), model.max_length)
+    longest = max(row_lengths(row))
     if longest > model.max_length:
         raise UserError(f"The text has {longest} tokens, and the model reads {model.max_length}.")
-    return model.example_format.features(source_length, target_length)
+    return row
+
+
+def row_lengths(row: Mapping[str, np.ndarray]) -> tuple[int, int]:
+    """The number of tokens of an example's source, and of its inputs. With one stack, the same."""
+    return len(row.get("source", row["inputs"])), len(row["inputs"])
 
 
 def _weights_of_one_row(records: Sequence[Recorded]) -> list[mtf.Tensor]:
@@ -126,22 +168,29 @@ def _attention_step(
     return step, records
 
 
-class AttentionReader:
-    """Runs a model on one example, with the weights that the runner holds, for its attention."""
+class MapReader:
+    """Has a `step` that gives the maps of an example, whose `row_lengths` are at most `lengths`."""
 
     def __init__(
-        self, runner: Runner, model: TokenModel, vocabulary: Vocabulary, prompt: str, target: str
+        self,
+        placement: Placement,
+        model: TokenModel,
+        vocabulary: Vocabulary,
+        lengths: tuple[int, int],
     ) -> None:
-        """Makes one row of `prompt` and `target`, and builds the step that gives its attention."""
         if isinstance(model, Denoiser):  # It must see the text as given, with no token hidden.
             model = replace(model, eval_noise=MaskNoise(0))
-        self._runner = runner
         self._vocabulary = vocabulary
-        whole_row = _row(model.example_format, vocabulary, prompt, target)
-        self._row = _cut_target_to_fit(whole_row, len(vocabulary.encode(target)), model.max_length)
-        features = _checked_features(model, self._row)
-        placement = runner.placement.without("length")
-        self.step, self._records = _attention_step(model, features, placement)
+        features = model.example_format.features(*lengths)
+        self.step, self._records = _attention_step(model, features, placement.without("length"))
+
+    def batch(self, row: Mapping[str, np.ndarray]) -> Arrays:
+        """The step's inputs: copies of an example's arrays, padded at the end."""
+        batch = {}
+        for name, x in self.step.inputs.items():
+            batch[name] = np.zeros(x.shape.to_integer_list, np.int32)
+            batch[name][:, : len(row[name])] = row[name]
+        return batch
 
     def _axes(self, record: Recorded, pieces: Mapping[str, list[str]]) -> tuple[list[str], ...]:
         """The token texts that label the queries and the keys of one layer's attention map.
@@ -155,22 +204,23 @@ class AttentionReader:
             return queries, ["".join(queries[n : n + size]) for n in range(0, len(queries), size)]
         return queries, source if isinstance(record.layer, CrossAttention) else queries
 
-    def __call__(self) -> list[AttentionMap]:
-        """Runs the model on the example, and gives each attention layer's weights, in order."""
-        rows = self._runner.placement.ways("batch")
-        batch = {name: np.tile(x, (rows, 1)).astype(np.int32) for name, x in self._row.items()}
-        outputs = self._runner.run(self.step, batch)
-        maps = []
+    def maps(self, row: Mapping[str, np.ndarray], outputs: Arrays) -> Maps:
+        """The maps in the step's `outputs` for the example `row`."""
+        maps = Maps([], [])
         uses = collections.Counter[str]()
         pieces = {
-            name: [_piece(self._vocabulary, token) for token in self._row[name].tolist()]
-            for name in self._row.keys() & {"inputs", "source"}
+            name: [token_label(self._vocabulary, token) for token in row[name].tolist()]
+            for name in row.keys() & {"inputs", "source"}
         }
         for number, record in enumerate(self._records):
             uses[record.name] += 1
             use = uses[record.name]
             name = record.name if use == 1 else f"{record.name}, step {use}"
             queries, keys = self._axes(record, pieces)
-            weights = outputs[str(number)].reshape(-1, len(queries), len(keys))
-            maps.append(AttentionMap(name, queries, keys, weights))
+            padded = outputs[str(number)]
+            if isinstance(record.layer, MixtureOfExperts):
+                maps.experts.append(ExpertMap(name, queries, padded[: len(queries)]))
+                continue
+            weights = padded.reshape(-1, *padded.shape[-2:])[:, : len(queries), : len(keys)]
+            maps.attention.append(AttentionMap(name, queries, keys, weights))
         return maps

@@ -99,6 +99,16 @@ class Vocabulary(ABC):
         after = self.decode([*prompt, *ids])
         return after.removeprefix(before) if after.startswith(before) else self.decode(ids)
 
+    def may_change(self, text: str) -> bool:
+        """Whether more tokens may alter the end of some decoded `text`, and not just add to it."""
+        return text.endswith("\ufffd")
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, perhaps part of a character. For a special one, its name."""
+        if token in self.chat_names:
+            return self.chat_names[token].encode()
+        return self.continuation(self.encode("2"), [token]).encode()
+
     @property
     def fingerprint(self) -> str:
         """A text that names the vocabulary in messages, and differs if any token does."""
@@ -136,6 +146,11 @@ class ByteVocabulary(Vocabulary):
     def byte_count(self, ids: Sequence[int]) -> int:
         """How many of `ids` are bytes, whether or not those are whole characters."""
         return sum(token >= self._OFFSET for token in ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        """The token's byte, or the name of a special one."""
+        is_byte = self._OFFSET <= token < self.size
+        return bytes([token - self._OFFSET]) if is_byte else super().token_bytes(token)
 
 
 class IdVocabulary(Vocabulary):
@@ -214,6 +229,12 @@ class SentencePieceVocabulary(Vocabulary):
     def decode(self, ids: Sequence[int]) -> str:
         return self._pieces.decode(list(ids)) if len(ids) else ""
 
+    def token_bytes(self, token: int) -> bytes:
+        """What one piece adds within a text. One such as <0x41> is a byte."""
+        if self._pieces.is_byte(token):
+            return bytes.fromhex(self._pieces.id_to_piece(token)[3:5])
+        return super().token_bytes(token)
+
 
 def sentinel_name(number: int) -> str:
     """The text of a sentinel: T5's token that stands for the `number`-th span cut from a text."""
@@ -285,6 +306,11 @@ class _ExtendedVocabulary(Vocabulary):
             else:
                 texts += [sentinel_name(self.usable - 1 - token) for token in run]
         return "".join(texts)
+
+    def token_bytes(self, token: int) -> bytes:
+        """The wrapped vocabulary's bytes for its own tokens, and a sentinel's name."""
+        is_plain = token < self._plain.size
+        return self._plain.token_bytes(token) if is_plain else self.decode([token]).encode()
 
 
 def add_sentinels(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:

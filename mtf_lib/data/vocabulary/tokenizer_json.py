@@ -14,6 +14,12 @@ from mtf_lib.system.errors import UserError
 # With `tidies_spaces`, decoding drops the spaces around each of these.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# GPT-2's kind spells a byte as that character if it is visible, and the others from U+0100 on.
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(0x100 + number): byte
+    for number, byte in enumerate(x for x in range(256) if x not in _VISIBLE_BYTES)
+}
 
 
 def _unknown_id(tokenizer: Tokenizer, model: bytes) -> int | None:
@@ -176,6 +182,23 @@ class TokenizerVocabulary(Vocabulary):
         name = self.token_name(token) or ""
         byte = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(byte[1]) if byte else name.encode()
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, perhaps part of a character. For a special one, its name."""
+        name = self.token_name(token) or ""
+        if token in self.added_tokens or _BYTE_TOKEN.fullmatch(name):
+            return self._token_bytes(token)
+        is_byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        if is_byte_level and set(name) <= _BYTE_OF_CHARACTER.keys():
+            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        # After another token it keeps a space at its start.
+        before = self.encode("2")
+        return self._untidied([*before, token]).removeprefix(self._untidied(before)).encode()
+
+    def may_change(self, text: str) -> bool:
+        """Whether `text` ends in part of a character, or in a space that may yet be tidied away."""
+        starts = tuple(spaced[:n] for spaced in _SPACED for n in range(1, len(spaced)))
+        return super().may_change(text) or (self.tidies_spaces and text.endswith(starts))
 
     def _untidied(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with all its spaces."""

@@ -164,8 +164,8 @@ class Request:
         self.filled_row = False
         self._model = model
         self._examples = model.example_format
-        self._vocabulary = vocabulary
-        self._generation = generation
+        self.vocabulary = vocabulary
+        self.generation = generation
         self._outputs = [_Output([])]
         if isinstance(text, TokenizedText):
             self._prompt = Prompt(text, text.ids)
@@ -178,7 +178,7 @@ class Request:
     def _token_limit(self) -> int:
         """The most tokens to generate in all."""
         length = min(len(self._prompt.ids) + 1, self._model.max_length)
-        return self._generation.new_tokens(self._examples, length)
+        return self.generation.new_tokens(self._examples, length)
 
     def _tokens_to_keep(self) -> int:
         """How many tokens to read of a text that is too long, which leaves room for new ones."""
@@ -194,13 +194,13 @@ class Request:
         excess = len(self.window()) - self._model.max_length
         if excess <= 0:
             return False
-        if self._generation.truncate == "error":
+        if self.generation.truncate == "error":
             raise UserError(
                 f"Prompt {self.number + 1} has {len(ids)} tokens, and the model reads at "
                 f"most {len(ids) - excess}."
             )
         kept = self._tokens_to_keep()
-        first = len(ids) - kept if self._generation.truncate == "start" else 0
+        first = len(ids) - kept if self.generation.truncate == "start" else 0
         self._prompt = Prompt(self.text, ids[first : first + kept], first)
         return True
 
@@ -208,7 +208,7 @@ class Request:
         """Some ids with the special tokens around them, unless the prompt has brought its own."""
         if isinstance(self.text, TokenizedText):
             return ids
-        return self._examples.framed(ids, self._vocabulary)
+        return self._examples.framed(ids, self.vocabulary)
 
     def window(self) -> list[int]:
         """The ids that the model reads in its next decoding step."""
@@ -217,13 +217,33 @@ class Request:
     def _text_of(self, ids: list[int]) -> str:
         """The text of some generated ids."""
         if isinstance(self.text, TokenizedText) and self.text.is_chat:
-            return self._vocabulary.decode(ids)
-        return self._examples.decode(self._prompt, ids, self._vocabulary)
+            return self.vocabulary.decode(ids)
+        return self._examples.decode(self._prompt, ids, self.vocabulary)
+
+    def text_after(self, earlier: list[int], ids: list[int]) -> str:
+        """The text that generated `ids` add to those just `earlier`, if there are any."""
+        if not earlier:
+            return self._text_of(ids)
+        # Past its first tokens, a text needs nothing of the prompt that it continues.
+        continues = self._examples.continues_prompt
+        decode = self.vocabulary.decode if continues else self._text_of
+        before, after = decode(earlier), decode(earlier + ids)
+        return after.removeprefix(before) if after.startswith(before) else decode(ids)
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The tokens that end its output."""
+        return self.vocabulary.end_ids + self.generation.end_ids
+
+    @property
+    def has_source(self) -> bool:
+        """Whether an encoder reads its prompt, and the output begins with just a start token."""
+        return not self._examples.prompt_shares_row
 
     def _first_stop(self, ids: list[int]) -> int | None:
         """Where the first stop string begins in the text of some generated ids, if it has one."""
-        text = self._text_of(ids) if self._generation.stop else ""
-        return min((text.index(x) for x in self._generation.stop if x in text), default=None)
+        text = self._text_of(ids) if self.generation.stop else ""
+        return min((text.index(x) for x in self.generation.stop if x in text), default=None)
 
     def budget(self) -> int:
         """How many tokens the next decoding step may generate."""
@@ -235,7 +255,7 @@ class Request:
         `score` is beam search's score for them, if any.
         """
         ids = tokens[:count].tolist()
-        if ids[-1] in self._vocabulary.end_ids + self._generation.end_ids:
+        if ids[-1] in self.end_ids:
             return _Output(ids[:-1], (ids[-1],), score)
         return _Output(ids, (), score)
 
@@ -324,7 +344,7 @@ class AlignedRequest(Request):
         self.wanted = 0
 
     def _labelled_places(self) -> list[tuple[str, int]]:
-        return self._examples.labelled_places(self._prompt, self._vocabulary)
+        return self._examples.labelled_places(self._prompt, self.vocabulary)
 
     def class_logits(self) -> list[tuple[str, np.ndarray]]:
         """From a classifier: the prompt's text, or each of its words, with its class logits."""

@@ -11,7 +11,7 @@ import numpy as np
 from mtf_lib.core.step import Step
 from mtf_lib.core.variable import Variable
 from mtf_lib.data.vocabulary.kinds import Vocabulary
-from mtf_lib.decoding.rules import GenerationShape
+from mtf_lib.decoding.rules import GenerationShape, TokenRules
 from mtf_lib.decoding.steps import decoding_step
 from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.jobs.sampling.requests import Generation, Request, request_class, token_rules
@@ -56,7 +56,6 @@ class Sampler:
         assert self._generation.strategy
         self._strategy = self._generation.strategy
         self._request_class = request_class(model, self._strategy)
-        self._rules = token_rules(vocabulary, self._generation)
         self._steps: dict[GenerationShape, Step] = {}
         self._prompt_lengths: set[int] = set()
         self.around_building: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -65,6 +64,17 @@ class Sampler:
     def variables(self) -> Mapping[str, Variable]:
         """The variables that must be on the devices before it decodes."""
         return model_variables(self._model, self._runner.placement)
+
+    @functools.cached_property
+    def _rules(self) -> TokenRules:
+        return token_rules(self._vocabulary, self._generation)
+
+    def make_ready(self, prompt_length: int) -> None:
+        """Readies it for prompts of up to that many tokens, if it can be readied without them."""
+
+    def stream(self, prompt: str, seed: int) -> Iterator[str]:
+        """The output for a prompt, in pieces. This sampler's loop gives it all as one."""
+        yield from filter(None, self([prompt], seed))
 
     def __call__(self, prompts: Iterable[str], seed: int) -> Iterator[str]:
         """The best output for each prompt, in order."""
@@ -231,6 +241,8 @@ class InteractiveSampler(Sampler):
         """
         max_length = self._model.max_length
         length = max_length if self._model.depends_on_padding else min(prompt_length, max_length)
+        if length <= self._ready.prompt_length:
+            return
         new_tokens = self._generation.new_tokens(self._model.example_format, length)
         new_tokens = min(max(new_tokens, 1), max_length)
         self._ready = GenerationShape(self._batch_rows(0), length, new_tokens)

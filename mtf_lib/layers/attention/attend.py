@@ -13,6 +13,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.fused_attention import AttentionRule, FusedAttention
 from mtf_lib.layers.attention.key_values import KeyValues, head_dims, without_repeats
 from mtf_lib.layers.attention.mask import Mask
+from mtf_lib.layers.attention.paged import is_paged
 from mtf_lib.layers.attention.recording import is_recording, record
 from mtf_lib.layers.attention.ring import attend_in_a_ring
 from mtf_lib.layers.context import Context
@@ -39,7 +40,7 @@ def attend(
 
     Over whole sequences it uses ring attention if `length` is split over devices, and otherwise a
     fused kernel if that supports the options. In any other case it writes out all the weights. All
-    three give the same result.
+    three give the same result, as does attention to a cache in pages.
 
     Args:
         query: [batch, ..., *heads, d_kv], already scaled.
@@ -53,6 +54,8 @@ def attend(
     """
     logits = _Logits(logit_cap, bias)
     key_values = KeyValues(key, value)
+    if context.paged and is_paged(key):
+        return context.paged.attend(query, key_values, mask, logit_cap, bias, extra_logit)
     if not key_values.is_memory and not is_recording():
         if _has_split_length(query):
             return attend_in_a_ring(

@@ -51,7 +51,10 @@ class SelfAttention(Heads):
             position = context.tokens.position
             query = self.rotary(query, position)
             key_values = KeyValues(self.rotary(key_values.key, position), key_values.value)
-        if state:
+        if context.paged:
+            mask = self._mask(context.tokens, context.memory, context)
+            attended = self._attend(query, context.paged.add(key_values), mask, context)
+        elif state:
             cache, cached_tokens = self._add_to_cache(
                 KeyValues.from_tensors(state), key_values, context
             )
@@ -112,6 +115,14 @@ class CrossAttention(Heads):
         The state for decoding is that output's keys and values, which are projected only once.
         """
         encoded = context.encoded
+        if context.paged:
+            # Only the step that encodes writes these pages. Any other just needs their shapes.
+            pages = context.paged.of_source(
+                self.project_key_values(encoded.value if encoded else x)
+            )
+            mask = Mask(context.tokens, context.memory, causal=False)
+            attended = self._attend(self.project_query(x), pages, mask, context)
+            return Output(self.project_output(attended, x.shape[-1]))
         if encoded is None:
             raise UserError("CrossAttention belongs in the decoder of an EncoderDecoder.")
         query = self.project_query(x)

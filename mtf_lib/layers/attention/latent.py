@@ -69,7 +69,9 @@ class LatentAttention(Settings):
         )
         # In the cache, one vector is both the key and the value of every head.
         entries = KeyValues(compressed, compressed)
-        if state:
+        if context.paged:
+            attended = self._attend_to_cache(query, context.paged.add(entries), expansion, context)
+        elif state:
             cache = KeyValues.from_tensors(state).write(entries, context.tokens.index)
             attended = self._attend_to_cache(query, cache, expansion, context)
             state = cache.tensors

@@ -1,4 +1,4 @@
-"""Keeping the attention weights of a pass, to look at them."""
+"""Keeping the attention weights and the experts' gates of a pass, to look at them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +11,12 @@ from mtf_lib.core.variables import scoped_name
 
 @dataclass(frozen=True)
 class Recorded:
-    """The attention weights of one layer.
+    """The attention weights of one layer, or the gates of its experts.
 
     Attributes:
         name: The layer's variable scope.
-        weights: [batch, *heads, length, memory_length], before dropout.
+        weights: [batch, *heads, length, memory_length], before dropout. Gates are
+            [batch, length, _experts], and 0 for an expert that does not serve the token.
     """
 
     name: str

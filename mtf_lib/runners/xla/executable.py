@@ -22,6 +22,12 @@ def sharding(spec: ArraySpec, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, _partition_spec(spec))
 
 
+def _zeros(spec: ArraySpec, placed: NamedSharding) -> jax.Array:
+    """Zeros on the devices, made without compiling anything."""
+    part = np.zeros(placed.shard_shape(spec.shape), jnp.dtype(spec.dtype))
+    return jax.make_array_from_callback(spec.shape, placed, lambda _: part.copy())
+
+
 def trace(program: Program, mesh: Mesh) -> Any:
     """Traces `program`, one device's HLO for a step, as a jitted function over all of `mesh`.
 
@@ -35,13 +41,9 @@ def trace(program: Program, mesh: Mesh) -> Any:
         out_specs=list(map(_partition_spec, program.outputs + program.updates)),
         check_vma=False,
     )
-    # A variable that the step updates gives its buffer to its new value.
+    # An array that the step updates gives its buffer to its new value.
     updated = {spec.name for spec in program.updates}
-    donated = [
-        position
-        for position, spec in enumerate(program.variables, len(program.inputs))
-        if spec.name in updated
-    ]
+    donated = [position for position, spec in enumerate(arguments) if spec.name in updated]
     shapes = [
         jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype), sharding=sharding(spec, mesh))
         for spec in arguments
@@ -73,13 +75,32 @@ class Executable:
             )
         return placed
 
+    def inputs_from(self, batch: Mapping[str, Any], kept: dict[str, jax.Array]) -> list[Any]:
+        """On one host, the step's inputs from `batch`, or else from `kept`, where they start at 0."""
+        inputs = []
+        for spec, input_sharding in zip(self.program.inputs, self._input_shardings, strict=True):
+            if spec.name in batch:
+                inputs.append(np.asarray(batch[spec.name], spec.dtype))
+                continue
+            if spec.name not in kept:
+                kept[spec.name] = _zeros(spec, input_sharding)
+            inputs.append(kept[spec.name])
+        return inputs
+
     def __call__(
-        self, inputs: Sequence[jax.Array], variables: MutableMapping[str, jax.Array]
+        self,
+        inputs: Sequence[jax.Array],
+        variables: MutableMapping[str, jax.Array],
+        kept: dict[str, jax.Array] | None = None,
     ) -> dict[str, jax.Array]:
-        """Starts one step, updates `variables`, and returns the outputs without waiting."""
+        """Starts one step, and returns the outputs without waiting.
+
+        Its updates go into `variables`, or if it is given into `kept`.
+        """
         program = self.program
         values = [variables[spec.name] for spec in program.variables]
         results = iter(self.compiled(*inputs, *values))
         outputs = {spec.name: next(results) for spec in program.outputs}
-        variables.update((spec.name, next(results)) for spec in program.updates)
+        updated = variables if kept is None else kept
+        updated.update((spec.name, next(results)) for spec in program.updates)
         return outputs

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import Any
 
 import jax
 import numpy as np
@@ -98,6 +100,9 @@ class XlaRunner(Runner):
         self._growth = GrowthWatch()
         self._held = HeldVariables()
         self.variables = self._held.arrays
+        self.keeps_arrays = self.hosts.count == 1
+        # Two steps at once could each wait in a collective for devices that the other has.
+        self._one_at_a_time = threading.Lock()
 
     @property
     def device_kind(self) -> str:
@@ -183,6 +188,15 @@ class XlaRunner(Runner):
         self._held.forget(set_without_being_read)
         self._held.arrange(step.held)
         return executable
+
+    def call_keeping(self, step: Step, batch: Arrays, kept: dict[str, Any]) -> Arrays:
+        """Runs a step whose updates stay on the devices, in `kept`. Threads take turns."""
+        executable = self.compile(step)
+        with self._one_at_a_time, _reporting_device_errors(step.name):
+            self._held.arrange(step.held)
+            outputs = executable(executable.inputs_from(batch, kept), self.variables, kept)
+            jax.block_until_ready([kept[name] for name in itertools.islice(step.updates, 1)])
+            return {name: np.asarray(x) for name, x in outputs.items()}
 
     @contextmanager
     def running(self, step: Step, batches: Iterable[Arrays]) -> Iterator[Advance]:

@@ -1,0 +1,1 @@
+"""Decoding with continuous batching: texts join and leave between steps."""

@@ -1,0 +1,1 @@
+"""`mtf serve`: OpenAI's API over the engine, and a page to look inside the model."""
