@@ -14,7 +14,11 @@ HERE = Path(__file__).parent
 # The other workers have an environment of their own name.
 _ENVIRONMENTS = {"transformers": "torch", "program": "mtf_lib"}
 # What the `mtf` command asks of glibc.
-_KEEPING_MEMORY = {"MMAP_MAX_": "0", "TRIM_THRESHOLD_": str(2**40), "ARENA_MAX": "1"}
+KEEPING_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Peers:
         return str(python)
 
     def start(self, worker: str, **request: object) -> "Worker":
-        settings = {f"MALLOC_{k}": x for k, x in _KEEPING_MEMORY.items() if self.same_allocator}
+        settings = KEEPING_MEMORY if self.same_allocator else {}
         command = [self.python(worker), HERE / f"worker_{worker}.py", json.dumps(request)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return Worker(subprocess.Popen(command, env=os.environ | settings, **pipes))

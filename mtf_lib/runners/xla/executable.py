@@ -76,7 +76,7 @@ class Executable:
         return placed
 
     def inputs_from(self, batch: Mapping[str, Any], kept: dict[str, jax.Array]) -> list[Any]:
-        """On one host, the step's inputs from `batch`, or else from `kept`, where they start at 0."""
+        """The step's inputs from `batch`, or else from `kept`, where they start at 0."""
         inputs = []
         for spec, input_sharding in zip(self.program.inputs, self._input_shardings, strict=True):
             if spec.name in batch:
