@@ -1,5 +1,6 @@
 """Getting outputs from Python, with a model that stays loaded."""
 
+import functools
 import os
 import threading
 import weakref
@@ -26,6 +27,7 @@ from mtf_lib.system.errors import UserError, suggest
 _OF_THE_STRATEGY = "temperature", "top_k", "top_p", "beam_size", "length_penalty"
 # The settings that a call may give too.
 _SETTINGS = (*_OF_THE_STRATEGY, "max_new_tokens", "truncate", "stop")
+_SAMPLERS_KEPT = 64
 
 
 def _generation(settings: Mapping[str, Any]) -> Generation:
@@ -42,14 +44,21 @@ def _checked_seed(run: LoadedRun, seed: int | None) -> int:
     return seed
 
 
-def _decode(sampler: Sampler, texts: str | Iterable[str], seed: int) -> str | list[str]:
-    """The output for a text, or for each of several."""
+def _listed(texts: str | Iterable[str]) -> list[str]:
+    """A text, or several, as a list."""
     listed = [texts] if isinstance(texts, str | bytes) else list(texts)
     for number, text in enumerate(listed, 1):
         if not isinstance(text, str):
             raise UserError(f"Text {number} must be a string, not {type(text).__name__}.")
-    outputs = list(sampler(listed, seed))
-    return outputs[0] if isinstance(texts, str) else outputs
+    return listed
+
+
+def _new_sampler(
+    run: LoadedRun, batch_size: int, generation: Generation, is_flexible: bool
+) -> Sampler:
+    """A sampler with those settings, made under the run's own gin bindings."""
+    with run.around_building():
+        return run.interactive_sampler(generation, batch_size, is_flexible)
 
 
 def _classify(sampler: Sampler, examples: Examples, text: str) -> Any:
@@ -110,8 +119,7 @@ class Predictor:
         strategy = temperature, top_k, top_p, beam_size, length_penalty
         values = (*strategy, max_new_tokens, truncate, stop)
         self._settings = dict(zip(_SETTINGS, values, strict=True))
-        generation = _generation(self._settings)
-        self._batch_size = batch_size
+        self._usual = _generation(self._settings)
         self._input_length = input_length
         self._lock = threading.RLock()
         bindings = PrivateBindings()
@@ -126,7 +134,11 @@ class Predictor:
             if self._is_of_text:
                 # A user's layer may look its bindings up whenever a step is built.
                 run.around_building = bindings.active
-                self._sampler(run, generation)
+                make = functools.partial(_new_sampler, run, batch_size)
+                self._samplers: Any = functools.lru_cache(_SAMPLERS_KEPT)(make)
+                self._sampler(self._usual, is_flexible=False)
+                if self._samplers(self._usual, True).batches_by_engine:
+                    self._sampler(self._usual)
             else:
                 run.runner.prepare(run.predictor().step)
             self._cleanup = stack.pop_all()
@@ -140,12 +152,21 @@ class Predictor:
                 raise UserError("This Predictor is closed.")
             yield self._run
 
-    def _sampler(self, run: LoadedRun, generation: Generation) -> Sampler:
-        """A sampler with those settings, whose steps are compiled."""
-        with run.around_building():
-            sampler = run.interactive_sampler(generation, self._batch_size, is_flexible=True)
+    def _sampler(self, generation: Generation, is_flexible: bool = True) -> Sampler:
+        """A sampler with those settings, whose steps are compiled.
+
+        One that `is_flexible` compiles nothing for its settings. The other may be faster.
+        """
+        sampler = self._samplers(generation, is_flexible)
         sampler.make_ready(self._input_length)
         return sampler
+
+    def _decode(self, run: LoadedRun, texts: list[str], seed: int, given: Any) -> list[str]:
+        """The output for each text, under the settings that a call has `given`."""
+        generation = self._with_settings(given)
+        longest = max(map(len, run.vocabulary.encode_all(texts)), default=0)
+        is_usual = generation == self._usual and longest < self._input_length
+        return list(self._sampler(generation, is_flexible=not is_usual)(texts, seed))
 
     def _with_settings(self, given: Mapping[str, Any]) -> Generation:
         """Its own settings of decoding, with those that a call has `given` over them."""
@@ -162,7 +183,7 @@ class Predictor:
         variables = {name: x for name, x in given.items() if name not in _SETTINGS}
         conversation = Conversation(as_messages(messages, "messages", "user"), variables=variables)
         chat = run.chat(self._with_settings({k: x for k, x in given.items() if k in _SETTINGS}))
-        return self._sampler(run, chat.generation), chat.prompt(conversation)
+        return self._sampler(chat.generation), chat.prompt(conversation)
 
     @overload
     def __call__(self, texts: str, seed: int | None = None, **settings: Any) -> str: ...
@@ -182,7 +203,8 @@ class Predictor:
         with self._turn() as run:
             seed = _checked_seed(run, seed)
             if self._is_of_text:
-                return _decode(self._sampler(run, self._with_settings(settings)), texts, seed)
+                outputs = self._decode(run, _listed(texts), seed, settings)
+                return outputs[0] if isinstance(texts, str) else outputs
             if settings:
                 raise UserError(f"This is no model of text, so it takes no {min(settings)}.")
             return run.predict(texts)
@@ -212,7 +234,7 @@ class Predictor:
         """
         with self._turn() as run:
             if isinstance(prompt, str) and self._is_of_text:
-                sampler = self._sampler(run, self._with_settings(settings))
+                sampler = self._sampler(self._with_settings(settings))
             else:
                 sampler, prompt = self._conversing(run, prompt, settings)
             return self._in_turns(sampler.stream(prompt, _checked_seed(run, seed)))
@@ -235,12 +257,12 @@ class Predictor:
             examples = run.model.example_format
             if not (self._is_of_text and examples.class_names):
                 raise UserError("This model does not classify texts, so it has no probabilities.")
-            return _classify(self._sampler(run, self._with_settings({})), examples, text)
+            return _classify(self._sampler(self._usual), examples, text)
 
     def close(self) -> None:
         """Frees the devices' memory and the compiled step, once a running call has ended."""
         with self._lock:
-            self._run = None
+            self._run = self._samplers = None
             self._cleanup.close()
         release_garbage()
 

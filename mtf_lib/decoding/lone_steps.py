@@ -37,7 +37,8 @@ class LoneSteps:
 
         Either gives `row_choices`. `count` is how many tokens follow the prompt, with `token`.
         """
-        own = cast(Decoder, self.model.make_decoder())
+        with self.around_building():
+            own = cast(Decoder, self.model.make_decoder())
         decoder = CheckedDecoder(own)
         placement = self.placement
         for name in own.whole_dimensions:

@@ -48,9 +48,10 @@ class PagedSteps:
     @contextmanager
     def _building(self) -> Iterator[tuple[StepGraph, PagedDecoder]]:
         """An empty graph, and a decoder for it."""
-        decoder: Any = self.model.make_decoder()
+        with self.around_building():
+            decoder: Any = self.model.make_decoder()
         if not isinstance(decoder, PagedDecoder):
-            raise CannotPage("It has a decoder of its own.")
+            raise CannotPage("Its decoder keeps no cache in pages.")
         placement = self.placement.without("length")
         with (
             self.around_building(),

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -70,7 +71,10 @@ class Engine(ABC):
     Attributes:
         length: The most tokens that the model reads of a row, and of its source.
         slots: The most rows that run at once. Others wait.
+        batches_rows: One step serves all the running rows.
     """
+
+    batches_rows: ClassVar[bool]
 
     def __init__(self, runner: Runner, length: int, slots: int) -> None:
         self._runner = runner

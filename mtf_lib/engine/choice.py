@@ -122,7 +122,7 @@ class EngineMaker:
         usual = 128 if self.runner.device_kind == "cpu" else 512
         chunk = self.settings.chunk_size or min(usual, texts * self._length)
         # Beside a token for each row and any guesses, there must be room for part of a prompt.
-        chunk = max(chunk, texts + 1, self._guessing_rows * (self._guesses + 1) + 1)
+        chunk = max(chunk, texts + self._guessing_rows * self._guesses + 1)
         sizes = {texts, chunk}
         if self._guesses:
             sizes |= {1, self._guesses + 1}
@@ -163,7 +163,7 @@ class EngineMaker:
         )
         try:
             model = PagedModel(self.runner, steps, sizes, self.recipe)
-        except UserError as error:
+        except Exception as error:
             # A layer that expects whole rows or a state of its own may fail in any way.
             if self.guessing.draft:
                 raise UserError(f"This model cannot confirm a draft's guesses. {error}") from error
@@ -171,11 +171,12 @@ class EngineMaker:
             return None
         return PagedEngine(self.runner, model, cache, self._guesser(model, steps))
 
-    def any(self) -> Engine:
-        """That engine, or else the one in which rows take turns."""
-        if engine := self.paged():
-            return engine
-        log.info("This model decodes one text at a time, so texts will take turns")
+    def lone(self) -> LoneEngine:
+        """The engine in which rows take turns."""
         placement = self.runner.placement
         steps = LoneSteps(self.model, placement, self._length, self.rules, self.around_building)
         return LoneEngine(self.runner, steps, self.settings.slots)
+
+    def any(self) -> Engine:
+        """The engine that batches its rows, or else the one in which they take turns."""
+        return self.paged() or self.lone()

@@ -31,6 +31,8 @@ class _Turn:
 class LoneEngine(Engine):
     """Runs a step for each row by itself, through the model's own `Decoder`."""
 
+    batches_rows = False
+
     def __init__(self, runner: Runner, steps: LoneSteps, slots: int) -> None:
         super().__init__(runner, steps.new_tokens, slots)
         self._copies = runner.placement.ways("batch")

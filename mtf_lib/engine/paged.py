@@ -23,6 +23,8 @@ def _wanted(piece: Piece) -> range:
 class PagedEngine(Engine):
     """Each step gives every generating row a token, and fills up with pieces of prompts."""
 
+    batches_rows = True
+
     def __init__(
         self, runner: Runner, model: PagedModel, cache: CacheShape, guesser: Guesser | None = None
     ) -> None:

@@ -217,21 +217,19 @@ class LoadedRun:
             self.runner, model, rules, settings, around_building=self.around_building
         )
 
-    def _engines(self, slots: int, even_if_slower: bool) -> GrowingEngine | None:
-        """The engine that all samplers of that many rows share. None if they do better without."""
+    def _engines(self, slots: int, is_flexible: bool) -> GrowingEngine | None:
+        """The engine that all samplers of that many rows share. None if they do better without.
 
-        def build() -> GrowingEngine | None:
-            maker = self.engine_maker(EngineSettings(slots, _FIRST_LENGTH))
-            if not self.runner.keeps_arrays or decodes_at_once(maker.model.make_decoder()):
-                return None
-            if even_if_slower:
-                # Rows that take turns are too slow for a batch.
-                engine = maker.any() if slots == 1 else maker.paged()
-            else:
-                engine = maker.paged() if engine_is_faster(self.runner, maker.model) else None
-            return GrowingEngine(maker, engine) if engine else None
-
-        return self.built_once(("engine", slots, even_if_slower), build)
+        For one that `is_flexible`, the engine need not be the faster.
+        """
+        maker = self.engine_maker(EngineSettings(slots, _FIRST_LENGTH))
+        if not self.runner.keeps_arrays or decodes_at_once(maker.model.make_decoder()):
+            return None
+        if not (is_flexible or engine_is_faster(self.runner, self.model_variables)):
+            return None
+        engines = self.built_once(("engine", slots), lambda: GrowingEngine(maker))
+        # Rows that take turns are too slow for a batch.
+        return engines if engines.batches_rows or (is_flexible and slots == 1) else None
 
     def _new_sampler(
         self,
@@ -240,19 +238,20 @@ class LoadedRun:
         *,
         is_interactive: bool = False,
         is_flexible: bool = False,
-        weights_change: bool = True,
+        keeps_cache: bool = False,
     ) -> Sampler:
         """A sampler of up to `rows` texts at once: by the engine where that suits, or by a loop.
 
         Args:
             is_interactive: Prompts come a few at a time, so one loop is kept ready for them.
             is_flexible: It should stream, and compile nothing for its settings.
+            keeps_cache: The weights never change, so what one call has read may serve the next.
         """
         model = self.model.as_token_model("sample; call `predict`")
         generation = generation.for_model(model, self._data.truncate)
         samples = isinstance(generation.strategy, Sampling)
         if samples and (engines := self._engines(rows, is_flexible)):
-            return EngineSampler(engines, self.vocabulary, generation, not weights_change)
+            return EngineSampler(engines, self.vocabulary, generation, keeps_cache)
         arguments = self.runner, model, self.vocabulary, generation, rows
 
         def build() -> Sampler:
@@ -293,7 +292,7 @@ class LoadedRun:
             batch_size,
             is_interactive=True,
             is_flexible=is_flexible,
-            weights_change=False,
+            keeps_cache=True,
         )
         self.load(self.model_variables)
         return sampler

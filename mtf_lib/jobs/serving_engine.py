@@ -11,6 +11,7 @@ from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.restoring import restore_frozen
 from mtf_lib.layers.guess_heads import GuessHeads
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 
 def _check_draft(run: LoadedRun, draft: FrozenRun) -> None:
@@ -46,6 +47,8 @@ def ready_engine(
         _check_draft(run, draft)
     guessing = Guessing(draft, GuessHeads.stored_in(run.first_checkpoint().shapes))
     engine = replace(maker, guessing=guessing, recipe=recipe).any()
+    if not engine.batches_rows:
+        log.warning("This model decodes one text at a time, so requests will take turns.")
     variables = dict(run.model_variables)
     for step in engine.all_steps():
         variables |= step.variables

@@ -47,7 +47,7 @@ def inherited(cache: tf.Tensor, parent: tf.Tensor, last: tf.Tensor, first: int) 
     return tf.gather(cache, parent, batch_dims=1)
 
 
-class CachedDecoder(Decoder, PagedDecoder):
+class CachedDecoder(Decoder):
     """Decodes with a model's own forward pass.
 
     Args:
@@ -121,21 +121,6 @@ class CachedDecoder(Decoder, PagedDecoder):
         hidden = self._hidden_states(token, context, with_tensors(self._first_cache, state))
         return self._output_layer(hidden.value).value, changing_tensors(hidden.cache)
 
-    def read(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
-        """Runs the tokens of many texts through the stack, whose cache is `context.paged`."""
-        if self._prompt_is_prefix:
-            raise CannotPage(
-                "Its prompts cannot be read in parts, since their tokens see each other."
-            )
-        hidden = self._hidden_states(ids, context, ())
-        if any(hidden.cache):
-            raise CannotPage("It has a layer with a decoding state of its own.")
-        return hidden.value
-
-    def logits(self, hidden: mtf.Tensor) -> LazyLogits:
-        """The model's output layer."""
-        return self._output_layer(hidden)
-
     def reorder(self, state: State, parent: mtf.Tensor, generated: mtf.Tensor) -> State:
         """Gives each beam its parent's caches. Of keys and values, only the new ones are moved.
 
@@ -159,3 +144,18 @@ class CachedDecoder(Decoder, PagedDecoder):
                 x = gather_rows(x, parent.shape[1], parent)
             reordered.append(x)
         return tuple(reordered)
+
+
+class PageableDecoder(CachedDecoder, PagedDecoder):
+    """A `CachedDecoder` of causal prompts, whose forward pass can also keep its cache in pages."""
+
+    def read(self, ids: mtf.Tensor, context: Context) -> mtf.Tensor:
+        """Runs the tokens of many texts through the stack, whose cache is `context.paged`."""
+        hidden = self._hidden_states(ids, context, ())
+        if any(hidden.cache):
+            raise CannotPage("It has a layer with a decoding state of its own.")
+        return hidden.value
+
+    def logits(self, hidden: mtf.Tensor) -> LazyLogits:
+        """The model's output layer."""
+        return self._output_layer(hidden)

@@ -12,7 +12,7 @@ from mtf_lib.interfaces.decoder import Decoder, Prompts
 from mtf_lib.layers.context import Context, EncoderOutput, Report, State
 from mtf_lib.layers.logits import LazyLogits
 from mtf_lib.layers.stack import Cache, StackOutput
-from mtf_lib.models.cached_decoder import CachedDecoder
+from mtf_lib.models.cached_decoder import PageableDecoder
 from mtf_lib.models.transformer import CheckedStack, Transformer
 
 
@@ -86,7 +86,7 @@ class EncoderDecoder(Transformer):
         return _Seq2SeqDecoder(self)
 
 
-class _Seq2SeqDecoder(CachedDecoder):
+class _Seq2SeqDecoder(PageableDecoder):
     """The prompts go to the encoder, and the decoder begins with just the start token."""
 
     def __init__(self, model: EncoderDecoder) -> None:

@@ -14,7 +14,7 @@ from mtf_lib.interfaces.decoder import Decoder
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.logits import LazyLogits
 from mtf_lib.layers.stack import Cache, StackOutput
-from mtf_lib.models.cached_decoder import CachedDecoder
+from mtf_lib.models.cached_decoder import CachedDecoder, PageableDecoder
 from mtf_lib.models.transformer import CheckedStack, Transformer
 
 
@@ -52,7 +52,7 @@ class LanguageModel(Transformer):
 
     def make_decoder(self) -> Decoder:
         """A decoder that runs the same forward pass a token at a time, with a cache."""
-        return CachedDecoder(self.hidden_states, self.output_layer)
+        return PageableDecoder(self.hidden_states, self.output_layer)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,12 @@ from mtf_lib.jobs.sampling.growing_text import GrowingText
 from mtf_lib.jobs.sampling.requests import Request
 from mtf_lib.serving.bodies import GenerationBody
 from mtf_lib.serving.errors import ApiError
+from mtf_lib.system.progress import log
 
 Json = dict[str, Any]
+
+# The most log-probabilities in one answer. Each takes some hundred bytes on the way.
+MAX_SCORES = 2**20
 
 
 class Part(NamedTuple):
@@ -42,10 +46,7 @@ class Choice:
         first_token_time: When its first token came, by `time.monotonic`.
     """
 
-    def __init__(
-        self, index: int, request: Request, body: GenerationBody, seed: int, **scoring: Any
-    ) -> None:
-        self.index = index
+    def __init__(self, request: Request, body: GenerationBody, seed: int, **scoring: Any) -> None:
         self.request = request
         self.row = row_for(request, seed, on_token=self._on_token, on_done=self._on_done, **scoring)
         if body.ignore_eos:
@@ -67,7 +68,9 @@ class Choice:
         """Hands on some text, with the tokens since the last part."""
         new = slice(self._sent, None)
         tokens, offsets = self.row.output[new], self._offsets[new]
-        self.on_part(Part(self.index, text, tokens, offsets, not self._sent, finish_reason))
+        self.on_part(
+            Part(self.request.number, text, tokens, offsets, not self._sent, finish_reason)
+        )
         self._sent += len(tokens)
 
     def _on_token(self, token: Token) -> bool:
@@ -80,9 +83,21 @@ class Choice:
 
     def _on_done(self) -> None:
         row = self.row
-        hand_over(row, self.request)
         has_ended = self._has_stop or (row.output and row.output[-1].id in row.end_ids)
-        self._send(self._text.rest(), "stop" if has_ended else "length")
+        try:
+            hand_over(row, self.request)
+            rest = self._text.rest()
+        except Exception as error:  # Its client must not be left waiting.
+            log.error("Error: An output cannot be turned into text: %r", error)
+            row.failure, rest = error, ""
+        self._send(rest, "stop" if has_ended else "length")
+
+    @property
+    def most_scores(self) -> int:
+        """How many log-probabilities it may come to have."""
+        row = self.row
+        tokens = row.budget + len(row.prompt) * row.scores_prompt
+        return 0 if row.rivals is None else tokens * (row.rivals + 1)
 
 
 class Answer(ABC):
@@ -96,6 +111,10 @@ class Answer(ABC):
     kinds: ClassVar[tuple[str, str]]
 
     def __init__(self, model_name: str, body: GenerationBody, choices: Sequence[Choice]) -> None:
+        scores = sum(choice.most_scores for choice in choices)
+        if scores > MAX_SCORES:
+            message = f"That may be {scores:,} log-probabilities, and the limit is {MAX_SCORES:,}."
+            raise ApiError(message, "logprobs")
         self.body = body
         self.choices = choices
         self._head = {

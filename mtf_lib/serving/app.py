@@ -104,8 +104,9 @@ class Endpoints:
     async def _on_body(self, request: Request, read: Callable[[bytes], Any]) -> Any:
         """What `read` makes of a request's body, in a thread. Only so many are held at once."""
         self._served.worker.check_room(1)
-        if self._arriving >= self._served.worker.capacity:
-            raise ApiError("Too many requests are arriving.", code="queue_full", status=429)
+        # An answer that its client does not read has a watcher still, and holds its memory.
+        if self._arriving + len(self._watchers) >= self._served.worker.capacity:
+            raise ApiError("Too many requests are open.", code="queue_full", status=429)
         self._arriving += 1
         try:
             return await run_in_threadpool(read, await self._guards.body(request))

@@ -1,8 +1,9 @@
 """/v1/chat/completions."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
+
+from pydantic_core import from_json
 
 from mtf_lib.data.chat.messages import ASSISTANT, Conversation, Message, as_messages
 from mtf_lib.serving.answer import Answer, Choice, Json, Part
@@ -20,9 +21,10 @@ def _for_template(call: Any, where: str) -> Json:
     try:
         function = call["function"]
         arguments = function.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        # This parser limits the depth.
+        arguments = from_json(arguments) if isinstance(arguments, str) else arguments
         return {**call, "function": {**function, "name": function["name"], "arguments": arguments}}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         message = f"{where}: a call needs a function with a name, and arguments in JSON."
         raise ApiError(message, "messages") from None
 
@@ -84,14 +86,19 @@ class ChatCompletion(Answer):
         names = _tool_names(body)
         chat = run.chat(served.generation(body))
         variables = body.chat_template_kwargs | {"tools": body.tools if names else None}
-        prompt = chat.prompt(Conversation(_messages(body), "messages", variables))
+        conversation = Conversation(_messages(body), "messages", variables)
+        if served.may_be_too_long(len(content)):
+            served.check_start_fits(run.chat_template.text(conversation), "messages")
+        prompt = chat.prompt(conversation)
         asked = (
             body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         )
-        requests = served.requests(prompt, chat.generation, body, "messages", (asked, None))
+        requests = served.requests(
+            prompt, chat.generation, range(body.n), "messages", (asked, None)
+        )
         seed = seed_of(body)
         rivals = body.top_logprobs if body.logprobs else None
-        choices = [Choice(n, x, body, seed, rivals=rivals) for n, x in enumerate(requests)]
+        choices = [Choice(request, body, seed, rivals=rivals) for request in requests]
         super().__init__(served.name, body, choices)
         self._writer = writer
         self._readers = []

@@ -5,6 +5,7 @@ from typing import Any
 
 from mtf_lib.data.token_ids import TokenizedText
 from mtf_lib.engine.rows import Token
+from mtf_lib.jobs.sampling.requests import Request
 from mtf_lib.serving.answer import Answer, Choice, Json, Part
 from mtf_lib.serving.bodies import CompletionBody, unsupported
 from mtf_lib.serving.errors import ApiError
@@ -44,16 +45,17 @@ class Completion(Answer):
         generation = served.generation(body)
         # A translation is of no use in part.
         max_tokens = body.max_tokens, _USUAL_TOKENS if continues else None
-        requests = []
+        requests: list[Request] = []
         for prompt in prompts:
             text = prompt if isinstance(prompt, str) else served.text_of_ids(prompt, "prompt")
-            requests += served.requests(text, generation, body, "prompt", max_tokens)
+            numbers = range(len(requests), len(requests) + body.n)
+            requests += served.requests(text, generation, numbers, "prompt", max_tokens)
         seed = seed_of(body)
         scoring = {
             "rivals": body.logprobs,
             "scores_prompt": body.echo and body.logprobs is not None,
         }
-        choices = [Choice(n, request, body, seed, **scoring) for n, request in enumerate(requests)]
+        choices = [Choice(request, body, seed, **scoring) for request in requests]
         super().__init__(served.name, body, choices)
         self._writer = writer
 

@@ -17,6 +17,8 @@ from mtf_lib.system.errors import UserError
 
 # OpenAI allows a top_p of 0, which keeps just the likeliest token.
 _LEAST_TOP_P = 1e-9
+# Texts with more characters for each token of the context are seldom short enough.
+_CHARACTERS_A_TOKEN = 8
 
 
 def seed_of(body: GenerationBody) -> int:
@@ -70,6 +72,20 @@ class Served:
         self._check_fits(len(ids), param)
         return TokenizedText(self.run.vocabulary.decode(ids), list(ids))
 
+    def may_be_too_long(self, characters: int) -> bool:
+        return characters > _CHARACTERS_A_TOKEN * self.context_length
+
+    def check_start_fits(self, text: str, param: str) -> None:
+        """Refuses a text that is far too long, without the memory to tokenize all of it."""
+        size = _CHARACTERS_A_TOKEN * self.context_length
+        while size < len(text):
+            if len(self.run.vocabulary.encode(text[:size])) > 2 * self.context_length:
+                message = (
+                    f"The prompt is far longer than the context, of {self.context_length:,} tokens."
+                )
+                raise ApiError(message, param, "context_length_exceeded")
+            size *= 2
+
     def _check_fits(self, tokens: int, param: str) -> None:
         if tokens > self.context_length:
             raise ApiError(
@@ -111,11 +127,11 @@ class Served:
         self,
         text: str,
         generation: Generation,
-        body: GenerationBody,
+        numbers: range,
         param: str,
         max_tokens: tuple[int | None, int | None],
     ) -> list[Request]:
-        """The `n` requests for a prompt. Each samples as that many prompts of `mtf sample` would.
+        """Requests for a prompt, which sample as the prompts of `mtf sample` with these `numbers`.
 
         Args:
             param: The field that the prompt has come from.
@@ -126,11 +142,10 @@ class Served:
             if isinstance(text, TokenizedText):
                 length = len(text.ids)
             else:
+                self.check_start_fits(text, param)
                 length = len(examples.framed(examples.encode_prompt(text, vocabulary), vocabulary))
         except UserError as error:
             raise ApiError(str(error), param) from None
         self._check_fits(length, param)
         generation = replace(generation, max_new_tokens=self._new_tokens(length, *max_tokens))
-        return [
-            Request(number, text, self.model, vocabulary, generation) for number in range(body.n)
-        ]
+        return [Request(number, text, self.model, vocabulary, generation) for number in numbers]

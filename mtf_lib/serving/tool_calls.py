@@ -56,11 +56,12 @@ class CallForm:
                 call, place = decoder.raw_decode(text, place)
                 name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+                written = json.dumps(arguments, ensure_ascii=False)
             except (ValueError, TypeError, KeyError, RecursionError):
                 return []
             if not (isinstance(name, str) and name in names and isinstance(arguments, dict)):
                 return []
-            calls.append(_new_call(name, json.dumps(arguments, ensure_ascii=False)))
+            calls.append(_new_call(name, written))
         return calls
 
     def start_in(self, text: str) -> int:

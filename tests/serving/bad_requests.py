@@ -5,6 +5,7 @@ from tests.post_training.templates import says
 COMPLETE = "/v1/completions"
 CHAT = "/v1/chat/completions"
 _TOOL = {"type": "function", "function": {"name": "add"}}
+_DEEP = "[" * 980 + "]" * 980
 
 
 def _completion(param, **fields):
@@ -32,6 +33,7 @@ MALFORMED = [
         _completion("prompt", prompt=x)
         for x in (3, [], [[]], [1, "a"], [-1], [10**30], [399], [1.5], [True], {}, "a b " * 600)
     ),
+    _completion("prompt", prompt="a b " * 10**6),
     _completion("n", n=0),
     _completion("n", n=13),
     _completion("n", prompt=["a"] * 7, n=2),
@@ -51,7 +53,8 @@ MALFORMED = [
     _completion("messages", messages=[]),
     *(_chat("messages", messages=x) for x in ([], "a", [3], [{"role": "king", "content": "a"}])),
     *(_chat("messages", messages=_calling(x)) for x in (3, [3], [{}], [{"function": {}}])),
-    _chat("messages", messages=says("a b " * 600)),
+    *(_chat("messages", messages=says("a b " * n)) for n in (600, 10**6)),
+    _chat("messages", messages=_calling([{"function": {"name": "a", "arguments": _DEEP}}])),
     _chat(None, messages=[{"role": "user"}]),
     _chat(None, messages=[{"role": "user", "content": [{"type": "image_url"}]}]),
     _chat("response_format", response_format={"type": "json_object"}),

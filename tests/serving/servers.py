@@ -35,7 +35,7 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     def connect(self, path, body=None, headers=()):
-        """Sends a request, and leaves its response unread. A body that is not bytes becomes JSON."""
+        """Sends a request, and leaves its response unread. Any body but bytes becomes JSON."""
         connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         key = {"Authorization": f"Bearer {self.key}"} if self.key else {}

@@ -52,10 +52,10 @@ def test_seeded_completions_and_replies_are_those_of_mtf_sample(server, chat_run
     flags = "--max_new_tokens=20", "--seed=5", "--top_k=50", "--top_p=0.9", "--temperature=1.3"
     settings = {"max_tokens": 20, "seed": 5, "top_p": 0.9, "temperature": 1.3, "n": 2}
     settings["extra_body"] = {"top_k": 50}
-    expected = sampled(chat_run, *flags, *[f"--prompt={PROMPT}"] * 2)
+    expected = sampled(chat_run, *flags, *["--prompt=a"] * 2, *[f"--prompt={PROMPT}"] * 2)
     found = complete(server, ["a", PROMPT], **settings)
     assert [x.index for x in found.choices] == [0, 1, 2, 3]
-    assert [x.text for x in found.choices[2:]] == expected and len(set(expected)) == 2
+    assert [x.text for x in found.choices] == expected and len(set(expected)) == 4
 
     expected = sampled(chat_run, *flags, "--chat", tool_template, *["--prompt=hello"] * 2)
     assert [x.message.content for x in chat(server, **settings).choices] == expected

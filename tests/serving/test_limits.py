@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from mtf_lib.serving import answer
 from tests.commands import finish, mtf, wait_for
 from tests.post_training.templates import says
 from tests.serving.bad_requests import CHAT, COMPLETE, MALFORMED
@@ -19,6 +20,12 @@ def test_each_bad_request_gets_its_status_and_names_its_field(server):
         error = json.loads(found.out)["error"]
         assert (found.status, error["param"]) == (status, param), (str(body)[:80], error)
         assert error["type"] == "invalid_request_error" and len(error["message"]) < 400
+
+
+def test_an_answer_has_a_limit_of_log_probabilities(server, monkeypatch):
+    monkeypatch.setattr(answer, "MAX_SCORES", 59)
+    body = {"prompt": [3] * 9, "n": 2, "max_tokens": 1, "logprobs": 2}
+    assert [server.ask(COMPLETE, body | {"echo": x}).status for x in (False, True)] == [200, 400]
 
 
 def test_a_body_as_editors_save_it_gives_the_same_answer(server):

@@ -99,7 +99,7 @@ class Vocabulary(ABC):
         after = self.decode([*prompt, *ids])
         return after.removeprefix(before) if after.startswith(before) else self.decode(ids)
 
-    def may_change(self, text: str) -> bool:
+    def may_change(self, text: str, last_token: int) -> bool:
         """Whether more tokens may alter the end of some decoded `text`, and not just add to it."""
         return text.endswith("\ufffd")
 

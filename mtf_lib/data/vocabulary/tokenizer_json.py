@@ -195,10 +195,17 @@ class TokenizerVocabulary(Vocabulary):
         before = self.encode("2")
         return self._untidied([*before, token]).removeprefix(self._untidied(before)).encode()
 
-    def may_change(self, text: str) -> bool:
-        """Whether `text` ends in part of a character, or in a space that may yet be tidied away."""
+    def may_change(self, text: str, last_token: int) -> bool:
+        """Whether `text` ends in part of a character, or in a space that may yet be tidied away.
+
+        Also after a token such as <0x41>: if a run of those ends broken, all of it becomes U+FFFD.
+        """
         starts = tuple(spaced[:n] for spaced in _SPACED for n in range(1, len(spaced)))
-        return super().may_change(text) or (self.tidies_spaces and text.endswith(starts))
+        return (
+            super().may_change(text, last_token)
+            or (self.tidies_spaces and text.endswith((*starts, "'")))
+            or bool(_BYTE_TOKEN.fullmatch(self.token_name(last_token) or ""))
+        )
 
     def _untidied(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with all its spaces."""

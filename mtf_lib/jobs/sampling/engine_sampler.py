@@ -1,33 +1,32 @@
 """Decoding requests with the engine, in which each leaves as soon as it is done."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.engine.base import Engine
 from mtf_lib.engine.choice import EngineMaker
 from mtf_lib.engine.rows import Row, Token
-from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.jobs.sampling.growing_text import GrowingText
 from mtf_lib.jobs.sampling.requests import Generation, Request
 from mtf_lib.jobs.sampling.shortfalls import Shortfalls
 from mtf_lib.jobs.sampling.text import Sampler
-from mtf_lib.jobs.steps import model_variables, parameter_count, power_of_two
+from mtf_lib.jobs.steps import parameter_count, power_of_two
 from mtf_lib.runners.base import Runner
 
 # With fewer weights, a step is so short that going back to the host after each one costs too much.
 _LEAST_PARAMETERS = 10**7
 
 
-def engine_is_faster(runner: Runner, model: TokenModel) -> bool:
+def engine_is_faster(runner: Runner, variables: Mapping[str, Variable]) -> bool:
     """Whether the engine beats a loop on the devices. That has been measured only on CPUs."""
-    parameters = parameter_count(model_variables(model, runner.placement))
-    return runner.device_kind == "cpu" and parameters >= _LEAST_PARAMETERS
+    return runner.device_kind == "cpu" and parameter_count(variables) >= _LEAST_PARAMETERS
 
 
 def row_for(request: Request, seed: int, **more: Any) -> Row:
@@ -63,9 +62,10 @@ def _watching_for_stops(request: Request) -> Callable[[Token], bool]:
 class GrowingEngine:
     """An engine, which a larger one replaces if a text is too long for it."""
 
-    def __init__(self, maker: EngineMaker, first: Engine) -> None:
+    def __init__(self, maker: EngineMaker) -> None:
         self.maker = maker
-        self._engine = first
+        self._engine = maker.any()
+        self.batches_rows = self._engine.batches_rows
         self._growing = threading.Lock()
 
     def holding(self, length: int) -> Engine:
@@ -100,6 +100,7 @@ class EngineSampler(Sampler):
         super().__init__(maker.runner, maker.model, vocabulary, generation, maker.settings.slots)
         self._engines = engines
         self._keeps_cache = keeps_cache
+        self.batches_by_engine = engines.batches_rows
 
     def prepare(self, prompts: Iterable[str]) -> None:
         """Compiles the engine's steps."""

@@ -7,7 +7,7 @@ from mtf_lib.jobs.sampling.requests import Request
 
 # New tokens are decoded after this many earlier runs of them, which decide their spaces.
 _RUNS_OF_CONTEXT = 4
-# Broken characters can follow each other for ever.
+# After so many, a text is settled at its next whole character, and after twice as many anyhow.
 _MOST_OPEN_TOKENS = 64
 
 
@@ -39,8 +39,9 @@ class GrowingText:
         new = self._request.text_after(list(itertools.chain(*self._context)), self._open)
         end = self._held[max(len(self._held) - self._longest_stop, 0) :] + new
         self._is_stopped = any(stop in end for stop in self._stops)
-        is_settled = new and not self._request.vocabulary.may_change(new)
-        if is_settled or len(self._open) == _MOST_OPEN_TOKENS:
+        is_settled = new and not self._request.vocabulary.may_change(new, token)
+        most_open = _MOST_OPEN_TOKENS * (2 if new.endswith("\ufffd") else 1)
+        if is_settled or len(self._open) >= most_open:
             self._held += new
             self._context.append(self._open)
             self._open = []

@@ -224,11 +224,9 @@ class Request:
         """The text that generated `ids` add to those just `earlier`, if there are any."""
         if not earlier:
             return self._text_of(ids)
-        # Past its first tokens, a text needs nothing of the prompt that it continues.
-        continues = self._examples.continues_prompt
-        decode = self.vocabulary.decode if continues else self._text_of
-        before, after = decode(earlier), decode(earlier + ids)
-        return after.removeprefix(before) if after.startswith(before) else decode(ids)
+        if self._examples.continues_prompt:
+            return self.vocabulary.continuation(earlier, ids)
+        return self._text_of(earlier + ids)[len(self._text_of(earlier)) :]
 
     @property
     def end_ids(self) -> tuple[int, ...]:

@@ -32,7 +32,10 @@ class Sampler:
 
     Attributes:
         around_building: Gives a context in which each new step is built.
+        batches_by_engine: Its steps serve any settings and any lengths, for all rows at once.
     """
+
+    batches_by_engine = False
 
     def __init__(
         self,
