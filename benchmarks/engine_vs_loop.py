@@ -14,6 +14,8 @@ def main() -> None:
     from mtf_lib.cli.arguments import build_parser
     from mtf_lib.cli.common import configure, loaded_run
     from mtf_lib.decoding.choice import Sampling
+    from mtf_lib.engine.choice import EngineSettings
+    from mtf_lib.jobs.sampling.engine_sampler import EngineSampler, GrowingEngine
     from mtf_lib.jobs.sampling.requests import Generation
     from mtf_lib.jobs.sampling.text import Sampler
 
@@ -30,9 +32,14 @@ def main() -> None:
     run = str(imported(folder))
     flags = build_parser().parse_args(["sample", f"--model_dir={run}", "--mesh=batch:1"])
     with loaded_run(flags, configure(flags, {}, run)) as loaded:
+        loaded.load(loaded.model_variables)
+        engines = GrowingEngine(loaded.engine_maker(EngineSettings(8, 2048)))
         for name, (prompts, generation) in jobs.items():
             loop = Sampler(loaded.runner, loaded.model, loaded.vocabulary, generation, 8)
-            samplers = {"engine": loaded.sampler(generation), "loop": loop}
+            samplers = {
+                "engine": EngineSampler(engines, loaded.vocabulary, generation),
+                "loop": loop,
+            }
             seconds = {kind: [] for kind in samplers}
             texts = {}
             for _ in range(1 + TURNS):

@@ -38,7 +38,12 @@ from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
 from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
 from mtf_lib.jobs.sampling.chat import Chat
 from mtf_lib.jobs.sampling.drawn_batch import SampledIds, SampledText, batch_of_pairs
-from mtf_lib.jobs.sampling.engine_sampler import EngineSampler, GrowingEngine, engine_is_faster
+from mtf_lib.jobs.sampling.engine_sampler import (
+    EngineSampler,
+    FasterSampler,
+    GrowingEngine,
+    engine_is_faster,
+)
 from mtf_lib.jobs.sampling.images import ImageSampler
 from mtf_lib.jobs.sampling.requests import Generation, stop_strings, token_rules
 from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
@@ -250,15 +255,22 @@ class LoadedRun:
         model = self.model.as_token_model("sample; call `predict`")
         generation = generation.for_model(model, self._data.truncate)
         samples = isinstance(generation.strategy, Sampling)
-        if samples and (engines := self._engines(rows, is_flexible)):
+        engines = self._engines(rows, is_flexible) if samples else None
+        if engines and is_interactive:
             return EngineSampler(engines, self.vocabulary, generation, keeps_cache)
         arguments = self.runner, model, self.vocabulary, generation, rows
+        tokens = self.microbatch.batch_tokens
 
         def build() -> Sampler:
-            if is_interactive:
-                sampler: Sampler = InteractiveSampler(*arguments)
+            sampler: Sampler
+            if engines:
+                sampler = FasterSampler(engines, self.vocabulary, generation, batch_tokens=tokens)
             else:
-                sampler = Sampler(*arguments, self.microbatch.batch_tokens)
+                sampler = (
+                    InteractiveSampler(*arguments)
+                    if is_interactive
+                    else Sampler(*arguments, tokens)
+                )
             sampler.around_building = self.around_building
             return sampler
 

@@ -99,7 +99,7 @@ def scaled_down(words, folder):
 @pytest.mark.parametrize("page", [x for x in PAGES if commands([x])], ids=lambda x: x.stem)
 def test_a_pages_commands_work(page, runs, tmp_path, text_file):
     for words in commands([page]):
-        if set(ABSENT) & set(words):
+        if set(ABSENT) & set(words) or words[0] == "serve":  # A server never ends.
             continue
         for name in STAND_INS.keys() & set(words):
             if not (tmp_path / name).exists():

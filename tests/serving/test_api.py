@@ -7,9 +7,10 @@ import openai
 import pytest
 
 from mtf_lib.engine.rows import Row
-from tests.commands import mtf
+from tests.commands import ROOT, mtf
 from tests.exchange.runs import run_logits
 from tests.formulas import softmax
+from tests.manual.pages import snippets
 from tests.post_training.templates import says
 from tests.serving.servers import in_a_thread
 
@@ -180,3 +181,9 @@ def test_adapters_narrow_weights_and_other_layouts(
     expected = sampled(tmp_path, f"--prompt={PROMPT}", "--max_new_tokens=5", "--seed=1", *weights)
     with in_a_thread(tmp_path, "--mesh=batch:2,model:2", *serving) as server:
         assert [complete(server, max_tokens=5, seed=1).choices[0].text] == expected
+
+
+def test_the_manuals_client_works(server, capsys):
+    (snippet,) = snippets("python", [ROOT / "docs/serving.md"])
+    exec(snippet.replace("http://127.0.0.1:8000", server.url), {})
+    assert capsys.readouterr().out

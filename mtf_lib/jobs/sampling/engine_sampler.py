@@ -94,10 +94,12 @@ class EngineSampler(Sampler):
         engines: GrowingEngine,
         vocabulary: Vocabulary,
         generation: Generation,
-        keeps_cache: bool,
+        keeps_cache: bool = False,
+        batch_tokens: int | None = None,
     ) -> None:
         maker = engines.maker
-        super().__init__(maker.runner, maker.model, vocabulary, generation, maker.settings.slots)
+        rows = maker.settings.slots
+        super().__init__(maker.runner, maker.model, vocabulary, generation, rows, batch_tokens)
         self._engines = engines
         self._keeps_cache = keeps_cache
         self.batches_by_engine = engines.batches_rows
@@ -153,3 +155,18 @@ class EngineSampler(Sampler):
         shortfalls = Shortfalls(self._vocabulary)
         shortfalls.add(request)
         shortfalls.warn(self._model, self._generation.truncate)
+
+
+class FasterSampler(EngineSampler):
+    """Uses the loop for one batch of different prompts, and otherwise the engine.
+
+    The engine gains where a new row can take the place of a finished one, or rows share a prompt.
+    """
+
+    _has_used_engine = False
+
+    def _extend(self, requests: list[Request], rows: int, seed: int) -> Iterator[Sequence[Request]]:
+        has_repeats = len({tuple(request.window()) for request in requests}) < len(requests)
+        self._has_used_engine |= has_repeats or len(requests) > rows
+        extend = EngineSampler._extend if self._has_used_engine else Sampler._extend  # noqa: SLF001
+        return extend(self, requests, rows, seed)
