@@ -19,7 +19,6 @@ from compare import ON_A_GPU
 from worker_mtf_lib import build
 
 from mtf_lib.cli.main import run
-from mtf_lib.compat.tensorflow import tf
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.xla.executable import Executable
@@ -95,7 +94,6 @@ def main() -> None:
         first = initial_values(Placement(), step.variables.values())
         for part in step, first:
             (folder / "timed" / f"{name}-{part.name}.json").write_text(lower(part).to_json())
-    tf.config.experimental.enable_tensor_float_32_execution(False)  # So that errors are ours.
     for (name, (model, bindings)), dtype in itertools.product(
         CASES.items(), ["float32", "bfloat16"]
     ):

@@ -28,7 +28,7 @@ def replay(folder: Path) -> tuple[dict[str, float], set[str]]:
             program = Program.from_json(path.with_suffix(".json").read_text())
             executable = Executable(program, devices.arrange(program.mesh))
             kernels.update(re.findall(r"cudnn\$fmha|gpu\.triton", executable.compiled.as_text()))
-            held.arrange(x.name for x in program.variables)
+            held.arrange(executable.variable_shardings)
         kept = safetensors.numpy.load_file(path)
         inputs = executable.place({x.name: kept[f"inputs/{x.name}"] for x in program.inputs})
         for name, x in executable(inputs, held.arrays).items():
@@ -50,8 +50,7 @@ def main() -> None:
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     for folder in sorted(options.folder.glob(f"checked/{options.cases}")):
         dtype = folder.name.rpartition("-")[2]
-        with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-            errors, kernels = replay(folder)
+        errors, kernels = replay(folder)
         beyond = {k: f"{x:.1e}" for k, x in errors.items() if not x <= TOLERANCES[dtype]}
         print(
             f"{folder.name:18} loss {errors['training/nats']:.1e}"

@@ -1,5 +1,6 @@
-# One v5e slice of 16 chips, on 4 hosts. Set IMAGE (with mtf_lib and its extra [tpu] installed)
-# and BUCKET, then: kubectl apply -f launch/gke_jobset.yaml
+# One v5e slice of 16 chips, on 4 hosts. Set IMAGE (with mtf_lib and its extra [tpu] installed),
+# BUCKET, and a SERVICE_ACCOUNT that may write to it, then:
+#   kubectl apply -f launch/gke_jobset.yaml
 # For several slices, raise `replicas` and the batch axis of the mesh together.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
@@ -22,8 +23,8 @@ spec:
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: 300  # Time to save after SIGTERM.
-              hostNetwork: true
-              dnsPolicy: ClusterFirstWithHostNet
+              # It writes the bucket as this account, by Workload Identity. hostNetwork would bypass that.
+              serviceAccountName: SERVICE_ACCOUNT
               nodeSelector:
                 cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
                 cloud.google.com/gke-tpu-topology: 4x4

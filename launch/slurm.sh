@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One task for each GPU, with `mtf` on the PATH and the model directory on shared storage:
+# Any number of tasks on a node, which share its GPUs. It needs `mtf` on the PATH and the model directory on shared storage:
 #   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 launch/slurm.sh \
 #     train --model_dir runs/a --mesh batch:2,model:8
 # The tasks get SIGTERM two minutes before the time limit, and save. A job that Slurm requeues

@@ -47,6 +47,7 @@ from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.optim.by_pattern import ByPattern
 from mtf_lib.optim.guard import SkipSteps
+from mtf_lib.optim.muon import Muon
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.optim.sgd import SGD
 
@@ -87,6 +88,7 @@ __all__ = [
     "MaskedLanguageModel",
     "MixtureOfExperts",
     "ModelNoise",
+    "Muon",
     "NoTokenLeftBehind",
     "NoisyTopK",
     "Parallel",

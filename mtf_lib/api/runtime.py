@@ -108,7 +108,7 @@ def _started(mesh: str | None, layout: str, runner: str | None) -> Iterator[Runn
     parsed = None if mesh is None else DeviceMesh.parse(mesh)
     rules = Layout.parse(layout)
     with start_runner(
-        runner, parsed, lambda x: Placement(x, rules), Cluster(), spare=True
+        runner, parsed, lambda x: Placement.of(x, rules), Cluster(), spare=True
     ) as devices:
         for axis in devices.placement.idle_axes:
             log.warning("Layout '%s' splits nothing over the mesh axis '%s'.", layout, axis)

@@ -10,7 +10,7 @@ import numpy as np
 from mtf_lib.api.comparison import Nudge, assert_same
 from mtf_lib.api.runtime import Inputs, OneCall, named_arrays
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core import ops, stacking
+from mtf_lib.core import ops, stacking, stages
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.layers.context import Context, Output
 from mtf_lib.system.errors import UserError
@@ -65,7 +65,7 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., dict[str, mtf.Tensor
         gradients = mtf.gradients([mtf.add_n(terms)], list(sources.values())) if terms else []
         for name, dx in zip(sources, gradients, strict=False):
             if dx is not None:
-                parts = mtf.unstack(dx, dx.shape[0]) if stacking.is_stack(name) else [dx]
+                parts = stages.unstacked(dx) if stacking.is_stack(name) else [dx]
                 results |= {f"d/{k}": x for k, x in zip(stacking.members(name), parts, strict=True)}
         return results
 

@@ -286,6 +286,9 @@ def _presets_arguments(add: AddArgument) -> None:
 
 def _plan_arguments(add: AddArgument) -> None:
     add("--topology", help="such as v5e-256, v5p-1024 or h100-16 (default: the devices at hand)")
+    add("--slices", **_COUNT, help="of that TPU topology, in one job (default: 1)")
+    add("--measured", metavar="FILE", help="use the rates that mtf check --output has written")
+    add("--steps", **_COUNT, help="to give the days for (default: the run's)")
     add("--memory", type=float, metavar="GIB", help="that a device has (default: its own)")
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", help="also write a page with pictures")
@@ -299,6 +302,14 @@ def _plan_arguments(add: AddArgument) -> None:
     _lora_argument(add)
     _vocab_argument(add)
     _model_arguments(add, needs_run=False)
+
+
+def _check_arguments(add: AddArgument) -> None:
+    add("--mesh", help="such as batch:2,model:4 (default: the devices at hand, along batch)")
+    add("--model_dir", metavar="DIR", help="try a save and a restore there, and leave nothing")
+    add("--output", metavar="FILE", help="also write the report as JSON, for plan --measured")
+    add("--record", metavar="FILE", help="run nothing, and write the checks for JAX alone to run")
+    _cluster_arguments(add)
 
 
 def _import_arguments(add: AddArgument) -> None:
@@ -413,6 +424,9 @@ def build_parser() -> argparse.ArgumentParser:
     serve.set_defaults(vocab=None)
     plan = command("plan", "Tell what a training job would cost, and whether it fits.")
     _plan_arguments(plan.add_argument)
+    check = command("check", "Verify and measure the devices and hosts that it is launched on.")
+    _check_arguments(check.add_argument)
+    check.set_defaults(runner=None)
     presets = command("presets", "List Tensor2Tensor's presets, with their sizes.")
     _presets_arguments(presets.add_argument)
     average = command("average", "Make a run of the mean of some checkpoints.")

@@ -148,6 +148,14 @@ def trained_run(options: Namespace) -> str:
     return model_dir
 
 
+def cluster_of(options: Namespace) -> Cluster:
+    """The job's other hosts or its TPU, as the flags name them."""
+    given = {
+        field.name: getattr(options, field.name, None) for field in dataclasses.fields(Cluster)
+    }
+    return Cluster(**{name: value for name, value in given.items() if value is not None})
+
+
 @contextmanager
 def started_runner(
     options: Namespace,
@@ -155,10 +163,7 @@ def started_runner(
     place: Callable[[DeviceMesh], Placement] | None = None,
 ) -> Iterator[Runner]:
     """Starts the devices that the flags describe. `place` chooses a layout for their mesh."""
-    given = {
-        field.name: getattr(options, field.name, None) for field in dataclasses.fields(Cluster)
-    }
-    cluster = Cluster(**{name: value for name, value in given.items() if value is not None})
+    cluster = cluster_of(options)
     with start_runner(options.runner, config.mesh, place or config.placement, cluster) as runner:
         placement = runner.placement
         log.info("Mesh %s (%s), layout %s", placement.mesh, runner.describe(), placement.layout)

@@ -4,6 +4,7 @@ import importlib
 import keyword
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 from mtf_lib.cli.arguments import build_parser
@@ -11,6 +12,15 @@ from mtf_lib.cli.console import show_log
 from mtf_lib.system.allocator import keep_freed_memory
 from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.system.progress import log
+
+
+def _leave_gpus_to_the_runner(options: Namespace) -> None:
+    """Hides the GPUs from TensorFlow, unless it is to run the command's steps itself."""
+    from mtf_lib.compat.tensorflow import hide_gpus_from_tensorflow
+    from mtf_lib.runners.choice import default_runner
+
+    if (getattr(options, "runner", None) or default_runner()) != "estimator":
+        hide_gpus_from_tensorflow()
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +33,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
         if "tensorflow" not in sys.modules and not is_quiet:
             log.info("Loading TensorFlow")
         module = f"{options.command}_" if keyword.iskeyword(options.command) else options.command
-        return importlib.import_module(f"mtf_lib.cli.{module}").run(options) or 0
+        command = importlib.import_module(f"mtf_lib.cli.{module}")
+        if "tensorflow" in sys.modules:
+            _leave_gpus_to_the_runner(options)
+        return command.run(options) or 0
     except (UserError, JobError) as error:
         log.error("Error: %s", error)
         return BAD_INPUT if isinstance(error, UserError) else FAILED

@@ -19,8 +19,10 @@ from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.planning import advice, machines
 from mtf_lib.planning.estimate import Estimate
 from mtf_lib.planning.job import Job
+from mtf_lib.planning.measured import as_measured
 from mtf_lib.planning.page import as_page
 from mtf_lib.planning.plan import make_plan
+from mtf_lib.planning.savings import Savings
 from mtf_lib.planning.search import best_layouts
 from mtf_lib.planning.tables import as_text
 from mtf_lib.system import files
@@ -36,6 +38,10 @@ def _hardware(options: Namespace, mesh: DeviceMesh | None) -> Hardware:
         hardware = machines.local_hardware(mesh.size if mesh else None, options.runner)
     else:
         hardware = Hardware.named(options.topology)
+    if options.slices is not None:
+        hardware = hardware.in_slices(options.slices)
+    if options.measured:
+        hardware = as_measured(hardware, options.measured)
     if mesh and mesh.size != hardware.devices:
         whose = "Mesh" if options.mesh else "The gin files' mesh"
         cores = ", since its name counts two cores to a chip" if hardware.chip.cores > 1 else ""
@@ -59,6 +65,10 @@ def _compiles(options: Namespace, hardware: Hardware) -> bool:
     return not cause
 
 
+def _flags(options: Namespace) -> dict[str, int | None]:
+    return {"Training.steps": options.steps}
+
+
 def _imported_settings(options: Namespace) -> tuple[Configuration, Vocabulary]:
     """The settings that the model of `--from` would train with, from its `config.json` alone."""
     if options.model_dir or options.vocab:
@@ -71,7 +81,9 @@ def _imported_settings(options: Namespace) -> tuple[Configuration, Vocabulary]:
             raise UserError(f"{options.origin} is no folder with a {CONFIG}.")
         folder = download_config(options.origin, options.revision)
     recipe, vocab_size = describe(folder)
-    config = configure(with_lora_defaults(options, None), {}, None, start=recipe.as_start)
+    config = configure(
+        with_lora_defaults(options, None), _flags(options), None, start=recipe.as_start
+    )
     return config, IdVocabulary(vocab_size)
 
 
@@ -94,7 +106,7 @@ def _job(options: Namespace) -> tuple[Configuration, Job]:
     if options.origin:
         config, vocabulary = _imported_settings(options)
     else:
-        config = configure(with_lora_defaults(options, base), {}, base)
+        config = configure(with_lora_defaults(options, base), _flags(options), base)
     objective = config.loaded_objective(base)
     trains_some = config.run.lora or config.update.frozen or objective.open_frozen_runs()
     trains = bool(trains_some) or options.weights in (None, FLOAT32)
@@ -117,8 +129,11 @@ def run(options: Namespace) -> None:
     mesh = None if config.chooses_layout and from_a_file else config.mesh
     hardware = _hardware(options, mesh)
     runners_up: list[Estimate] = []
+    savings = Savings()
     if config.chooses_layout:
         best, *runners_up = best_layouts(job, hardware)
+        savings = best.savings
+        job = job.saving(savings)
         placement = best.placement
     else:
         placement = config.placement(mesh or DeviceMesh((("batch", hardware.devices),)))
@@ -128,7 +143,7 @@ def run(options: Namespace) -> None:
     compiled = None
     if _compiles(options, hardware):
         compiled = machines.compiled(step, hardware, here=options.topology is None)
-    plan = make_plan(job, step, hardware, compiled, runners_up)
+    plan = make_plan(job, step, hardware, compiled, runners_up, savings, config.plan.steps)
     print(json.dumps(plan) if options.json else as_text(plan))
     if not compiled and advice.is_narrow(plan["bytes_per_device"], plan["memory_limit"]):
         log.warning("It only just fits. %s", advice.NARROW)

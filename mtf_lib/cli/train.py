@@ -56,7 +56,10 @@ def _take_classes(config: Configuration, objective: LoadedObjective) -> None:
 def _chosen_placement(
     options: Namespace, config: Configuration, objective: LoadedObjective, mesh: DeviceMesh
 ) -> Placement:
-    """The mesh and layout that `--layout auto` finds, for as many devices as `mesh` has."""
+    """The mesh and layout that `--layout auto` finds, for as many devices as `mesh` has.
+
+    Any settings that it chooses beside them are bound in `config`.
+    """
     job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
     hardware = machines.local_hardware(mesh.size, options.runner, on_tpu=bool(options.tpu))
     best, *others = best_layouts(job, hardware)
@@ -68,9 +71,9 @@ def _chosen_placement(
     for x in best, *others:
         title = "Chose" if x is best else "Runner-up"
         figures = f"about {duration(x.seconds)} a step and {format_bytes(x.bytes)}"
-        log.info(
-            "%s: --mesh %s --layout %s (%s)", title, x.placement.mesh, x.placement.layout, figures
-        )
+        flags = f"--mesh {x.placement.mesh} --layout {x.placement.layout} {x.savings}"
+        log.info("%s: %s (%s)", title, flags.strip(), figures)
+    config.bind(best.savings.bindings)
     return best.placement
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from mtf_lib.core.layout import MAX_DEVICES
 
@@ -19,11 +20,16 @@ class Chip:
         memory: The bytes that a job can use.
         memory_bandwidth: Bytes a second to and from that memory.
         link_bandwidth: Bytes a second to one neighbour, in one direction.
-        torus_dims: How many dimensions its network has. 0 is a switch between the 8 of a host.
+        torus_dims: How many dimensions its network has. 0 is a switch within each host.
         cores: What one device counts for in a slice's name: with 2, 'v5p-8' has 4 devices.
-        platform: 'tpu' or 'cuda', if XLA can compile for this chip without having one.
-        compiler_name: What that compiler calls the chip.
+        platform: 'tpu' or 'cuda', if the xla runner supports it.
+        compiler_name: What XLA calls the chip, if we can compile for it without having one.
         float32_slowdown: How many times longer a product takes in float32 than in bfloat16.
+        fast_float32_slowdown: The same under `Update.fast_float32`.
+        eight_bit_slowdown: The same for a product in 8 bits.
+        network_bandwidth: Its share of the bytes a second between hosts of GPUs, or slices of TPUs.
+        per_host: The devices of one host.
+        per_chip: The devices that one chip of a slice's shape holds.
         latency: The seconds that even the smallest message to another device takes.
     """
 
@@ -37,91 +43,67 @@ class Chip:
     cores: int = 1
     platform: str = ""
     compiler_name: str = ""
-    float32_slowdown: float = 1.0
+    float32_slowdown: float = 6.0
+    fast_float32_slowdown: float = 1.0
+    eight_bit_slowdown: float = 0.5
+    network_bandwidth: float = 6.25e9
+    per_host: int = 4
+    per_chip: int = 1
     latency: float = 2e-6
 
 
-# A TPU rounds the operands of a float32 product to bfloat16. v2 and v3 are counted in cores.
-# Of a GPU's 80 GB, JAX takes three quarters.
+def _gpu(name: str, flops: float, gib: int, memory_bandwidth: float, **more: Any) -> Chip:
+    """An NVIDIA GPU with that many GiB, of which JAX takes three quarters."""
+    usual: dict[str, Any] = {
+        "link_bandwidth": 450e9,
+        "network_bandwidth": 50e9,
+        "per_host": 8,
+        "platform": "cuda",
+        "compiler_name": "h100",
+        "float32_slowdown": 15,
+        "fast_float32_slowdown": 2,
+        "latency": 5e-6,
+    }
+    return Chip(name, flops, gib * 3 // 4 * GIB, memory_bandwidth, **usual | more)
+
+
+def _tpu(name: str, flops: float, gib: int, *bandwidths: float, **more: Any) -> Chip:
+    """A TPU that XLA can compile for, with the `bandwidths` of its memory and of one link."""
+    usual: dict[str, Any] = {"platform": "tpu", "compiler_name": name}
+    return Chip(name, flops, gib * GIB, *bandwidths, **usual | more)
+
+
+# A TPU takes six passes for an exact float32 product. v2 and v3 are counted in cores, and TPU7x in
+# chiplets, since each of those is a device.
 _ALL_CHIPS = (
-    Chip(
-        "v2", flops=23e12, memory=8 * GIB, memory_bandwidth=358e9, link_bandwidth=30e9, torus_dims=2
+    Chip("v2", 23e12, 8 * GIB, 358e9, 30e9, torus_dims=2, per_host=8, eight_bit_slowdown=1),
+    Chip("v3", 70e12, 16 * GIB, 412e9, 40e9, torus_dims=2, per_host=8, eight_bit_slowdown=1),
+    _tpu("v4", 275e12, 32, 1230e9, 50e9, torus_dims=3, cores=2, eight_bit_slowdown=1),
+    _tpu("v5e", 197e12, 16, 819e9, 50e9, torus_dims=2, network_bandwidth=3.125e9),
+    _tpu("v5p", 459e12, 95, 2460e9, 100e9, torus_dims=3, cores=2, compiler_name="v5"),
+    _tpu("v6e", 918e12, 32, 1640e9, 100e9, torus_dims=2, network_bandwidth=12.5e9),
+    _tpu(
+        "tpu7x", 1153e12, 95, 3690e9, 50e9, torus_dims=3, per_host=8, per_chip=2, compiler_name=""
     ),
-    Chip(
-        "v3",
-        flops=70e12,
-        memory=16 * GIB,
-        memory_bandwidth=412e9,
-        link_bandwidth=40e9,
-        torus_dims=2,
-    ),
-    Chip(
-        "v4",
-        flops=275e12,
-        memory=32 * GIB,
-        memory_bandwidth=1230e9,
-        link_bandwidth=50e9,
-        torus_dims=3,
-        cores=2,
-        platform="tpu",
-        compiler_name="v4",
-    ),
-    Chip(
-        "v5e",
-        flops=197e12,
-        memory=16 * GIB,
-        memory_bandwidth=819e9,
-        link_bandwidth=50e9,
-        torus_dims=2,
-        platform="tpu",
-        compiler_name="v5e",
-    ),
-    Chip(
-        "v5p",
-        flops=459e12,
-        memory=95 * GIB,
-        memory_bandwidth=2460e9,
-        link_bandwidth=100e9,
-        torus_dims=3,
-        cores=2,
-        platform="tpu",
-        compiler_name="v5",
-    ),
-    Chip(
-        "v6e",
-        flops=918e12,
-        memory=32 * GIB,
-        memory_bandwidth=1640e9,
-        link_bandwidth=100e9,
-        torus_dims=2,
-        platform="tpu",
-        compiler_name="v6e",
-    ),
-    Chip(
+    _gpu(
         "a100",
-        flops=312e12,
-        memory=60 * GIB,
-        memory_bandwidth=2000e9,
+        312e12,
+        80,
+        2000e9,
         link_bandwidth=300e9,
-        platform="cuda",
+        network_bandwidth=25e9,
+        float32_slowdown=16,
         compiler_name="a100",
-        float32_slowdown=2,
-        latency=5e-6,
     ),
-    Chip(
-        "h100",
-        flops=989e12,
-        memory=60 * GIB,
-        memory_bandwidth=3350e9,
-        link_bandwidth=450e9,
-        platform="cuda",
-        compiler_name="h100",
-        float32_slowdown=2,
-        latency=5e-6,
-    ),
+    _gpu("h100", 989e12, 80, 3350e9),
+    _gpu("h100pcie", 756e12, 80, 2000e9, link_bandwidth=64e9),
+    _gpu("h200", 989e12, 140, 4800e9),
+    _gpu("gh200", 989e12, 96, 4000e9, per_host=4),
+    _gpu("b200", 2250e12, 179, 7700e9, link_bandwidth=900e9, float32_slowdown=30, compiler_name=""),
 )
 CHIPS = {chip.name: chip for chip in _ALL_CHIPS}
-_ALIASES = {"v5litepod": "v5e", "v5 lite": "v5e", "v6 lite": "v6e", "v5": "v5p", "h200": "h100"}
+_ALIASES = {"v5litepod": "v5e", "v5 lite": "v5e", "v6 lite": "v6e", "v5": "v5p", "v7x": "tpu7x"}
+_ALIASES |= {"h100 pcie": "h100pcie", "gb200": "b200"}
 _LARGEST_SLICE = {"v5e": 256, "v6e": 256}
 # From 64 chips on, a slice in three dimensions is made of cubes with sides of 4.
 _CUBE_SIDE = 4

@@ -5,18 +5,19 @@ import math
 import re
 import timeit
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from mtf_lib.cluster import chips
 from mtf_lib.cluster.chips import CHIPS, Chip
+from mtf_lib.core.layout import MAX_DEVICES, Axes, Placement
+from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 
 # The share of its peak rate that a large matrix product is taken to reach.
-_PRODUCT_EFFICIENCY = 0.7
-_GPUS_IN_A_HOST = 8
-_BANDWIDTH_BETWEEN_HOSTS = 50e9
+PRODUCT_EFFICIENCY = 0.7
 _TOPOLOGY = re.compile(r"(?P<chip>\w+?)[-:](?P<sizes>\d{1,6}(?:x\d{1,6}){0,2})")
 
 
@@ -56,18 +57,32 @@ def _no_such_slice(topology: str, chip: Chip) -> UserError:
     return UserError(f"There is no slice '{topology}'. {advice}")
 
 
+class Group(NamedTuple):
+    """The devices of one collective: their number, and how many share a host of GPUs or a slice."""
+
+    size: int
+    nearby: int
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether it has to use the slower network."""
+        return self.nearby < self.size
+
+
 @dataclass(frozen=True)
 class Hardware:
     """A number of devices of one kind, with a model of their speed.
 
     Attributes:
         grid: The shape of a TPU slice, in chips. Empty for other devices.
+        slices: How many such slices share the `devices`.
     """
 
     name: str
     chip: Chip
     devices: int
     grid: tuple[int, ...] = ()
+    slices: int = 1
 
     @classmethod
     def named(cls, topology: str) -> "Hardware":
@@ -81,12 +96,12 @@ class Hardware:
             )
         if "x" in match["sizes"]:
             grid = tuple(map(int, match["sizes"].split("x")))
-            devices = math.prod(grid)
+            devices = math.prod(grid) * chip.per_chip
         else:
             devices, spare_cores = divmod(int(match["sizes"]), chip.cores)
-            if spare_cores:
+            if spare_cores or devices % chip.per_chip:
                 raise _no_such_slice(topology, chip)
-            grid = chips.standard_grid(chip, devices)
+            grid = chips.standard_grid(chip, devices // chip.per_chip)
         grid_dims = chip.torus_dims if chip.platform == "tpu" else 0
         if len(grid) != grid_dims or not 1 <= devices <= chips.most_devices(chip):
             raise _no_such_slice(topology, chip)
@@ -106,12 +121,28 @@ class Hardware:
                 memory=psutil.virtual_memory().total // devices,
                 memory_bandwidth=1e10,
                 link_bandwidth=2e9,
+                network_bandwidth=1e9,
+                per_host=devices,
+                float32_slowdown=1,
+                eight_bit_slowdown=1,
                 latency=5e-5,
             )
         else:
             chip = chips.chip_in(kind) or CHIPS["a100"]
             chip = replace(chip, memory=memory or chip.memory)
         return cls(f"{devices} x {kind}", chip, devices)
+
+    def in_slices(self, count: int) -> "Hardware":
+        """That many TPU slices like this one, joined by the data centre's network."""
+        check_count("--slices", count, most=MAX_DEVICES // self.devices)
+        if not self.chip.torus_dims:
+            raise UserError(f"--slices is for a TPU, and {self.name} is none.")
+        name = f"{count} slices of {self.name}"
+        return replace(self, name=name, devices=self.devices * count, slices=count)
+
+    @property
+    def hosts(self) -> int:
+        return math.ceil(self.devices / self.chip.per_host)
 
     def smallest_slice_with(self, size: int) -> str | None:
         """The name of the smallest standard TPU slice that has `size` bytes of memory in all.
@@ -131,43 +162,60 @@ class Hardware:
         """The same hardware, with that many bytes on each device."""
         return replace(self, chip=replace(self.chip, memory=memory))
 
-    def compute_seconds(self, flops: float, moved_bytes: float, in_float32: bool) -> float:
+    def compute_seconds(self, flops: float, moved_bytes: float, slowdown: float = 1) -> float:
         """Estimates one operation's time on a device: that of its arithmetic or its memory traffic.
 
-        The longer of the two counts. `moved_bytes` is what it reads and writes, and `in_float32`
-        says that it multiplies in float32 and not in bfloat16.
+        The longer of the two counts. `moved_bytes` is what it reads and writes, and `slowdown` is
+        how many times longer its arithmetic takes than in bfloat16.
         """
-        rate = self.chip.flops * _PRODUCT_EFFICIENCY
-        slowdown = self.chip.float32_slowdown if in_float32 else 1
+        rate = self.chip.flops * PRODUCT_EFFICIENCY
         return max(flops * slowdown / rate, moved_bytes / self.chip.memory_bandwidth)
 
-    def _network(self, group_size: int) -> tuple[float, float]:
-        """How a group of that many devices is connected.
+    def group(self, placement: Placement, axes: Axes) -> Group:
+        """The devices that differ only along `axes`, when busier axes have closer devices."""
+        is_torus = bool(self.chip.torus_dims)
+        room = self.devices // self.slices if is_torus else min(self.chip.per_host, self.devices)
+        nearby = 1
+        for axis in reversed(placement.axes_by_traffic):
+            inside = math.gcd(placement.mesh.ways([axis]), room)
+            room //= inside
+            nearby *= inside if axis in axes else 1
+        return Group(placement.mesh.ways(axes), nearby)
+
+    def _fast_links(self, group_size: int) -> tuple[float, float]:
+        """How that many devices of one host of GPUs, or of one slice, are connected.
 
         Returns the bytes a second that each can send, and the mean number of links between two.
         """
         chip = self.chip
         if not chip.torus_dims:
-            spans_hosts = group_size > _GPUS_IN_A_HOST and chip.name != "cpu"
-            bandwidth = _BANDWIDTH_BETWEEN_HOSTS if spans_hosts else chip.link_bandwidth
-            return bandwidth, 1
+            return chip.link_bandwidth, 1
         # A group that is a large part of the slice lies along several of its dimensions.
-        dims = max(1, round(chip.torus_dims * math.log(group_size) / math.log(self.devices)))
+        share = math.log(group_size) / math.log(self.devices // self.slices)
+        dims = max(1, round(chip.torus_dims * share))
         # Along each it forms a ring: two links for a device, and a quarter of the way round to go.
         ring_size = group_size ** (1 / dims)
         bandwidth = 2 * dims * chip.link_bandwidth
         hops = max(1, dims * ring_size / 4)
         return bandwidth, hops
 
-    def collective_seconds(self, kind: str, size: int, group_size: int) -> float:
-        """The time of one collective, such as 'all_reduce', among `group_size` devices.
+    def collective_seconds(self, kind: str, size: int, group: Group) -> float:
+        """The time of one collective, such as 'all_reduce', in a `group` of devices.
 
         `size` is the larger of the bytes that one device gives and gets.
         """
-        bandwidth, hops = self._network(group_size)
+        chip = self.chip
         if kind == "permute":
-            return self.chip.latency + size / min(bandwidth, self.chip.link_bandwidth)
-        sent = size * (group_size - 1) / group_size
+            bandwidth = chip.network_bandwidth if group.is_spread else chip.link_bandwidth
+            return chip.latency + size / bandwidth
         # An all-reduce is a reduce-scatter and then an all-gather.
-        links_crossed = {"all_reduce": 2, "all_to_all": hops}.get(kind, 1)
-        return self.chip.latency * math.log2(group_size) + links_crossed * sent / bandwidth
+        size *= 2 if kind == "all_reduce" else 1
+        seconds = chip.latency * math.log2(group.size)
+        if group.nearby > 1:
+            bandwidth, hops = self._fast_links(group.nearby)
+            links_crossed = hops if kind == "all_to_all" else 1
+            seconds += links_crossed * size * (1 - 1 / group.nearby) / bandwidth
+        # Neighbours each send a share of a sum or a gather, but all of their own all-to-all.
+        leaving = size * (1 - group.nearby / group.size)
+        sharing = 1 if kind == "all_to_all" else group.nearby
+        return seconds + leaving / (sharing * chip.network_bandwidth)

@@ -1,7 +1,7 @@
 """The processes of one job, and how they agree."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -34,6 +34,13 @@ class Hosts:
         base class the job has only one host.
         """
         return [value]
+
+    def largest(self, topic: str, numbers: Sequence[Any]) -> list[Any]:
+        """For each of `numbers`, the largest that any host gives in its place.
+
+        Unlike that of `exchange`, the answer does not grow with the hosts, so it suits every step.
+        """
+        return list(numbers)
 
     def check_alike(self, facts: Mapping[str, Any]) -> None:
         """Refuses to go on unless all hosts have the same value for each of the named `facts`.

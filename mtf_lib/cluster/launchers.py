@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shlex
 import socket
@@ -39,6 +40,9 @@ def local_commands(arguments: Sequence[str], hosts: int, gpus_per_host: int = 0)
         host_flags = [*cluster_flags, f"--host_id={host}"] if hosts > 1 else []
         gpus = range(host * gpus_per_host, (host + 1) * gpus_per_host)
         environment = {"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, gpus))} if gpus else {}
+        if gpus and hosts == 1:  # JAX reads its own variable only when it joins other hosts.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, gpus))).split(",")
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible[:gpus_per_host])}
         command_line = _mtf_arguments(sys.executable, [*arguments, *host_flags])
         commands.append(Command(command_line, f"host {host}", environment))
     return commands

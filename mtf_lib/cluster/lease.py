@@ -22,7 +22,9 @@ FORMAT_VERSION = 1
 LEASE_FILE = "lease.json"
 RENEW_SECONDS = 2.0
 EXPIRY_SECONDS = 15.0
-# Long enough for the write of a trainer that started at the same moment to show.
+# The write of a trainer that started at the same moment takes about as long as our own. We wait for
+# that many times our own write, and at least that many seconds.
+_SETTLE_WRITES = 3
 _SETTLE_SECONDS = 0.1
 
 
@@ -133,8 +135,9 @@ class Lease:
         if other is not None and self._holder_is_alive(other):
             rival: str | None = _describe_holder(other)
         else:
+            start = time.monotonic()
             self._renew()
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(max(_SETTLE_WRITES * (time.monotonic() - start), _SETTLE_SECONDS))
             rival = self._rival()
         if rival:
             raise UserError(f"Another trainer ({rival}) is already running in {self._model_dir}.")

@@ -3,6 +3,7 @@
 Every other module takes `tf`, `tf1` and `mtf` from here.
 """
 
+import contextlib
 import copy
 import functools
 import logging
@@ -33,12 +34,18 @@ from tensorflow.python.profiler import trace
 if sys.modules[_KERAS] is None:
     del sys.modules[_KERAS]
 
-__all__ = ["mtf", "tf", "tf1", "tf_xla", "under_xla"]
+__all__ = ["hide_gpus_from_tensorflow", "mtf", "tf", "tf1", "tf_xla", "under_xla"]
 
 
 def under_xla() -> bool:
     """Whether the TensorFlow code that is being traced will be compiled by XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def hide_gpus_from_tensorflow() -> None:
+    """Keeps TensorFlow from taking the memory of every GPU, unless it has started already."""
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices([], "GPU")
 
 
 class _TraceModule(types.ModuleType):

@@ -218,12 +218,12 @@ class Configuration:
         chosen = "Run.layout" in self._chosen
         suits = (
             set(layout.axis_names) <= {*mesh.names, *STANDARD_AXES}
-            and not Placement(mesh, layout).idle_axes
+            and not Placement.of(mesh, layout).idle_axes
         )
         if not chosen and not suits and str(layout) != DEFAULT_LAYOUT:
             log.info("The saved layout '%s' is for another mesh, so the default applies", layout)
             layout = Layout.parse(DEFAULT_LAYOUT)
-        placement = Placement(mesh, layout)
+        placement = Placement.of(mesh, layout)
         for axis in placement.idle_axes:
             message = (
                 f"Layout '{layout}' splits nothing over axis '{axis}' of mesh '{mesh}', so its "
@@ -293,6 +293,13 @@ class Configuration:
         return load_objective(
             self.objective, model_dir, run.frozen_model_weights, self.plan.init_from, run.lora
         )
+
+    def bind(self, bindings: Mapping[str, Any]) -> None:
+        """Changes some settings of the model or the update, by their gin names."""
+        for name, value in bindings.items():
+            gin.bind_parameter(name, value)
+        with parsing.configuring():
+            self.update = CONFIGURABLES["Update"]()
 
     def bind_objective_rate(self) -> None:
         """Binds the objective's own learning rate, if `parts/post_training.gin` leaves it open."""

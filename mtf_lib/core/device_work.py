@@ -40,7 +40,9 @@ class Instruction:
         sent: For a collective, the larger of the bytes that a device gives and gets.
         body: For a loop, the work of one iteration.
         iterations: For a loop, the number of iterations.
+        useful_iterations: For a loop, how often its body's `model_flops` count.
         model_flops: The operations of all devices, without those that are done again or by several.
+        is_eight_bit: It is a product in int8 or FP8.
     """
 
     kind: str
@@ -51,7 +53,9 @@ class Instruction:
     sent: int = 0
     body: "Work | None" = None
     iterations: int = 1
+    useful_iterations: int = 1
     model_flops: int = 0
+    is_eight_bit: bool = False
 
 
 @dataclass
@@ -68,7 +72,7 @@ class Work:
         Recomputed work, and work that several devices duplicate, counts once.
         """
         return sum(
-            instruction.iterations * instruction.body.model_flops
+            instruction.useful_iterations * instruction.body.model_flops
             if instruction.body
             else instruction.model_flops
             for instruction in self.instructions

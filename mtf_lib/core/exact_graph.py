@@ -12,6 +12,8 @@ from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import ops, stacking
 from mtf_lib.core.layout import STORED, Placement
 from mtf_lib.core.microbatches import Microbatch
+from mtf_lib.core.pipeline import Pipeline
+from mtf_lib.core.products import Precision
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.repeat import Iteration
 from mtf_lib.core.subgraph import Tensors, inputs_of, needed_operations, passes_gradients
@@ -109,6 +111,8 @@ class ExactGraph(mtf.Graph):
         weight_settings: Which matrices are narrow or adapted, in the model that is being built.
         applies_adapters: False while LoRA's base is built by itself, as a reference.
         microbatch: The microbatch, while what is computed for it is being built.
+        precision: What its products and sums give up for speed.
+        pipelines: Those that have been built in it.
     """
 
     def __init__(self, placement: Placement, constants: tf.Graph) -> None:
@@ -129,6 +133,8 @@ class ExactGraph(mtf.Graph):
         self.layer: Iteration | None = None
         self.scan_indices: tuple[mtf.Tensor, ...] = ()
         self.microbatch: Microbatch | None = None
+        self.precision = Precision()
+        self.pipelines: list[Pipeline] = []
         self.weight_settings = WeightSettings()
         self.applies_adapters = True
         self._model_scope = ""

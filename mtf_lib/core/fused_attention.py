@@ -39,12 +39,17 @@ def _group_heads(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
     return tf.reshape(query, [rows, length, key_heads, -1, d_kv])
 
 
+def _over_d_kv(grouped: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    """The float32 product of each query with each key, or of tensors in their shapes."""
+    return tf.einsum("btkgd,bskd->bkgts", tf.cast(grouped, tf.float32), tf.cast(key, tf.float32))
+
+
 def _logits(query: tf.Tensor, key: tf.Tensor, cap: float | None) -> tf.Tensor:
     """Float32 attention logits, [rows, key heads, heads per key head, queries, keys].
 
     `query` and `key` are [rows, length, heads, d_kv]. `cap` is a soft cap on the logits' size.
     """
-    logits = tf.cast(tf.einsum("btkgd,bskd->bkgts", _group_heads(query, key), key), tf.float32)
+    logits = _over_d_kv(_group_heads(query, key), key)
     return logits if cap is None else cap * tf.tanh(logits / cap)
 
 
@@ -97,7 +102,7 @@ def attention_gradient(
     logits = _logits(query, key, rule.cap)
     weights = _attention_weights(logits, segment, rule)
     dy = _group_heads(dy, key)
-    d_weights = tf.cast(tf.einsum("btkgd,bskd->bkgts", dy, value), tf.float32)
+    d_weights = _over_d_kv(dy, value)
     d_logits = weights * (d_weights - tf.reduce_sum(weights * d_weights, -1, keepdims=True))
     if rule.cap is not None:
         d_logits *= 1 - tf.square(logits / rule.cap)

@@ -28,7 +28,7 @@ def _cut_into_tiles(sizes: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def grouped_product(
-    x: tf.Tensor, matrices: tf.Tensor, sizes: tf.Tensor, transposed: bool
+    x: tf.Tensor, matrices: tf.Tensor, sizes: tf.Tensor, transposed: bool, dtype: str | None = None
 ) -> tf.Tensor:
     """A grouped matmul: multiplies each run of consecutive rows of `x` by that run's matrix.
 
@@ -38,7 +38,10 @@ def grouped_product(
     Args:
         matrices: [runs, inputs, outputs], or if `transposed` [runs, outputs, inputs].
         sizes: The number of rows in each run.
+        dtype: That of the result.
     """
+    x = tf.cast(x, dtype or x.dtype)
+    matrices = tf.cast(matrices, x.dtype)
     run, rows = _cut_into_tiles(sizes, x.shape[0])
     tiles = tf.matmul(ops.rows_or_zeros(x, rows), tf.gather(matrices, run), transpose_b=transposed)
     return tf.math.unsorted_segment_sum(tiles, rows, x.shape[0])
@@ -79,13 +82,16 @@ def _outer_product_by_runs(
     return ops.on_slices(local, [x, y, sizes], shape, x.dtype, name="grouped_outer_product")
 
 
-def product_by_runs(x: mtf.Tensor, matrices: mtf.Tensor, sizes: mtf.Tensor) -> mtf.Tensor:
+def product_by_runs(
+    x: mtf.Tensor, matrices: mtf.Tensor, sizes: mtf.Tensor, dtype: tf.DType | None = None
+) -> mtf.Tensor:
     """A differentiable grouped matmul, as for experts: each run of rows has its own matrix.
 
     The first `sizes[0]` rows of `x` use the first matrix, and so on; rows after the last run give
     zeros. On each device `x` is [rows, features]. `features` is one of the last two dimensions of
-    `matrices`, and the result has the other in its place.
+    `matrices`, and the result has the other in its place. Its `dtype` is by default that of `x`.
     """
+    result_type = dtype or x.dtype
     *_, matrix_rows, matrix_columns = matrices.shape
     *leading_dims, features = x.shape
     transposed = features == matrix_columns
@@ -95,17 +101,20 @@ def product_by_runs(x: mtf.Tensor, matrices: mtf.Tensor, sizes: mtf.Tensor) -> m
         stack = tf.reshape(stack, [-1, height, width])
         rows = _as_matrix(part)
         output_size = height if transposed else width
-        result = tf.TensorSpec([rows.shape[0], output_size], part.dtype)
+        result = tf.TensorSpec([rows.shape[0], output_size], result_type)
         arguments = [rows, stack, tf.reshape(counts, [-1])]
-        y = call_kernel(grouped_product, arguments, result, transposed=transposed)
+        y = call_kernel(
+            grouped_product, arguments, result, transposed=transposed, dtype=result_type.name
+        )
         return tf.reshape(y, [*part.shape[:-1], output_size])
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
+        dy = mtf.cast(dy, x.dtype)
         dx = product_by_runs(dy, matrices, sizes)
         left, right = (dy, x) if transposed else (x, dy)
         return [dx, _outer_product_by_runs(left, right, sizes, matrices.shape), None]
 
     shape = mtf.Shape([*leading_dims, matrix_rows if transposed else matrix_columns])
     return ops.on_slices(
-        local, [x, matrices, sizes], shape, x.dtype, name="grouped_product", gradient=gradient
+        local, [x, matrices, sizes], shape, result_type, name="grouped_product", gradient=gradient
     )

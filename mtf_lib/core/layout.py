@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from mtf_lib.core.stacking import STAGED_LAYERS
 from mtf_lib.system.errors import UserError, suggest
 
 Axes = tuple[str, ...]
@@ -13,12 +14,14 @@ NamedSizes = Iterable[tuple[str, int]]
 MAX_DEVICES = 65_536
 MAX_AXES = 16
 # A layout may name these even if the mesh or the model lacks them, so one layout serves many.
-STANDARD_AXES = frozenset({"batch", "model"})
+STANDARD_AXES = frozenset({"batch", "model", "stage"})
 STANDARD_DIMENSIONS = frozenset(
     {"batch", "length", "d_model", "d_ff", "heads", "d_kv", "vocab", "experts", "expert_hidden"}
-    | {"expert_clusters", "rows", "columns", "channels"}
+    | {"expert_clusters", "rows", "columns", "channels", "layers"}
 )
 DEFAULT_LAYOUT = "batch:batch,heads:model,d_ff:model,vocab:model,experts:batch,expert_hidden:model"
+# On a mesh with the axis `stage`, the default layout also makes a pipeline.
+_DEFAULT_WITH_STAGES = f"{DEFAULT_LAYOUT},layers:stage"
 AUTO = "auto"
 # Before a dimension's name in a rule, this splits weights further while they are stored.
 STORED = "stored."
@@ -193,7 +196,14 @@ class Placement:
     @classmethod
     def parse(cls, mesh: str, layout: str = DEFAULT_LAYOUT) -> "Placement":
         """Reads a mesh and a layout from their texts."""
-        return cls(DeviceMesh.parse(mesh), Layout.parse(layout))
+        return cls.of(DeviceMesh.parse(mesh), Layout.parse(layout))
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh, layout: Layout) -> "Placement":
+        """A layout on a mesh. The default one gains `layers:stage` if the mesh has that axis."""
+        if "stage" in mesh.names and str(layout) == DEFAULT_LAYOUT:
+            layout = Layout.parse(_DEFAULT_WITH_STAGES)
+        return cls(mesh, layout)
 
     def without(self, dimension: str) -> "Placement":
         """The same placement, but with no rule for `dimension`."""
@@ -208,6 +218,8 @@ class Placement:
         """
         if dimension.startswith(ON_AXIS):
             return (dimension.removeprefix(ON_AXIS),)
+        if dimension == STAGED_LAYERS:
+            dimension = "layers"
         rules = dict(self.layout.rules)
         named = rules.get(dimension.removeprefix(STORED), ()) + rules.get(dimension, ())
         return tuple(axis for axis in dict.fromkeys(named) if self.mesh.ways([axis]) > 1)
@@ -232,7 +244,9 @@ class Placement:
         """
 
         def traffic(axis: str) -> int:
-            return sum(_traffic_of(name) for name, axes in self.layout.rules if axis in axes)
+            names = [name for name, axes in self.layout.rules if axis in axes]
+            # Stages pass on activations only once for many layers.
+            return -1 if "layers" in names else sum(map(_traffic_of, names))
 
         return tuple(sorted(self.mesh.names, key=traffic))
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from mtf_lib.core import stacking
 from mtf_lib.core.patterns import matching, named_by
+from mtf_lib.core.stacking import CannotLoop
 from mtf_lib.system.checks import as_list, check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import KnownAs, Positive, Settings, Whole
@@ -32,9 +33,9 @@ def matches_alike(setting: str, patterns: str | Sequence[str], name: str) -> boo
     members = set(stacking.members(name))
     matched = {x for pattern in as_list(setting, patterns) for x in named_by(pattern, members)}
     if matched and matched != members:
-        raise UserError(
+        raise CannotLoop(
             f"{setting} names '{min(matched)}' but not '{min(members - matched)}', and a loop "
-            "treats its layers alike. Set Stack.loop = False."
+            "treats its layers alike. Set Stack.loop = False, and use no pipeline."
         )
     return bool(matched)
 

@@ -11,6 +11,7 @@ from mtf_lib.compat.tensorflow import mtf, tf, tf1, tf_xla, under_xla
 from mtf_lib.core import reshaping, stacking
 from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.layout import Axes, Placement
+from mtf_lib.core.products import Precision
 from mtf_lib.core.step import Step, StepGraph
 from mtf_lib.core.tf_copies import copy_to_current_graph, definition_of
 from mtf_lib.system.errors import UserError
@@ -18,16 +19,14 @@ from mtf_lib.system.errors import UserError
 # Upstream's name for a tensor's slices, or for a sum over devices that is still to be taken.
 LaidOut = Any
 
-# A longer bfloat16 sum would round differently enough for the mesh to show in the results.
+# A longer bfloat16 sum loses too much, even for a run that has asked for such sums.
 _MAX_BFLOAT16_TERMS = 8
 
 
-def sum_dtype(dtype: tf.DType, terms: int) -> tf.DType:
-    """The type for an all-reduce over `terms` devices: float32 for a long bfloat16 sum.
-
-    Otherwise it is `dtype`. Widening keeps rounding from making results depend on the mesh.
-    """
-    return tf.float32 if dtype == tf.bfloat16 and terms > _MAX_BFLOAT16_TERMS else dtype
+def sum_dtype(dtype: tf.DType, terms: int, precision: Precision) -> tf.DType:
+    """The type in which `terms` devices add up values of `dtype`: float32 in place of bfloat16."""
+    may_round = precision.bfloat16_sums and terms <= _MAX_BFLOAT16_TERMS
+    return tf.float32 if dtype == tf.bfloat16 and not may_round else dtype
 
 
 def tied(x: tf.Tensor, event: tf.Tensor) -> tf.Tensor:
@@ -61,6 +60,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
         mtf.MeshImpl.__init__(self, shape, [])
         self.inputs: Mapping[str, LaidOut] = {}
         self._variables: dict[str, LaidOut] = {}
+        self._precision = Precision()
 
     def lower(
         self, step: Step, inputs: Mapping[str, LaidOut], variables: Mapping[str, LaidOut]
@@ -72,11 +72,14 @@ class PlacedMeshImpl(mtf.MeshImpl):
         names.
         """
         self.inputs = inputs
+        self._precision = step.graph.precision
         self._variables = dict(variables)
         given_as_members = [name for name in step.held if name not in variables]
         for name in given_as_members:
             members = [variables[member] for member in stacking.members(name)]
-            self._variables[name] = self.slicewise(lambda *parts: tf.stack(parts), *members)
+            stack = self.slicewise(lambda *parts: tf.stack(parts), *members)
+            stages = self.tensor_dimension_to_mesh_axis(step.held[name].shape[0])
+            self._variables[name] = stack if stages is None else self.allsplit(stack, stages, 0)
         lowering = mtf.Lowering(step.graph, {step.graph.mesh: self}, autostack=False)
 
         def slices_of(tensors: Mapping[str, mtf.Tensor]) -> dict[str, LaidOut]:
@@ -86,7 +89,10 @@ class PlacedMeshImpl(mtf.MeshImpl):
         updates = slices_of(step.updates)
         for name in given_as_members:
             if name in updates:
-                members = self.slicewise(lambda stack: tuple(tf.unstack(stack)), updates.pop(name))
+                stack = updates.pop(name)
+                stages = self.tensor_dimension_to_mesh_axis(step.held[name].shape[0])
+                stack = stack if stages is None else self.allconcat(stack, stages, 0)
+                members = self.slicewise(lambda part: tuple(tf.unstack(part)), stack)
                 updates.update(zip(stacking.members(name), members, strict=True))
         return outputs, updates
 
@@ -243,4 +249,6 @@ class PlacedMeshImpl(mtf.MeshImpl):
 
     def sum_dtype(self, dtype: tf.DType, mesh_axes: Sequence[int]) -> tf.DType:
         """The type in which to add values of `dtype` across `mesh_axes`."""
-        return sum_dtype(dtype, self.placement.mesh.ways(self.real_axes(mesh_axes)))
+        return sum_dtype(
+            dtype, self.placement.mesh.ways(self.real_axes(mesh_axes)), self._precision
+        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core import ops
 from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, Tensors, needed_operations, parameter
 from mtf_lib.system.errors import UserError
@@ -15,10 +16,31 @@ Batch = Mapping[str, mtf.Tensor]
 
 @dataclass(frozen=True)
 class Microbatch:
-    """Which part of the batch is being computed: an int32 scalar `index`, out of `count`."""
+    """Which part of the batch is being computed: an int32 scalar `index`, out of `count`.
+
+    Attributes:
+        shards: The batch is this many equal runs of rows, and a microbatch has a part of each.
+        outer: The microbatch that the batch is itself, if it is one.
+    """
 
     index: mtf.Tensor
     count: int
+    shards: int = 1
+    outer: "Microbatch | None" = None
+
+    def in_whole_batch(self, place: mtf.Tensor, size: int) -> tuple[mtf.Tensor, int]:
+        """Converts a `place` among this microbatch's `size` rows to one in the whole batch.
+
+        Anything that is ordered as the rows are will do, such as their tokens. Returns the place,
+        and how many there are in the whole batch.
+        """
+        part = size // self.shards
+
+        def spread_out(place: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+            return (place // part * self.count + index) * part + place % part
+
+        converted = ops.elementwise(spread_out, place, self.index), size * self.count
+        return self.outer.in_whole_batch(*converted) if self.outer else converted
 
 
 class _Divisor(Hoisted):

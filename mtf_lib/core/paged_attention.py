@@ -76,8 +76,8 @@ def _by_group(weights: tf.Tensor, block: tf.Tensor, transpose: bool = False) -> 
     """The float32 product of [tiles, heads, group, queries, n] and a block of keys or values."""
     tiles, heads, *rows, size = weights.shape
     matrices = tf.reshape(tf.cast(weights, block.dtype), [tiles, heads, -1, size])
-    product = tf.matmul(matrices, block, transpose_b=transpose)
-    return tf.reshape(tf.cast(product, tf.float32), [tiles, heads, *rows, -1])
+    product = tf.matmul(*(tf.cast(x, tf.float32) for x in (matrices, block)), transpose_b=transpose)
+    return tf.reshape(product, [tiles, heads, *rows, -1])
 
 
 def _attend_tiles(

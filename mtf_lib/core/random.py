@@ -9,7 +9,8 @@ import hashlib
 import math
 import struct
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -95,6 +96,14 @@ class RandomStream:
         stream._key = [_absorb(word, key) for word in self._key]  # noqa: SLF001
         return stream
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """A context whose draws do not count, so that the same code draws them again after it."""
+        counts = self._draw_counts.copy()
+        yield
+        self._draw_counts.clear()
+        self._draw_counts.update(counts)
+
     def _next_salts(self, name: str) -> mtf.Tensor:
         """Two int32 words that make a random draw unique, from its scope, name and repeat count.
 
@@ -124,7 +133,7 @@ class RandomStream:
         """The indices 0, 1, ... along a batch-like `dim`, offset by earlier microbatches' rows."""
         numbers = ops.indices(self._mesh, dim)
         microbatch = self._mesh.graph.microbatch
-        return numbers + microbatch.index * dim.size if microbatch else numbers
+        return microbatch.in_whole_batch(numbers, dim.size)[0] if microbatch else numbers
 
     def bits(
         self,
@@ -154,9 +163,14 @@ class RandomStream:
         rows_first = sorted(dims, key=lambda dim: not counts_rows(dim.name))
         sizes = [dim.size for dim in rows_first]
         coordinates = [at.get(dim) or ops.indices(self._mesh, dim) for dim in rows_first]
-        if graph.microbatch and rows_first and counts_rows(rows_first[0].name):
-            sizes.insert(0, graph.microbatch.count)
-            coordinates.insert(0, graph.microbatch.index)
+        row_axes = sum(counts_rows(dim.name) for dim in dims)
+        if graph.microbatch and row_axes:
+            row = coordinates[0]
+            for coordinate, size in zip(coordinates[1:row_axes], sizes[1:], strict=False):
+                row = row * size + coordinate
+            row, row_count = graph.microbatch.in_whole_batch(row, math.prod(sizes[:row_axes]))
+            coordinates[:row_axes] = [row]
+            sizes[:row_axes] = [row_count]
         key = self._key
         for index in graph.scan_indices:
             key = [_absorb(word, index) for word in key]

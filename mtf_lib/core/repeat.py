@@ -64,6 +64,8 @@ def repeat(
     keep_products: bool = False,
     backwards: bool = False,
     float32_gradients: bool = False,
+    limit: mtf.Tensor | None = None,
+    useful_iterations: int | None = None,
 ) -> LoopValues:
     """A differentiable for-loop: traces `body(iteration, carried)` once, and runs it along `dim`.
 
@@ -77,6 +79,10 @@ def repeat(
         backwards: Go from the last index to the first.
         float32_gradients: Add up the gradients of 16-bit tensors that `body` takes from around it
             in float32. Over hundreds of iterations, a narrower sum would stop growing.
+        limit: An int32 scalar, the same on all devices: only that many of the first indices are
+            run. The others' entries in the stacks are zeros. A planner takes it to be 0.
+        useful_iterations: For the count of a model's FLOPs, how many runs of the body do work
+            that it needs, on all the stages of a pipeline together.
     """
     iteration = Iteration(mesh, dim)
     carried_in = [parameter(x) for x in carried]
@@ -98,6 +104,8 @@ def repeat(
         keep_products=keep_products,
         backwards=backwards,
         float32_gradients=float32_gradients,
+        limit=limit,
+        useful_iterations=dim.size if useful_iterations is None else useful_iterations,
     )
     return loop.by_kind(loop.outputs)
 
@@ -115,8 +123,9 @@ def _cast_if_needed(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
 class Loop(SubgraphOperation):
     """The operation behind `repeat`, which describes its options.
 
-    Its inputs are (*carried, *sliced, *captured), and its outputs (*carried, *summed, *stacked).
-    Its body takes the iteration's index, and then the same inputs with one entry of each sliced.
+    Its inputs are (*carried, *sliced, *captured) and any limit, and its outputs (*carried,
+    *summed, *stacked). Its body takes the iteration's index, and then the same inputs with one
+    entry of each sliced.
     """
 
     is_product = True
@@ -132,6 +141,8 @@ class Loop(SubgraphOperation):
         keep_products: bool,
         backwards: bool,
         float32_gradients: bool,
+        limit: mtf.Tensor | None,
+        useful_iterations: int,
     ) -> None:
         """A loop that runs `body` for each index of `dim`, from the last if `backwards`.
 
@@ -139,12 +150,18 @@ class Loop(SubgraphOperation):
         `sliced`. Of the body's further outputs, the first `summed_count` are added up, and the rest
         are stacked along `dim`.
         """
-        super().__init__([*carried, *sliced, *body.captured], body.parameters[0].mesh, name="loop")
+        inputs = [*carried, *sliced, *body.captured]
+        super().__init__(
+            [*inputs, limit] if limit else inputs, body.parameters[0].mesh, name="loop"
+        )
+        self.limit = limit
+        self.useful_iterations = useful_iterations
         self.body = body
         self.dim = dim
         self.keep_products = keep_products
         self.carried_count = len(carried)
         self.first_captured = len(carried) + len(sliced)
+        self.captured_places = slice(self.first_captured, len(inputs))
         self._first_stacked = len(carried) + summed_count
         self._backwards = backwards
         self._float32_gradients = float32_gradients
@@ -169,7 +186,7 @@ class Loop(SubgraphOperation):
         captures from outside are summed.
         """
         index, *inner_inputs = self.body.inputs
-        outer_of = dict(zip(inner_inputs, self.inputs, strict=True))
+        outer_of = dict(zip(inner_inputs, self.inputs, strict=False))
         carried = inner_inputs[: self.carried_count]
         sliced = inner_inputs[self.carried_count : self.first_captured]
 
@@ -179,7 +196,7 @@ class Loop(SubgraphOperation):
         other_places = [place for place in places_with_gradients(grad_ys) if place >= len(carried)]
         backward = self.body.backward(carried_places + other_places, self.keep_products)
         if not backward.sources:
-            return [None] * len(inner_inputs)
+            return [None] * len(self.inputs)
         sliced_sources = [x for x in backward.sources if x in sliced]
         captured_sources = [x for x in backward.sources if x not in carried + sliced]
 
@@ -213,12 +230,21 @@ class Loop(SubgraphOperation):
             )
 
         last_dys = [grad_ys[place] or zeros_like(carried[place]) for place in carried_places]
-        totals = repeat(self.mesh, self.dim, backward_body, last_dys, backwards=not self._backwards)
+        totals = repeat(
+            self.mesh,
+            self.dim,
+            backward_body,
+            last_dys,
+            backwards=not self._backwards,
+            limit=self.limit,
+            useful_iterations=self.useful_iterations,
+        )
         gradient_of = dict(zip(carried_floats, totals.carried, strict=True))
         gradient_of.update(zip(sliced_sources, totals.stacked, strict=True))
         for x, total in zip(captured_sources, totals.summed, strict=True):
             gradient_of[x] = _cast_if_needed(total, x.dtype) if self._float32_gradients else total
-        return [gradient_of.get(x) for x in inner_inputs]
+        gradients = [gradient_of.get(x) for x in inner_inputs]
+        return [*gradients, None] if self.limit else gradients
 
     def _as_term_of_sum(self, dx: mtf.Tensor) -> mtf.Tensor:
         """Widens one iteration's gradient to float32 for summing, if `float32_gradients` is set."""
@@ -231,11 +257,11 @@ class Loop(SubgraphOperation):
         An all-reduce that a summed or stacked output needs is deferred until after the loop.
         """
         mesh_impl = lowering.mesh_impl(self)
-        count = self.dim.size
         # A pending sum that was first taken inside the loop could not be used after it.
         inputs = [lowering.tensors[x].to_laid_out_tensor() for x in self.inputs]
         sliced = inputs[self.carried_count : self.first_captured]
-        captured = inputs[self.first_captured :]
+        captured = inputs[self.captured_places]
+        count = inputs[-1].tensor_list[0] if self.limit else self.dim.size
         # For each output whose sum over devices is put off until after the loop, the mesh axes.
         pending_axes: dict[int, Sequence[int]] = {}
 

@@ -60,7 +60,7 @@ def add_rows(y: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor, shape: mtf.S
 
     def local(part: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         flat_target = _flat_index(target, index.shape, groups, rows.size)
-        all_rows = tf.math.unsorted_segment_sum(part, flat_target, local_row_count)
+        all_rows = ops.sum_by_index(part, flat_target, local_row_count)
         return tf.reshape(all_rows, local_shape)
 
     def gradient(dx: mtf.Tensor) -> list[mtf.Tensor | None]:

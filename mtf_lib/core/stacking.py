@@ -1,18 +1,36 @@
 """Names for what a loop over layers holds for all of them at once.
 
 `block_0..4..2/query` is the stack of `block_0/query`, `block_2/query` and `block_4/query`, along
-a first dimension `LAYERS`. Checkpoints and logs know only the members.
+a first dimension `LAYERS`. A pipeline's stack is along `STAGED_LAYERS`, and its name ends in the
+numbers of stages and of rounds, which decide the order: `block_0..3..1..2..2` has the layers 0, 2,
+1 and 3. Checkpoints and logs know only the members.
 """
 
 import re
 
+import numpy as np
+
+from mtf_lib.system.errors import UserError
+
 LAYERS = "_layers"
-_SPAN = re.compile(r"(\d+)\.\.(\d+)\.\.(\d+)")
+# A layout's rule for `layers` splits this dimension.
+STAGED_LAYERS = "_staged_layers"
+LAYER_DIMENSIONS = (LAYERS, STAGED_LAYERS)
+_SPAN = re.compile(r"(\d+)\.\.(\d+)\.\.(\d+)(?:\.\.(\d+)\.\.(\d+))?")
+
+
+class CannotLoop(UserError):
+    """A setting or a layer needs the layers apart, and a loop or a pipeline treats them alike."""
 
 
 def span(numbers: range) -> str:
     """Writes layer numbers as 'FIRST..LAST..STEP', for the name of their stacked variable."""
     return f"{numbers[0]}..{numbers[-1]}..{numbers.step}"
+
+
+def staged_span(numbers: range, stages: int, rounds: int) -> str:
+    """The same for layers that are dealt to `stages` stages in each of `rounds` rounds."""
+    return f"{span(numbers)}..{stages}..{rounds}"
 
 
 def is_stack(name: str) -> bool:
@@ -28,5 +46,7 @@ def members(name: str) -> list[str]:
     match = _SPAN.search(name)
     if match is None:
         return [name]
-    first, last, stride = map(int, match.groups())
-    return [_SPAN.sub(str(number), name) for number in range(first, last + 1, stride)]
+    first, last, stride, stages, rounds = map(int, match.groups(default="1"))
+    numbers = np.arange(first, last + 1, stride)
+    by_stage = numbers.reshape(rounds, stages, -1).swapaxes(0, 1)
+    return [_SPAN.sub(str(number), name) for number in by_stage.flat]

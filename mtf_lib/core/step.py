@@ -11,6 +11,7 @@ from mtf_lib.core.custom_gradient import CustomGradient
 from mtf_lib.core.exact_graph import ExactGraph
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.ops import GivenGradient
+from mtf_lib.core.stacking import CannotLoop
 from mtf_lib.core.subgraph import SubgraphOperation
 from mtf_lib.core.variable import Variable
 from mtf_lib.core.weight_settings import WeightSettings
@@ -94,7 +95,9 @@ def _check_stacks_hold_their_members_alone(names: Collection[str]) -> None:
     for stack in filter(stacking.is_stack, names):
         for member in stacking.members(stack):
             if member in names:
-                raise UserError(f"'{member}' is used both inside and outside a Stack.loop.")
+                raise CannotLoop(
+                    f"'{member}' is used both inside and outside a Stack.loop or a pipeline."
+                )
 
 
 class StepGraph(ExactGraph):

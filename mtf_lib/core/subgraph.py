@@ -316,3 +316,9 @@ class Call(SubgraphOperation):
             values = lowering.mesh_impl(self).after(lowering.tensors[self.after], values)
         for output, value in zip(self.outputs, self.body.lower(lowering, values), strict=True):
             lowering.set_tensor_lowering(output, value)
+
+
+class ProductCall(Call):
+    """A call that is as costly as a matrix product, so that its result is worth keeping."""
+
+    is_product = True

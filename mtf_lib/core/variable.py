@@ -1,7 +1,7 @@
 """The description of one variable: its shape, its first value, and what it is for."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -78,7 +78,7 @@ class Variable:
     @property
     def is_matrix(self) -> bool:
         """Whether it is a matrix, a kernel or a table, and not a scale or a bias."""
-        own_dims = [dim for dim in self.shape if dim.name != stacking.LAYERS]
+        own_dims = [dim for dim in self.shape if dim.name not in stacking.LAYER_DIMENSIONS]
         return self.use != "vector" and len(own_dims) > 1
 
     @property
@@ -89,6 +89,19 @@ class Variable:
         shape = mtf.Shape(self.shape.dims[1:])
         names = stacking.members(self.name)
         return [replace(self, name=name, shape=shape, stack=self) for name in names]
+
+
+def with_whole_stacks(variables: Iterable[Variable]) -> tuple[list[Variable], list[Variable]]:
+    """The variables that stay by themselves, and the stacks whose members are all among them."""
+    singles = {x.name: x for x in variables}
+    stacks = []
+    for stack in {x.stack.name: x.stack for x in singles.values() if x.stack}.values():
+        members = stacking.members(stack.name)
+        if all(name in singles for name in members):
+            stacks.append(stack)
+            for name in members:
+                del singles[name]
+    return list(singles.values()), stacks
 
 
 def as_weights(variables: Mapping[str, Variable]) -> dict[str, Variable]:

@@ -1,19 +1,18 @@
 """Declaring variables, and the step that gives them their first values."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
-from mtf_lib.core import stacking, tf_initializers
+from mtf_lib.core import tf_initializers
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.random import RandomStream
-from mtf_lib.core.repeat import Iteration, LoopValues, repeat
+from mtf_lib.core.stages import LayerFunction
 from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.subgraph import Tensors
-from mtf_lib.core.variable import Use, Variable
+from mtf_lib.core.variable import Use, Variable, with_whole_stacks
 from mtf_lib.system.checks import check_choice
 
 # The prefix, in checkpoints, of the variables that evaluation and decoding do without.
@@ -114,13 +113,13 @@ def _first_stacks(graph: StepGraph, stacks: Sequence[Variable], random: RandomSt
     Returns a [layers, ...] tensor for each. A layer gets the values that it would get unstacked.
     """
 
-    def one_layer(iteration: Iteration, _: Tensors) -> LoopValues:
-        with graph.looping(iteration):
-            layers = [replace(stack, shape=stack.shape - iteration.dim) for stack in stacks]
-            return LoopValues(stacked=[_first_value(graph, layer, random) for layer in layers])
-
     layers_dim = stacks[0].shape[0]
-    return repeat(graph.mesh, layers_dim, one_layer).stacked
+    layers = [replace(stack, shape=stack.shape - layers_dim) for stack in stacks]
+
+    def one_layer() -> Tensors:
+        return [_first_value(graph, layer, random) for layer in layers]
+
+    return LayerFunction.trace(graph.mesh, layers_dim, one_layer).for_each_layer()
 
 
 def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
@@ -129,25 +128,20 @@ def initial_values(placement: Placement, variables: Iterable[Variable]) -> Step:
     If `variables` includes every layer of a stack (one variable for all the layers of a loop), the
     step updates the stack instead of the per-layer variables.
     """
-    singles = {x.name: x for x in variables}
-    all_stacks = {x.stack.name: x.stack for x in singles.values() if x.stack}
-    stacks_by_depth: dict[int, list[Variable]] = {}
-    for stack in all_stacks.values():
-        members = stacking.members(stack.name)
-        if all(name in singles for name in members):
-            stacks_by_depth.setdefault(len(members), []).append(stack)
-            for name in members:
-                del singles[name]
+    singles, all_stacks = with_whole_stacks(variables)
+    stacks_by_depth: dict[mtf.Dimension, list[Variable]] = {}
+    for stack in all_stacks:
+        stacks_by_depth.setdefault(stack.shape[0], []).append(stack)
 
     with building(placement) as graph:
         random = RandomStream(graph.input("seed"))
-        values = {name: _first_value(graph, x, random) for name, x in singles.items()}
+        values = {x.name: _first_value(graph, x, random) for x in singles}
         for stacks in stacks_by_depth.values():
             for stack, value in zip(stacks, _first_stacks(graph, stacks, random), strict=True):
                 values[stack.name] = value
         step = graph.finish("initialization", {}, values)
 
-    initialized = [*singles.values(), *itertools.chain(*stacks_by_depth.values())]
+    initialized = [*singles, *all_stacks]
     # Another initializer is a user's code, which its `repr` does not describe.
     has_recipe = all(type(x.initializer) in (Normal, Constant) for x in initialized)
     return replace(step, recipe=repr(initialized) if has_recipe else None)

@@ -9,22 +9,26 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.custom_gradient import CustomGradient
 from mtf_lib.core.device_work import Instruction, Value, Work
+from mtf_lib.core.eight_bit import EIGHT_BIT_PRODUCT
 from mtf_lib.core.fused_attention import FusedAttention
-from mtf_lib.core.layout import Axes, Placement, counts_rows
+from mtf_lib.core.layout import Axes, counts_rows
 from mtf_lib.core.mesh_impl import sum_dtype
 from mtf_lib.core.narrow_ops import INT8_PRODUCT
 from mtf_lib.core.repeat import Loop
 from mtf_lib.core.reshaping import Move, plan_reshape
-from mtf_lib.core.step import Input, Step
+from mtf_lib.core.stages import Relabel
+from mtf_lib.core.step import Input, Step, StepGraph
 from mtf_lib.core.subgraph import Call, Hoisted, Subgraph, inputs_of, is_product
 
 # The operations that give their first input out unchanged.
-_IDENTITIES = (mtf.StopGradient, ops.GivenGradient, Hoisted, mtf.PrintOperation)
+_IDENTITIES = (mtf.StopGradient, ops.GivenGradient, Hoisted, mtf.PrintOperation, Relabel)
 # The kinds of `LocalOperation` that a compiler does not fuse with their neighbours.
 _UNFUSED_KINDS = (
     *("take", "scatter", "pick", "gather_rows", "add_rows", "pool"),
     *("softmax", "softmax_gradient"),
 )
+
+_DENSE_PRODUCTS = (INT8_PRODUCT, EIGHT_BIT_PRODUCT, "float32_product")
 
 # Whether the devices have a kernel for attention with such queries.
 HasAttentionKernel = Callable[[mtf.Tensor], bool]
@@ -63,7 +67,7 @@ class _Tracer:
 
     def __init__(
         self,
-        placement: Placement,
+        graph: StepGraph,
         has_attention_kernel: HasAttentionKernel,
         counted: set[mtf.Operation],
     ) -> None:
@@ -73,7 +77,8 @@ class _Tracer:
         tracers, holds the operations whose useful FLOPs are counted, so that recomputation adds
         none.
         """
-        self.placement = placement
+        self._graph = graph
+        self.placement = graph.placement
         self.work = Work()
         self._has_attention_kernel = has_attention_kernel
         self._counted = counted
@@ -147,7 +152,7 @@ class _Tracer:
         still_pending = tuple(axis for axis in x.pending if axis not in axes)
         y = Value(elements, x.dtype, x.per_row, still_pending)
         is_sum = kind in ("all_reduce", "reduce_scatter")
-        sent_dtype = sum_dtype(x.dtype, ways) if is_sum else x.dtype
+        sent_dtype = sum_dtype(x.dtype, ways, self._graph.precision) if is_sum else x.dtype
         sent = max(x.elements, y.elements) * sent_dtype.size
         self.work.instructions.append(Instruction(kind, [x], [y], axes=axes, sent=sent))
         self._computed[key] = y
@@ -232,7 +237,7 @@ class _Tracer:
     def _product_flops(self, op: mtf.Operation) -> int:
         """One device's FLOPs in an einsum, convolution or grouped matmul: 2 per multiply-add."""
         dims = _dims_by_name(op).values()
-        if not isinstance(op, ops.LocalOperation) or op.kind == INT8_PRODUCT:
+        if not isinstance(op, ops.LocalOperation) or op.kind in _DENSE_PRODUCTS:
             return 2 * self._elements(dims)
         if op.kind == ops.CONVOLUTION:
             return 2 * self._elements(x for x in dims if not x.name.startswith(ops.WINDOW_INPUT))
@@ -306,9 +311,9 @@ class _Tracer:
             kind = "pass" if reduced_dims else "cheap"
         results = [self.new_value(y, self._axes_that_split(reduced_dims)) for y in op.outputs]
         model_flops = self._count_model_flops(op, flops)
-        self.work.instructions.append(
-            Instruction(kind, inputs, results, flops, model_flops=model_flops)
-        )
+        instruction = Instruction(kind, inputs, results, flops, model_flops=model_flops)
+        instruction.is_eight_bit = getattr(op, "kind", None) == EIGHT_BIT_PRODUCT
+        self.work.instructions.append(instruction)
         # Only a sum over devices can wait. A maximum or a minimum is taken at once.
         if isinstance(op, mtf.ReduceOperation) and mesh_fields.function_of(op) != "SUM":
             return [self.finish_sum(y) for y in results]
@@ -320,9 +325,9 @@ class _Tracer:
         Loop-invariant collectives are recorded before it, as a compiler would hoist them.
         """
         inputs = [self.finish_sum(x) for x in inputs]
-        inner = _Tracer(self.placement, self._has_attention_kernel, self._counted)
+        inner = _Tracer(self._graph, self._has_attention_kernel, self._counted)
         parameters = [inner.new_value(x) for x in op.body.parameters]
-        results = inner.trace(op.body, parameters + inputs[op.first_captured :])
+        results = inner.trace(op.body, parameters + inputs[op.captured_places])
         for place, x in enumerate(results):
             if place < op.carried_count or inner.has_finished_sum(x):
                 results[place] = inner.finish_sum(x)
@@ -337,9 +342,10 @@ class _Tracer:
         internal = {index, *(x for instruction in body.instructions for x in instruction.outputs)}
         read = [x for instruction in body.instructions for x in instruction.inputs] + results
         read_outside = [outer_of.get(x, x) for x in read if x not in internal]
-        self.work.instructions.append(
-            Instruction("loop", read_outside, outputs, body=body, iterations=op.dim.size)
-        )
+        loop = Instruction("loop", read_outside, outputs, body=body)
+        loop.iterations = 0 if op.limit else op.dim.size
+        loop.useful_iterations = 0 if op.limit else op.useful_iterations
+        self.work.instructions.append(loop)
         return outputs
 
     def _trace_call(self, op: Call, inputs: list[Value]) -> list[Value]:
@@ -381,7 +387,7 @@ def work_of(step: Step, has_attention_kernel: HasAttentionKernel = lambda _: Fal
     The result's outputs are the step's outputs and then its variable updates.
     `has_attention_kernel(query)` says whether the devices have a fused kernel for that attention.
     """
-    tracer = _Tracer(step.graph.placement, has_attention_kernel, counted=set())
+    tracer = _Tracer(step.graph, has_attention_kernel, counted=set())
     outputs = [*step.outputs.values(), *step.updates.values()]
     results = tracer.trace(Subgraph([], outputs, step.graph.operations), [])
     tracer.work.outputs = [tracer.finish_sum(x) for x in results]

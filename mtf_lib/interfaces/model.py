@@ -55,6 +55,11 @@ class BaseModel(RemembersArguments, ABC):
         return model
 
     @property
+    def width_ratio(self) -> float:
+        """Under muP, its width over that for which the learning rate was tuned. Otherwise 1."""
+        return 1.0
+
+    @property
     @abstractmethod
     def example_format(self) -> Examples:
         """The format of this model's examples: their arrays, and how data becomes those."""

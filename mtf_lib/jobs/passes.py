@@ -12,7 +12,7 @@ from mtf_lib.system.progress import progress_bar
 
 def outputs_for(runner: Runner, step: Step, rows: Rows) -> Generator[list[Arrays], None, None]:
     """Runs a step over every row in order, and gives the outputs of a few batches at a time."""
-    strides = Strides(runner.hosts, step.name)
+    strides = Strides(runner, step.name)
     batch_size = next(iter(step.inputs.values())).shape[0].size
     batches = rows.once(batch_size, runner.local_rows(batch_size))
     left = math.ceil(len(rows) / batch_size)

@@ -1,44 +1,53 @@
 """How many steps to start at once."""
 
 import time
+from collections.abc import Callable
 
-from mtf_lib.cluster.hosts import Hosts
-from mtf_lib.runners.base import Advance, Arrays
+from mtf_lib.runners.base import Advance, Arrays, Runner
 
 _STRIDE_SECONDS = 0.5
 _LONGEST_STRIDE = 1000
 
 
 class Strides:
-    """Runs steps in strides that keep the devices busy for about half a second each.
+    """Runs steps in strides of about half a second, with the next one started while one is read.
 
-    Args:
-        activity: What the steps do, for the message if a host does not answer.
-        least: The fewest steps worth starting at once.
+    Attributes:
+        in_flight: How many steps have been started, whose outputs are still to be fetched.
+        signal: The largest of the numbers that the hosts gave to the last `advance`.
     """
 
-    def __init__(self, hosts: Hosts, activity: str, least: int = 1) -> None:
+    def __init__(self, runner: Runner, activity: str, least: int = 1) -> None:
         """Starts with strides of `least` steps, until their time has been measured.
 
-        A stride is the steps that are started at once. `activity` names them if a host stalls.
+        `activity` says what the steps do, for the message if a host does not answer.
         """
-        self._hosts = hosts
+        self._hosts = runner.hosts
+        self._runs_ahead = runner.runs_ahead
         self._activity = activity
         self._least = least
         self._stride = least
+        self._last_end = 0.0
+        self.in_flight = 0
+        self.signal = 0
         self.seconds_per_step = 0.0
 
-    def advance(self, advance: Advance, at_most: int) -> list[Arrays]:
-        """Runs a stride, about half a second of steps, and gives each step's outputs.
+    def advance(
+        self, advance: Advance, at_most: int, signal: Callable[[], int] = lambda: 0
+    ) -> list[Arrays]:
+        """Gives the outputs of a stride of steps. With those ahead, it starts `at_most`.
 
-        `advance(n)` runs n steps, and n is no more than `at_most`. Their time decides the next
-        stride's length, on which all hosts agree.
+        Their time decides the next stride's length. The hosts agree on that, and share `signal()`,
+        in one exchange of a fixed size.
         """
         count = min(self._stride, at_most)
-        start = time.monotonic()
+        ahead = min(self._stride, at_most - count) if self._runs_ahead else 0
+        start = self._last_end if self.in_flight else time.monotonic()
         with self._hosts.deadline(self._activity):
-            outputs = advance(count)
-            self.seconds_per_step = max(time.monotonic() - start, 1e-9) / count
-            fitting = min(int(_STRIDE_SECONDS / self.seconds_per_step), _LONGEST_STRIDE)
-            self._stride = min(self._hosts.exchange("pace", max(fitting, self._least)))
+            outputs = advance(count, ahead)
+            self.in_flight = max(self.in_flight - count, ahead)
+            self._last_end = time.monotonic()
+            self.seconds_per_step = max(self._last_end - start, 1e-9) / count
+            self.signal, slowest = self._hosts.largest("pace", [signal(), self.seconds_per_step])
+        self._stride = max(min(int(_STRIDE_SECONDS / slowest), _LONGEST_STRIDE), self._least)
         return outputs

@@ -91,7 +91,7 @@ def map_in_chunks(
 
     def one_chunk(iteration: Iteration, _: Tensors) -> LoopValues:
         x, *rest = map(iteration.of, chunked)
-        return LoopValues(stacked=fn(table.apply(x), *rest))
+        return LoopValues(stacked=fn(table.logits(x), *rest))
 
     results = repeat(hidden.mesh, chunked[0].shape[0], one_chunk)
     return list(map(_join_chunks, results.stacked))
@@ -119,14 +119,14 @@ def sum_in_chunks(
     def one_chunk(iteration: Iteration, _: Tensors) -> LoopValues:
         """One chunk's loss with its gradients, so that its logits need not be kept."""
         x, chunk_targets, chunk_mask = map(iteration.of, chunked)
-        logits = table.apply(x)
+        logits = table.logits(x)
         losses = score(logits, chunk_targets)
         total = mtf.reduce_sum(ops.select(chunk_mask, losses.objective, 0))
         dx, d_logits = mtf.gradients([total], [x, logits])
         if table.trained is None:
             return LoopValues(summed=[total], stacked=[losses.nats, dx])
         # In the table's own order, a CPU would first have to transpose the logits.
-        d_table = mtf.einsum([x, d_logits], table.shape.dims[::-1])
+        d_table = mtf.einsum([x, mtf.cast(d_logits, x.dtype)], table.shape.dims[::-1])
         d_table = ops.cast_before_summing(d_table, tf.float32)
         return LoopValues(summed=[total, d_table], stacked=[losses.nats, dx])
 

@@ -1,7 +1,7 @@
 """What a layer is told about the pass that it is part of, and what it hands back."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
@@ -104,6 +104,16 @@ class Context:
         tokens = Tokens(segment, position, index, prefix)
         memory = tokens.mapped(as_memory, as_memory(index))
         return cls(tokens, memory, random, cache_size, causal, encoded)
+
+    def mapped(self, fn: Callable[[mtf.Tensor], mtf.Tensor]) -> "Context":
+        """A copy with `fn` applied to each tensor of its tokens, its memory and what is encoded."""
+        encoded = self.encoded and EncoderOutput(fn(self.encoded.value), fn(self.encoded.segment))
+        return replace(
+            self,
+            tokens=self.tokens.mapped(fn, fn(self.tokens.index)),
+            memory=self.memory.mapped(fn, fn(self.memory.index)),
+            encoded=encoded,
+        )
 
     @property
     def training(self) -> bool:

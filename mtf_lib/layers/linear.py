@@ -44,7 +44,10 @@ def declare_matrix(
     value = weight(mesh, name, shape.dims, initializer, dtype, use=use)
     if settings.lora and not is_tuned:
         value = mtf.stop_gradient(value)
-    return FloatMatrix(shape, inputs, value)
+    is_hidden = use == "matrix" and not (is_head or graph.has_trait("stays_precise"))
+    # A frozen model, such as a teacher, gives what it would by itself.
+    is_rounded = is_hidden and not graph.has_trait("frozen_model")
+    return FloatMatrix(shape, inputs, value, graph.precision.products if is_rounded else None)
 
 
 def _with_adapter(

@@ -34,7 +34,7 @@ class LazyLogits:
 
     def _from_products(self, products: mtf.Tensor) -> mtf.Tensor:
         """The logits, from the bare products with the table: with any bias, and any soft cap."""
-        logits = products if self.bias is None else products + self.bias
+        logits = products if self.bias is None else products + mtf.to_float(self.bias)
         return logits if self.cap is None else soft_cap(logits, self.cap)
 
     @cached_property
@@ -42,7 +42,7 @@ class LazyLogits:
         """All the logits at once."""
         if self.table is None:
             return self._from_products(self.hidden)
-        return self._from_products(self.table.apply(self.hidden))
+        return self._from_products(self.table.logits(self.hidden))
 
     def _chunk_count(self, with_gradients: bool) -> int:
         """The number of chunks along `length` to compute the logits in, to save memory.

@@ -6,21 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core import narrow_ops, ops
+from mtf_lib.core import eight_bit, narrow_ops, ops, products
 from mtf_lib.core.narrow_form import NarrowForm
-from mtf_lib.core.subgraph import Call, Subgraph, Tensors
+from mtf_lib.core.subgraph import Call, ProductCall, Subgraph, Tensors
 
 # Takes rows and a matrix for each expert, and multiplies each row by that of its own expert.
 Multiply = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
 
 # With at most this many rows on a device, reading an int8 weight costs more than the arithmetic.
 _FEW_ROWS = 32
-
-
-def project(x: mtf.Tensor, weights: mtf.Tensor, inputs: Sequence[mtf.Dimension]) -> mtf.Tensor:
-    """The product of `x` and `weights`, summed over the dimensions `inputs`."""
-    outputs = weights.shape - list(inputs)
-    return mtf.einsum([x, weights], x.shape - list(inputs) + outputs)
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,17 @@ class Matrix(ABC):
 
         Experts, with a matrix each, say how to `multiply`.
         """
+
+    def logits(self, x: mtf.Tensor) -> mtf.Tensor:
+        """The product of `x` and this matrix in float32, whatever their own type."""
+        if x.dtype == tf.float32:
+            return self.apply(x)
+        shape = self._product_shape(x)
+        return self.apply(x, lambda x, weights: products.wide_product(x, weights, shape))
+
+    def _product_shape(self, x: mtf.Tensor) -> mtf.Shape:
+        """The shape of the product with `x`. A shared dimension, such as `experts`, stays."""
+        return x.shape - list(self.inputs) + (self.shape - x.shape)
 
     @abstractmethod
     def as_tensor(self, after: mtf.Tensor) -> mtf.Tensor:
@@ -61,16 +66,25 @@ class Matrix(ABC):
 
 @dataclass(frozen=True)
 class FloatMatrix(Matrix):
-    """A matrix that is held in float32. Its `value` is in the type of the activations."""
+    """A matrix that is held in float32. Its `value` is in the type of the activations.
+
+    Attributes:
+        eight_bits: The format of its products, 'int8' or 'fp8', if they are rounded.
+    """
 
     value: mtf.Tensor
+    eight_bits: str | None = None
 
     def apply(self, x: mtf.Tensor, multiply: Multiply | None = None) -> mtf.Tensor:
         """The product of `x` and this matrix.
 
         Experts, with a matrix each, say how to `multiply`.
         """
-        return multiply(x, self.value) if multiply else project(x, self.value, self.inputs)
+        if multiply:
+            return multiply(x, self.value)
+        if self.eight_bits:
+            return eight_bit.product(x, self.value, self._product_shape(x), self.eight_bits)
+        return products.product(x, self.value, self._product_shape(x))
 
     def as_tensor(self, after: mtf.Tensor) -> mtf.Tensor:
         """The matrix itself. Nothing is computed, so nothing waits for the activations `after`."""
@@ -80,12 +94,6 @@ class FloatMatrix(Matrix):
     def trained(self) -> mtf.Tensor | None:
         """The tensor to which its gradient goes, unless that has been stopped, as under LoRA."""
         return None if isinstance(self.value.operation, mtf.StopGradient) else self.value
-
-
-class _ProductCall(Call):
-    """A call that is as costly as a matrix product, so that its result is worth keeping."""
-
-    is_product = True
 
 
 @dataclass(frozen=True)
@@ -105,22 +113,36 @@ class NarrowMatrix(Matrix):
 
         Experts, with a matrix each, say how to `multiply`.
         """
-        rows = math.prod(x.graph.placement.slice_shape(x.shape - list(self.inputs)))
-        if self.form.format == "int8" and rows <= _FEW_ROWS and multiply is None:
-            return self._apply_to_few_rows(x)
+        if multiply is None and self._suits_int8_kernel(x):
+            wide = products.sums_widely(x, mtf.Shape(list(self.inputs)))
+            return mtf.cast(self.logits(x), x.dtype) if wide else self._apply_to_few_rows(x)
 
         def product(x: mtf.Tensor, *arrays: mtf.Tensor) -> Tensors:
             wide = narrow_ops.widen(self.form, arrays, self.dtype)
             return [FloatMatrix(self.shape, self.inputs, wide).apply(x, multiply)]
 
         arguments = [x, *self.arrays]
-        return _ProductCall(Subgraph.trace(product, *arguments), arguments, after=x).outputs[0]
+        return ProductCall(Subgraph.trace(product, *arguments), arguments, after=x).outputs[0]
+
+    def logits(self, x: mtf.Tensor) -> mtf.Tensor:
+        """The product of `x` and this matrix in float32, whatever their own type."""
+        if self._suits_int8_kernel(x):
+            return self._apply_to_few_rows(mtf.to_float(x))
+        return super().logits(x)
+
+    def _suits_int8_kernel(self, x: mtf.Tensor) -> bool:
+        """Whether this is one int8 matrix, and `x` has few rows on a device."""
+        row_shape = x.shape - list(self.inputs)
+        rows = math.prod(x.graph.placement.slice_shape(row_shape))
+        is_single = set(row_shape).isdisjoint(self.shape)
+        return self.form.format == "int8" and rows <= _FEW_ROWS and is_single
 
     def _apply_to_few_rows(self, x: mtf.Tensor) -> mtf.Tensor:
         """The product of `x` and an int8 matrix, which only a gradient would have to widen."""
 
         def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
-            return [mtf.einsum([dy, self.as_tensor(after=dy)], x.shape), None, None]
+            wide = mtf.cast(self.as_tensor(after=dy), dy.dtype)
+            return [mtf.einsum([dy, wide], x.shape), None, None]
 
         return narrow_ops.multiply_by_int8(x, self.arrays, self.inputs, gradient)
 

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops, stacking
+from mtf_lib.core import ops, stacking, stages
 from mtf_lib.core.repeat import Iteration, LoopValues, repeat
+from mtf_lib.core.stacking import CannotLoop
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.attention.recording import is_recording
-from mtf_lib.layers.context import Report
-from mtf_lib.system.errors import UserError
+from mtf_lib.layers.block import Block
+from mtf_lib.layers.context import Context, Report
 
 Layer = Callable[[mtf.Tensor], tuple[mtf.Tensor, Report]]
 
@@ -33,6 +34,16 @@ def sketching() -> Iterator[None]:
         _sketching.reset(token)
 
 
+def as_layer(block: Block, context: Context) -> Layer:
+    """Wraps a block as a function `x -> (output, report)`, for a pass with no decoding cache."""
+
+    def layer(x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
+        output = block(x, context)
+        return output.value, output.report
+
+    return layer
+
+
 def _apply_and_report_assignments(layer: Layer, x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
     """Applies a layer, and moves each `mtf.assign` that it makes into its report's `updates`.
 
@@ -45,9 +56,9 @@ def _apply_and_report_assignments(layer: Layer, x: mtf.Tensor) -> tuple[mtf.Tens
     layer_scope = scoped_name("")
     for name in report.updates:
         if not name.startswith(layer_scope):
-            raise UserError(
+            raise CannotLoop(
                 f"The layer {layer_scope} changes '{name}', which is not its own. That cannot "
-                "go with Stack.loop, Stack.recompute or a 'stored.' layout."
+                "go with Stack.loop, Stack.recompute, a pipeline or a 'stored.' layout."
             )
     return y, report
 
@@ -75,7 +86,7 @@ def _apply_as_subgraph(
     return y, report.holding(reported)
 
 
-def _apply_one_by_one(
+def apply_one_by_one(
     x: mtf.Tensor, layers: Mapping[int, Layer], recompute: bool
 ) -> tuple[mtf.Tensor, Report]:
     """Applies `layers` in order with no graph loop, each in the scope `block_NUMBER` of its key.
@@ -102,14 +113,31 @@ def _unstack_by_layer(stacks: Mapping[str, mtf.Tensor]) -> dict[str, mtf.Tensor]
     Each of `stacks` is [iterations, ...]. A name that spans layers, such as `block_0..47..1/x`,
     becomes `block_0/x`, `block_1/x` and so on.
     """
-    by_layer: dict[str, mtf.Tensor] = {}
+    entries: dict[str, mtf.Tensor] = {}
     for name, stack in stacks.items():
-        layers = stack.shape[0]
         if stacking.is_stack(name):
-            by_layer.update(zip(stacking.members(name), mtf.unstack(stack, layers), strict=True))
+            entries.update(zip(stacking.members(name), stages.unstacked(stack), strict=True))
         else:  # As when layers report under one name outside a loop, the last one's stands.
-            by_layer[name] = ops.last(stack, layers)
-    return by_layer
+            entries[name] = ops.last(stack, stack.shape[0])
+    return entries
+
+
+def by_layer(stacks: Report) -> Report:
+    """A report whose tensors are [layers, ...], with a loss and a metric for each layer."""
+    # Updates stay stacked, as the variables that they are for do.
+    return Report(
+        _unstack_by_layer(stacks.losses), _unstack_by_layer(stacks.metrics), stacks.updates
+    )
+
+
+def apply_cycle(x: mtf.Tensor, layers: Mapping[str, Layer]) -> tuple[mtf.Tensor, Report]:
+    """Applies `layers` in a loop's body. The key of each spans the layers that it stands for."""
+    report = Report()
+    for span, layer in layers.items():
+        with scope(f"block_{span}"):
+            x, layer_report = _apply_and_report_assignments(layer, x)
+        report |= layer_report
+    return x, report
 
 
 def _apply_in_loop(
@@ -127,21 +155,15 @@ def _apply_in_loop(
         """Applies each layer of `cycle` once, under a scope that names all those it stands for."""
         nonlocal report
         (y,) = carried
+        spans = [stacking.span(numbers[offset :: len(cycle)]) for offset in range(len(cycle))]
         with y.graph.looping(iteration):
-            for offset, layer in enumerate(cycle):
-                with scope(f"block_{stacking.span(numbers[offset :: len(cycle)])}"):
-                    y, layer_report = _apply_and_report_assignments(layer, y)
-                report |= layer_report
+            y, report = apply_cycle(y, dict(zip(spans, cycle, strict=True)))
         return LoopValues([y], stacked=report.tensors)
 
     iterations = mtf.Dimension(stacking.LAYERS, len(numbers) // len(cycle))
     results = repeat(x.mesh, iterations, one_cycle, [x], keep_products)
     (y,) = results.carried
-    stacks = report.holding(results.stacked)
-    losses = _unstack_by_layer(stacks.losses)
-    metrics = _unstack_by_layer(stacks.metrics)
-    # Updates stay stacked, as the variables that they are for do.
-    return y, Report(losses, metrics, stacks.updates)
+    return y, by_layer(report.holding(results.stacked))
 
 
 def _should_loop(graph: mtf.Graph, cycles: int, requested: bool) -> bool:
@@ -157,31 +179,22 @@ def _should_loop(graph: mtf.Graph, cycles: int, requested: bool) -> bool:
 
 
 def apply_layers(
-    x: mtf.Tensor,
-    *,
-    leading: Sequence[Layer],
-    cycle: Sequence[Layer],
-    count: int,
-    recompute: bool,
-    loop: bool,
+    x: mtf.Tensor, cycle: Sequence[Layer], numbers: range, *, recompute: bool, loop: bool
 ) -> tuple[mtf.Tensor, Report]:
-    """Applies `count` layers in the scopes `block_0`, `block_1`, ..., and merges their reports.
+    """Applies the layers of `cycle` over and over, in the scopes `block_NUMBER` for `numbers`.
 
-    The `leading` layers come first, and then `cycle` repeats. With `loop`, whole cycles run in a
-    graph loop, which is compiled once. With `recompute`, the backward pass computes each layer
-    again. Without it, looped layers and those whose weights are stored split still recompute all
-    but their matrix products. A report holds a layer's losses, metrics and variable updates.
+    With `loop`, whole cycles run in a graph loop, which is compiled once. With `recompute`, the
+    backward pass computes each layer again. Without it, looped layers and those whose weights are
+    stored split still recompute all but their matrix products. Returns the output, and a report of
+    the layers' losses, metrics and variable updates.
     """
-    x, report = _apply_one_by_one(x, dict(enumerate(leading)), recompute)
-
-    numbers = range(len(leading), count)
+    report = Report()
     cycles = len(numbers) // len(cycle)
     if _should_loop(x.graph, cycles, loop):
         in_loop = cycles * len(cycle)
-        x, loop_report = _apply_in_loop(x, cycle, numbers[:in_loop], keep_products=not recompute)
-        report |= loop_report
+        x, report = _apply_in_loop(x, cycle, numbers[:in_loop], keep_products=not recompute)
         numbers = numbers[in_loop:]
 
     remaining = {number: cycle[step % len(cycle)] for step, number in enumerate(numbers)}
-    x, remaining_report = _apply_one_by_one(x, remaining, recompute)
+    x, remaining_report = apply_one_by_one(x, remaining, recompute)
     return x, report | remaining_report

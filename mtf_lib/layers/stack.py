@@ -8,11 +8,13 @@ from typing import Annotated
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import scope
 from mtf_lib.layers import repetition
+from mtf_lib.layers.attention.recording import is_recording
 from mtf_lib.layers.block import Block, Cache, StackOutput
 from mtf_lib.layers.context import Context, Report, SharedTensors, Sublayer
+from mtf_lib.layers.staging import StagedBlocks
 from mtf_lib.system.checks import check_count, check_part
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import Constraint, KnownAs, Settings, Whole
+from mtf_lib.system.settings import Constraint, Count, KnownAs, Settings, Whole
 
 MAX_LAYERS = 4096
 
@@ -37,16 +39,6 @@ class _AreBlocks(Constraint):
             check_part(setting, block, Block)
 
 
-def _as_layer(block: Block, context: Context) -> repetition.Layer:
-    """Wraps a block as a function `x -> (output, report)`, for a pass with no decoding cache."""
-
-    def layer(x: mtf.Tensor) -> tuple[mtf.Tensor, Report]:
-        output = block(x, context)
-        return output.value, output.report
-
-    return layer
-
-
 @dataclass(frozen=True)
 class Stack(Settings):
     """Dropout, then `num_layers` blocks with weights of their own, then a norm and dropout.
@@ -59,6 +51,9 @@ class Stack(Settings):
         first_blocks: Come before those of `block`, count towards `num_layers`, and never loop.
         final_norm: Whether it closes with the norm and dropout. By default it does, unless the
             last block ends in a norm.
+        stage_microbatches: In a pipeline, the most microbatches. None is four for each stage.
+        stage_rounds: In a pipeline, how often a microbatch passes through the stages. 1 is GPipe's
+            schedule, and more the circular one.
     """
 
     block: Annotated[Blocks, _AreBlocks(least=1), KnownAs("Stack.block")]
@@ -68,6 +63,8 @@ class Stack(Settings):
     loop: bool = False
     first_blocks: Annotated[Blocks, _AreBlocks(least=0)] = ()
     final_norm: bool | None = None
+    stage_microbatches: Count | None = None
+    stage_rounds: Count = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,6 +91,11 @@ class Stack(Settings):
         return list(itertools.islice(endless, self.num_layers))
 
     @property
+    def cycles(self) -> int:
+        """How many whole times the blocks of `block` repeat."""
+        return (self.num_layers - len(self._leading)) // len(self._cycle)
+
+    @property
     def sublayers(self) -> list[Sublayer]:
         """The sublayers of `first_blocks` and of `block`, not repeated for each layer."""
         blocks = self._leading + self._cycle
@@ -113,6 +115,10 @@ class Stack(Settings):
     def depends_on_padding(self) -> bool:
         """Whether, outside training, a row's result depends on how far it is padded."""
         return any(getattr(sublayer, "depends_on_padding", False) for sublayer in self.sublayers)
+
+    def with_cycles(self, count: int) -> "Stack":
+        """The same stack, with that many whole repeats of its blocks."""
+        return replace(self, num_layers=self.num_layers + (count - self.cycles) * len(self._cycle))
 
     def __call__(self, x: mtf.Tensor, context: Context, cache: Cache = ()) -> StackOutput:
         """Applies dropout, all the blocks, and any final norm and dropout to [..., d_model].
@@ -139,20 +145,46 @@ class Stack(Settings):
     ) -> StackOutput:
         """Applies the first `count` blocks to `x`.
 
-        Decoding takes them one by one, and returns their new cache. Any other pass may loop or
-        recompute them, and returns an empty cache.
+        Decoding takes them one by one, and returns their new cache. Any other pass may loop over
+        them, recompute them or share them among stages, and returns an empty cache.
         """
         if context.cache_size is not None:
             return _decode(self.layers[:count], x, context, cache)
-        x, report = repetition.apply_layers(
-            x,
-            leading=[_as_layer(block, context) for block in self._leading],
-            cycle=[_as_layer(block, context) for block in self._cycle],
-            count=count,
-            recompute=self.recompute,
-            loop=self.loop,
+        leading = [repetition.as_layer(block, context) for block in self._leading]
+        x, report = repetition.apply_one_by_one(x, dict(enumerate(leading)), self.recompute)
+        numbers = range(len(leading), count)
+        if staged := self._staged_blocks(x.graph, numbers):
+            x, staged_report = staged(x, context)
+            report |= staged_report
+            numbers = numbers[len(staged.numbers) :]
+        cycle = [repetition.as_layer(block, context) for block in self._cycle]
+        x, last_report = repetition.apply_layers(
+            x, cycle, numbers, recompute=self.recompute, loop=self.loop
         )
-        return StackOutput(x, (), report)
+        return StackOutput(x, (), report | last_report)
+
+    def _staged_blocks(self, graph: mtf.Graph, numbers: range) -> StagedBlocks | None:
+        """The first of the layers `numbers` that the layout's stages can share evenly, if any."""
+        stages = graph.placement.ways("layers")
+        if stages == 1 or graph.layer is not None or is_recording():
+            return None
+        least = len(self._cycle) * stages * self.stage_rounds
+        if len(numbers) < least:
+            raise UserError(
+                f"A pipeline of {stages} stages needs at least {least} layers: "
+                f"{len(self._cycle)} (Stack.block) on each, in each of {self.stage_rounds} rounds "
+                f"(Stack.stage_rounds). This stack has {len(numbers)} that repeat."
+            )
+        staged = numbers[: len(numbers) // least * least]
+        return StagedBlocks(
+            cycle=self._cycle,
+            numbers=staged,
+            other_layers=numbers.stop - len(staged),
+            stages=stages,
+            rounds=self.stage_rounds,
+            most_microbatches=self.stage_microbatches,
+            recompute=self.recompute,
+        )
 
 
 def _decode(blocks: Sequence[Block], x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:

@@ -45,6 +45,7 @@ class Transformer(TokenModel):
         logit_cap: Logits become `cap * tanh(logits / cap)`.
         loss_chunks: Compute the logits in up to this many parts, one after the other. None
             chooses by their size. Outside training, large logits get more parts.
+        base_width: Turns muP on. A learning rate that suits this `d_model` then suits any other.
     """
 
     d_model: Count
@@ -61,6 +62,7 @@ class Transformer(TokenModel):
     embedding_stddev: NonNegative = 1.0
     activation_dtype: ActivationDtype = "float32"
     loss_chunks: Count | None = None
+    base_width: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +78,11 @@ class Transformer(TokenModel):
     def reads_longer_rows(self) -> bool:
         """Whether rows may pass `max_length`. Only a learned table of positions ends there."""
         return not self.learned_positions
+
+    @property
+    def width_ratio(self) -> float:
+        """Under muP, `d_model` over `base_width`. Otherwise 1."""
+        return self.d_model / (self.base_width or self.d_model)
 
     @property
     def _d_model(self) -> mtf.Dimension:
@@ -120,11 +127,14 @@ class Transformer(TokenModel):
         They are lazy: the product with the output matrix is left for later, so that a loss can
         compute it in chunks.
         """
+        scale = (self.base_width or self.d_model) ** -0.5
+        if self.width_ratio != 1:
+            hidden /= self.width_ratio
         if not self.tie_output:
-            output = self._token_table("output", self.d_model**-0.5)
+            output = self._token_table("output", scale)
         else:
             output = self._token_table("embedding", self.embedding_stddev)
             if self.scale_tied_output:
-                hidden *= self.d_model**-0.5
+                hidden *= scale
         table = output.table(hidden.mesh, hidden.dtype)
         return LazyLogits(hidden, self.vocab_size, table, self.logit_cap, self.loss_chunks)

@@ -24,13 +24,14 @@ class Experts(MLP):
         self,
         rows: mtf.Tensor,
         expert_dims: Sequence[mtf.Dimension],
-        multiply: Multiply,
+        multiply: Multiply | None,
         context: Context,
     ) -> mtf.Tensor:
         """Applies to each token of `rows`, [..., d_model], its own expert's feed-forward network.
 
         `multiply(rows, weights)` multiplies each row by its expert's matrix, and so holds the
-        routing. The weights are [*expert_dims, inputs, outputs].
+        routing. The weights are [*expert_dims, inputs, outputs]. Without it, `rows` has those
+        dimensions of the experts too.
         """
 
         def project(x: mtf.Tensor, name: str, outputs: mtf.Dimension) -> mtf.Tensor:

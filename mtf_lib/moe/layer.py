@@ -12,6 +12,7 @@ from mtf_lib.layers.context import Context, Output, Report, State, Sublayer
 from mtf_lib.layers.sublayer_checks import IS_SUBLAYER, check_output
 from mtf_lib.moe import balance, dispatch
 from mtf_lib.moe.choices import one_hot
+from mtf_lib.moe.dropless import dropless
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routing import Router, Routing, RoutingInput
@@ -130,7 +131,7 @@ class MixtureOfExperts(Settings):
         grouped, request, routing = self.route(x, context)
         if is_recording():
             record(self, _gates_by_expert(routing, request.experts, x.shape - x.shape[-1]))
-        apply_experts = dispatch.with_capacity if routing.capacity else dispatch.dropless
+        apply_experts = dispatch.with_capacity if routing.capacity else dropless
         y = apply_experts(grouped, routing, self.experts, expert_dims, context)
         if routing.addend is not None:
             y += mtf.cast(routing.addend, y.dtype)

@@ -92,6 +92,11 @@ class Router:
     # Whether it has no meaning without a capacity, so that it can neither be dropless nor decode.
     needs_capacity: ClassVar[bool] = False
 
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """Whether its losses or updates may change when a batch's groups are computed in parts."""
+        return True
+
     def __call__(self, x: mtf.Tensor, request: RoutingInput) -> Routing:
         """Routes tokens whose features, `x`, are float32 of [*groups, _group, d_model]."""
         raise NotImplementedError

@@ -65,6 +65,9 @@ class Adafactor(Settings):
             update = gradient * mtf.rsqrt(slots.average("second_moment", square + epsilon, decay))
 
         rate = clock.learning_rate
+        if clock.width_ratio != 1:
+            # A weight's own size falls as the square root of the width already.
+            rate /= clock.width_ratio ** (0.5 if self.scale_by_weight else 1)
         if self.clipping_threshold:
             rate /= mtf.maximum(_rms(update) / self.clipping_threshold, 1.0)
         if self.scale_by_weight:

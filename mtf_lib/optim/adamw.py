@@ -34,6 +34,8 @@ class AdamW(Settings):
         first = slots.average("first_moment", gradient, self.beta1)
         second = slots.average("second_moment", mtf.square(gradient), self.beta2)
         update = ops.elementwise(self._direction, first, second, clock.step)
+        if clock.width_ratio != 1:
+            update /= clock.width_ratio
         if self.weight_decay and slots.variable.is_matrix:
             update += weight * self.weight_decay
         return update * clock.learning_rate

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core.stacking import LAYERS
+from mtf_lib.core.stacking import LAYER_DIMENSIONS
 from mtf_lib.core.variable import Role, Variable
 from mtf_lib.core.variables import Constant, name_of, scope, untrained
 from mtf_lib.system.checks import check_method
@@ -16,7 +16,7 @@ STATE_SCOPE = "optimizer"
 
 def own_dims(weight: mtf.Tensor) -> list[mtf.Dimension]:
     """A weight's dimensions, without the leading `_layers` of one stacked over a loop's layers."""
-    return [dim for dim in weight.shape if dim.name != LAYERS]
+    return [dim for dim in weight.shape if dim.name not in LAYER_DIMENSIONS]
 
 
 def state_variable(mesh: mtf.Mesh, name: str, dims: list[mtf.Dimension]) -> mtf.Tensor:
@@ -32,10 +32,13 @@ class Clock:
     Attributes:
         step: The number of updates before this one.
         learning_rate: That of this update.
+        width_ratio: Under muP, for a hidden matrix, the model's width over that for which the rate
+            was tuned. Otherwise 1. This one is a Python number.
     """
 
     step: mtf.Tensor
     learning_rate: mtf.Tensor
+    width_ratio: float = 1.0
 
 
 class Slots:

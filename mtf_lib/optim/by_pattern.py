@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.patterns import matching, named_by
+from mtf_lib.core.stacking import CannotLoop
 from mtf_lib.optim.base import Clock, IsOptimizer, Optimizer, Slots
 from mtf_lib.system.checks import check_number
 from mtf_lib.system.errors import UserError
@@ -72,9 +73,9 @@ class ByPattern:
         by_rule = {self._rule_number(x.name): x.name for x in slots.variable.members}
         if len(by_rule) > 1:
             first, second, *_ = by_rule.values()
-            raise UserError(
+            raise CannotLoop(
                 f"ByPattern.rules gives '{first}' and '{second}' different optimizers, and a loop "
-                "treats its layers alike. Set Stack.loop = False."
+                "treats its layers alike. Set Stack.loop = False, and use no pipeline."
             )
         (number,) = by_rule
         _, optimizer, *factors = self.rules[number]

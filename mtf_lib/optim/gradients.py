@@ -1,6 +1,7 @@
 """Measuring, clipping and applying the gradients of all weights together."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import stacking
@@ -38,7 +39,9 @@ def apply_gradients(
     updates = {}
     for weight, gradient in gradients.items():
         slots = Slots(graph.described(weight))
-        change = optimizer.change(weight.value, gradient, slots, clock)
+        is_hidden = slots.variable.use == "matrix" and slots.variable.is_matrix
+        its_clock = clock if is_hidden else replace(clock, width_ratio=1.0)
+        change = optimizer.change(weight.value, gradient, slots, its_clock)
         updates[weight.name] = weight.value - change
         updates.update(slots.updates)
     return updates

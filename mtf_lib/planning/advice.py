@@ -1,18 +1,16 @@
 """What to change when a job does not fit."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mtf_lib.cluster.hardware import Hardware, format_bytes
 from mtf_lib.core.layout import STORED, Layout, Placement
-from mtf_lib.layers.stack import Stack
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
+from mtf_lib.planning.savings import Savings, stacks_of
 from mtf_lib.system.errors import UserError
 
 # A change that saves less is not worth its price.
@@ -36,16 +34,9 @@ def is_narrow(estimated: int, limit: int) -> bool:
     return (1 - _SHORTFALL) * limit < estimated <= limit
 
 
-def _stacks(model: Any) -> dict[str, Stack]:
-    """The fields of a model that are stacks of layers, such as its encoder, by name."""
-    fields = dataclasses.fields(model) if dataclasses.is_dataclass(model) else ()
-    values = {field.name: getattr(model, field.name) for field in fields}
-    return {name: x for name, x in values.items() if isinstance(x, Stack)}
-
-
 def _caveat(before: Job, after: Job) -> str:
     """A warning, if the advice adds microbatches to a model whose results depend on them."""
-    sublayers = (x for stack in _stacks(after.model).values() for x in stack.sublayers)
+    sublayers = (x for stack in stacks_of(after.model).values() for x in stack.sublayers)
     routes = any(isinstance(x, MixtureOfExperts) for x in sublayers)
     if after.update == before.update or not (routes or after.model.uses_batch_statistics):
         return ""
@@ -55,11 +46,9 @@ def _caveat(before: Job, after: Job) -> str:
 
 def _recomputed(job: Job, placement: Placement) -> Iterator[Change]:
     """Yields the memory-saving change of recomputing activations in every stack of layers."""
-    model: Any = job.model
-    if stacks := {name: replace(x, recompute=True) for name, x in _stacks(model).items()}:
-        changed = replace(model, **stacks).with_weight_settings(model.weight_settings)
-        recomputing = replace(job, model=changed)
-        yield Change("--gin_param Stack.recompute=True", recomputing, placement)
+    if stacks_of(job.model):
+        savings = Savings(recompute=True)
+        yield Change(str(savings), job.saving(savings), placement)
 
 
 def _stored_split(job: Job, placement: Placement) -> Iterator[Change]:
@@ -78,8 +67,8 @@ def _in_microbatches(job: Job, placement: Placement) -> Iterator[Change]:
     rows = job.data.batch_size // placement.ways("batch")
     for count in range(job.update.microbatches + 1, rows + 1):
         if rows % count == 0:
-            more = replace(job, update=replace(job.update, microbatches=count))
-            yield Change(f"--gin_param Update.microbatches={count}", more, placement)
+            savings = Savings(microbatches=count)
+            yield Change(str(savings), job.saving(savings), placement)
 
 
 def suggestion(job: Job, found: Estimate, needed: int, hardware: Hardware) -> str:
@@ -87,6 +76,7 @@ def suggestion(job: Job, found: Estimate, needed: int, hardware: Hardware) -> st
 
     `found` is its estimate, and `needed` its bytes, which may be a compiler's figure.
     """
+    job = job.saving(found.savings)
     placement = found.placement
     limit = hardware.chip.memory
     scale = needed / found.bytes

@@ -3,15 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from mtf_lib.cluster.chips import Chip
 from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.variable import Role
 from mtf_lib.core.work import Instruction, Value, Work, work_of
+from mtf_lib.planning.savings import Savings
 
 # What a device's memory holds, as reports name it.
 WEIGHTS = "weights"
@@ -34,6 +36,7 @@ class Estimate:
         memory: Bytes at the peak, by what they hold.
         traffic: For each kind of collective and its axes, the larger of the bytes that a device
             gives and gets, added up over the calls.
+        savings: What a search has changed in the job, to make it fit.
     """
 
     placement: Placement
@@ -42,6 +45,7 @@ class Estimate:
     traffic: Counter[Collective] = field(default_factory=Counter)
     traffic_seconds: dict[Collective, float] = field(default_factory=dict)
     compute_seconds: float = 0.0
+    savings: Savings = Savings()
 
     @property
     def bytes(self) -> int:
@@ -142,23 +146,29 @@ def _bytes_by_category(values: Iterable[Value]) -> Counter[str]:
     return sizes
 
 
+def _slowdown(instruction: Instruction, chip: Chip) -> float:
+    """How many times longer an instruction's arithmetic takes than it would in bfloat16."""
+    if instruction.is_eight_bit:
+        return chip.eight_bit_slowdown
+    is_float32 = instruction.flops and instruction.inputs[0].dtype.size > 2
+    return chip.float32_slowdown if is_float32 else 1
+
+
 def _add_time_and_traffic(
     total: Estimate, kernel: _Kernel, repeats: int, hardware: Hardware
 ) -> None:
     """Adds to `total` the cost of running a collective or a computation `repeats` times."""
     instruction = kernel.instruction
-    if instruction.axes:
+    if instruction.axes and repeats:
         collective = instruction.kind, instruction.axes
-        group_size = total.placement.mesh.ways(instruction.axes)
-        seconds = (
-            hardware.collective_seconds(instruction.kind, instruction.sent, group_size) * repeats
-        )
+        group = hardware.group(total.placement, instruction.axes)
+        seconds = hardware.collective_seconds(instruction.kind, instruction.sent, group) * repeats
         total.traffic[collective] += instruction.sent * repeats
         total.traffic_seconds[collective] = total.traffic_seconds.get(collective, 0) + seconds
     elif instruction.body is None:  # A loop costs only what its body does.
         moved_bytes = sum(buffer.size for buffer in (*kernel.reads, *kernel.writes))
-        in_float32 = kernel.writes[0].dtype.size > 2
-        seconds = hardware.compute_seconds(instruction.flops, moved_bytes, in_float32)
+        slowdown = _slowdown(instruction, hardware.chip)
+        seconds = hardware.compute_seconds(instruction.flops, moved_bytes, slowdown)
         total.compute_seconds += seconds * repeats
 
 
@@ -218,12 +228,15 @@ def estimate(step: Step, hardware: Hardware) -> Estimate:
     """Estimates what a step costs each device of `hardware`, from the step's graph alone."""
 
     def has_attention_kernel(query: mtf.Tensor) -> bool:
-        """Whether the chip fuses this attention: a GPU in 16 bits, a TPU in blocks of 128."""
-        if hardware.chip.platform == "cuda":
-            return query.dtype.size == 2
+        """Whether the chip fuses this attention: a GPU in 16 bits or blocks of 64, a TPU of 128."""
         length = query.shape[1]
+        if hardware.chip.platform == "cuda":
+            return query.dtype.size == 2 or length.size % 64 == 0
         return hardware.chip.platform == "tpu" and length.size % 128 == 0
 
+    if step.graph.precision.fast_float32:
+        chip = replace(hardware.chip, float32_slowdown=hardware.chip.fast_float32_slowdown)
+        hardware = replace(hardware, chip=chip)
     placement = step.graph.placement
     work = work_of(step, has_attention_kernel)
     total = Estimate(placement)

@@ -1,11 +1,13 @@
 """A training job, apart from where it runs."""
 
-import functools
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.core.layout import Placement
+from mtf_lib.core.stacking import CannotLoop
 from mtf_lib.core.step import Step
 from mtf_lib.data.settings import Data
 from mtf_lib.interfaces.model import BaseModel
@@ -14,7 +16,14 @@ from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.repetition import sketching
 from mtf_lib.planning.estimate import Estimate, estimate
-from mtf_lib.system.errors import UserError
+from mtf_lib.planning.savings import Savings, stacks_of, with_stacks
+
+
+def _sketched(build: Callable[[], Step]) -> Step:
+    """Builds a step with its layers as a loop, or if they cannot loop, one by one."""
+    with suppress(CannotLoop), sketching():
+        return build()
+    return build()
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,14 @@ class Job:
     objective: LoadedObjective = LoadedObjective()
     trains: bool = True
 
+    def saving(self, savings: Savings) -> "Job":
+        """The same job with those changes to its settings."""
+        of_stacks = {"recompute": savings.recompute, "stage_rounds": savings.stage_rounds}
+        changes: dict[str, Any] = {name: x for name, x in of_stacks.items() if x is not None}
+        stacks = {name: replace(x, **changes) for name, x in stacks_of(self.model).items()}
+        update = replace(self.update, microbatches=savings.microbatches or self.update.microbatches)
+        return replace(self, model=with_stacks(self.model, stacks), update=update)
+
     def step(self, placement: Placement) -> Step:
         """The training step under a placement."""
         sizes = self.data.batch_size, self.data.sequence_length, self.data.target_length
@@ -43,8 +60,9 @@ class Job:
         microbatch = self.data.in_microbatches(self.update.microbatches)
         rows = placement.round_up("batch", microbatch.batch_size)
         lengths = microbatch.sequence_length, microbatch.target_length
-        with sketching() if self._can_loop else nullcontext():
-            step = evaluation_step(self.model, placement, rows, *lengths, self.objective)
+        step = _sketched(
+            lambda: evaluation_step(self.model, placement, rows, *lengths, self.objective)
+        )
         return estimate(step, hardware).working_bytes
 
     def sketch(self, placement: Placement) -> Step:
@@ -52,20 +70,7 @@ class Job:
 
         It costs nearly what the real step does. A model that cannot loop gets the real step.
         """
-        if self._can_loop:
-            with sketching():
-                return self.step(placement)
-        return self.step(placement)
-
-    @functools.cached_property
-    def _can_loop(self) -> bool:
-        """Whether the step can be built with its layers as a loop, for quicker estimates."""
-        try:
-            with sketching():
-                self.step(Placement())
-        except UserError:
-            return False
-        return True
+        return _sketched(lambda: self.step(placement))
 
     def estimate(self, placement: Placement, hardware: Hardware) -> Estimate:
         """The time and the memory of the real training step."""

@@ -47,7 +47,9 @@ def local_hardware(count: int | None, runner: str | None = None, on_tpu: bool = 
 def missing_compiler(hardware: Hardware) -> str | None:
     """Why a topology cannot be compiled for, if it cannot."""
     platform = hardware.chip.platform
-    if not platform:
+    if hardware.slices > 1:
+        return "only one slice can be compiled for"
+    if not hardware.chip.compiler_name:
         return f"there is no compiler for {hardware.chip.name} that works without the device"
     if default_runner() != "xla":
         return "compiling needs the xla runner"

@@ -12,21 +12,19 @@ from mtf_lib.planning.plan import PlanRecord
 from mtf_lib.planning.tables import ReportTable, duration, tables
 
 _COLOURS = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#999999")
-# A longer axis is drawn as its first devices and a gap.
-_MOST_DRAWN_ON_AN_AXIS = 32
-_MOST_DRAWN_IN_ALL = 1024
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 64em; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; display: block; overflow-x: auto }
-td, th { text-align: left !important; padding: .2em 1.2em .2em 0; border-bottom: 1px solid #ddd }
+table { border-collapse: collapse; width: 100% }
+td, th { text-align: left !important; padding: .2em .8em .2em 0; border-bottom: 1px solid #ddd }
+td, li, p, h1 { overflow-wrap: anywhere }
 .bar { display: flex; height: 1.8em; background: #eee }
 .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 .advice { border-left: 4px solid #ee6677; padding: .4em .8em; background: #fdf0f2 }
 ul { list-style: none; padding: 0 }
-.axis { display: inline-flex; gap: 2px; padding: 3px; border: 2px solid; border-radius: 4px }
-.device { width: 12px; height: 12px; background: #556; border-radius: 2px }
-.mesh { overflow-x: auto }
-.gap { line-height: 12px }
+.hosts, .host { display: flex; flex-wrap: wrap; gap: 4px }
+.host { gap: 2px; padding: 3px; border: 1px solid #889; border-radius: 4px }
+.slice { margin-bottom: .8em }
+.device { width: 10px; height: 10px; background: #ccd; border-radius: 2px }
 """
 
 
@@ -52,35 +50,41 @@ def _bar(parts: Mapping[str, float], whole: float) -> str:
     return f'<div class="bar">{"".join(segments)}</div>{_legend(parts)}'
 
 
-def _mesh_drawing(mesh: DeviceMesh) -> str:
-    """Nested frames, one for each axis, around a square for each device."""
-    drawing = '<div class="device"></div>'
-    if not mesh.axes:
-        return drawing
-    even_share = int(_MOST_DRAWN_IN_ALL ** (1 / len(mesh.axes)))
-    most_drawn = max(2, min(_MOST_DRAWN_ON_AN_AXIS, even_share))
-    # Frames run across and down by turns, and the longest axis runs across.
-    longest_axis = mesh.sizes.index(max(mesh.sizes))
-    for axis, size in reversed(list(enumerate(mesh.sizes))):
-        inside = drawing * min(size, most_drawn)
-        if size > most_drawn:
-            inside += '<div class="gap">&hellip;</div>'
-        direction = "row" if axis % 2 == longest_axis % 2 else "column"
-        style = f"border-color:{_colour(axis)};flex-direction:{direction}"
-        drawing = f'<div class="axis" style="{style}">{inside}</div>'
-    return drawing
+def _devices(plan: PlanRecord) -> list[str]:
+    """A square for each device. Those that share an axis with the first have that axis's colour."""
+    mesh = DeviceMesh(tuple((axis["name"], axis["size"]) for axis in plan["axes"]))
+    colours = {0: "#000"}
+    for number, size in enumerate(mesh.sizes):
+        stride = math.prod(mesh.sizes[number + 1 :])
+        colours |= dict.fromkeys(range(stride, size * stride, stride), _colour(number))
+    styles = {device: f' style="background:{colour}"' for device, colour in colours.items()}
+    return [f'<div class="device"{styles.get(device, "")}></div>' for device in range(mesh.size)]
+
+
+def _grouped(parts: list[str], count: int, kind: str) -> list[str]:
+    """Wraps runs of `parts` in `count` elements of the class `kind`."""
+    size = math.ceil(len(parts) / count)
+    runs = (parts[start : start + size] for start in range(0, len(parts), size))
+    return [f'<div class="{kind}">{"".join(run)}</div>' for run in runs]
 
 
 def _mesh_figure(plan: PlanRecord) -> str:
-    """A drawing of the mesh, with a legend that says which dimensions each axis splits."""
-    mesh = DeviceMesh.parse(plan["mesh"])
+    """Every host with its devices, and a legend that says what each axis splits and crosses."""
     layout = Layout.parse(plan["layout"])
+    network = "slices" if plan["slices"] > 1 else "hosts"
     labels = []
-    for axis, size in mesh.axes:
-        dimensions = [dimension for dimension, axes in layout.rules if axis in axes]
-        labels.append(f"{axis}, {size} ways: {', '.join(dimensions) or 'idle'}")
-    drawing = _mesh_drawing(mesh)
-    return f'<div class="mesh" role="img" aria-label="The mesh">{drawing}</div>{_legend(labels)}'
+    for axis in plan["axes"]:
+        dimensions = [dimension for dimension, axes in layout.rules if axis["name"] in axes]
+        links = f"over the network between {network}" if axis["uses_network"] else "on fast links"
+        labels.append(
+            f"{axis['name']}, {axis['size']} ways, {links}: {', '.join(dimensions) or 'idle'}"
+        )
+    hosts = _grouped(_devices(plan), plan["hosts"], "host")
+    drawing = "".join(_grouped(hosts, plan["slices"], "slice hosts"))
+    return (
+        "<p>A frame is a host. The black device talks to those in colour, along each axis.</p>"
+        f'<div role="img" aria-label="The mesh">{drawing}</div>{_legend(labels)}'
+    )
 
 
 def _memory_bar(plan: PlanRecord) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from mtf_lib.cluster.hardware import Hardware
@@ -14,14 +15,17 @@ from mtf_lib.core.subgraph import is_product
 from mtf_lib.core.variable import Role, Variable
 from mtf_lib.jobs.steps import parameter_count
 from mtf_lib.planning.advice import suggestion
+from mtf_lib.planning.decoding import decoding_cost
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.job import Job
+from mtf_lib.planning.savings import Savings
 from mtf_lib.system.progress import summarize_names
 
 if TYPE_CHECKING:
     from mtf_lib.runners.xla.inspection import CompilerReport
 
 FORMAT_VERSION = 1
+_SECONDS_IN_A_DAY = 86_400
 # A plan, or a part of one, as `mtf plan --json` prints it.
 PlanRecord = dict[str, Any]
 
@@ -82,6 +86,7 @@ def _layout_record(cost: Estimate, hardware: Hardware) -> PlanRecord:
         "bytes_per_device": cost.bytes,
         "fits": cost.bytes <= hardware.chip.memory,
         "step_seconds": cost.seconds,
+        "bindings": cost.savings.bindings,
     }
 
 
@@ -106,6 +111,42 @@ def _compiled_record(report: "CompilerReport") -> PlanRecord:
     }
 
 
+def _axis_records(placement: Placement, hardware: Hardware) -> list[PlanRecord]:
+    """The mesh's axes from the farthest devices to the closest, and which use the network."""
+    return [
+        {
+            "name": axis,
+            "size": placement.mesh.ways([axis]),
+            "uses_network": hardware.group(placement, (axis,)).is_spread,
+        }
+        for axis in placement.axes_by_traffic
+    ]
+
+
+def _pipeline_records(step: Step) -> list[PlanRecord]:
+    return [
+        {
+            "stack": pipeline.name,
+            **asdict(pipeline.timetable),
+            "idle_share": pipeline.timetable.idle_share,
+            "layers_outside": pipeline.other_layers,
+        }
+        for pipeline in dict.fromkeys(step.graph.pipelines)
+    ]
+
+
+def _decoding_record(job: Job, placement: Placement, hardware: Hardware) -> PlanRecord | None:
+    cost = decoding_cost(job, placement, hardware)
+    if cost is None:
+        return None
+    return {
+        "rows": cost.rows,
+        "bytes_per_device": cost.bytes,
+        "fits": cost.bytes <= hardware.chip.memory,
+        "tokens_per_second": cost.rows / cost.seconds,
+    }
+
+
 def _collective_records(cost: Estimate) -> list[PlanRecord]:
     """The bytes and the time of each kind of collective on each set of axes, the largest first."""
     return [
@@ -125,14 +166,18 @@ def make_plan(
     hardware: Hardware,
     compiled: "CompilerReport | None" = None,
     runners_up: Sequence[Estimate] = (),
+    savings: Savings = Savings(),
+    steps: int = 0,
 ) -> PlanRecord:
     """Reports what a job's training `step` costs on `hardware`, and what to do if it does not fit.
 
     Args:
         compiled: A compiler's figures, which then decide whether it fits.
         runners_up: The next best layouts of a search.
+        savings: What that search has changed in `job`.
+        steps: How many the job is to take.
     """
-    cost = estimate(step, hardware)
+    cost = replace(estimate(step, hardware), savings=savings)
     limit = hardware.chip.memory
     needed = compiled.total if compiled else cost.bytes
     fits = needed <= limit and not (compiled and compiled.refused)
@@ -140,17 +185,29 @@ def make_plan(
     evaluation_bytes = variable_bytes + job.evaluation_bytes(cost.placement, hardware)
     # A compiler may refuse a step whose total is within the limit. It must then shrink anyway.
     advice = None if fits else suggestion(job, cost, max(needed, limit + 1), hardware)
+    unit = job.objective.examples(job.model).count_names[0]
+    tokens_in_a_row = job.data.sequence_length + (job.data.target_length or 0)
+    batch = job.data.batch_size * (tokens_in_a_row if unit == "tokens" else 1)
     return {
         "format_version": FORMAT_VERSION,
         "topology": hardware.name,
         "devices": hardware.devices,
+        "hosts": hardware.hosts,
+        "slices": hardware.slices,
         **_layout_record(cost, hardware),
+        "axes": _axis_records(cost.placement, hardware),
+        "pipelines": _pipeline_records(step),
+        "unit": unit,
+        "tokens_per_second": batch / cost.seconds,
+        "steps": steps,
+        "days": steps * cost.seconds / _SECONDS_IN_A_DAY,
         "parameters": parameter_count(step.variables),
         "bytes_per_device": needed,
         "memory_limit": limit,
         "fits": fits,
         "suggestion": advice,
         "evaluation": {"bytes_per_device": evaluation_bytes, "fits": evaluation_bytes <= limit},
+        "decoding": _decoding_record(job, cost.placement, hardware),
         "compiled": _compiled_record(compiled) if compiled else None,
         "estimated": _estimated_record(cost),
         "flops_per_device": cost.flops,

@@ -33,7 +33,10 @@ DATA_DIMENSIONS = frozenset({"batch", "length"})
 # These hold next to nothing, or exist only beside another dimension that a layout does split.
 _NEVER_SPLIT = {"max_length", "memory_length", "buckets", "labels"}
 # An axis is named for the first of these that it splits.
-_AXIS_NAMES = {"batch": "batch", "length": "length", "experts": "experts", "d_model": "width"}
+_AXIS_NAMES = {"layers": "stage", "batch": "batch", "length": "length", "experts": "experts"}
+_AXIS_NAMES |= {"d_model": "width"}
+# Of all that a model splits, only this lies outside its layers.
+_BESIDE_STAGES = frozenset({"layers", "vocab"})
 _AXES_OUTER_FIRST = (*_AXIS_NAMES.values(), "model", "spare")
 
 
@@ -119,18 +122,25 @@ class SearchSpace:
         maximal_sets: Sets of dimensions that can share a mesh axis, to which none can be added.
     """
 
-    def __init__(self, step: Step) -> None:
-        """Reads from a step's graph which dimensions can be split, and which over one axis."""
+    def __init__(self, step: Step, most_stages: int = 1) -> None:
+        """Reads from a step's graph which dimensions can be split, and which over one axis.
+
+        The number of a pipeline's stages must divide `most_stages`.
+        """
         shapes = [dict(shape) for shape in step.graph.meetings]
         self._sizes = _splittable_sizes(step, shapes)
         # Two dimensions of one tensor or operation cannot be split over the same axis.
         self._conflicts = {pair for shape in shapes for pair in itertools.permutations(shape, 2)}
         self._stored = frozenset(STORED + name for name in _storage_dimensions(step, self._sizes))
+        if most_stages > 1:
+            self._sizes["layers"] = most_stages
         self.dimensions = [*self._sizes, *sorted(self._stored)]
         self.maximal_sets = list(dict.fromkeys(self._find_maximal_sets()))
 
     def can_share_axis(self, dimensions: DimensionSet) -> bool:
         """Whether one mesh axis can split all of these dimensions."""
+        if "layers" in dimensions and not dimensions <= _BESIDE_STAGES:
+            return False
         return self._conflicts.isdisjoint(itertools.combinations(dimensions, 2))
 
     def _find_maximal_sets(self) -> Iterator[DimensionSet]:

@@ -22,6 +22,16 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
+def _as_flags(layout: PlanRecord) -> str:
+    """The settings that a search has chosen beside a layout, as flags."""
+    return " ".join(f"--gin_param {name}={x}" for name, x in layout["bindings"].items())
+
+
+def _pipeline_text(pipeline: PlanRecord) -> str:
+    text = "{stack}: {stages} stages, {rounds} round(s), {microbatches} microbatch(es)"
+    return f"{text.format(**pipeline)}, {pipeline['idle_share']:.0%} idle"
+
+
 def _summary(plan: PlanRecord) -> ReportTable:
     """The table of main figures, each with a word on how it was found."""
 
@@ -32,9 +42,11 @@ def _summary(plan: PlanRecord) -> ReportTable:
 
     compiled = plan["compiled"]
     rows = [
-        ["Devices", plan["topology"], ""],
+        ["Devices", f"{plan['topology']}, on {plan['hosts']} host(s)", ""],
         ["Mesh", plan["mesh"], ""],
         ["Layout", plan["layout"], ""],
+        *([["With", _as_flags(plan), "chosen"]] if plan["bindings"] else []),
+        *(["Pipeline", _pipeline_text(x), "counted"] for x in plan["pipelines"]),
         ["Parameters", f"{plan['parameters']:,}", "counted"],
         [
             "Memory a device",
@@ -44,7 +56,14 @@ def _summary(plan: PlanRecord) -> ReportTable:
         ["The same, to evaluate", verdict(plan["evaluation"]), "estimated"],
         ["FLOPs a device and step", f"{plan['flops_per_device']:.3g}", "counted"],
         ["Time a step", duration(plan["step_seconds"]), "estimated"],
+        [f"{plan['unit'].capitalize()} a second", f"{plan['tokens_per_second']:,.0f}", "estimated"],
+        [f"Days for {plan['steps']:,} steps", f"{plan['days']:.3g}", "estimated"],
     ]
+    if decoding := plan["decoding"]:
+        rows += [
+            [f"Memory to decode {decoding['rows']:,} rows", verdict(decoding), "estimated"],
+            ["Tokens decoded a second", f"{decoding['tokens_per_second']:,.0f}", "estimated"],
+        ]
     return ReportTable("Plan", [], rows)
 
 
@@ -95,7 +114,8 @@ def _runners_up(plan: PlanRecord) -> ReportTable:
         memory = format_bytes(layout["bytes_per_device"])
         if not layout["fits"]:
             memory += " (too much)"
-        rows.append([duration(layout["step_seconds"]), memory, layout["mesh"], layout["layout"]])
+        settings = f"{layout['layout']} {_as_flags(layout)}".strip()
+        rows.append([duration(layout["step_seconds"]), memory, layout["mesh"], settings])
     return ReportTable("Runners-up, estimated", ["Time", "Memory", "Mesh", "Layout"], rows)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,8 +16,16 @@ from mtf_lib.runners.prefetch import InputWait
 from mtf_lib.system.errors import UserError
 
 Arrays = Mapping[str, np.ndarray]
-# Runs the step on that many more batches, and returns the outputs of each.
-Advance = Callable[[int], list[Arrays]]
+
+
+class Advance(Protocol):
+    """Runs a step on the next batches."""
+
+    def __call__(self, count: int, ahead: int = 0) -> list[Arrays]:
+        """Gives the outputs of the next `count` steps.
+
+        A runner that `runs_ahead` also starts `ahead` more, whose outputs a later call must fetch.
+        """
 
 
 class Runner(ABC):
@@ -25,6 +33,8 @@ class Runner(ABC):
 
     # The fewest steps worth starting at once.
     min_steps_at_once = 1
+    # Whether its devices gain from being given steps before the last ones' outputs are read.
+    runs_ahead = False
     # Whether it has `call_keeping`.
     keeps_arrays = False
 

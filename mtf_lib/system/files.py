@@ -8,7 +8,8 @@ of those names answer "no" when the storage fails.
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
@@ -21,6 +22,7 @@ gfile = tf.io.gfile
 STORAGE_ERRORS = (OSError, tf.errors.OpError)
 # Seconds to wait before each further attempt.
 RETRY_PAUSES = (0.5, 2, 8, 30)
+_REQUESTS_AT_ONCE = 32
 
 # Trying again would not help with these.
 _LASTING_CAUSES = ("No space left", "quota exceeded", "too large", "Read-only", "Permission denied")
@@ -130,6 +132,14 @@ def exists(path: str) -> bool:
 def is_folder(path: str) -> bool:
     status = stat(path)
     return status is not None and status.is_directory
+
+
+def for_each_path(fn: Callable[[str], T], paths: Sequence[str]) -> list[T]:
+    """`fn(path)` for each of `paths`. Remote ones are asked about many at a time."""
+    if not any(map(is_remote, paths)):
+        return list(map(fn, paths))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "storage") as threads:
+        return list(threads.map(fn, paths))
 
 
 def is_pipe(path: str) -> bool:

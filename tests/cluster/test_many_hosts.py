@@ -59,6 +59,16 @@ def test_two_hosts_match_one_and_each_resumes_the_other(tmp_path, text_file, tra
     )
 
 
+@pytest.mark.slow
+def test_a_pipeline_across_hosts_matches_one_device_and_resumes(tmp_path, text_file):
+    deep = "--gin_param=num_layers=4", "--gin_param=Stack.stage_rounds=2"
+    whole = train(tmp_path / "whole", text_file, *deep, "--mesh=batch:1")
+    for steps in 4, 10:
+        where = "--mesh=stage:2,batch:2", f"--steps={steps}"
+        on_two_hosts(*train_arguments(tmp_path / "staged", text_file, *deep, *where))
+    np.testing.assert_allclose(losses(tmp_path / "staged"), losses(whole), rtol=1e-4)
+
+
 WHOLE_VARIABLES = """
 import sys, numpy as np, mtf_lib
 from mtf_lib.api import runtime

@@ -94,7 +94,9 @@ def test_it_finds_the_cost_that_exhaustive_search_finds(name, devices):
         best, *others = best_layouts(job, hardware.with_memory(limit))
         expected = min(x.seconds for x in costs if x.bytes <= limit)
         print(name, devices, len(costs), limit, best.placement, best.seconds, expected)
-        assert best.bytes <= limit and best.seconds == pytest.approx(expected)
+        # Microbatches and recomputing, which were not among those, may allow a faster one.
+        assert best.bytes <= limit and best.seconds <= expected * (1 + 1e-6)
+        assert best.savings.bindings or best.seconds == pytest.approx(expected)
         assert all(x.seconds >= best.seconds or x.bytes > limit for x in others)
 
 

@@ -1,4 +1,4 @@
-"""Splash attention runs in Pallas's interpreter. cuDNN's is only lowered."""
+"""Splash attention and Triton's run in Pallas's interpreter. cuDNN's is only lowered."""
 
 import functools
 from types import SimpleNamespace
@@ -12,13 +12,14 @@ from mtf_lib.core import fused_attention
 from mtf_lib.core.layout import Placement
 from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.attention.full import SelfAttention
-from mtf_lib.runners.xla import attention_kernels, devices
+from mtf_lib.runners.xla import attention_kernels, devices, fallbacks
 from mtf_lib.runners.xla.executable import trace
 from mtf_lib.runners.xla.lowering import lower
 from tests.commands import slow
 from tests.meshes import normal, tiny_model
 
 SPLASH = functools.partial(attention_kernels.by_splash, interpret=True)
+TRITON = functools.partial(attention_kernels.by_triton, interpret=True)
 CAUSAL = {"causal": True}
 WINDOW = {"causal": True, "window": 7, "cap": 2.0}
 
@@ -53,6 +54,8 @@ def formula(query, key, value, segment, causal, window=None, cap=None):
         (attention_kernels.in_blocks, 100, 2, CAUSAL),
         (attention_kernels.in_blocks, 100, 2, WINDOW),
         slow(attention_kernels.in_blocks, 24, 1, {"causal": False, "cap": 0.5}),
+        slow(TRITON, 192, 2, CAUSAL),
+        slow(TRITON, 64, 1, {"causal": False}),
         slow(SPLASH, 384, 2, CAUSAL),
         slow(SPLASH, 256, 2, WINDOW),
         slow(SPLASH, 128, 1, {"causal": False}),
@@ -106,3 +109,23 @@ def test_a_gpu_gets_cudnn_if_it_has_it(monkeypatch):
     assert "cudnn" not in lowered_for("cuda", "float32")
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability="7.5")])
     assert "cudnn" not in lowered_for("cuda")
+
+
+def test_long_rows_on_a_gpu_get_no_mask_and_a_refusal_is_said_once(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        fallbacks.log, "warning", lambda text, *words: warnings.append(text % words)
+    )
+    fallbacks.report_fallback.cache_clear()
+
+    def chosen(platform, length, **rule):
+        x = jax.ShapeDtypeStruct((1, length, 2, 64), "bfloat16")
+        segment = jax.ShapeDtypeStruct((1, length), "int32")
+        return attention_kernels._choose_kernel(platform, x, x, x, segment, CAUSAL | rule)
+
+    assert chosen("cuda", 8192) is attention_kernels.by_triton and not warnings
+    for _ in range(2):
+        chosen("cuda", 8192, cap=30.0)
+        chosen("tpu", 100)
+        chosen("cpu", 100)
+    assert len(warnings) == 2 and "no soft cap" in warnings[0] and "128 divides" in warnings[1]

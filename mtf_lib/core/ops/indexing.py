@@ -17,6 +17,17 @@ def rows_or_zeros(x: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     return tf.where(present, tf.gather(x, tf.maximum(index, 0)), tf.zeros([], x.dtype))
 
 
+def rows_added(rows: tf.Tensor, index: tf.Tensor, count: int) -> tf.Tensor:
+    """The plain form of the kernel behind `sum_by_index`."""
+    return tf.math.unsorted_segment_sum(rows, index, count)
+
+
+def sum_by_index(rows: tf.Tensor, index: tf.Tensor, count: int) -> tf.Tensor:
+    """Adds each of `rows`, [*index.shape, ...], to the one of `count` that it names, if any."""
+    result = tf.TensorSpec([count, *rows.shape[index.shape.rank :]], rows.dtype)
+    return call_kernel(rows_added, [rows, index], result, count=count)
+
+
 def _within_slice(index: tf.Tensor, slice_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Converts global indices to positions in one device's slice of a dimension.
 
@@ -50,7 +61,7 @@ def take(table: mtf.Tensor, index: mtf.Tensor, dtype: tf.DType | None = None) ->
     def scatter(dy: tf.Tensor, wanted: tf.Tensor, slice_ids: tf.Tensor) -> tf.Tensor:
         """Adds each looked-up row's gradient into this device's part of the table."""
         local, inside = _within_slice(wanted, slice_ids)
-        return tf.math.unsorted_segment_sum(zeros_outside(dy, inside), local, slice_ids.shape[0])
+        return sum_by_index(zeros_outside(dy, inside), local, slice_ids.shape[0])
 
     def gradient(dy: mtf.Tensor) -> list[mtf.Tensor | None]:
         added = on_slices(scatter, [dy, index, row_ids], table.shape, dy.dtype, name="scatter")

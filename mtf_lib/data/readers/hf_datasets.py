@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mtf_lib.compat.datasets import import_datasets
 from mtf_lib.data.readers.columnar import batch_records, needed_columns
-from mtf_lib.data.readers.listing import file_identity
+from mtf_lib.data.readers.listing import file_identities
 from mtf_lib.data.records import Record
 from mtf_lib.system import files
 from mtf_lib.system.errors import JobError, UserError
@@ -107,7 +107,7 @@ class HubDataset:
     @property
     def identity(self) -> str:
         """A text that changes whenever the split's rows may have."""
-        cached = (file_identity(entry["filename"]) for entry in self._dataset.cache_files)
+        cached = file_identities(entry["filename"] for entry in self._dataset.cache_files)
         return "\n".join([self._pattern, self._split, str(len(self._dataset)), *cached])
 
     def records(self, names: Sequence[str] | None) -> Iterator[Record]:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from mtf_lib.data.reading import Notes
 from mtf_lib.system import files
@@ -38,14 +38,21 @@ class _FolderWalker:
             return False
         return True
 
-    def files_under(self, path: str, seen: dict[str, str], depth: int = 0) -> Iterator[str]:
-        """`path` itself if it is a file, and otherwise the files below it at any depth.
+    def files_in(
+        self, paths: Sequence[str], seen: dict[str, str] | None = None, depth: int = 0
+    ) -> Iterator[str]:
+        """Each of `paths` itself if it is a file, and otherwise the files below it at any depth.
 
         `seen` maps the real path of each folder so far to the path by which it was reached.
         """
-        if not files.is_folder(path):
-            yield path
-            return
+        for path, is_folder in zip(paths, files.for_each_path(files.is_folder, paths), strict=True):
+            if is_folder:
+                yield from self._files_under(path, {} if seen is None else seen, depth)
+            else:
+                yield path
+
+    def _files_under(self, path: str, seen: dict[str, str], depth: int) -> Iterator[str]:
+        """The files below the folder `path`, which lies `depth` folders down."""
         if depth > MAX_FOLDER_DEPTH:
             raise UserError(f"{path} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders.")
         real_path = path if files.is_remote(path) else os.path.realpath(path)
@@ -58,9 +65,8 @@ class _FolderWalker:
             names = files.list_folder(path)
         except UnicodeError as error:
             raise UserError(f"{path} holds a name that is not UTF-8. Rename it.") from error
-        for name in names:
-            if not name.startswith(".") and self.keeps(f"{path}/{name}"):
-                yield from self.files_under(f"{path}/{name}", seen, depth + 1)
+        inner = [f"{path}/{name}" for name in names if not name.startswith(".")]
+        yield from self.files_in(list(filter(self.keeps, inner)), seen, depth + 1)
 
 
 def _expand_glob(pattern: str) -> list[str]:
@@ -72,7 +78,7 @@ def _expand_glob(pattern: str) -> list[str]:
         # Python's glob would follow a circle of links, or any depth, for as long as it could.
         # Walking the folders first refuses both.
         for folder in glob.glob(before_double_star[1]):
-            for _ in _FolderWalker().files_under(os.path.normpath(folder), {}):
+            for _ in _FolderWalker().files_in([os.path.normpath(folder)]):
                 pass
     # It would also pass over a folder that it fails to list, where this raises.
     parts = pattern.split("/")
@@ -97,10 +103,7 @@ def paths_of(pattern: str, notes: Notes | None = None) -> list[str]:
         matches = [pattern]
     else:
         matches = [path for path in _expand_glob(pattern) if walker.keeps(path)]
-    paths: list[str] = []
-    for match in sorted(matches):
-        paths += walker.files_under(match, seen={})
-    paths = list(dict.fromkeys(paths))
+    paths = list(dict.fromkeys(walker.files_in(sorted(matches))))
     if not paths:
         problem = "holds no file" if matches else "does not exist, and matches no file"
         raise UserError(f"The data {pattern} {problem}.")
@@ -112,8 +115,12 @@ def paths_of(pattern: str, notes: Notes | None = None) -> list[str]:
     return paths
 
 
-def file_identity(path: str) -> str:
-    """A text that is cheap to get, and changes whenever the file may have."""
+def file_identities(paths: Iterable[str]) -> list[str]:
+    """For each file, a text that is cheap to get, and changes whenever the file may have."""
+    return files.for_each_path(_file_identity, list(paths))
+
+
+def _file_identity(path: str) -> str:
     if files.is_remote(path):
         remote = files.stat(path)
         if remote is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from mtf_lib.data.chat.messages import Conversation
 from mtf_lib.data.field_counts import FieldCounts, counted_examples
 from mtf_lib.data.readers import aligned, formats, generated, hf_datasets, tfds
-from mtf_lib.data.readers.listing import absolute_glob, file_identity, paths_of
+from mtf_lib.data.readers.listing import absolute_glob, file_identities, paths_of
 from mtf_lib.data.readers.tables import Columns
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import Document, Pair, Preprocessor, RawExample, Record
@@ -213,7 +213,7 @@ class _SourceOpener:
     def _open_aligned(self, pattern: str) -> Source:
         """The input-target pairs of `aligned:SOURCE,TARGET`: parallel text, a pair to a line."""
         pairs = aligned.aligned_paths(pattern, self.notes)
-        identities = (file_identity(path) for pair in pairs for path in pair)
+        identities = file_identities(path for pair in pairs for path in pair)
 
         def records() -> Iterator[Record]:
             for source, target in pairs:
@@ -254,7 +254,7 @@ class _SourceOpener:
     def _open_files(self, pattern: str) -> Source:
         """The documents or pairs in the files of a path, a folder or a glob."""
         paths = paths_of(pattern, self.notes)
-        identity = "\n".join([*map(file_identity, paths), *self.reading.identity])
+        identity = "\n".join([*file_identities(paths), *self.reading.identity])
         if not self.preprocessor:
             return Source(pattern, identity, lambda: self._examples_in_files(pattern, paths))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mtf_lib.data.readers import aligned, formats, generated, hf_datasets, tfds
-from mtf_lib.data.readers.listing import file_identity, paths_of
+from mtf_lib.data.readers.listing import file_identities, paths_of
 from mtf_lib.data.readers.tables import Columns
 from mtf_lib.data.reading import Notes
 from mtf_lib.data.records import Preprocessor, Record
@@ -55,11 +55,11 @@ def _open(pattern: str, split: str, columns: Columns, notes: Notes) -> tuple[str
         return f"{pattern} {split}", generated.generated_records(pattern, split)
     if pattern.startswith(aligned.PREFIX):
         pairs = aligned.aligned_paths(pattern, notes)
-        return repr([file_identity(path) for pair in pairs for path in pair]), lambda: (
+        return repr(file_identities(path for pair in pairs for path in pair)), lambda: (
             x for pair in pairs for x in aligned.aligned_records(*pair, columns.reading, notes)
         )
     paths = paths_of(pattern, notes)
-    return repr(list(map(file_identity, paths))), lambda: (
+    return repr(file_identities(paths)), lambda: (
         record for path in paths for record in formats.records_in(path, columns, notes)
     )
 

@@ -49,7 +49,7 @@ class TrainingLoop:
         """Sets up the pacing, timing and profiling of steps, and what the loop keeps track of."""
         self._runner = self.run.runner
         self.run.step = self.progress.step
-        self._strides = Strides(self._runner.hosts, "training", self._runner.min_steps_at_once)
+        self._strides = Strides(self._runner, "training", self._runner.min_steps_at_once)
         unit = self.run.examples.count_names[0]
         self._speedometer = Speedometer(self._runner, self.batches.step, unit)
         traced = step_range(self.plan.profile)
@@ -116,7 +116,11 @@ class TrainingLoop:
         with self._saving_on_failure():
             batches, pause = self.batches.upto(self.progress, pause)
         with self._runner.running(self.batches.step, batches) as advance:
-            while self.progress.step < pause and not self._stop_signal:
+            while self.progress.step < pause:
+                if self._stop_signal:  # The weights are those of the last step that was started.
+                    pause = self.progress.step + self._strides.in_flight
+                    if not self._strides.in_flight:
+                        break
                 next_save = self._next_save(self.progress.step)
                 self._run_a_stride(advance, min(pause, next_save), bar)
                 if self.progress.step == next_save < end:
@@ -130,7 +134,9 @@ class TrainingLoop:
         """
         goal = self._profiler.reach(self.progress.step, goal)
         self._speedometer.restart()
-        outputs = self._strides.advance(advance, goal - self.progress.step)
+        outputs = self._strides.advance(
+            advance, goal - self.progress.step, lambda: self.stop.number
+        )
         tokens = sum(int(output["tokens"]) for output in outputs)
         speed = self._speedometer.reading(tokens, len(outputs), self._strides.seconds_per_step)
         losses = [self._record(output, speed) for output in outputs]
@@ -139,7 +145,7 @@ class TrainingLoop:
         bar.update(len(outputs))
         self.folder.flush_if_due()
         self.saver.check()
-        self._check_for_signal()
+        self._stop_signal = self._strides.signal
 
     def _check_not_diverged(self, step: int, loss: float, norm: float, skipped: bool) -> None:
         """Ends the run if a step was taken with a non-finite value, or too many were skipped.
@@ -198,13 +204,13 @@ class TrainingLoop:
         with self._saving_on_failure():
             answers = [callback(dict(line), self.run) for callback in self.callbacks]
         asks_to_stop = any(answer is True or answer is np.True_ for answer in answers)
-        if any(self._runner.hosts.exchange("callbacks", asks_to_stop)):
+        if any(self._runner.hosts.largest("callbacks", [asks_to_stop])):
             log.info("A callback has ended training at step %d", self.progress.step)
             self._callback_has_stopped = True
 
     def _check_for_signal(self) -> bool:
         """Whether any host has had a signal to stop. They all then stop, at one step."""
-        self._stop_signal = max(self._runner.hosts.exchange("stop", self.stop.number))
+        (self._stop_signal,) = self._runner.hosts.largest("stop", [self.stop.number])
         return bool(self._stop_signal)
 
     def _is_stopping(self) -> bool:

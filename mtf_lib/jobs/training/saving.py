@@ -1,12 +1,13 @@
 """Saving while training goes on."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
 from mtf_lib.checkpoint.progress import Progress
+from mtf_lib.checkpoint.slices import Slice
 from mtf_lib.checkpoint.writing import CheckpointWriter
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
@@ -14,6 +15,13 @@ from mtf_lib.system.errors import UserError
 
 class DivergedError(UserError):
     """Training has left the finite numbers."""
+
+
+def _diverged(what: str, saved_step: int | None) -> DivergedError:
+    kept = "No checkpoint was written"
+    if saved_step is not None:
+        kept = f"The last good checkpoint, of step {saved_step}, is kept"
+    return DivergedError(f"{what}. {kept}. Try a lower learning rate, or Update.clip_norm.")
 
 
 class BackgroundSaver:
@@ -36,24 +44,26 @@ class BackgroundSaver:
     def diverged(self, what: str) -> DivergedError:
         """The error for a run in which `what` has happened. It says which checkpoint is left."""
         self.wait()
-        kept = "No checkpoint was written"
-        if self.saved_step is not None:
-            kept = f"The last good checkpoint, of step {self.saved_step}, is kept"
-        return DivergedError(f"{what}. {kept}. Try a lower learning rate, or Update.clip_norm.")
+        return _diverged(what, self.saved_step)
 
-    def save(self, progress: Progress) -> None:
-        """Starts to write a checkpoint, once its values are known to be finite."""
-        self.wait()
-        slices = self._runner.snapshot(self._names)
+    def _check_finite(self, slices: Sequence[Slice], step: int, last_good_step: int | None) -> None:
+        """Raises on every host, if any has a value that is not finite among its `slices`."""
         broken = next((part.name for part in slices if not np.isfinite(part.value).all()), None)
         broken = next(filter(None, self._runner.hosts.exchange("save", broken)), None)
         if broken:
-            raise self.diverged(f"Step {progress.step} made '{broken}' non-finite")
+            raise _diverged(f"Step {step} made '{broken}' non-finite", last_good_step)
+
+    def save(self, progress: Progress) -> None:
+        """Copies the variables, and starts to write them if they turn out to be finite."""
+        self.wait()
+        slices = self._runner.snapshot(self._names)
+        last_good_step = self.saved_step
         writing: Future[None] = Future()
         self._writing = writing
 
         def write() -> None:
             try:
+                self._check_finite(slices, progress.step, last_good_step)
                 self._writer.write(progress, slices)
                 writing.set_result(None)
             except Exception as error:

@@ -27,6 +27,7 @@ from mtf_lib.jobs.training.batches import TrainingBatches
 from mtf_lib.jobs.training.first_weights import FirstWeights
 from mtf_lib.jobs.training.loop import Callback, TrainingLoop
 from mtf_lib.jobs.training.ownership import check_may_train_in
+from mtf_lib.jobs.training.pipelines import report_pipelines
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.run_folder import RunFolder
 from mtf_lib.jobs.training.saving import BackgroundSaver
@@ -107,6 +108,7 @@ class TrainingJob:
         changing = {name: x for name, x in saved.items() if name not in base}
         self._report_untrained(changing, step.updated)
         self._report_weight_settings(saved, changing)
+        report_pipelines(step)
 
         with RunFolder(model_dir, runner.hosts, config) as folder, StopRequest() as stop:
             first = FirstWeights(

@@ -5,11 +5,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops, stacking
+from mtf_lib.core import eight_bit, ops, stacking
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.microbatches import Batch, summed_over_microbatches
 from mtf_lib.core.patterns import matching, named_by
+from mtf_lib.core.products import Precision
 from mtf_lib.core.random import RandomStream
+from mtf_lib.core.stacking import CannotLoop
 from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.variable import Role
 from mtf_lib.interfaces.loss import Loss
@@ -24,7 +26,7 @@ from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system.checks import as_list
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import Count, InstanceOf, NonNegative, Settings
+from mtf_lib.system.settings import Count, InstanceOf, NonNegative, OneOf, Settings
 
 # The groups of tensors that are added up over the microbatches. A key is a group and a name.
 _GRADIENT = "gradient"
@@ -43,6 +45,9 @@ class Update(Settings):
         skip: Pass over bad steps. Without it, a non-finite one ends the run.
         frozen: Patterns, such as 'encoder/*', of the variables that stay as they are.
         microbatches: Compute the batch in this many parts, one after the other, to save memory.
+        products: 'int8' or 'fp8' rounds the products with hidden matrices to 8 bits.
+        fast_float32: Let a GPU multiply float32 as TF32, and a TPU as bfloat16. Routers do not.
+        bfloat16_sums: Let up to 8 devices add up in bfloat16, which halves their traffic.
     """
 
     optimizer: CheckedOptimizer = Adafactor()
@@ -52,6 +57,9 @@ class Update(Settings):
     skip: Annotated[SkipSteps, InstanceOf(SkipSteps)] | None = None
     frozen: str | Sequence[str] = ()
     microbatches: Count = 1
+    products: Annotated[str, OneOf(*eight_bit.FORMATS)] | None = None
+    fast_float32: bool = False
+    bfloat16_sums: bool = False
 
 
 def frozen_names(patterns: str | Sequence[str], names: Collection[str]) -> set[str]:
@@ -69,9 +77,9 @@ def _named_variables(setting: str, patterns: str | Sequence[str], graph: StepGra
     matched = matching(setting, patterns, sorted(set().union(*stacks.values())))
     for members in stacks.values():
         if members & matched and members - matched:
-            raise UserError(
+            raise CannotLoop(
                 f"{setting} names '{min(members & matched)}' but not '{min(members - matched)}', "
-                "and a loop treats its layers alike. Set Stack.loop = False."
+                "and a loop treats its layers alike. Set Stack.loop = False, and use no pipeline."
             )
     return {name for name, members in stacks.items() if members <= matched}
 
@@ -211,6 +219,7 @@ def training_step(
     the batch, the step takes `seed`, `step`, which counts the updates so far, and `total_steps`.
     """
     with building(placement, model.weight_settings) as graph:
+        graph.precision = Precision(update.fast_float32, update.bfloat16_sums, update.products)
         seed = graph.input("seed")
         step = graph.input("step")
         total_steps = graph.input("total_steps")
@@ -229,7 +238,8 @@ def training_step(
             gradients = clip(gradients, norm, update.clip_norm)
 
         step = mtf.to_float(step)
-        clock = Clock(step, ops.elementwise(update.schedule, step, mtf.to_float(total_steps)))
+        rate = ops.elementwise(update.schedule, step, mtf.to_float(total_steps))
+        clock = Clock(step, rate, model.width_ratio)
         updates = _optimized(gradients, differentiation.optimizers, clock)
         updates |= _group(sums, _NEW_STATE)
         outputs = _group(sums, _OUTPUT)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops
+from mtf_lib.core import ops, products
 from mtf_lib.core.fused_attention import AttentionRule, FusedAttention
 from mtf_lib.layers.attention.key_values import KeyValues, head_dims, without_repeats
 from mtf_lib.layers.attention.mask import Mask
@@ -70,7 +70,7 @@ def attend(
     queries = _ordered_like_keys(query, memory.key)
     weights = ops.softmax(logits(queries, memory.key, mask), mask.visible(), extra_logit)
     record(layer, weights)
-    weights = context.dropout(weights, dropout_rate)
+    weights = mtf.cast(context.dropout(weights, dropout_rate), value.dtype)
     d_kv = query.shape[-1]
     d_value = value.shape[-1]
     attended = ops.product(weights, memory.value, queries.shape - d_kv + d_value)
@@ -85,13 +85,13 @@ class _Logits:
     bias: Bias | None
 
     def __call__(self, query: mtf.Tensor, key: mtf.Tensor, mask: Mask) -> mtf.Tensor:
-        """The attention logits, `soft_cap(query . key) + bias`, as [..., memory_length].
+        """Float32 logits, `soft_cap(query . key) + bias`, as [..., memory_length].
 
         `query` is [..., d_kv] and `key` [..., memory_length, d_kv]. `mask` is not applied here: it
         only supplies the token indices for the bias.
         """
         *_, memory_length, d_kv = key.shape
-        logits = ops.product(query, key, query.shape - d_kv + memory_length)
+        logits = products.wide_product(query, key, query.shape - d_kv + memory_length)
         if self.cap is not None:
             logits = soft_cap(logits, self.cap)
         if self.bias is not None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core import ops
+from mtf_lib.core import ops, products
 from mtf_lib.core.repeat import Iteration, LoopValues, repeat, zeros_like
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
 from mtf_lib.layers.attention.key_values import KeyValues, head_dims
@@ -89,10 +89,10 @@ def _tokens_of_labels(
 
 
 def _hide(logits: mtf.Tensor, visible: mtf.Tensor) -> mtf.Tensor:
-    """The logits in float32, with the lowest float where they are not `visible`."""
+    """The logits, with the lowest float where they are not `visible`."""
     return ops.elementwise(
         lambda logit, is_visible: tf.where(is_visible, logit, tf.float32.min),
-        mtf.cast(logits, tf.float32),
+        logits,
         visible,
         # A hidden logit has the weight 0, so its gradient is 0 already.
         gradient=lambda dy: [dy, None],
@@ -160,9 +160,10 @@ def attend_in_a_ring(
         peak = mtf.stop_gradient(mtf.maximum(old_peak, block_peak))
         weights = mtf.exp(logits - peak)
         kept = _dropout_of_block(weights, dropout_rate, mask, block_mask, context)
-        weighted = mtf.einsum([mtf.cast(kept, block.value.dtype), block.value], per_query + d_value)
+        kept = mtf.cast(kept, block.value.dtype)
+        weighted = products.wide_product(kept, block.value, per_query + d_value)
         total = mtf.reduce_sum(weights, reduced_dim=block.memory_length)
-        return _SoftmaxSums(peak, total, mtf.cast(weighted, tf.float32))
+        return _SoftmaxSums(peak, total, weighted)
 
     def for_each_query(value: float) -> mtf.Tensor:
         return mtf.broadcast(mtf.constant(query.mesh, value), per_query)

@@ -53,6 +53,11 @@ class ScoredRouter(Router, Settings):
         """Whether a bias for each expert sways the choice, be it moving or fixed."""
         return self.use_bias or bool(self.bias_rate)
 
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """The bias follows the load of the whole batch. The losses are means over groups."""
+        return bool(self.bias_rate)
+
     def choose(self, preference: mtf.Tensor, count: int) -> mtf.Tensor:
         """Each token's `count` best experts, [..., _choices], by `preference`, [..., experts]."""
         return top_k_indices(preference, count)

@@ -48,6 +48,11 @@ class TopK(ScoredRouter):
     gate_scale: Positive = 1.0
 
     @property
+    def uses_batch_statistics(self) -> bool:
+        """The loss of second choices is a mean over the groups that the routing gives any."""
+        return super().uses_batch_statistics or self.balance_second_choices
+
+    @property
     def normalizes(self) -> bool:
         """Whether a token's gates are scaled to add up to 1, by `normalize` or by default."""
         return self.k > 1 if self.normalize is None else self.normalize

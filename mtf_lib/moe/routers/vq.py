@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core import ops
+from mtf_lib.core import ops, products
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, Normal, name_of, untrained, weight
 from mtf_lib.layers.linear import linear
@@ -22,7 +22,7 @@ def _squared_distances(vectors: mtf.Tensor, centroids: mtf.Tensor) -> mtf.Tensor
     Maps [..., d_model] and [experts, d_model] to [..., experts], as `-2 v.c + v.v + c.c`.
     """
     experts, d_model = centroids.shape
-    distances = mtf.einsum([vectors, centroids], vectors.shape - d_model + experts) * -2
+    distances = products.product(vectors, centroids, vectors.shape - d_model + experts) * -2
     distances += mtf.reduce_sum(mtf.square(vectors), reduced_dim=d_model)
     return distances + mtf.reduce_sum(mtf.square(centroids), reduced_dim=d_model)
 

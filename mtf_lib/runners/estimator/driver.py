@@ -89,8 +89,8 @@ class Driver(tf1.train.SessionRunHook):
             raise reply
         return reply
 
-    def advance(self, count: int) -> list[Arrays]:
-        """Runs `count` more steps, and returns the outputs of each."""
+    def advance(self, count: int, ahead: int = 0) -> list[Arrays]:
+        """Runs `count` more steps, and returns the outputs of each. It starts none `ahead`."""
         self._orders.put(count)
         return [self._next_reply() for _ in range(count)]
 

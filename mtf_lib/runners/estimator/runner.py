@@ -204,6 +204,9 @@ class EstimatorRunner(Runner):
         if self._tpu and self._tpu.workers:
             _check_sendable(wiring.step.variables.values())
         log.info("Building the %s step", wiring.step.name)
+        # On a TPU, this switch also decides whether float32 is multiplied as bfloat16.
+        is_fast = wiring.step.graph.precision.fast_float32
+        tf.config.experimental.enable_tensor_float_32_execution(is_fast)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             estimator = make_estimator(wiring.model_fn, self._tpu, self.min_steps_at_once, scratch)
             loop_size = self.min_steps_at_once if self._tpu else None

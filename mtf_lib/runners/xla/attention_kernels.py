@@ -1,4 +1,4 @@
-"""Attention within segments: cuDNN on a GPU, splash attention on a TPU, and blocks elsewhere.
+"""Attention within segments: cuDNN or Triton on a GPU, splash on a TPU, and else blocks.
 
 Queries, keys and values are [rows, length, heads, d_kv], and keys and values may have fewer heads.
 `segment` is [rows, length], and a query sees only the keys of its own segment. No kernel scales the
@@ -16,8 +16,14 @@ import jax.numpy as jnp
 
 from mtf_lib.runners.xla.blocked_attention import in_blocks
 from mtf_lib.runners.xla.devices import is_ampere_or_later
+from mtf_lib.runners.xla.fallbacks import report_fallback
 
 _TPU_BLOCK_SIZES = (512, 256, 128)
+_TRITON_BLOCK = 64
+# cuDNN takes the segments as a mask of [length, length], whose gradient JAX computed up to 0.11.0.
+_LONGEST_MASKED_ROW = 4096 if jax.__version_info__ >= (0, 11, 1) else 1024
+
+_QUADRATIC = "Memory grows with the square of the length"
 
 # (query, key, value, segment, causal, window, cap) -> the output, in the shape of `query`.
 _Kernel = Callable[..., jax.Array]
@@ -37,14 +43,41 @@ def by_cudnn(
     `query`, `key` and `value` are [rows, length, heads, d_kv]. `segment` is [rows, length], and
     numbers the sequences packed into a row: a query sees only the keys of its own.
     """
-    if cap is not None:
-        raise NotImplementedError("cuDNN has no soft cap.")
+    if cap is not None or query.dtype != jnp.bfloat16:
+        raise NotImplementedError("cuDNN's needs bfloat16, and has no soft cap")
     mask = (segment[:, :, None] == segment[:, None])[:, None]
     if window:
         index = jnp.arange(segment.shape[1])
         mask &= index[:, None] - index < window
     return jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=1.0, is_causal=causal, implementation="cudnn"
+    )
+
+
+def by_triton(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment: jax.Array,
+    causal: bool,
+    window: int | None = None,
+    cap: float | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """Attention by Pallas's kernel for GPUs, with no mask. With `interpret`, a CPU runs it."""
+    from jax.experimental.pallas.ops.gpu import attention as flash  # It is slow to import.
+
+    _, length, heads, d_kv = query.shape
+    if cap is not None or (window and window < length):
+        raise NotImplementedError("Triton's has no soft cap and no window")
+    if length % _TRITON_BLOCK or not 16 <= d_kv <= 128:
+        raise NotImplementedError(
+            f"Triton's needs a length that {_TRITON_BLOCK} divides, and a d_kv from 16 to 128"
+        )
+    key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
+    blocks = flash.BlockSizes(_TRITON_BLOCK, _TRITON_BLOCK, *[_TRITON_BLOCK // 2] * 4)
+    return flash.mha(
+        query, key, value, segment, causal=causal, block_sizes=blocks, interpret=interpret
     )
 
 
@@ -66,6 +99,8 @@ def by_splash(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It is slow to import.
 
     _, length, heads, _ = query.shape
+    if length % min(_TPU_BLOCK_SIZES):
+        raise NotImplementedError(f"it needs a length that {min(_TPU_BLOCK_SIZES)} divides")
     block_size = next(size for size in _TPU_BLOCK_SIZES if length % size == 0)
     block_names = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"
     mask: splash.Mask
@@ -100,15 +135,15 @@ def _with_backward(
     return jax.vjp(functools.partial(kernel, segment=segment, **rule), query, key, value)
 
 
-def _supports(
+def _refusal(
     kernel: _Kernel,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     segment: jax.Array,
     rule: dict[str, Any],
-) -> bool:
-    """Whether a kernel accepts these sizes and the keywords `rule`. Versions of JAX differ."""
+) -> str | None:
+    """Why a kernel refuses these sizes or the keywords `rule`, if it does."""
 
     def forward(
         query: jax.Array, key: jax.Array, value: jax.Array, segment: jax.Array
@@ -118,9 +153,9 @@ def _supports(
 
     try:
         jax.eval_shape(forward, query, key, value, segment)
-    except (NotImplementedError, RuntimeError):
-        return False
-    return True
+    except (NotImplementedError, RuntimeError, ImportError, AttributeError) as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None
 
 
 def _choose_kernel(
@@ -133,13 +168,22 @@ def _choose_kernel(
 ) -> _Kernel:
     """Picks the platform's fused attention kernel if it takes these inputs, or else plain JAX."""
     _, length, _, _ = query.shape
-    fused: _Kernel | None = None
-    if platform == "tpu" and length % min(_TPU_BLOCK_SIZES) == 0:
-        fused = by_splash
-    elif platform == "cuda" and query.dtype == jnp.bfloat16 and is_ampere_or_later():
-        fused = by_cudnn
-    if fused and _supports(fused, query, key, value, segment, rule):
-        return fused
+    kernels: list[_Kernel] = []
+    if platform == "tpu":
+        kernels = [by_splash]
+    elif platform == "cuda" and is_ampere_or_later():
+        kernels = [by_cudnn, by_triton] if length <= _LONGEST_MASKED_ROW else [by_triton, by_cudnn]
+    causes: list[str] = []
+    for kernel in kernels:
+        cause = _refusal(kernel, query, key, value, segment, rule)
+        if cause is None:
+            if kernel is by_cudnn and causes:
+                report_fallback("Attention without a mask", causes[0], _QUADRATIC)
+            return kernel
+        causes.append(cause)
+    if platform != "cpu":
+        cause = "; ".join(causes) or "this device has none"
+        report_fallback("The fused attention kernel", cause, _QUADRATIC)
     return functools.partial(in_blocks, on_cpu=platform == "cpu")
 
 

@@ -141,7 +141,8 @@ class _ProductPlan:
         right_summed = right.ndim - 1 if right_summed_last else right.ndim - 2
         batch = [0] if self.left.batch else []
         dimension_numbers = ([left_summed], [right_summed]), (batch, batch)
-        y = lax.dot_general(left, right, dimension_numbers, preferred_element_type=jnp.float32)
+        dtype = jnp.int32 if left.dtype == jnp.int8 else jnp.float32
+        y = lax.dot_general(left, right, dimension_numbers, preferred_element_type=dtype)
         y = lax.optimization_barrier(y)
         return _transpose(y.reshape(self._result_shape), self.order)
 
@@ -166,11 +167,11 @@ def product(
     batch: tuple[AxisNumbers, AxisNumbers],
     order: AxisNumbers | None = None,
 ) -> jax.Array:
-    """`lax.dot_general` with a float32 result, transposed to `order`.
+    """`lax.dot_general` with a float32 result, or for int8 an int32 one, transposed to `order`.
 
     `summed` and `batch` each hold axes of `left`, and the matching axes of `right`.
     """
-    if not multiplies_bfloat16():
+    if left.dtype != jnp.int8 and not multiplies_bfloat16():
         left = left.astype(jnp.float32)
         right = right.astype(jnp.float32)
     left_summed, right_summed = summed

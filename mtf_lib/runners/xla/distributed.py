@@ -9,11 +9,13 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 import jax
 
+from mtf_lib.cluster import slurm
 from mtf_lib.cluster.hosts import Hosts, WatchedHost
 from mtf_lib.cluster.settings import AUTO, Cluster
 from mtf_lib.cluster.watchdog import Watchdog
@@ -30,6 +32,7 @@ _DIAGNOSIS_SECONDS = 3
 _NO_TIMEOUT_MS = 2**31 - 1
 # Topics under which each host posts one value in the store.
 _HEARTBEAT = "pulse"
+_LEADERS_HEARTBEAT = "first_pulse"
 _FAILURE = "failed"
 _LEAVING = "leaving"
 
@@ -53,6 +56,8 @@ def _initialize_options(coordinator: str, cluster: Cluster) -> dict[str, Any]:
         }
         if coordinator.startswith(("localhost:", "127.")):
             options["coordinator_bind_address"] = coordinator
+    if gpus := slurm.own_gpus(os.environ):
+        options["local_device_ids"] = gpus
     if "heartbeat_timeout_seconds" in inspect.signature(jax.distributed.initialize).parameters:
         # Its own watch must not end the job before ours does.
         options["heartbeat_timeout_seconds"] = cluster.host_timeout + _JOIN_SECONDS
@@ -84,7 +89,7 @@ def join(cluster: Cluster) -> Hosts:
 
 
 class DistributedHosts(WatchedHost):
-    """One of several hosts. Each posts a heartbeat in the store, and watches the others'."""
+    """One of several hosts. Host 0 watches the heartbeats of all others, and they watch its own."""
 
     def __init__(self, cluster: Cluster) -> None:
         """Takes this host's place from `jax.distributed`, and starts exchanging heartbeats."""
@@ -97,7 +102,8 @@ class DistributedHosts(WatchedHost):
         self._other_hosts = [host for host in range(self.count) if host != self.index]
         self._aborting = threading.Lock()
         self._has_left = threading.Event()
-        for host in self._other_hosts:
+        self._watched_hosts = self._other_hosts if self.is_leader else [0]
+        for host in self._watched_hosts:
             self._expect_heartbeat(host)
         self._heartbeat_thread = threading.Thread(
             target=self._exchange_heartbeats, name="heartbeat", daemon=True
@@ -111,10 +117,17 @@ class DistributedHosts(WatchedHost):
         deadline unless `patient` is set.
         """
         with nullcontext() if patient else self.deadline(f"the hosts' meeting '{topic}'"):
-            return self._exchange(topic, value)
+            return self._exchange(topic, value, list)
 
-    def _exchange(self, topic: str, value: Any) -> list[Any]:
-        """One round of `exchange`: each host sends its value to host 0, which posts the list."""
+    def largest(self, topic: str, numbers: Sequence[Any]) -> list[Any]:
+        """For each of `numbers`, the largest that any host gives in its place."""
+        with self.deadline(f"the hosts' meeting '{topic}'"):
+            return self._exchange(
+                topic, numbers, lambda lists: [max(x) for x in zip(*lists, strict=True)]
+            )
+
+    def _exchange(self, topic: str, value: Any, combine: Callable[[list], list]) -> list[Any]:
+        """One round: each host sends its value to host 0, which posts `combine(values)`."""
         round_number = self._rounds[topic]
         self._rounds[topic] += 1
         folder = f"mtf/exchange/{topic}/{round_number}"
@@ -124,7 +137,7 @@ class DistributedHosts(WatchedHost):
                 return json.loads(self._wait_for(f"{folder}/all"))
             texts = [json.dumps(value)]
             texts += [self._wait_for(f"{folder}/{host}") for host in self._other_hosts]
-            list_text = f"[{','.join(texts)}]"
+            list_text = json.dumps(combine(list(map(json.loads, texts))))
             self._store.key_value_set(f"{folder}/all", list_text)
             # A host that has sent its value for this round has read the list of the last.
             self._store.key_value_delete(f"mtf/exchange/{topic}/{round_number - 1}/")
@@ -166,17 +179,23 @@ class DistributedHosts(WatchedHost):
         for host, (cause, status) in self._read_posts(_FAILURE).items():
             self.abort(f"Host {host} failed: {cause}", status)
 
+    def _beat(self) -> dict[int, float]:
+        """Posts this host's heartbeat, and gives the latest of each host that it watches."""
+        topics = _LEADERS_HEARTBEAT, _HEARTBEAT
+        own_topic, watched_topic = topics if self.is_leader else reversed(topics)
+        self._post(own_topic, time.monotonic())
+        self._abort_if_another_failed()
+        return self._read_posts(watched_topic)
+
     def _exchange_heartbeats(self) -> None:
         """Posts this host's heartbeat and checks on the others, until this host leaves the job."""
         previous: dict[int, float] = {}
         while not self._has_left.wait(_HEARTBEAT_SECONDS):
             try:
-                self._post(_HEARTBEAT, time.monotonic())
-                self._abort_if_another_failed()
-                latest = self._read_posts(_HEARTBEAT)
+                latest = self._beat()
             except jax.errors.JaxRuntimeError:
                 self.abort("Lost the connection to host 0: it was killed, or is cut off.")
-            for host in self._other_hosts:
+            for host in self._watched_hosts:
                 if latest.get(host) != previous.get(host):
                     self._expect_heartbeat(host)
             previous = latest
@@ -187,10 +206,10 @@ class DistributedHosts(WatchedHost):
         A collective breaks as soon as a host dies, long before its heartbeat is overdue.
         """
         try:
-            before = self._read_posts(_HEARTBEAT)
+            before = self._read_posts(_HEARTBEAT) | self._read_posts(_LEADERS_HEARTBEAT)
             time.sleep(_DIAGNOSIS_SECONDS)
             self._abort_if_another_failed()
-            after = self._read_posts(_HEARTBEAT)
+            after = self._read_posts(_HEARTBEAT) | self._read_posts(_LEADERS_HEARTBEAT)
         except jax.errors.JaxRuntimeError:
             return "Lost the connection to host 0. "
         silent = [str(host) for host in self._other_hosts if after.get(host) == before.get(host)]
@@ -216,7 +235,7 @@ class DistributedHosts(WatchedHost):
             self.exchange(_LEAVING)
             self._has_left.set()
             self._heartbeat_thread.join()
-            for host in self._other_hosts:
+            for host in self._watched_hosts:
                 self._watchdog.disarm(host)
             jax.distributed.shutdown()
         elif isinstance(error, UserError):

@@ -61,6 +61,7 @@ class Executable:
         """
         self.program = program
         self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
+        self.variable_shardings = {spec.name: sharding(spec, mesh) for spec in program.variables}
         self.compiled = trace(program, mesh).lower().compile()
 
     def place(self, batch: Mapping[str, Any]) -> list[jax.Array]:

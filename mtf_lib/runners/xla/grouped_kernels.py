@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mtf_lib.runners.xla.devices import is_ampere_or_later
+from mtf_lib.runners.xla.fallbacks import report_fallback
 
 _SHORTEST_TILE = 8
 _TALLEST_TILE = 128
@@ -59,7 +60,7 @@ def _fold_tiles(
 
 
 def tiled_product(
-    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
+    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, dtype: str | None = None
 ) -> jax.Array:
     """Multiplies each group of rows by its own matrix, in a loop over tiles of a few rows.
 
@@ -74,11 +75,11 @@ def tiled_product(
     ) -> jax.Array:
         """Multiplies a tile of rows by its group's matrix, and writes that into `y`."""
         # The next group's tiles overwrite whatever this one writes past its end.
-        product = jnp.einsum(equation, tile, matrices[group])
+        product = jnp.einsum(equation, tile, matrices[group], preferred_element_type=y.dtype)
         return lax.dynamic_update_slice_in_dim(y, product, first_row, axis=0)
 
     padded_rows = len(x) + _tile_height(x, sizes)
-    y = _fold_tiles(write_tile, jnp.zeros((padded_rows, outputs), x.dtype), sizes, x)
+    y = _fold_tiles(write_tile, jnp.zeros((padded_rows, outputs), dtype or x.dtype), sizes, x)
     return y[: len(x)]
 
 
@@ -101,14 +102,15 @@ def tiled_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Arr
 
 
 def ragged_product(
-    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool
+    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, dtype: str | None = None
 ) -> jax.Array:
     """Multiplies each group of rows by its own matrix, with XLA's ragged product.
 
     The rows of `x` come in consecutive groups of these `sizes`, such as each expert's tokens.
     `matrices` is [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs].
     """
-    y = lax.ragged_dot(x, matrices.mT if transposed else matrices, sizes)
+    matrices = matrices.mT if transposed else matrices
+    y = lax.ragged_dot(x, matrices, sizes, preferred_element_type=jnp.dtype(dtype or x.dtype))
     is_in_a_group = jnp.arange(len(x)) < sizes.sum()
     return jnp.where(is_in_a_group[:, None], y, 0)
 
@@ -135,24 +137,34 @@ def gpu_kernels() -> Any:
     try:
         kernels = importlib.import_module("mtf_lib.runners.xla.grouped_triton")
     except ImportError:
-        return None
-    return kernels if hasattr(kernels.triton, "load") and is_ampere_or_later() else None
+        kernels = None
+    has_triton = kernels is not None and hasattr(kernels.triton, "load")
+    if has_triton and is_ampere_or_later():
+        return kernels
+    cause = "this GPU is older than an A100" if has_triton else "this JAX has no Triton backend"
+    report_fallback("The kernel for dropless experts", cause, "They run in a slower loop")
+    return None
 
 
 def grouped_product(
-    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, platform: str
+    x: jax.Array,
+    matrices: jax.Array,
+    sizes: jax.Array,
+    transposed: bool,
+    platform: str,
+    dtype: str | None = None,
 ) -> jax.Array:
     """Multiplies each group of rows by its own matrix. Rows after the last group give zeros.
 
     `x` is [rows, inputs], and the result is [rows, outputs]. `matrices` is
     [groups, inputs, outputs], or if `transposed` [groups, outputs, inputs]. The rows of `x` come in
-    consecutive groups of these `sizes`, such as each expert's tokens.
+    consecutive groups of these `sizes`, such as each expert's tokens. `dtype` is the result's.
     """
     if platform == "cuda" and gpu_kernels():
-        return gpu_kernels().product(x, matrices, sizes, transposed)
+        return gpu_kernels().product(x, matrices, sizes, transposed, dtype)
     if platform == "tpu":
-        return ragged_product(x, matrices, sizes, transposed)
-    return tiled_product(x, matrices, sizes, transposed)
+        return ragged_product(x, matrices, sizes, transposed, dtype)
+    return tiled_product(x, matrices, sizes, transposed, dtype)
 
 
 def grouped_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array, platform: str) -> jax.Array:

@@ -109,9 +109,10 @@ def _run_kernel(
     result_shape: tuple[int, ...],
     grid: tuple[int, ...],
     interpret: bool,
+    dtype: str | None = None,
 ) -> jax.Array:
-    """Runs a kernel over a grid. The result has the type of the last argument."""
-    result = jax.ShapeDtypeStruct(result_shape, arguments[-1].dtype)
+    """Runs a kernel over a grid. By default the result has the type of the last argument."""
+    result = jax.ShapeDtypeStruct(result_shape, jnp.dtype(dtype or arguments[-1].dtype))
     call = pl.pallas_call(
         kernel, result, grid=grid, interpret=interpret, compiler_params=triton.CompilerParams()
     )
@@ -134,7 +135,12 @@ def _pad_matrices(matrices: jax.Array) -> jax.Array:
 
 
 def product(
-    x: jax.Array, matrices: jax.Array, sizes: jax.Array, transposed: bool, interpret: bool = False
+    x: jax.Array,
+    matrices: jax.Array,
+    sizes: jax.Array,
+    transposed: bool,
+    dtype: str | None = None,
+    interpret: bool = False,
 ) -> jax.Array:
     """Multiplies each group of rows by its own matrix on a GPU, or with `interpret` on a CPU.
 
@@ -159,6 +165,7 @@ def product(
         result_shape=(len(x) + _BLOCK, column_blocks * _BLOCK),
         grid=(len(tiles), column_blocks),
         interpret=interpret,
+        dtype=dtype,
     )
     # The kernel never writes the rows after the last group.
     is_in_a_group = jnp.arange(len(x)) < row_ends[-1]

@@ -1,7 +1,9 @@
 """The variables on the devices, stacked or apart as the step at hand wants them."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,9 +16,8 @@ from mtf_lib.core import stacking
 
 
 @functools.cache
-def _stack_function(member: NamedSharding) -> Any:
-    """A compiled function that stacks arrays of this sharding. The new axis is not split."""
-    stack = NamedSharding(member.mesh, PartitionSpec(None, *member.spec))
+def _stack_function(stack: NamedSharding) -> Any:
+    """A compiled function that makes a stack of this sharding from a list of arrays."""
     return jax.jit(jnp.stack, out_shardings=stack)
 
 
@@ -31,6 +32,15 @@ def _unstack_function(stack: NamedSharding) -> Any:
 def _gather_function(mesh: Mesh) -> Any:
     """A compiled function that gives every device of `mesh` a whole copy of an array."""
     return jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+@functools.lru_cache(256)
+def _devices_by_shard(sharding: NamedSharding, shape: tuple[int, ...]) -> list[list[Any]]:
+    """For each distinct part of an array, the devices that hold a copy of it."""
+    copies: dict[str, list[Any]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        copies.setdefault(repr(index), []).append(device)
+    return list(copies.values())
 
 
 def _member_names(names: Iterable[str]) -> set[str]:
@@ -63,17 +73,17 @@ class HeldVariables:
                 parts = _unstack_function(stack.sharding)(stack)
                 self.arrays.update(zip(stacking.members(name), parts, strict=True))
 
-    def arrange(self, names: Iterable[str]) -> None:
-        """Stacks and unstacks until each of `names` is a key of `arrays`, a stack at a time.
+    def arrange(self, wanted: Mapping[str, NamedSharding]) -> None:
+        """Stacks and unstacks until each name in `wanted` is a key of `arrays`, a stack at a time.
 
         A stack is one array that holds the same weight of several layers. A step that loops over
         layers needs stacks, and other steps need the layers apart.
         """
-        missing = [name for name in names if name not in self.arrays]
+        missing = [name for name in wanted if name not in self.arrays]
         self._unstack_any_holding(_member_names(missing))
         for name in filter(stacking.is_stack, missing):
             parts = [self.arrays.pop(member) for member in stacking.members(name)]
-            self.arrays[name] = _stack_function(parts[0].sharding)(parts).block_until_ready()
+            self.arrays[name] = _stack_function(wanted[name])(parts).block_until_ready()
 
     def forget(self, names: Iterable[str]) -> None:
         """Frees the variables or stacks of these names, which are about to get new values.
@@ -103,25 +113,43 @@ class HeldVariables:
             arrays.update(zip(stacking.members(name), members, strict=True))
         return arrays
 
+    def _own_shards(self, names: Iterable[str]) -> list[tuple[str, jax.Shard]]:
+        """The shards of these arrays that this host saves. All hosts come to the same division.
+
+        Of the hosts that have copies of a shard, it goes to the one with the least so far.
+        """
+        load: Counter[int] = Counter()
+        own = []
+        for name in sorted(names, key=lambda name: (-self.arrays[name].nbytes, name)):
+            array = self.arrays[name]
+            size = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            local = {shard.device: shard for shard in array.addressable_shards}
+            for copies in _devices_by_shard(array.sharding, array.shape):
+                device = min(copies, key=lambda device: load[device.process_index])
+                load[device.process_index] += size
+                if device in local:
+                    own.append((name, local[device]))
+        return own
+
     def slices(self, names: Collection[str] | None = None) -> Iterator[Slice]:
         """Copies of the parts of variables that this host writes to a checkpoint.
 
         A stack, which holds one weight of several layers, gives a slice for each layer. With
         `names`, only those variables are copied.
         """
-        for name, array in self.arrays.items():
-            members = stacking.members(name)
-            wanted = {member for member in members if names is None or member in names}
-            if not wanted:
+        wanted = _member_names(self.arrays) if names is None else set(names)
+        holding = [name for name in self.arrays if not wanted.isdisjoint(stacking.members(name))]
+        shards = [(name, shard.index, shard.data) for name, shard in self._own_shards(holding)]
+        for *_, data in shards:  # So that all the devices copy at once.
+            data.copy_to_host_async()
+        for name, index, data in shards:
+            shape = self.arrays[name].shape
+            start = tuple(extent.start or 0 for extent in index)
+            # On a CPU, the plain conversion would share the buffer that the next step overwrites.
+            value = np.array(data) if data.device.platform == "cpu" else np.asarray(data)
+            if not stacking.is_stack(name):
+                yield Slice(name, shape, start, value)
                 continue
-            for shard in array.addressable_shards:
-                if shard.replica_id != 0:  # Another device has the same slice, and saves it.
-                    continue
-                start = tuple(extent.start or 0 for extent in shard.index)
-                value = np.array(shard.data)
-                if stacking.is_stack(name):
-                    for layer, member in enumerate(members):
-                        if member in wanted:
-                            yield Slice(member, array.shape[1:], start[1:], value[layer, ...])
-                else:
-                    yield Slice(name, array.shape, start, value)
+            for layer, member in enumerate(stacking.members(name)[index[0]]):
+                if member in wanted:
+                    yield Slice(member, shape[1:], start[1:], value[layer, ...])

@@ -7,6 +7,7 @@ import functools
 import json
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from mtf_lib.runners.xla.cpu_products import product
 from mtf_lib.runners.xla.kernels import KERNELS, PLATFORM_KERNELS
 from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
 
+_PRODUCTS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
 _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
 
 
@@ -110,6 +112,22 @@ def _find_replacements(module: Any, platform: str) -> list[_Replacement]:
     return replacements
 
 
+def _ask_for_full_precision(module: Any) -> None:
+    """Marks each float32 product and convolution, which a GPU or a TPU would otherwise round."""
+    highest = ir.ArrayAttr.get([stablehlo.PrecisionAttr.get("HIGHEST")] * 2)
+
+    def visit(op: Any) -> Any:
+        if op.name in _PRODUCTS and _is_float32(op.operands[0]):
+            op.attributes["precision_config"] = highest
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+
+
+def _is_float32(value: Any) -> bool:
+    return str(value.type.element_type) == "f32"
+
+
 def _abstract_values(ir_types: Sequence[Any]) -> list[Any]:
     """JAX's descriptions of arrays that have these MLIR tensor types."""
     dtypes = {str(mlir.dtype_to_ir_type(jnp.dtype(name))): jnp.dtype(name) for name in _DTYPES}
@@ -173,8 +191,14 @@ def _lower(context: Any, *arguments: Any, get_program: Callable[[], Program]) ->
     _name_functions_by_position(module)
     outer = context.module_context
     (platform,) = outer.platforms
+    must_ask = platform != "cpu" and not get_program().fast_float32
+    if must_ask:
+        _ask_for_full_precision(module)
     for replacement in _find_replacements(module, platform):
-        _apply_replacement(context, replacement)
+        # A TPU's kernels refuse that precision for bfloat16 operands.
+        is_precise = must_ask and _is_float32(replacement.first.operands[0])
+        with jax.default_matmul_precision("highest") if is_precise else nullcontext():
+            _apply_replacement(context, replacement)
     name = mlir.merge_mlir_modules(outer.module, "core", module, dst_symtab=outer.symbol_table)
     result_types = [
         ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))

@@ -14,6 +14,8 @@ from mtf_lib.runners.xla.attention_kernels import attention, attention_gradient
 from mtf_lib.runners.xla.cache_kernels import inherited, overwritten
 from mtf_lib.runners.xla.grouped_kernels import grouped_outer_product, grouped_product
 from mtf_lib.runners.xla.narrow_kernels import int8_product, materialized
+from mtf_lib.runners.xla.product_kernels import eight_bit_product, float32_product
+from mtf_lib.runners.xla.scatter_kernels import rows_added
 
 
 def all_reduce(x: jax.Array, axes: list[str], reduction: str) -> jax.Array:
@@ -73,6 +75,9 @@ PLATFORM_KERNELS: dict[str, Callable[..., Any]] = {
     "tied": tied,
     "materialized": materialized,
     "int8_product": int8_product,
+    "float32_product": float32_product,
+    "eight_bit_product": eight_bit_product,
+    "rows_added": rows_added,
     "overwritten": overwritten,
     "inherited": inherited,
     "attention": attention,

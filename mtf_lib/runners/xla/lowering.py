@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from mtf_lib.compat.hlo import serialized_hlo
@@ -128,8 +129,11 @@ def array_spec(placement: Placement, name: str, x: mtf.Tensor | Variable) -> Arr
     return ArraySpec(name, tuple(x.shape.to_integer_list), x.dtype.name, placement.split(x.shape))
 
 
-def lower(step: Step) -> Program:
-    """Turns a step into the HLO program that each core runs on its own slices."""
+def lower(step: Step, kernels: bool = True) -> Program:
+    """Turns a step into the HLO program that each core runs on its own slices.
+
+    Without `kernels`, every operation takes its plain form.
+    """
     placement = step.graph.placement
 
     def specs(tensors: Mapping[str, mtf.Tensor | Variable]) -> tuple[ArraySpec, ...]:
@@ -141,7 +145,7 @@ def lower(step: Step) -> Program:
         slices = (mesh_impl.LaidOutTensor([part]) for part in parts)
         inputs = {name: next(slices) for name in step.inputs}
         variables = {name: next(slices) for name in step.held}
-        with marking_with(_marker):
+        with marking_with(_marker) if kernels else nullcontext():
             outputs, updates = mesh_impl.lower(step, inputs, variables)
         return [x.one_slice for x in (*outputs.values(), *updates.values())]
 
@@ -152,6 +156,6 @@ def lower(step: Step) -> Program:
         tf.TensorSpec(spec.slice_shape(placement.mesh), spec.dtype) for spec in inputs + variables
     ]
     hlo = serialized_hlo(core_program, [core_number, *slice_specs])
-    return Program(
-        step.name, placement.mesh, hlo, inputs, variables, specs(step.outputs), specs(step.updates)
-    )
+    results = specs(step.outputs), specs(step.updates)
+    fast_float32 = step.graph.precision.fast_float32
+    return Program(step.name, placement.mesh, hlo, inputs, variables, *results, fast_float32)

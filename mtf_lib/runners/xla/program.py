@@ -36,7 +36,11 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Program:
-    """One core's HLO, from (core number, *inputs, *variables) to (*outputs, *updates)."""
+    """One core's HLO, from (core number, *inputs, *variables) to (*outputs, *updates).
+
+    Attributes:
+        fast_float32: The devices may round the operands of its float32 products.
+    """
 
     name: str
     mesh: DeviceMesh
@@ -45,6 +49,7 @@ class Program:
     variables: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
     updates: tuple[ArraySpec, ...]
+    fast_float32: bool = False
 
     def to_json(self) -> str:
         """The program as text, with its HLO in base 64."""
@@ -71,4 +76,5 @@ class Program:
             variables=specs("variables"),
             outputs=specs("outputs"),
             updates=specs("updates"),
+            fast_float32=fields.get("fast_float32", False),
         )

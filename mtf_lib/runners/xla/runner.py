@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ import numpy as np
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.compat.tensorflow import tf
+from mtf_lib.compat.tensorflow import hide_gpus_from_tensorflow
+from mtf_lib.core import stacking
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.core.step import Step, StepGraph
-from mtf_lib.core.variable import Variable
+from mtf_lib.core.variable import Variable, with_whole_stacks
 from mtf_lib.core.variables import initial_values
 from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.prefetch import InputWait, prefetched
@@ -41,8 +42,7 @@ def connect(cluster: Cluster) -> Hosts:
             "--tpu is for the estimator runner. Under xla, run the command on the TPU's own "
             "hosts, as `mtf launch tpu` does."
         )
-    with suppress(RuntimeError):  # TensorFlow has started already.
-        tf.config.set_visible_devices([], "GPU")  # It would take the memory that PJRT needs.
+    hide_gpus_from_tensorflow()
     return distributed.join(cluster)
 
 
@@ -101,6 +101,8 @@ class XlaRunner(Runner):
         self._held = HeldVariables()
         self.variables = self._held.arrays
         self.keeps_arrays = self.hosts.count == 1
+        # A lone CPU does the host's work and the steps with the same cores.
+        self.runs_ahead = self.device_kind != "cpu" or self.hosts.count > 1
         # Two steps at once could each wait in a collective for devices that the other has.
         self._one_at_a_time = threading.Lock()
 
@@ -141,10 +143,19 @@ class XlaRunner(Runner):
     ) -> None:
         """Sets these variables from `read(name, index)`, asking only for this host's slices."""
         self._held.forget(variable.name for variable in variables)
-        for variable in variables:
+
+        def read_part(name: str, index: Index) -> np.ndarray:
+            if not stacking.is_stack(name):
+                return read(name, index)
+            return np.stack(
+                [read(member, index[1:]) for member in stacking.members(name)[index[0]]]
+            )
+
+        # As stacks, so that a stage of a pipeline never holds the layers of another.
+        for variable in itertools.chain(*with_whole_stacks(variables)):
             spec = array_spec(self.placement, variable.name, variable)
             self.variables[variable.name] = jax.make_array_from_callback(
-                spec.shape, sharding(spec, self._mesh), functools.partial(read, variable.name)
+                spec.shape, sharding(spec, self._mesh), functools.partial(read_part, variable.name)
             )
             release_freed_memory()
 
@@ -186,14 +197,14 @@ class XlaRunner(Runner):
             self._last_run = executable
         set_without_being_read = step.updates.keys() - step.held.keys()
         self._held.forget(set_without_being_read)
-        self._held.arrange(step.held)
+        self._held.arrange(executable.variable_shardings)
         return executable
 
     def call_keeping(self, step: Step, batch: Arrays, kept: dict[str, Any]) -> Arrays:
         """Runs a step whose updates stay on the devices, in `kept`. Threads take turns."""
         executable = self.compile(step)
         with self._one_at_a_time, _reporting_device_errors(step.name):
-            self._held.arrange(step.held)
+            self._held.arrange(executable.variable_shardings)
             outputs = executable(executable.inputs_from(batch, kept), self.variables, kept)
             jax.block_until_ready([kept[name] for name in itertools.islice(step.updates, 1)])
             return {name: np.asarray(x) for name, x in outputs.items()}
@@ -210,13 +221,15 @@ class XlaRunner(Runner):
         self.input_wait.is_idle = lambda: all(x.is_ready() for x in jax.tree.leaves(pending[-1:]))
         placed_batches = prefetched(map(executable.place, batches), self.input_wait)
 
-        def advance(count: int) -> list[Arrays]:
-            """Starts `count` steps without waiting between them, and returns each one's outputs."""
+        def advance(count: int, ahead: int = 0) -> list[Arrays]:
+            """Gives the outputs of the next `count` steps, and leaves `ahead` more running."""
             with _reporting_device_errors(step.name):
-                for inputs in itertools.islice(placed_batches, count):
+                for inputs in itertools.islice(
+                    placed_batches, max(count + ahead - len(pending), 0)
+                ):
                     pending.append(executable(inputs, self.variables))
-                outputs = jax.device_get(pending)
-            pending.clear()
+                outputs = jax.device_get(pending[:count])
+            del pending[:count]
             self._growth.after_steps()
             return outputs
 

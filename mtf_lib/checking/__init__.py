@@ -1,0 +1,1 @@
+"""`mtf check`: verifying and measuring devices. Only `cases` and `storage` need TensorFlow."""

@@ -1,0 +1,74 @@
+"""Finding where a traced function lets the rows of a batch affect each other.
+
+That decides whether computing the rows in parts gives the same result.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from mtf_lib.compat import mesh_fields
+from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.layout import GROUPS, counts_rows
+from mtf_lib.core.subgraph import Subgraph, inputs_of
+
+
+def _has_rows(x: mtf.Tensor) -> bool:
+    return any(map(counts_rows, x.shape.dimension_names))
+
+
+def _is_sum(op: mtf.Operation) -> bool:
+    if isinstance(op, mtf.ReduceOperation):
+        return mesh_fields.function_of(op) == "SUM"
+    return isinstance(op, mtf.EinsumOperation)
+
+
+def reductions_over_rows(operations: Iterable[mtf.Operation]) -> list[mtf.Operation]:
+    """Those of `operations` that combine all the rows of an input, such as by a sum."""
+    flattened: set[mtf.Dimension] = set()  # Dimensions that a reshape has merged the rows into.
+
+    def holds_rows(x: mtf.Tensor) -> bool:
+        return _has_rows(x) or not flattened.isdisjoint(x.shape)
+
+    found = []
+    for op in operations:
+        if not any(map(holds_rows, op.inputs)) or all(map(holds_rows, op.outputs)):
+            continue
+        reads_batch = any("batch" in x.shape.dimension_names for x in op.inputs)
+        if isinstance(op, mtf.ReshapeOperation):
+            flattened.update(op.outputs[0].shape - op.inputs[0].shape)
+        elif reads_batch or isinstance(op, mtf.ReduceOperation | mtf.EinsumOperation):
+            found.append(op)
+    return found
+
+
+def rows_in_a_group(operations: Iterable[mtf.Operation]) -> int:
+    """How many consecutive rows must stay together, because experts route them as one group."""
+    together = 1
+    for op in operations:
+        if not isinstance(op, mtf.ReshapeOperation):
+            continue
+        before = dict(op.inputs[0].shape)
+        after = dict(op.outputs[0].shape)
+        if "batch" in before and GROUPS in after:
+            groups = math.prod(size for name, size in after.items() if counts_rows(name))
+            together = math.lcm(together, max(before["batch"] // groups, 1))
+    return together
+
+
+def is_separable(body: Subgraph, reductions: Sequence[mtf.Operation]) -> bool:
+    """Whether `body` can be computed for some rows at a time, and then finished from their sums.
+
+    Its first output has rows, and may depend on none of the `reductions`. The others may depend
+    on the rows only through those, which must be sums. Batch norm fails the first test.
+    """
+    reduced: set[mtf.Tensor] = set()
+    for op in body.operations:
+        reads_reduced = not reduced.isdisjoint(inputs_of(op))
+        if op in reductions and (reads_reduced or not _is_sum(op)):
+            return False
+        if op in reductions or reads_reduced:
+            reduced.update(op.outputs)
+    y, *others = body.outputs
+    sums = [op.outputs[0] for op in reductions]
+    rest = Subgraph(sums, others, body.every_operation)
+    return y not in reduced and not any(map(_has_rows, rest.used))
