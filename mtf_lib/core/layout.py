@@ -30,6 +30,8 @@ ON_AXIS = "_on."
 # Routing groups, and the same once they have been sent to the experts of other devices.
 GROUPS = "_groups"
 SENT = "_from"
+# The parts of a routing group that lie on different devices.
+PIECES = "_pieces"
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 

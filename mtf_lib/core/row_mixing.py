@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from mtf_lib.compat import mesh_fields
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core.layout import GROUPS, counts_rows
+from mtf_lib.core.layout import GROUPS, PIECES, counts_rows
 from mtf_lib.core.subgraph import Subgraph, inputs_of
 
 
@@ -44,15 +44,17 @@ def reductions_over_rows(operations: Iterable[mtf.Operation]) -> list[mtf.Operat
 def rows_in_a_group(operations: Iterable[mtf.Operation]) -> int:
     """How many consecutive rows must stay together, because experts route them as one group."""
     together = 1
+    pieces = 1
     for op in operations:
         if not isinstance(op, mtf.ReshapeOperation):
             continue
         before = dict(op.inputs[0].shape)
         after = dict(op.outputs[0].shape)
+        pieces = math.lcm(pieces, after.get(PIECES, 1))
         if "batch" in before and GROUPS in after:
             groups = math.prod(size for name, size in after.items() if counts_rows(name))
             together = math.lcm(together, max(before["batch"] // groups, 1))
-    return together
+    return together * pieces
 
 
 def is_separable(body: Subgraph, reductions: Sequence[mtf.Operation]) -> bool:

@@ -2,6 +2,7 @@
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
+from mtf_lib.core.layout import GROUPS, PIECES
 from mtf_lib.core.microbatches import divisor
 from mtf_lib.moe.choices import one_hot
 
@@ -23,7 +24,11 @@ def expert_load(expert: mtf.Tensor, counted: mtf.Tensor, experts: mtf.Dimension)
 
 
 def balance_loss(
-    probabilities: mtf.Tensor, choice: mtf.Tensor, counted: mtf.Tensor, group: mtf.Dimension
+    probabilities: mtf.Tensor,
+    choice: mtf.Tensor,
+    counted: mtf.Tensor,
+    group: mtf.Dimension,
+    pieces: int = 1,
 ) -> mtf.Tensor:
     """The mixture-of-experts load-balancing loss, a scalar that is 1 for uniform routing.
 
@@ -34,13 +39,24 @@ def balance_loss(
         probabilities: The router's, [*groups, group, experts].
         choice: One expert for each token.
         counted: Which tokens take part.
+        pieces: So many consecutive groups count as one.
     """
     experts = probabilities.shape[-1]
     weight = mtf.cast(counted, tf.float32)
-    count = mtf.reduce_sum(weight, reduced_dim=group)
+
+    def sum_in_group(x: mtf.Tensor) -> mtf.Tensor:
+        total = mtf.reduce_sum(x, reduced_dim=group)
+        if pieces == 1:
+            return total
+        groups = weight.shape - group
+        whole = [mtf.Dimension(GROUPS, groups.size // pieces), mtf.Dimension(PIECES, pieces)]
+        gathered = mtf.reshape(total, [*whole, *(total.shape - groups)])
+        return mtf.reduce_sum(gathered, reduced_dim=whole[1])
+
+    count = sum_in_group(weight)
 
     def mean_in_group(x: mtf.Tensor) -> mtf.Tensor:
-        return mtf.reduce_sum(x * weight, reduced_dim=group) / mtf.maximum(count, 1.0)
+        return sum_in_group(x * weight) / mtf.maximum(count, 1.0)
 
     share_of_choices = mean_in_group(one_hot(choice, experts))
     mean_probability = mean_in_group(probabilities)

@@ -1,5 +1,6 @@
 """The sublayer that stands in for a feed-forward one."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
@@ -75,12 +76,13 @@ class MixtureOfExperts(Settings):
             )
         return factor
 
-    def _group_dims(self, x: mtf.Tensor, context: Context) -> list[mtf.Dimension]:
+    def _group_dims(self, x: mtf.Tensor, context: Context) -> tuple[list[mtf.Dimension], int]:
         """The dimensions [*groups, _group] that cut the tokens of `x` into routing groups.
 
         A group's tokens compete for the experts' capacity. It is an equal part of a row, or in
         training perhaps several whole rows, with at most `group_size` tokens. Leading dimensions
         spread the groups over devices, but the mesh never changes which tokens a group holds.
+        Also returns the number of pieces that each group is cut into.
         """
         batch, *row_dims, _d_model = x.shape
         row_length = mtf.Shape(row_dims).size
@@ -90,6 +92,12 @@ class MixtureOfExperts(Settings):
             size *= rows_per_group
         num_groups = batch.size * row_length // size
         placement = x.graph.placement
+        pieces = 1
+        ways = placement.ways(batch.name)
+        may_cut = self.router.takes_pieces and self._capacity_factor(context) is None
+        if may_cut and batch.size % ways == 0:
+            pieces = ways // math.gcd(num_groups, ways)
+        num_groups *= pieces
         device_dims = []
         for axis in placement.axes(batch.name):
             devices = placement.mesh.ways([axis])
@@ -97,7 +105,8 @@ class MixtureOfExperts(Settings):
                 break
             device_dims.append(mtf.Dimension(ON_AXIS + axis, devices))
             num_groups //= devices
-        return [*device_dims, mtf.Dimension(GROUPS, num_groups), mtf.Dimension("_group", size)]
+        groups = [*device_dims, mtf.Dimension(GROUPS, num_groups)]
+        return [*groups, mtf.Dimension("_group", size // pieces)], pieces
 
     def route(self, x: mtf.Tensor, context: Context) -> tuple[mtf.Tensor, RoutingInput, Routing]:
         """Cuts the tokens of `x` into groups, and has the router choose their experts.
@@ -106,7 +115,7 @@ class MixtureOfExperts(Settings):
         and its decision: the expert, gate and buffer slot of each token's choices.
         """
         *token_dims, d_model = x.shape
-        group_dims = self._group_dims(x, context)
+        group_dims, pieces = self._group_dims(x, context)
         segment = mtf.broadcast(context.tokens.segment, token_dims)
         request = RoutingInput(
             is_real=mtf.not_equal(mtf.reshape(segment, group_dims), 0),
@@ -114,6 +123,7 @@ class MixtureOfExperts(Settings):
             capacity_factor=self._capacity_factor(context),
             min_capacity=self.min_capacity,
             context=context,
+            pieces=pieces,
         )
         grouped = mtf.reshape(x, [*group_dims, d_model])
         with scope("router"), x.graph.declaring(prunable=False, stays_precise=True):

@@ -23,6 +23,8 @@ class RoutingInput:
         is_real: For each token. False for padding, which takes no slot and counts in no loss.
         experts: A dimension that counts all of them, and is never split.
         capacity_factor: None if no token may be dropped.
+        pieces: Without a capacity, a group may be cut into this many, so that every device has
+            some. Each piece then stands as a group here.
     """
 
     is_real: mtf.Tensor
@@ -30,6 +32,7 @@ class RoutingInput:
     capacity_factor: float | None
     min_capacity: int
     context: Context
+    pieces: int = 1
 
     @property
     def group(self) -> mtf.Dimension:
@@ -91,6 +94,8 @@ class Router:
 
     # Whether it has no meaning without a capacity, so that it can neither be dropless nor decode.
     needs_capacity: ClassVar[bool] = False
+    # Whether, without a capacity, it gives the same for groups that are cut into `pieces`.
+    takes_pieces: ClassVar[bool] = False
 
     @property
     def uses_batch_statistics(self) -> bool:

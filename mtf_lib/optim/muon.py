@@ -19,8 +19,17 @@ _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _EPSILON = 1e-7
 # The root mean square of a usual update of AdamW. Muon's is scaled to it, so they share a rate.
 _UPDATE_RMS = 0.2
+_MOST_COLORS = 4
 
 Side = list[mtf.Dimension]
+
+
+def _is_hidden(variable: Variable) -> bool:
+    """Whether a weight is a matrix between two hidden layers. A first convolution reads colours."""
+    sizes = {dim.name.removeprefix(STORED): dim.size for dim in variable.shape}
+    reads_colors = sizes.get("in_channels", math.inf) <= _MOST_COLORS
+    is_matrix = variable.use == "matrix" and variable.is_matrix
+    return is_matrix and not (variable.is_head or reads_colors)
 
 
 def _sides(weight: mtf.Tensor, variable: Variable) -> tuple[Side, Side]:
@@ -88,8 +97,7 @@ class Muon(Settings):
     ) -> mtf.Tensor:
         """What to subtract from `weight`: its orthogonalized Nesterov momentum, plus any decay."""
         variable = slots.variable
-        is_hidden = variable.use == "matrix" and variable.is_matrix and not variable.is_head
-        if not is_hidden or "colors" in variable.inputs:
+        if not _is_hidden(variable):
             other = self.other or AdamW(weight_decay=self.weight_decay)
             return other.change(weight, gradient, slots, clock)
 

@@ -86,7 +86,7 @@ def test_only_hidden_matrices_get_muon():
         return chosen, {name for name in weights if step.variables[name].is_matrix}
 
     chosen, matrices = with_muon(tiny_model(layers=1, tie_output=False), 8)
-    assert matrices - chosen == {"embedding", "positions", "output"}
+    assert matrices - chosen == {"embedding", "decoder/positions", "output"}
     resnet = ResNet(image_size=8, classes=3, stage_blocks=[1], stage_filters=[8])
     chosen, matrices = with_muon(resnet, 0)
     assert len(matrices - chosen) == 2 < len(chosen)  # The first convolution, and the classifier.
@@ -115,7 +115,7 @@ def test_under_mup_a_step_gains_about_as_much_at_any_width(optimizer):
         sublayers = SelfAttention(width // 8, 8), FeedForward(2 * width)
         model = tiny_model(*sublayers, layers=1, d_model=width, base_width=base_width)
         runner = make_runner()
-        frozen = ["embedding", "positions", "*/scale"]
+        frozen = ["embedding", "*/positions", "*/scale"]
         update = Update(optimizer, Schedule("constant", 1e-4), frozen=frozen)
         batch = next(batches(model))
         step = training_step(model, update, runner.placement, 8, 8)

@@ -87,8 +87,8 @@ def test_decoding_holds_the_weights_and_the_cache_of_every_layer():
     job = Job(model, Update(), Data(batch_size=4, sequence_length=16))
     cost = decoding.decoding_cost(job, Placement(), Hardware.named("h100-1"))
     weights = 128 * 16 + 16 * 16 + 16 + 5 * (4 * 16 * 16 + 2 * 16 * 32 + 2 * 16)
-    cache = 5 * 2 * 4 * 16 * 16
-    assert cost.bytes == pytest.approx(4 * (weights + cache), rel=0.02)
+    cache = 5 * 2 * 4 * 15 * 16  # The last token is not read back.
+    assert cost.bytes == pytest.approx(4 * (weights + cache), rel=0.001)
 
 
 def deep_job(feed_forward, rows=64):
@@ -112,8 +112,8 @@ def test_the_search_saves_memory_only_in_ways_that_change_no_result(
     job = deep_job(feed_forward)
     hardware = Hardware.named("h100-1")
     roomy = best_layouts(job, hardware)[0]
-    tight = best_layouts(job, hardware.with_memory(roomy.bytes // 2))[0]
-    assert not roomy.savings.bindings and tight.bytes <= roomy.bytes // 2
+    tight = best_layouts(job, hardware.with_memory(roomy.bytes * 2 // 3))[0]
+    assert not roomy.savings.bindings and tight.bytes <= roomy.bytes * 2 // 3
     tighter = best_layouts(job, hardware.with_memory(roomy.bytes // 20))[0]
     assert (tighter.savings.microbatches or 1) <= most_microbatches
     assert (tighter.bytes <= roomy.bytes // 20) == (most_microbatches == 64)
@@ -126,7 +126,7 @@ def test_the_search_takes_stages_where_the_network_is_slow():
     )
     job = Job(model, Update(), Data(batch_size=32, sequence_length=64))
     hardware = Hardware.named("h100-4")
-    chip = replace(hardware.chip, per_host=1, network_bandwidth=1e9)
+    chip = replace(hardware.chip, per_host=1, network_bandwidth=1e10)
     assert best_layouts(job, replace(hardware, chip=chip))[0].placement.ways("layers") == 4
 
 

@@ -1,7 +1,7 @@
 """What the routers share in which each token ranks the experts by a linear score."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
@@ -47,6 +47,8 @@ class ScoredRouter(Router, Settings):
     z_loss: NonNegative = 0.0
     bias_rate: NonNegative = 0.0
     use_bias: bool = False
+
+    takes_pieces: ClassVar[bool] = True
 
     @property
     def has_bias(self) -> bool:
@@ -103,7 +105,9 @@ class ScoredRouter(Router, Settings):
         losses = {}
         if self.balance_loss:
             first_choice = nth_choice(expert, 0)
-            loss = balance.balance_loss(probabilities, first_choice, request.is_real, request.group)
+            loss = balance.balance_loss(
+                probabilities, first_choice, request.is_real, request.group, request.pieces
+            )
             losses["balance_loss"] = loss * self.balance_loss
         if self.z_loss:
             losses["z_loss"] = balance.z_loss(logits, request.is_real) * self.z_loss

@@ -21,7 +21,9 @@ def _second_choice_balance(ranking: Ranking, request: RoutingInput) -> mtf.Tenso
     is_first = one_hot(nth_choice(ranking.expert, 0), request.experts)
     probabilities = balance.divide_by_sum(ranking.probabilities * (1 - is_first))
     second = nth_choice(ranking.expert, 1)
-    return balance.balance_loss(probabilities, second, request.is_real, request.group)
+    return balance.balance_loss(
+        probabilities, second, request.is_real, request.group, request.pieces
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
