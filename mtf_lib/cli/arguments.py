@@ -309,6 +309,7 @@ def _check_arguments(add: AddArgument) -> None:
     add("--model_dir", metavar="DIR", help="try a save and a restore there, and leave nothing")
     add("--output", metavar="FILE", help="also write the report as JSON, for plan --measured")
     add("--record", metavar="FILE", help="run nothing, and write the checks for JAX alone to run")
+    add("--runner", choices=["xla"], help="the only one that it checks")
     _cluster_arguments(add)
 
 
@@ -426,7 +427,6 @@ def build_parser() -> argparse.ArgumentParser:
     _plan_arguments(plan.add_argument)
     check = command("check", "Verify and measure the devices and hosts that it is launched on.")
     _check_arguments(check.add_argument)
-    check.set_defaults(runner=None)
     presets = command("presets", "List Tensor2Tensor's presets, with their sizes.")
     _presets_arguments(presets.add_argument)
     average = command("average", "Make a run of the mean of some checkpoints.")

@@ -91,7 +91,8 @@ def scaled_down(words, folder):
         elif "resnet" in text:
             words += TINY_RESNET[1:2]
         elif "--init_from" not in words:
-            words += [x for x in TINY[1:] if "batch_size" not in x]
+            kept = ["batch_size", "num_layers"] if "stage" in text else ["batch_size"]
+            words += [x for x in TINY[1:] if not any(name in x for name in kept)]
     takes_mesh = words[0] in ("train", "eval", "sample", "score", "classify", "bleu", "prune")
     return words + ["--mesh=batch:2"] * (takes_mesh and "--mesh" not in words)
 
