@@ -118,7 +118,9 @@ def _job(options: Namespace) -> tuple[Configuration, Job]:
             options.weights,
         )
     model = config.any_model(vocabulary or config.sized_vocabulary())
-    return config, Job(model, config.update, config.data, objective, trains)
+    return config, Job(
+        model, config.update, config.data, objective, trains, config.plan.eval_decode
+    )
 
 
 def run(options: Namespace) -> None:

@@ -60,7 +60,8 @@ def _chosen_placement(
 
     Any settings that it chooses beside them are bound in `config`.
     """
-    job = Job(config.any_model(config.sized_vocabulary()), config.update, config.data, objective)
+    model = config.any_model(config.sized_vocabulary())
+    job = Job(model, config.update, config.data, objective, decodes=config.plan.eval_decode)
     hardware = machines.local_hardware(mesh.size, options.runner, on_tpu=bool(options.tpu))
     best, *others = best_layouts(job, hardware)
     if best.bytes > hardware.chip.memory:

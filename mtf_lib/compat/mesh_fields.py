@@ -33,3 +33,17 @@ def imported(op: mtf.ImportOperation) -> tf.Tensor:
 def shift_of(op: mtf.ShiftOperation) -> tuple[mtf.Dimension, int, bool]:
     """A shift's dimension, its offset, and whether it wraps around."""
     return op._dim, op._offset, op._wrap
+
+
+def built_in_number(op: mtf.Operation) -> Any:
+    """The constant that an operation gives, adds or multiplies by. None if it has none."""
+    if isinstance(op, mtf.ScalarMultiplyOperation | mtf.ScalarAddOperation):
+        return op._scalar
+    if isinstance(op, mtf.ImportOperation) and not op.outputs[0].shape.dims:
+        return tf.get_static_value(op._tf_tensor)
+    return op._value if isinstance(op, mtf.Constant) else None
+
+
+def names_in_use(graph: mtf.Graph) -> dict[str, int]:
+    """The counts by which a graph numbers its operations' names apart. Changes take effect."""
+    return graph._names_in_use

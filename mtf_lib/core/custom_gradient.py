@@ -167,6 +167,7 @@ class CustomGradient(mtf.Operation):
         self._forward_operations = forward_operations
         self._layer = self.graph.layer
         self._scan_indices = self.graph.scan_indices
+        self._microbatch = self.graph.microbatch
         self._outputs = [
             mtf.Tensor(self, x.shape, x.dtype, index=index) for index, x in enumerate(values)
         ]
@@ -206,8 +207,11 @@ class CustomGradient(mtf.Operation):
         lent = [op for op in self._forward_operations if op not in present]
         start = len(graph.operations)
         graph.operations.extend(lent)
+        outer_microbatch = graph.microbatch
+        graph.microbatch = self._microbatch
         with graph.inside_loops(self._layer, self._scan_indices):
             yield
+        graph.microbatch = outer_microbatch
         del graph.operations[start : start + len(lent)]
 
     def _checked_gradient(self, place: int, dx: object) -> mtf.Tensor | None:

@@ -8,8 +8,6 @@ numbers of stages and of rounds, which decide the order: `block_0..3..1..2..2` h
 
 import re
 
-import numpy as np
-
 from mtf_lib.system.errors import UserError
 
 LAYERS = "_layers"
@@ -47,6 +45,7 @@ def members(name: str) -> list[str]:
     if match is None:
         return [name]
     first, last, stride, stages, rounds = map(int, match.groups(default="1"))
-    numbers = np.arange(first, last + 1, stride)
-    by_stage = numbers.reshape(rounds, stages, -1).swapaxes(0, 1)
-    return [_SPAN.sub(str(number), name) for number in by_stage.flat]
+    numbers = range(first, last + 1, stride)
+    run = len(numbers) // (stages * rounds)
+    by_stage = sorted(range(len(numbers)), key=lambda place: place // run % stages)
+    return [_SPAN.sub(str(numbers[place]), name) for place in by_stage]

@@ -39,6 +39,7 @@ class Variable:
         inputs: For a matrix, the names of the dimensions that its product sums over.
         prunable: False keeps `mtf prune` away from it, unless it is asked for by name.
         is_head: It belongs to a classifier's own last layers, which LoRA trains whole.
+        gives_logits: It is an output layer's matrix. Its product is float32, and never 8 bits.
         stays_precise: Small errors in it matter, as in a router. It is never narrow, and gets no
             adapter unless asked to.
         narrow: The form of the weight whose values or scales it holds.
@@ -58,6 +59,7 @@ class Variable:
     inputs: tuple[str, ...] = ()
     prunable: bool = True
     is_head: bool = False
+    gives_logits: bool = False
     stays_precise: bool = False
     narrow: NarrowForm | None = None
     adapter: Adapter | None = None

@@ -44,9 +44,9 @@ def declare_matrix(
     value = weight(mesh, name, shape.dims, initializer, dtype, use=use)
     if settings.lora and not is_tuned:
         value = mtf.stop_gradient(value)
-    is_hidden = use == "matrix" and not (is_head or graph.has_trait("stays_precise"))
+    is_special = any(map(graph.has_trait, ("is_head", "gives_logits", "stays_precise")))
     # A frozen model, such as a teacher, gives what it would by itself.
-    is_rounded = is_hidden and not graph.has_trait("frozen_model")
+    is_rounded = use == "matrix" and not is_special and not graph.has_trait("frozen_model")
     return FloatMatrix(shape, inputs, value, graph.precision.products if is_rounded else None)
 
 
@@ -137,7 +137,8 @@ def linear(
     W is the variable `name`, and the bias `NAME_bias`. At initialization, the result's standard
     deviation is `gain` times that of `x`.
     """
-    y = matrix(x.mesh, name, inputs, outputs, x.dtype, gain).apply(x)
+    weights = matrix(x.mesh, name, inputs, outputs, x.dtype, gain)
+    y = weights.logits(x) if x.graph.has_trait("gives_logits") else weights.apply(x)
     if use_bias:
-        y += weight(x.mesh, f"{name}_bias", outputs, Constant(0), x.dtype, use="vector")
+        y += weight(x.mesh, f"{name}_bias", outputs, Constant(0), y.dtype, use="vector")
     return y

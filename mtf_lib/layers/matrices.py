@@ -177,6 +177,10 @@ class AdaptedMatrix(Matrix):
         thin = self.down.apply(x, multiply) * self.scale
         return self.base.apply(x, multiply) + self.up.apply(thin, multiply)
 
+    def logits(self, x: mtf.Tensor) -> mtf.Tensor:
+        """The product of `x` and this matrix in float32, whatever their own type."""
+        return self.base.logits(x) + self.up.logits(self.down.apply(x) * self.scale)
+
     def as_tensor(self, after: mtf.Tensor) -> mtf.Tensor:
         """The base with the adapter merged in. A narrow base waits for the activations `after`."""
         change = mtf.einsum([self.down.value * self.scale, self.up.value], self.shape)

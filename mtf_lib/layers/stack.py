@@ -166,7 +166,9 @@ class Stack(Settings):
     def _staged_blocks(self, graph: mtf.Graph, numbers: range) -> StagedBlocks | None:
         """The first of the layers `numbers` that the layout's stages can share evenly, if any."""
         stages = graph.placement.ways("layers")
-        if stages == 1 or graph.layer is not None or is_recording():
+        # A subclass that applies only some layers, or the same ones again, has none to share out.
+        is_rearranged = numbers.stop != self.num_layers
+        if stages == 1 or is_rearranged or graph.layer is not None or is_recording():
             return None
         least = len(self._cycle) * stages * self.stage_rounds
         if len(numbers) < least:

@@ -1,22 +1,25 @@
 """A stack's blocks as a pipeline, in as many microbatches as leave the results unchanged.
 
-The blocks are traced twice. The trace of the whole batch shows how its rows depend on each other.
-That of a microbatch is what the stages run. It stops at each sum over rows that a loss or a metric
-needs, and the first trace goes on from the totals. So those come out as they do with no pipeline.
+The blocks are traced for the whole batch and for a microbatch. The first trace shows how the rows
+depend on each other. The second is what the stages run. It stops at each sum over rows that a loss
+or a metric needs, and the first goes on from the totals. So those come out as with no pipeline.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+from mtf_lib.compat import mesh_fields
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import row_mixing, stacking
+from mtf_lib.core.custom_gradient import CustomGradient
 from mtf_lib.core.dimensions import in_order
 from mtf_lib.core.layout import is_private
 from mtf_lib.core.microbatches import Microbatch
 from mtf_lib.core.pipeline import Pipeline, Timetable, cut_into_microbatches, through_stages
 from mtf_lib.core.stages import LayerFunction
-from mtf_lib.core.subgraph import Subgraph, Tensors, parameter
+from mtf_lib.core.subgraph import Subgraph, Tensors, inputs_of, parameter
 from mtf_lib.core.variables import scoped_name
 from mtf_lib.layers import repetition
 from mtf_lib.layers.block import Block
@@ -33,12 +36,24 @@ class _Trace:
 
     Attributes:
         function: Gives the output, and then the tensors of `report`.
-        reductions: Its operations that combine all the rows, in the order in which they were made.
+        operations: All that were made, in order, even those that have been moved out of it.
     """
 
     function: LayerFunction
     report: Report
-    reductions: Sequence[mtf.Operation]
+    operations: Sequence[mtf.Operation]
+
+    @functools.cached_property
+    def reductions(self) -> list[mtf.Operation]:
+        """Its operations that combine all the rows."""
+        return row_mixing.reductions_over_rows(self.operations)
+
+    def reads_rows_beside(self, known: Tensors) -> bool:
+        """Whether it takes a tensor with rows from around it, other than those `known`."""
+        inner = {x for op in self.operations for x in op.outputs}
+        inner.update(self.function.body.parameters, known)
+        read = (x for op in self.operations for x in inputs_of(op))
+        return any(row_mixing.has_rows(x) and x not in inner for x in read)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +85,7 @@ class StagedBlocks:
             for offset in range(len(self.cycle))
         ]
         report = Report()
-        reductions = []
+        operations = []
 
         def one_cycle(number: mtf.Tensor, x: mtf.Tensor, *parts: mtf.Tensor) -> Tensors:
             nonlocal report
@@ -82,7 +97,7 @@ class StagedBlocks:
             layers = [repetition.as_layer(block, own) for block in self.cycle]
             y, report = repetition.apply_cycle(x, dict(zip(spans, layers, strict=True)))
             graph.microbatch = outer
-            reductions.extend(row_mixing.reductions_over_rows(graph.operations[first_operation:]))
+            operations.extend(graph.operations[first_operation:])
             return [in_order(y, x.shape), *report.tensors]
 
         def like_a_part(y: mtf.Tensor) -> mtf.Tensor:
@@ -91,38 +106,53 @@ class StagedBlocks:
         layers = mtf.Dimension(stacking.STAGED_LAYERS, len(self.numbers) // len(self.cycle))
         number = mtf.constant(x.mesh, 0, dtype=tf.int32)
         like = [number, *map(like_a_part, [x, *rows])]
-        return _Trace(LayerFunction.trace(x.mesh, layers, one_cycle, *like), report, reductions)
+        return _Trace(LayerFunction.trace(x.mesh, layers, one_cycle, *like), report, operations)
 
-    def _microbatch_count(self, x: mtf.Tensor, whole: _Trace) -> tuple[int, str]:
+    def _obstacle(self, x: mtf.Tensor, context: Context, whole: _Trace) -> str:
+        """Why the blocks must see the whole batch at once, or '' if they need not."""
+        body = whole.function.body
+        if not row_mixing.is_separable(body, whole.reductions):
+            return "a layer uses statistics of the whole batch"
+        if whole.reads_rows_beside(_row_tensors(context)):
+            return "a layer reads rows that are neither its input nor in its context"
+        _layer, _microbatch, inner_x, *_ = body.parameters
+        has_own_gradient = any(isinstance(op, CustomGradient) for op in x.graph.nested)
+        if has_own_gradient and row_mixing.gradient_mixes_rows(body, inner_x):
+            return "a layer's gradient uses statistics of the whole batch"
+        return ""
+
+    def _microbatch_count(self, x: mtf.Tensor, context: Context, whole: _Trace) -> tuple[int, str]:
         """The most microbatches that change no result, and what stands in the way of more."""
         rows = x.shape[0].size // x.graph.placement.ways("batch")
         most = self.most_microbatches or MICROBATCHES_PER_STAGE * self.stages
-        counts = [count for count in range(1, min(most, rows) + 1) if rows % count == 0] or [1]
-        body = whole.function.body
-        if not row_mixing.is_separable(body, whole.reductions):
-            exact = 1
-            obstacle = "a layer uses statistics of the whole batch"
-        else:
-            together = row_mixing.rows_in_a_group(body.operations)
-            exact = max((count for count in counts if rows // count % together == 0), default=1)
+        counts = [count for count in range(2, min(most, rows) + 1) if rows % count == 0]
+        if not counts:
+            return 1, ""
+        if obstacle := self._obstacle(x, context, whole):
+            return 1, obstacle
+        together = row_mixing.rows_in_a_group(whole.function.body.operations)
+        exact = max((count for count in counts if rows // count % together == 0), default=1)
+        if exact < counts[-1]:
             obstacle = f"experts route {together} rows as one group (MixtureOfExperts.group_size)"
-        return exact, obstacle if exact < counts[-1] else ""
+        return exact, obstacle
 
     def __call__(self, x: mtf.Tensor, context: Context) -> tuple[mtf.Tensor, Report]:
         """Applies the blocks to [batch, ..., d_model]. Returns the output and their report."""
         graph = x.graph
-        with ExitStack() as rehearsal:
-            for random in filter(None, (graph.random, context.random)):
-                rehearsal.enter_context(random.rehearsing())
+        with _rehearsing(graph, context):
             whole = self._trace(x, context, count=1)
-        _check_stages_split_nothing_else(whole.function.body)
-        count, obstacle = self._microbatch_count(x, whole)
+            _check_stages_split_nothing_else(whole.function.body)
+            count, obstacle = self._microbatch_count(x, context, whole)
+        with _rehearsing(graph, context):
+            part = self._trace(x, context, count)
+        if count > 1 and _depends_on_batch_size(part, whole):
+            count, obstacle = 1, "a layer computes with the size of the batch"
+        part = self._trace(x, context, count)
         timetable = Timetable(self.stages, self.rounds, count)
         name = scoped_name("").rstrip("/")
         pipeline = Pipeline(name, timetable, len(self.numbers), self.other_layers, obstacle)
         graph.pipelines.append(pipeline)
 
-        part = self._trace(x, context, count)
         cut = [cut_into_microbatches(y, count) for y in [x, *_row_tensors(context)]]
         if count == 1:
             y, stacks = through_stages(timetable, part.function, cut[0], [], not self.recompute)
@@ -131,6 +161,33 @@ class StagedBlocks:
             y, sums = through_stages(timetable, to_sums, cut[0], cut[1:], not self.recompute)
             stacks = from_sums.for_each_layer(*sums) if whole.report.tensors else []
         return y, repetition.by_layer(whole.report.holding(stacks))
+
+
+@contextmanager
+def _rehearsing(graph: mtf.Graph, context: Context) -> Iterator[None]:
+    """A context for a trace that is only studied, and that leaves no mark on names and draws."""
+    names = mesh_fields.names_in_use(graph)
+    names_before = dict(names)
+    nested_before = len(graph.nested)
+    with ExitStack() as streams:
+        for random in filter(None, (graph.random, context.random)):
+            streams.enter_context(random.rehearsing())
+        yield
+    del graph.nested[nested_before:]
+    # A gradient's random draws are keyed on its operation's name.
+    names.clear()
+    names.update(names_before)
+
+
+def _depends_on_batch_size(part: _Trace, whole: _Trace) -> bool:
+    """Whether a microbatch's trace differs in what it computes for a row, up to the sums."""
+
+    def constants(trace: _Trace) -> list[str]:
+        y, *_ = trace.function.body.outputs
+        sums = [op.outputs[0] for op in trace.reductions]
+        return row_mixing.constants_of(Subgraph([], [y, *sums], trace.operations))
+
+    return len(part.reductions) != len(whole.reductions) or constants(part) != constants(whole)
 
 
 def _row_tensors(context: Context) -> list[mtf.Tensor]:

@@ -127,7 +127,8 @@ class Encoder(Transformer):
         with scope("head"):
             hidden = context.dropout(hidden, self.head_dropout_rate)
         labels = mtf.Dimension("labels", len(self.classes))
-        return linear(hidden, "labels", [hidden.shape[-1]], [labels], use_bias=True)
+        with hidden.graph.declaring(gives_logits=True):
+            return linear(hidden, "labels", [hidden.shape[-1]], [labels], use_bias=True)
 
     def make_decoder(self) -> ParallelDecoder:
         """A decoder that gives the likeliest class at every token in one pass."""

@@ -82,7 +82,8 @@ class ImageTransformer(ImageModel):
             x += self._embed("rows", mtf.Dimension("max_length", rows.size), row)
             x += self._embed("columns", mtf.Dimension("max_length", columns.size), column)
             hidden = self.decoder(mtf.cast(x, tf.as_dtype(self.activation_dtype)), context, cache)
-        logits = linear(hidden.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
+        with x.graph.declaring(gives_logits=True):
+            logits = linear(hidden.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
         return replace(hidden, value=logits)
 
     def context(self, index: mtf.Tensor, training: bool, cache_size: int | None = None) -> Context:

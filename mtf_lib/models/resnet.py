@@ -148,7 +148,7 @@ class ResNet(ImageModel):
             hidden = mtf.Dimension("_hidden", self.head_hidden)
             y = mtf.relu(linear(y, "hidden", [y.shape[-1]], [hidden], use_bias=True))
         labels = mtf.Dimension("labels", len(self.class_names))
-        with y.graph.declaring(is_head=True):
+        with y.graph.declaring(is_head=True, gives_logits=True):
             return linear(y, "labels", [y.shape[-1]], [labels], use_bias=True)
 
     def loss(self, batch: Batch, training: bool) -> Batch:

@@ -19,17 +19,15 @@ _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _EPSILON = 1e-7
 # The root mean square of a usual update of AdamW. Muon's is scaled to it, so they share a rate.
 _UPDATE_RMS = 0.2
-_MOST_COLORS = 4
 
 Side = list[mtf.Dimension]
 
 
 def _is_hidden(variable: Variable) -> bool:
     """Whether a weight is a matrix between two hidden layers. A first convolution reads colours."""
-    sizes = {dim.name.removeprefix(STORED): dim.size for dim in variable.shape}
-    reads_colors = sizes.get("in_channels", math.inf) <= _MOST_COLORS
+    reads_colors = "_colors" in variable.inputs
     is_matrix = variable.use == "matrix" and variable.is_matrix
-    return is_matrix and not (variable.is_head or reads_colors)
+    return is_matrix and not (variable.is_head or variable.gives_logits or reads_colors)
 
 
 def _sides(weight: mtf.Tensor, variable: Variable) -> tuple[Side, Side]:

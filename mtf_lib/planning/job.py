@@ -32,6 +32,7 @@ class Job:
 
     Attributes:
         trains: False stands for a model that is only run, whose step is then that of evaluation.
+        decodes: It generates text while it trains, for which every device needs all the layers.
     """
 
     model: BaseModel
@@ -39,6 +40,7 @@ class Job:
     data: Data
     objective: LoadedObjective = LoadedObjective()
     trains: bool = True
+    decodes: bool = False
 
     def saving(self, savings: Savings) -> "Job":
         """The same job with those changes to its settings."""

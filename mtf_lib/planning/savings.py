@@ -1,6 +1,7 @@
 """The settings that trade a step's time against its memory, and leave its results alone."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,14 +46,24 @@ def with_stacks(model: Any, stacks: dict[str, Stack]) -> BaseModel:
     return replace(model, **stacks).with_weight_settings(model.weight_settings)
 
 
+def _parts_of(value: Any) -> Iterator[Any]:
+    """A model or a layer, and every layer, norm or function that its settings hold."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _parts_of(item)
+    elif dataclasses.is_dataclass(value):
+        yield value
+        yield from _parts_of([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif callable(value) or isinstance(value, BaseModel):
+        yield value
+
+
 def treats_rows_apart(model: BaseModel) -> bool:
     """Whether microbatches that cut no routing group are known to leave a model's results alone.
 
     Nothing is known of a model or a layer of the user's own.
     """
-    parts: list[Any] = [model]
-    for stack in stacks_of(model).values():
-        parts += stack.sublayers
+    parts = list(_parts_of(model))
     routers = [x.router for x in parts if isinstance(x, MixtureOfExperts)]
     are_ours = all(type(x).__module__.startswith("mtf_lib.") for x in parts)
     has_statistics = model.uses_batch_statistics or any(x.uses_batch_statistics for x in routers)

@@ -101,6 +101,9 @@ def _neighbours(space: SearchSpace, candidate: Candidate) -> Iterator[Candidate]
 
 def _most_stages(job: Job) -> int:
     """The number that a pipeline's stages must divide, to share nearly all the layers evenly."""
+    objective = job.objective.chosen
+    if not job.trains or job.decodes or (objective and objective.on_policy):
+        return 1
     counts = [stack.cycles // stack.stage_rounds for stack in stacks_of(job.model).values()]
     return math.gcd(*(count - count % 8 if count >= _DEEP else count for count in counts)) or 1
 
@@ -114,7 +117,7 @@ class _Search:
         self._hardware = hardware
         self._operations_built = 0
         unsplit = job.sketch(Placement())
-        self._space = SearchSpace(unsplit, _most_stages(job) if job.trains else 1)
+        self._space = SearchSpace(unsplit, _most_stages(job))
         self._rows_together = rows_in_a_group(unsplit.graph.operations + unsplit.graph.nested)
         self._best_first: list[_Visited] = []
 

@@ -90,14 +90,14 @@ def _storage_dimensions(step: Step, splittable: Collection[str]) -> list[str]:
     """A few dimensions along which nearly all weights can be sharded in storage, as in FSDP.
 
     It keeps picking the `splittable` one that covers the most parameters not yet covered, down to
-    1% of them.
+    a thousandth of them.
     """
     uncovered = [
         variable.shape
         for variable in step.variables.values()
         if variable.trainable or variable.frozen_model
     ]
-    least_parameters = sum(shape.size for shape in uncovered) / 100
+    least_parameters = sum(shape.size for shape in uncovered) / 1000
     chosen = []
     while True:
         parameters: Counter[str] = Counter()

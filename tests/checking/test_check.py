@@ -10,7 +10,8 @@ from jax import lax
 
 from mtf_lib.checking import cases
 from mtf_lib.checkpoint import writing
-from mtf_lib.runners.xla import inlining, kernels
+from mtf_lib.core.layout import DeviceMesh
+from mtf_lib.runners.xla import inlining, kernels, offline
 from tests.cluster.test_many_hosts import on_two_hosts
 from tests.commands import ROOT, TINY, mtf
 
@@ -105,3 +106,10 @@ def test_a_recording_runs_without_tensorflow(tmp_path, monkeypatch):
     assert (
         report["passed"] and len(report["findings"]) == 2 and report["rates"]["all_reduce"]["batch"]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not offline.has_compiler("cuda"), reason="needs the extra [cuda]")
+def test_every_comparison_compiles_for_an_h100():
+    for comparison in cases.comparisons(DeviceMesh.parse("batch:2")):
+        assert offline.inspect(comparison.tested, ("batch",), "cuda", "h100", ()).total

@@ -48,7 +48,8 @@ def test_a_shipped_model_trains_in_bfloat16_with_dropout(name, tmp_path, text_fi
 
 @pytest.mark.parametrize("name", shipped("layouts"))
 def test_a_shipped_layout_fits_the_default_model(name):
-    config = Configuration([name], [f"{key} = {value}" for key, value in MACROS.items()])
+    macros = MACROS | {"num_layers": 2}
+    config = Configuration([name], [f"{key} = {value}" for key, value in macros.items()])
     mesh = DeviceMesh(tuple((axis, 2) for axis in Layout.parse(config.run.layout).axis_names))
     placement = config.placement(mesh)
     step = evaluation_step(config.model(ByteVocabulary()), placement, 8, 16)

@@ -189,7 +189,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    "name", [x if x in ("t5", "local", "own state") else slow(x) for x in MODELS]
+    "name", [x if x in ("local", "own state") else slow(x) for x in MODELS]
 )
 def test_split_engines_sample_what_the_loop_does(name):
     model, kind, has_formula = MODELS[name]

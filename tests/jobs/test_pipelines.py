@@ -9,13 +9,16 @@ import pytest
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import stacking
+from mtf_lib.core.custom_gradient import custom_gradient
 from mtf_lib.core.layout import DEFAULT_LAYOUT, Placement
 from mtf_lib.core.pipeline import Timetable
+from mtf_lib.core.scan import scan
+from mtf_lib.core.variables import scoped_name
 from mtf_lib.core.work import work_of
 from mtf_lib.jobs.training.pipelines import report_pipelines
 from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
-from mtf_lib.layers.context import Output
+from mtf_lib.layers.context import Output, Report
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.stack import Stack
 from mtf_lib.moe.experts import Experts
@@ -35,6 +38,47 @@ def centered_over_the_batch(x, context, state=()):
     return Output(x - mtf.reduce_mean(x, output_shape=[x.shape[-1]]))
 
 
+def centered_in_a_scan(x, context, state=()):
+    def step(total, token):
+        return total, centered_over_the_batch(token, context).value
+
+    return Output(scan(step, mtf.zeros(x.mesh, []), x, "length")[1])
+
+
+def centered_when_flat(x, context, state=()):
+    flat = mtf.reshape(x, f"tokens:{x.shape.size // 16},features:16")
+    return Output(mtf.reshape(centered_over_the_batch(flat, context).value, x.shape))
+
+
+def divided_before_the_sum(x, context, state=()):
+    loss = mtf.reduce_sum(mtf.square(x) / x.shape.size)
+    return Output(x, report=Report(losses={scoped_name("size"): loss}))
+
+
+def with_a_normalized_gradient(x, context, state=()):
+    normalize = custom_gradient(lambda x: (x, lambda dy: dy / mtf.reduce_sum(mtf.abs(dy))))
+    return Output(normalize(x))
+
+
+def with_a_noisy_gradient(x, context, state=()):
+    noisy = custom_gradient(lambda x: (x, lambda dy: dy * mtf.random_uniform(dy.mesh, dy.shape)))
+    return Output(noisy(x))
+
+
+def conditioned(x, context, state=()):
+    return Output(x * mtf.to_float(x.graph.inputs["targets"]))
+
+
+OWN_LAYERS = {
+    "scan": centered_in_a_scan,
+    "flat": centered_when_flat,
+    "divided": divided_before_the_sum,
+    "normalized gradient": with_a_normalized_gradient,
+    "noisy gradient": with_a_noisy_gradient,
+    "conditioned": conditioned,
+}
+
+
 def model_of(family, **ways):
     if family == "t5":
         cross = CrossAttention(2, 4, dropout_rate=0.1)
@@ -43,6 +87,8 @@ def model_of(family, **ways):
     if family == "uneven":
         cycle = [block(a=LOCAL), block(f=DENSE)]
         return tiny_model(decoder=Stack(cycle, 6, first_blocks=block(a=FULL), **ways))
+    if family in OWN_LAYERS:
+        return tiny_model(decoder=Stack(block(f=DENSE, own=OWN_LAYERS[family]), 2, **ways))
     in_pairs_of_rows = MixtureOfExperts(4, Experts(8), Switch(), group_size=16)
     sublayers = {
         "dense": {"a": FULL, "f": DENSE},
@@ -97,6 +143,8 @@ CASES = {
     "batch norm: split": {"mesh": "stage:2,batch:2"},
     "t5: heads": {"mesh": "stage:2,batch:2,model:2", "recompute": True},
     "uneven: whole": {"mesh": "stage:2"},
+    "noisy gradient: whole": {"mesh": "stage:2"},
+    "conditioned: whole": {"mesh": "stage:2"},
 }
 
 
@@ -112,6 +160,13 @@ def test_it_trains_as_one_device_does(case):
         ("dense", 8, None),
         ("groups", 4, "experts route 2 rows as one group"),
         ("batch norm", 1, "statistics of the whole batch. That costs speed"),
+        ("scan", 1, "statistics of the whole batch"),
+        ("flat", 1, "statistics of the whole batch"),
+        ("divided", 1, "the size of the batch"),
+        ("normalized gradient", 1, "a layer's gradient"),
+        ("noisy gradient", 8, None),
+        ("conditioned", 1, "neither its input"),
+        *((family, 8, None) for family in ("experts", "dropless", "noisy", "vq")),
         ("uneven", 8, "2 layer(s) of 'decoder' lie outside"),
     ],
 )
@@ -124,6 +179,13 @@ def test_the_microbatches_are_the_most_that_change_nothing(family, microbatches,
     logger.removeHandler(caplog.handler)
     warnings = {x.getMessage() for x in caplog.records if x.levelno == logging.WARNING}
     assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+def test_a_ring_and_split_experts_leave_the_microbatches_alone():
+    for family, mesh in ("dense", "stage:2,time:2"), ("dropless", "stage:2,batch:2"):
+        placement = placement_of(mesh, "length:time" * ("time" in mesh))
+        step = training_step(model_of(family), Update(), placement, 16, 8)
+        assert step.graph.pipelines[0].timetable.microbatches == 8
 
 
 def wide_model(layers=8, **ways):

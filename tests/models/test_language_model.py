@@ -89,7 +89,7 @@ def test_packed_logits_loss_and_gradients_follow_the_formulas(name):
 
 def test_bfloat16_activations_keep_float32_weights_and_gradients():
     found = outputs(tiny_model(activation_dtype="bfloat16"))
-    assert found["logits"].dtype.name == "bfloat16"
+    assert found["logits"].dtype.name == "float32"
     assert found["embedding"].dtype == found["d/embedding"].dtype == np.float32
     weights = {key[2:]: found[key[2:]] for key in found if key.startswith("d/")}
     assert found["loss"] == pytest.approx(formula_loss(tiny_model(), weights), rel=0.02)

@@ -17,6 +17,7 @@ from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.planning import decoding
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.measured import as_measured
+from mtf_lib.planning.savings import treats_rows_apart
 from mtf_lib.planning.search import best_layouts
 from mtf_lib.system.errors import UserError
 from tests.commands import TINY, losses, mtf, train, train_arguments
@@ -89,6 +90,13 @@ def test_decoding_holds_the_weights_and_the_cache_of_every_layer():
     weights = 128 * 16 + 16 * 16 + 16 + 5 * (4 * 16 * 16 + 2 * 16 * 32 + 2 * 16)
     cache = 5 * 2 * 4 * 15 * 16  # The last token is not read back.
     assert cost.bytes == pytest.approx(4 * (weights + cache), rel=0.001)
+
+
+def test_nothing_is_assumed_of_a_users_own_part():
+    assert treats_rows_apart(tiny_model())
+    assert not treats_rows_apart(tiny_model(norm=lambda x: x))
+    shared = MixtureOfExperts(2, Experts(8), shared=lambda x, context, state=(): None)
+    assert not treats_rows_apart(tiny_model(feed_forward=shared))
 
 
 def deep_job(feed_forward, rows=64):

@@ -3,7 +3,6 @@ import re
 import shlex
 import subprocess
 from html.parser import HTMLParser
-from importlib.util import find_spec
 
 import pytest
 
@@ -25,11 +24,15 @@ def plan(*arguments):
         ("t5_11b", "v5e-256", 11_307_321_344),  # As Hugging Face counts it.
         ("dense_70b", "v5p-1024", 68_976_648_192),  # The same, for Llama 2.
         ("switch_1t", "v5p-1024", 1_037_819_686_912),
+        slow("llama3_70b", "h100-256", 70_553_706_496),  # These three as Hugging Face counts them.
+        slow("mixtral_8x7b", "h100-64", 46_702_792_704),
+        slow("deepseek_v3_671b", "h100-1024", 671_026_404_352),
     ],
 )
 def test_the_large_models_are_estimated_to_fit(name, topology, parameters):
     report = plan(f"--gin_file=large/{name}.gin", f"--topology={topology}", "--no_compile")
     assert (report["parameters"], report["fits"], report["compiled"]) == (parameters, True, None)
+    assert report["evaluation"]["fits"]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +46,7 @@ def test_the_large_models_are_estimated_to_fit(name, topology, parameters):
     ],
 )
 def test_the_large_models_compile_and_fit(name, topology, extra):
-    if not find_spec({"tpu": "libtpu", "cuda": "jax_cuda12_plugin"}[extra]):
+    if not offline.has_compiler(extra):
         pytest.skip(f"needs the extra [{extra}]")
     report = plan(f"--gin_file=large/{name}.gin", f"--topology={topology}")
     assert report["fits"] and report["compiled"]

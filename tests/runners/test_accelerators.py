@@ -33,8 +33,7 @@ def test_dropless_experts_lower_to_a_gpu_kernel():
     text = (
         trace(program, devices.arrange(program.mesh)).lower(lowering_platforms=("cuda",)).as_text()
     )
-    has_kernel = gpu_kernels() is not None
-    assert ("triton" in text, "stablehlo.while" in text) == (has_kernel, not has_kernel)
+    assert ("_outer_product_kernel" in text) == (gpu_kernels() is not None)
 
 
 COMPILE_FOR_A_TPU = """

@@ -2,7 +2,7 @@
 
 import re
 
-import jax.numpy as jnp
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -92,7 +92,7 @@ def test_rows_are_added_up_by_index(platform):
     rows = normal(3, 20, 2, 4)
     index = np.random.default_rng(0).integers(-1, 6, (3, 20))
     expected = np.stack([rows[index == n].sum(0) for n in range(7)])
-    found = rows_added(jnp.array(rows), jnp.array(index), count=7, platform=platform)
+    found = jax.jit(lambda *given: rows_added(*given, count=7, platform=platform))(rows, index)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

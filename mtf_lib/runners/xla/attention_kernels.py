@@ -20,6 +20,8 @@ from mtf_lib.runners.xla.fallbacks import report_fallback
 
 _TPU_BLOCK_SIZES = (512, 256, 128)
 _TRITON_BLOCK = 64
+# Blocks of wider heads would not fit in a GPU's shared memory.
+_TRITON_HEAD_BYTES = 512
 # cuDNN takes the segments as a mask of [length, length], whose gradient JAX computed up to 0.11.0.
 _LONGEST_MASKED_ROW = 4096 if jax.__version_info__ >= (0, 11, 1) else 1024
 
@@ -70,9 +72,10 @@ def by_triton(
     _, length, heads, d_kv = query.shape
     if cap is not None or (window and window < length):
         raise NotImplementedError("Triton's has no soft cap and no window")
-    if length % _TRITON_BLOCK or not 16 <= d_kv <= 128:
+    widest = _TRITON_HEAD_BYTES // query.dtype.itemsize
+    if length % _TRITON_BLOCK or not 16 <= d_kv <= widest:
         raise NotImplementedError(
-            f"Triton's needs a length that {_TRITON_BLOCK} divides, and a d_kv from 16 to 128"
+            f"Triton's needs a length that {_TRITON_BLOCK} divides, and a d_kv from 16 to {widest}"
         )
     key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
     blocks = flash.BlockSizes(_TRITON_BLOCK, _TRITON_BLOCK, *[_TRITON_BLOCK // 2] * 4)
