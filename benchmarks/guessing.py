@@ -1,6 +1,6 @@
 """What guessing gains in greedy decoding for one client, each server in turn with a plain one.
 
-SmolLM2-360M-Instruct has SmolLM2-135M-Instruct as its draft. SmolLM2-135M gets heads, which are
+Two larger SmolLM2s have SmolLM2-135M-Instruct as their draft. SmolLM2-135M gets heads, which are
 trained on a text while the model stays as it is.
 """
 
@@ -15,7 +15,7 @@ from servers import MTF_SERVE, Job, complete, started
 from smol_lm import ROWS, imported, mtf, prepare
 from transformers import AutoTokenizer
 
-LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
 QUESTIONS = [
@@ -57,27 +57,32 @@ def compare(name: str, run: Path, flags: Sequence[str], prompts: Sequence[list[i
         )
 
 
-def main() -> None:
-    options, folder = prepare(__doc__)
-    tokenizer = AutoTokenizer.from_pretrained(SMALL)
-    runs = {name: folder / name.partition("/")[2] for name in (LARGE, SMALL)}
+def with_a_draft(large: str, folder: Path) -> None:
+    runs = {name: folder / name.partition("/")[2] for name in (large, SMALL)}
     for name, run in runs.items():
         if not run.exists():
             mtf("import", f"--from={name}", f"--model_dir={run}")
-    heads = folder / "heads"
-    training = f"--init_from={imported(folder)}", f"--data={folder}/train.txt", *ROWS
-    settings = (
-        "--objective=block_parallel",
-        f"--steps={options.steps}",
-        "--gin_param=Stack.loop=True",
-    )
-    mtf("train", f"--model_dir={heads}", *training, *settings, "--freeze", "decoder", "embedding")
-
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
     conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(conversations, add_generation_prompt=True)["input_ids"]
-    compare("draft", runs[LARGE], [f"--draft={runs[SMALL]}"], prompts)
+    compare(f"{large} with a draft", runs[large], [f"--draft={runs[SMALL]}"], prompts)
+
+
+def with_heads(steps: int, folder: Path) -> None:
+    heads = folder / "heads"
+    training = f"--init_from={imported(folder)}", f"--data={folder}/train.txt", *ROWS
+    settings = "--objective=block_parallel", f"--steps={steps}", "--gin_param=Stack.loop=True"
+    mtf("train", f"--model_dir={heads}", *training, *settings, "--freeze", "decoder", "embedding")
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
     held_out = tokenizer.encode((folder / "held_out.txt").read_text(), verbose=False)
     compare("heads", heads, [], [held_out[n * 1000 : n * 1000 + 30] for n in range(len(QUESTIONS))])
+
+
+def main() -> None:
+    options, folder = prepare(__doc__)
+    for large in LARGER:
+        with_a_draft(large, folder)
+    with_heads(options.steps, folder)
 
 
 if __name__ == "__main__":

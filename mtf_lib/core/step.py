@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtf_lib.compat.tensorflow import mtf, tf, tf1
 from mtf_lib.core import stacking
@@ -16,6 +16,7 @@ from mtf_lib.core.subgraph import SubgraphOperation
 from mtf_lib.core.variable import Variable
 from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.own_settings import is_ours
 
 # Operations whose inputs and outputs need not meet on a device.
 _NON_LOCAL = (
@@ -44,6 +45,11 @@ class Step:
     updates: Mapping[str, mtf.Tensor]
     held: Mapping[str, Variable]
     recipe: str | None = None
+
+    def made_from(self, *settings: object) -> "Step":
+        """This step with `settings` as its recipe, unless they hold any code of the user's."""
+        facts = self.graph.weight_settings, settings
+        return replace(self, recipe=repr(facts)) if is_ours(facts) else self
 
     @property
     def inputs(self) -> Mapping[str, mtf.Tensor]:

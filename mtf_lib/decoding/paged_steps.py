@@ -60,6 +60,15 @@ class PagedSteps:
         ):
             yield graph, decoder
 
+    def _finished(self, graph: StepGraph, name: str, *results: Any) -> Step:
+        """The step of `graph`, with its outputs and any updates. Its name must give its size."""
+        step = graph.finish(name, *results)
+        return (
+            step
+            if self.frozen
+            else step.made_from(self.model, self.cache, self.most_tokens, self.rules)
+        )
+
     def _read(
         self,
         graph: StepGraph,
@@ -80,7 +89,7 @@ class PagedSteps:
             cache = PagedCache(graph, self.cache, size)
             hidden = self._read(graph, decoder, cache)
             hidden = mtf.pad(hidden, [0, self.most_tokens - size], "_tokens")
-            return graph.finish(f"{size}-token", {}, {HIDDEN: hidden, **cache.new_pages})
+            return self._finished(graph, f"{size}-token", {}, {HIDDEN: hidden, **cache.new_pages})
 
     def encoding(self, length: int) -> Step:
         """The step that fills cross-attention's pages for one of `prompts` in each lane."""
@@ -91,7 +100,7 @@ class PagedSteps:
             cache.encodes(prompts.tokens)
             # Each layer projects its keys and values on the way. The rest is never computed.
             self._read(graph, decoder, cache, decoder.encode(prompts))
-            return graph.finish(f"{length}-token encoding", {}, cache.new_source_pages)
+            return self._finished(graph, f"{length}-token encoding", {}, cache.new_source_pages)
 
     @staticmethod
     def _picked(graph: StepGraph, decoder: PagedDecoder, like: mtf.Tensor, size: int) -> LazyLogits:
@@ -106,7 +115,7 @@ class PagedSteps:
         with self._building() as (graph, decoder):
             logits = self._picked(graph, decoder, hidden, size).value
             outputs = row_choices(graph, logits, self.rules, self.model.vocab_size)
-            return graph.finish(f"{size}-token choosing", outputs)
+            return self._finished(graph, f"{size}-token choosing", outputs)
 
     def guessing(self, hidden: mtf.Tensor, size: int, heads: GuessHeads) -> Step:
         """The step that gives the heads' `guesses` for `size` picks: [batch, _picks, _guesses]."""

@@ -84,7 +84,9 @@ def decoding_step(
     stepwise = CheckedDecoder(cast(Decoder, decoder))
     if isinstance(strategy, BeamSearch):
         classes = model.as_token_model("use beam search").vocab_size
-        return beam_search_step(
+        step = beam_search_step(
             stepwise, placement, shape, strategy, rules, classes, model.weight_settings, traced
         )
-    return generation_step(stepwise, placement, shape, strategy, rules, model.weight_settings)
+    else:
+        step = generation_step(stepwise, placement, shape, strategy, rules, model.weight_settings)
+    return step.made_from(model, shape, strategy, rules, traced)

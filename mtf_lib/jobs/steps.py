@@ -52,7 +52,10 @@ def evaluation_step(
             else:
                 outputs[f"{name}/total"] = metric.total
                 outputs[f"{name}/count"] = metric.count
-        return graph.finish("evaluation", outputs)
+        step = graph.finish("evaluation", outputs)
+    if objective.frozen_runs or objective.reference_is_base:
+        return step
+    return step.made_from(model, objective.chosen, rows, length, target_length)
 
 
 def scoring_step(
@@ -80,7 +83,8 @@ def scoring_step(
         if counts_mistakes:
             is_mistake = mtf.to_int32(mtf.greater(rank, 0))
             outputs["mistakes"] = sum_by_example(is_mistake, batch["segment"])
-        return graph.finish("scoring", outputs)
+        step = graph.finish("scoring", outputs)
+    return step.made_from(model, rows, length, target_length, counts_mistakes)
 
 
 def model_variables(

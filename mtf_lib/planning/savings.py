@@ -1,13 +1,13 @@
 """The settings that trade a step's time against its memory, and leave its results alone."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.layers.stack import Stack
 from mtf_lib.moe.layer import MixtureOfExperts
+from mtf_lib.system.own_settings import is_ours, parts_of
 
 
 @dataclass(frozen=True)
@@ -46,25 +46,11 @@ def with_stacks(model: Any, stacks: dict[str, Stack]) -> BaseModel:
     return replace(model, **stacks).with_weight_settings(model.weight_settings)
 
 
-def _parts_of(value: Any) -> Iterator[Any]:
-    """A model or a layer, and every layer, norm or function that its settings hold."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _parts_of(item)
-    elif dataclasses.is_dataclass(value):
-        yield value
-        yield from _parts_of([getattr(value, field.name) for field in dataclasses.fields(value)])
-    elif callable(value) or isinstance(value, BaseModel):
-        yield value
-
-
 def treats_rows_apart(model: BaseModel) -> bool:
     """Whether microbatches that cut no routing group are known to leave a model's results alone.
 
     Nothing is known of a model or a layer of the user's own.
     """
-    parts = list(_parts_of(model))
-    routers = [x.router for x in parts if isinstance(x, MixtureOfExperts)]
-    are_ours = all(type(x).__module__.startswith("mtf_lib.") for x in parts)
+    routers = [x.router for x in parts_of(model) if isinstance(x, MixtureOfExperts)]
     has_statistics = model.uses_batch_statistics or any(x.uses_batch_statistics for x in routers)
-    return are_ours and not has_statistics
+    return is_ours(model) and not has_statistics
