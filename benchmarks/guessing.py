@@ -37,7 +37,13 @@ def accepted_share(url: str) -> float:
 
 def compare(name: str, run: Path, flags: Sequence[str], prompts: Sequence[list[int]]) -> None:
     """Prints the speeds of `run` with no guesses and with `flags`, and whether the texts agree."""
-    serve = [*MTF_SERVE, f"--model_dir={run}", "--batch_size=1", "--chunk_size=32"]
+    serve = [
+        *MTF_SERVE,
+        f"--model_dir={run}",
+        "--batch_size=1",
+        "--chunk_size=32",
+        "--context_length=256",
+    ]
     with started([*serve, "--guesses=0"]) as plain, started([*serve, *flags]) as guessing:
         rates = {plain: [], guessing: []}
         texts = {plain: [], guessing: []}
