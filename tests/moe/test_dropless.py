@@ -44,4 +44,6 @@ def test_by_the_compilers_figures_a_devices_memory_does_not_grow_with_the_mesh()
         flags += ["--gin_file=models/mixtral.gin", f"--mesh=batch:{devices}"]
         return finish(spawn("plan", "--compile", "--json", *flags)).records[0]["bytes_per_device"]
 
-    assert compiled_bytes(64) < 1.05 * compiled_bytes(4)
+    few, many = compiled_bytes(4), compiled_bytes(64)
+    print(few, many)
+    assert many < 1.05 * few

@@ -7,6 +7,9 @@ from html.parser import HTMLParser
 import pytest
 
 from mtf_lib.cluster.hardware import Hardware
+from mtf_lib.config.configuration import Configuration
+from mtf_lib.jobs.steps import evaluation_step
+from mtf_lib.planning import machines
 from mtf_lib.runners.xla import offline
 from tests.commands import TINY, losses, mtf, slow, train_arguments
 
@@ -53,6 +56,20 @@ def test_the_large_models_compile_and_fit(name, topology, extra):
     assert report["estimated"]["bytes_per_device"] == pytest.approx(
         report["bytes_per_device"], 0.25
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not offline.has_compiler("cuda"), reason="needs the extra [cuda]")
+def test_switch_1t_evaluates_within_its_plan():
+    report = plan("--gin_file=large/switch_1t.gin", "--topology=h100-512", "--no_compile")
+    config = Configuration(["large/switch_1t.gin"])
+    sizes = config.data.batch_size, config.data.sequence_length, config.data.target_length
+    placement = config.placement(config.mesh)
+    step = evaluation_step(config.model(config.sized_vocabulary()), placement, *sizes)
+    compiled = machines.compiled(step, Hardware.named("h100-512"), here=False).total
+    needed = compiled + report["estimated"]["memory"]["optimizer state"]
+    print(f"{needed / 2**30:.2f} GiB")
+    assert needed < report["bytes_per_device"]
 
 
 def test_the_tpu_compiler_is_kept_offline_and_its_refusal_gives_advice(monkeypatch):
