@@ -31,7 +31,7 @@ _MOST_FINALISTS = 16
 # How many of the best so far have their neighbours tried.
 _BEAM_SIZE = 3
 # The search ends once it has built this many operations. A clock would make hosts disagree.
-_OPERATION_BUDGET = 300_000
+_OPERATION_BUDGET = 180_000
 _FINALISTS_BUDGET = 60_000
 # A stack of this many cycles may leave a few out of a pipeline, so that 8 stages divide the rest.
 _DEEP = 40

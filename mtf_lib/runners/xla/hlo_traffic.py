@@ -71,9 +71,10 @@ def _trip_count(instruction: str, computations: Mapping[str, str]) -> int:
     condition = re.search(r"condition=(?P<name>%?[\w.-]+)", instruction)
     if not condition:
         return 1
-    # The largest integer in the loop's condition is taken to be its limit.
+    # The largest integer in the loop's condition is taken to be its limit. One with none runs as
+    # often as the data asks, as the further rounds of dropless experts do. A plan counts none.
     constants = re.findall(r"s32\[\]\S* constant\((\d+)\)", computations[condition["name"]])
-    return max(map(int, constants), default=1)
+    return max(map(int, constants), default=0)
 
 
 def traffic_in(hlo: str) -> dict[str, int]:
