@@ -131,6 +131,7 @@ ROWS: dict[str, Callable[[Peers, int], Iterator[str]]] = {
     "t5": lambda peers, n: translating(peers, -(-n // 8)),
     "build": lambda peers, n: building(peers),
     "launch": lambda peers, n: launches.first_step(-(-n // 8)),
+    "depth": lambda peers, n: launches.depth(-(-n // 8)),
     "input": lambda peers, n: launches.input_wait(n),
     "scaling": lambda peers, n: launches.scaling(-(-n // 8)),
     "gpu": on_a_gpu,
@@ -144,13 +145,13 @@ def main() -> None:
     add("--steps", type=int, default=20, help="to time; longer jobs take a share of this many")
     add("--python", action="append", default=[], metavar="PEER=PATH", help="use one that exists")
     add("--base", default=sys.executable, help="the Python, up to 3.11, that environments copy")
-    add("--same_allocator", action="store_true", help="give the peers our settings for glibc")
+    add("--plain_allocator", action="store_true", help="deny the peers our settings for glibc")
     add("--programs", metavar="DIR", help="gpu: run those of record.py, and need no TensorFlow")
     options = parser.parse_args()
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"there is no row {min(unknown)}")
     pythons = dict(x.split("=", 1) for x in options.python)
-    peers = Peers(pythons, options.base, options.same_allocator, options.programs)
+    peers = Peers(pythons, options.base, not options.plain_allocator, options.programs)
     print("Times are medians, with quartiles. A ratio is that time over mtf_lib's.")
     for row in options.rows or [name for name in ROWS if name != "gpu"]:
         print(f"\n{row}", flush=True)

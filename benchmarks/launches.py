@@ -61,6 +61,20 @@ def first_step(rounds: int) -> Iterator[str]:
     yield f"ratio: {statistics.median(second / first for first, second in pairs):.2f}"
 
 
+def depth(rounds: int) -> Iterator[str]:
+    """Cold launches of W with few and with many layers. Small batches keep the step itself short."""
+    times = {6: [], 48: []}
+    for _ in range(rounds):
+        for layers, seconds in times.items():
+            with tempfile.TemporaryDirectory() as folder:
+                w = Workload(layers=layers, rows=1)
+                seconds.append(launch(Path(folder), w, 1).seconds)
+    for layers, seconds in times.items():
+        yield f"{layers} layers: {statistics.median(seconds):.1f} s"
+    ratios = (deep / shallow for shallow, deep in zip(*times.values(), strict=True))
+    yield f"ratio: {statistics.median(ratios):.2f}"
+
+
 def input_wait(steps: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         found = launch(Path(folder), Workload(), steps + 2)

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROWS = ["--gin_param=batch_size=2", "--gin_param=sequence_length=256", "--mesh=batch:1"]
+BATCH_SIZE = 2
+LENGTH = 256
+ROWS = [
+    f"--gin_param=batch_size={BATCH_SIZE}",
+    f"--gin_param=sequence_length={LENGTH}",
+    "--mesh=batch:1",
+]
 HELD_OUT_CHARACTERS = 24_000
 
 
@@ -30,19 +36,29 @@ def mtf(*arguments: object) -> Finished:
     return Finished(output, usage.ru_maxrss * 1024)
 
 
-def prepare(description: str) -> tuple[argparse.Namespace, Path]:
-    """Reads the flags, and cuts the text into `train.txt` and `held_out.txt` in the folder."""
+def flags(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--text", required=True, type=Path, help="such as Tiny Shakespeare")
     parser.add_argument("--folder", required=True, type=Path, help="for the runs")
-    parser.add_argument("--steps", type=int, default=30)
-    options = parser.parse_args()
+    return parser
+
+
+def prepared(options: argparse.Namespace) -> Path:
+    """Cuts the text into `train.txt` and `held_out.txt`, and gives their folder."""
     folder = options.folder
     folder.mkdir(parents=True, exist_ok=True)
     text = options.text.read_text()
     (folder / "train.txt").write_text(text[:-HELD_OUT_CHARACTERS])
     (folder / "held_out.txt").write_text(text[-HELD_OUT_CHARACTERS:])
-    return options, folder
+    return folder
+
+
+def prepare(description: str) -> tuple[argparse.Namespace, Path]:
+    """Reads the usual flags, and gives them with the folder of the texts."""
+    parser = flags(description)
+    parser.add_argument("--steps", type=int, default=30)
+    options = parser.parse_args()
+    return options, prepared(options)
 
 
 def imported(folder: Path, weights: str = "float32") -> Path:
@@ -53,8 +69,7 @@ def imported(folder: Path, weights: str = "float32") -> Path:
 
 
 def held_out_loss(run: Path) -> float:
-    # Looping over the layers only shortens the compiling.
-    arguments = f"--data={run.parent}/held_out.txt", *ROWS, "--gin_param=Stack.loop=True"
+    arguments = f"--data={run.parent}/held_out.txt", *ROWS
     return json.loads(mtf("eval", f"--model_dir={run}", *arguments).output)["loss"]
 
 

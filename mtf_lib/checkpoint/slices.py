@@ -76,7 +76,8 @@ def write_slices(prefix: str, slices: Sequence[Slice]) -> None:
             shape_and_slices=[
                 _slice_spec(piece.shape, piece.start, piece.value.shape) for piece in pieces
             ],
-            tensors=[tf.constant(piece.value) for piece in pieces],
+            # Unlike `tf.constant`, this makes no copy of an array that is aligned.
+            tensors=[tf.raw_ops.Identity(input=np.asarray(piece.value)) for piece in pieces],
         )
 
 

@@ -1,5 +1,6 @@
 """The `mtf` command: runs a subcommand, and turns its errors into a message and a status."""
 
+import gc
 import importlib
 import keyword
 import signal
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 from mtf_lib.cli.arguments import build_parser
 from mtf_lib.cli.console import show_log
-from mtf_lib.system.allocator import keep_freed_memory
+from mtf_lib.system.allocator import collect_garbage_seldom, keep_freed_memory
 from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.system.progress import log
 
@@ -55,4 +56,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 def main() -> None:
     """The entry point of the `mtf` program."""
     keep_freed_memory()
-    sys.exit(run())
+    collect_garbage_seldom()
+    status = run()
+    gc.freeze()  # On its way out, Python would otherwise take a second to collect it all.
+    sys.exit(status)

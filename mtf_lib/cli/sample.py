@@ -104,7 +104,11 @@ def _sample_text(options: Namespace, config: Configuration, generation: Generati
         if options.interactive:
             requests = _decode_typed(loaded.interactive_sampler(generation, 1), loaded.seed)
         else:
-            requests = loaded.sampler(generation).decode(prompts, loaded.seed, total)
+            sampler = loaded.unloaded_sampler(generation)
+            if options.prompt and len(options.prompt) == 1:
+                sampler.expect(*options.prompt)
+            loaded.load(loaded.model_variables)
+            requests = sampler.decode(prompts, loaded.seed, total)
         continues = loaded.model.as_token_model("sample").example_format.continues_prompt
         with results_file(options, loaded.runner) as write:
             for request in requests:

@@ -27,9 +27,10 @@ from mtf_lib.planning.advice import suggestion
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.search import best_layouts
 from mtf_lib.planning.tables import duration
+from mtf_lib.runners.base import Runner
 from mtf_lib.system import files
 from mtf_lib.system.checks import as_list
-from mtf_lib.system.errors import UserError
+from mtf_lib.system.errors import DoesNotFit, UserError
 from mtf_lib.system.progress import log
 
 
@@ -76,6 +77,14 @@ def _chosen_placement(
         log.info("%s: %s (%s)", title, flags.strip(), figures)
     config.bind(best.savings.bindings)
     return best.placement
+
+
+def _with_remedy(error: DoesNotFit, training: TrainingJob, runner: Runner) -> UserError:
+    """The error of a job that is too large, with settings under which it should fit."""
+    job = Job(training.model, training.update, training.data, training.objective)
+    hardware = machines.local_hardware(runner.placement.mesh.size).with_memory(error.limit)
+    found = job.estimate(runner.placement, hardware)
+    return UserError(f"{error.problem} {suggestion(job, found, error.needed, hardware)}")
 
 
 def _warn_of_inherited_encoding(options: Namespace, config: Configuration) -> None:
@@ -176,6 +185,9 @@ def run(options: Namespace) -> None:
         with ExitStack() as stack:
             for tracker in trackers:
                 stack.enter_context(tracker)
-            progress = job.train(runner, model_dir, text)
+            try:
+                progress = job.train(runner, model_dir, text)
+            except DoesNotFit as error:
+                raise _with_remedy(error, job, runner) from error
         skipped = f" ({progress.skipped_steps} skipped)" if progress.skipped_steps else ""
         log.info("Trained %d steps%s. The run is in %s", progress.step, skipped, model_dir)

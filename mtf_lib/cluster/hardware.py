@@ -4,7 +4,9 @@ import functools
 import math
 import re
 import timeit
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +30,14 @@ def format_bytes(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def machine_memory() -> int:
+    """The bytes of memory that this machine has, or that its container may use."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # Without a limit, the file says 'max' or is absent.
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 @functools.cache
@@ -118,7 +128,7 @@ class Hardware:
                 "cpu",
                 flops=1e11,
                 # Virtual devices share one machine's memory.
-                memory=psutil.virtual_memory().total // devices,
+                memory=machine_memory() // devices,
                 memory_bandwidth=1e10,
                 link_bandwidth=2e9,
                 network_bandwidth=1e9,

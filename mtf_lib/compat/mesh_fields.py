@@ -1,6 +1,7 @@
 """The private fields of `mesh_tensorflow`'s objects. Its exact pin keeps them in place."""
 
-from collections.abc import Hashable
+import copy
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from mtf_lib.compat.tensorflow import mtf, tf
@@ -13,6 +14,22 @@ def loop_parts(loop: mtf.WhileLoopOperation) -> tuple[tuple[Any, ...], ...]:
         (loop._cond_output, *loop._body_outputs),
         (*loop._cond_ops, *loop._body_ops),
     )
+
+
+def with_rewritten_body(
+    loop: mtf.WhileLoopOperation, rewrite: Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+) -> mtf.WhileLoopOperation:
+    """A copy of a loop, whose body's operations are `rewrite(operations, outputs)`."""
+    changed = copy.copy(loop)
+    changed._body_ops = rewrite(loop._body_ops, loop._body_outputs)
+    return changed
+
+
+def with_operations(graph: mtf.Graph, operations: list[mtf.Operation]) -> mtf.Graph:
+    """A copy of a graph that has these operations in the place of its own."""
+    changed = copy.copy(graph)
+    changed._operations = operations
+    return changed
 
 
 def is_summed(x: mtf.LazyAllreduceSum) -> bool:

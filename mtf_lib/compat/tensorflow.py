@@ -6,6 +6,7 @@ Every other module takes `tf`, `tf1` and `mtf` from here.
 import contextlib
 import copy
 import functools
+import gc
 import logging
 import os
 import sys
@@ -23,6 +24,9 @@ forbid_cloud()
 # TensorFlow loads Keras through this, if it can: a quarter of its time. `tf.keras` still works.
 _KERAS = "keras.src.optimizers"
 sys.modules.setdefault(_KERAS, None)  # type: ignore[arg-type]
+# The imports make no garbage, and looking for some would be a fifth of their time.
+_was_collecting = gc.isenabled()
+gc.disable()
 
 import gin
 import tensorflow as tf
@@ -34,7 +38,7 @@ from tensorflow.python.profiler import trace
 if sys.modules[_KERAS] is None:
     del sys.modules[_KERAS]
 
-__all__ = ["hide_gpus_from_tensorflow", "mtf", "tf", "tf1", "tf_xla", "under_xla"]
+__all__ = ["HAS_ESTIMATOR", "hide_gpus_from_tensorflow", "mtf", "tf", "tf1", "tf_xla", "under_xla"]
 
 
 def under_xla() -> bool:
@@ -85,6 +89,9 @@ with gin.unlock_config():  # Upstream registers configurables, which a program m
 
 if _lacks_estimator:
     del tf1.estimator
+if _was_collecting:
+    gc.enable()
+HAS_ESTIMATOR = not _lacks_estimator
 
 _upstream_lower_reshape = mtf.ReshapeOperation.lower
 

@@ -49,6 +49,8 @@ def forget_job() -> None:
     for name in "encoding", "sheet", "quotes":
         gin.bind_parameter(f"Data.{name}", None)
     gin.bind_parameter("Update.frozen", Update.frozen)
+    if parsing.bound_value("Stack.loop") is False:  # Earlier releases saved that as their default.
+        gin.bind_parameter("Stack.loop", None)
     gin.bind_parameter("Data.chat_loss", Data.chat_loss)
     gin.bind_parameter("Data.eval_stride", None)
     parsing.unbind(

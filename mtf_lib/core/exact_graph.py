@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,7 @@ from mtf_lib.core.subgraph import Tensors, inputs_of, needed_operations, passes_
 from mtf_lib.core.variable import Role, Use, Variable
 from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.own_settings import is_ours
 from mtf_lib.system.progress import summarize_names
 
 Upstream = Callable[..., Any]
@@ -99,6 +101,13 @@ def _check_no_while_loop_between(
         on_path.update(reached.intersection(operation.inputs))
 
 
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """One occurrence of a computation that recurs. `settings` tell it from those of other kinds."""
+
+    settings: str
+
+
 class ExactGraph(mtf.Graph):
     """A graph of one mesh, whose results do not depend on the layout.
 
@@ -113,6 +122,7 @@ class ExactGraph(mtf.Graph):
         microbatch: The microbatch, while what is computed for it is being built.
         precision: What its products and sums give up for speed.
         pipelines: Those that have been built in it.
+        routines: For each operation that was built under `routine`, which one it belongs to.
     """
 
     def __init__(self, placement: Placement, constants: tf.Graph) -> None:
@@ -135,6 +145,7 @@ class ExactGraph(mtf.Graph):
         self.microbatch: Microbatch | None = None
         self.precision = Precision()
         self.pipelines: list[Pipeline] = []
+        self.routines: dict[mtf.Operation, Routine] = {}
         self.weight_settings = WeightSettings()
         self.applies_adapters = True
         self._model_scope = ""
@@ -171,6 +182,19 @@ class ExactGraph(mtf.Graph):
     def scanning(self, iteration: Iteration) -> AbstractContextManager[None]:
         """The context for building a scan's step, in which random draws depend on its index."""
         return self.inside_loops(self.layer, (*self.scan_indices, iteration.index))
+
+    @contextmanager
+    def routine(self, *settings: object) -> Iterator[None]:
+        """Marks what is built inside as a computation that recurs, such as one block's.
+
+        A runner may then lower it once for all those with equal `settings` and shapes. So nothing
+        else, such as a variable's name, may decide what it computes. A user's code is not marked.
+        """
+        first_operation = len(self.operations)
+        yield
+        if is_ours(settings):
+            routine = Routine(repr(settings))
+            self.routines.update(dict.fromkeys(self.operations[first_operation:], routine))
 
     def declare(self, name: str, initializer: Any, **_: Any) -> SimpleNamespace:
         """A custom getter for `tf.get_variable` that records the initializer and allocates nothing.

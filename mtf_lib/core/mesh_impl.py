@@ -13,6 +13,7 @@ from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.products import Precision
 from mtf_lib.core.step import Step, StepGraph
+from mtf_lib.core.subgraph import Subgraph
 from mtf_lib.core.tf_copies import copy_to_current_graph, definition_of
 from mtf_lib.system.errors import UserError
 
@@ -63,13 +64,17 @@ class PlacedMeshImpl(mtf.MeshImpl):
         self._precision = Precision()
 
     def lower(
-        self, step: Step, inputs: Mapping[str, LaidOut], variables: Mapping[str, LaidOut]
+        self,
+        step: Step,
+        inputs: Mapping[str, LaidOut],
+        variables: Mapping[str, LaidOut],
+        graph: mtf.Graph | None = None,
     ) -> tuple[dict[str, LaidOut], dict[str, LaidOut]]:
         """Emits `step` as per-device TensorFlow operations; returns (outputs, variable updates).
 
         All four mappings go from names to per-device slices. A stack, one variable for all the
         layers of a loop, may be given as its per-layer variables, and is then updated under their
-        names.
+        names. A `graph` that computes the same tensors may take the place of the step's own.
         """
         self.inputs = inputs
         self._precision = step.graph.precision
@@ -80,7 +85,7 @@ class PlacedMeshImpl(mtf.MeshImpl):
             stack = self.slicewise(lambda *parts: tf.stack(parts), *members)
             stages = self.tensor_dimension_to_mesh_axis(step.held[name].shape[0])
             self._variables[name] = stack if stages is None else self.allsplit(stack, stages, 0)
-        lowering = mtf.Lowering(step.graph, {step.graph.mesh: self}, autostack=False)
+        lowering = mtf.Lowering(graph or step.graph, {step.graph.mesh: self}, autostack=False)
 
         def slices_of(tensors: Mapping[str, mtf.Tensor]) -> dict[str, LaidOut]:
             return {name: lowering.tensors[x].to_laid_out_tensor() for name, x in tensors.items()}
@@ -95,6 +100,15 @@ class PlacedMeshImpl(mtf.MeshImpl):
                 members = self.slicewise(lambda part: tuple(tf.unstack(part)), stack)
                 updates.update(zip(stacking.members(name), members, strict=True))
         return outputs, updates
+
+    def lower_subgraph(
+        self, graph: StepGraph, body: Subgraph, inputs: Sequence[LaidOut]
+    ) -> list[LaidOut]:
+        """Emits a part of `graph` by itself. From its inputs' slices, it gives its outputs'."""
+        self._precision = graph.precision
+        empty = mesh_fields.with_operations(graph, [])
+        lowering = mtf.Lowering(empty, {graph.mesh: self}, autostack=False)
+        return [x.to_laid_out_tensor() for x in body.lower(lowering, inputs)]
 
     def LaidOutVariable(self, variable: mtf.Variable, _: mtf.MeshImpl) -> SimpleNamespace:
         """Mesh TensorFlow's hook for creating a variable; returns the slices passed to `lower`.

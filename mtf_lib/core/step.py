@@ -1,6 +1,7 @@
 """A step is a pure function of inputs and variables, held as a `mesh_tensorflow` graph."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -58,8 +59,13 @@ class Step:
 
     @functools.cached_property
     def variables(self) -> Mapping[str, Variable]:
-        """The step's variables by checkpoint name: one stacked over layers is listed per layer."""
-        return {x.name: x for variable in self.held.values() for x in variable.members}
+        """The step's variables by checkpoint name. Those in stacks are listed layer by layer."""
+        variables = {}
+        members = (x.members for x in self.held.values())
+        for _, of_one_loop in itertools.groupby(members, len):
+            for of_one_layer in zip(*of_one_loop, strict=True):
+                variables |= {x.name: x for x in of_one_layer}
+        return variables
 
     @property
     def updated(self) -> set[str]:

@@ -204,7 +204,10 @@ class Subgraph:
 
         products = []
         if keep_products:
-            products = [x for op in self.operations if is_product(op) for x in op.outputs]
+            costly = (
+                op for op in self.operations if is_product(op) or getattr(op, "is_kept", False)
+            )
+            products = [x for op in costly for x in op.outputs]
         body = Subgraph(
             [*self.inputs, *products, *dys],
             list(dx_of.values()),

@@ -22,6 +22,7 @@ from mtf_lib.interfaces.objective import (
     named_losses,
 )
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.own_settings import is_our_class
 
 # The logs give these names to figures of their own.
 _RESERVED_NAMES = {
@@ -66,6 +67,11 @@ class LoadedObjective:
     chosen: Objective | None = None
     frozen_runs: Mapping[str, Callable[[], FrozenRun]] = field(default_factory=dict)
     reference_is_base: bool = False
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this package has the code of the objective's steps."""
+        return self.chosen is None or is_our_class(self.chosen)
 
     def of(self, model: BaseModel) -> Objective:
         """The training objective that was chosen for the run, or else the model's default one."""

@@ -1,6 +1,7 @@
 """What one step of evaluation and of scoring computes."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.layout import Placement
@@ -11,7 +12,9 @@ from mtf_lib.data.features import Feature
 from mtf_lib.interfaces.loss import Gathered
 from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.layers.repetition import with_automatic_loops
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.own_settings import is_ours
 
 
 def batch_inputs(graph: StepGraph, features: Iterable[Feature], rows: int) -> dict[str, mtf.Tensor]:
@@ -41,18 +44,22 @@ def evaluation_step(
     the data and divides. `placement` is the mesh and the layout. A metric that is gathered gives
     `NAME/values` and `NAME/mask` instead.
     """
-    with building(placement, model.weight_settings) as graph:
-        features = objective.examples(model).features(length, target_length)
-        batch = batch_inputs(graph, features, rows)
-        outputs = {}
-        for name, metric in objective.metrics(model, batch).items():
-            if isinstance(metric, Gathered):
-                outputs[f"{name}/values"] = metric.values
-                outputs[f"{name}/mask"] = mtf.to_int32(metric.mask)
-            else:
-                outputs[f"{name}/total"] = metric.total
-                outputs[f"{name}/count"] = metric.count
-        step = graph.finish("evaluation", outputs)
+
+    def build() -> Step:
+        with building(placement, model.weight_settings) as graph:
+            features = objective.examples(model).features(length, target_length)
+            batch = batch_inputs(graph, features, rows)
+            outputs = {}
+            for name, metric in objective.metrics(model, batch).items():
+                if isinstance(metric, Gathered):
+                    outputs[f"{name}/values"] = metric.values
+                    outputs[f"{name}/mask"] = mtf.to_int32(metric.mask)
+                else:
+                    outputs[f"{name}/total"] = metric.total
+                    outputs[f"{name}/count"] = metric.count
+            return graph.finish("evaluation", outputs)
+
+    step = with_automatic_loops(build, is_safe=objective.is_ours and is_ours(model))
     if objective.frozen_runs or objective.reference_is_base:
         return step
     return step.made_from(model, objective.chosen, rows, length, target_length)
@@ -72,18 +79,22 @@ def scoring_step(
     A batch has `rows` rows, each of which may hold several packed examples. With
     `counts_mistakes` it also gives the `mistakes`: the tokens that greedy decoding would not give.
     """
-    with building(placement, model.weight_settings) as graph:
-        batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
-        predictions = model.predict_targets(batch)
-        nats, rank = predictions.scores()
-        outputs = {
-            "nats": sum_by_example(nats, batch["segment"]),
-            "tokens": sum_by_example(mtf.to_int32(predictions.mask), batch["segment"]),
-        }
-        if counts_mistakes:
-            is_mistake = mtf.to_int32(mtf.greater(rank, 0))
-            outputs["mistakes"] = sum_by_example(is_mistake, batch["segment"])
-        step = graph.finish("scoring", outputs)
+
+    def build() -> Step:
+        with building(placement, model.weight_settings) as graph:
+            batch = batch_inputs(graph, model.example_format.features(length, target_length), rows)
+            predictions = model.predict_targets(batch)
+            nats, rank = predictions.scores()
+            outputs = {
+                "nats": sum_by_example(nats, batch["segment"]),
+                "tokens": sum_by_example(mtf.to_int32(predictions.mask), batch["segment"]),
+            }
+            if counts_mistakes:
+                is_mistake = mtf.to_int32(mtf.greater(rank, 0))
+                outputs["mistakes"] = sum_by_example(is_mistake, batch["segment"])
+            return graph.finish("scoring", outputs)
+
+    step = with_automatic_loops(build, is_safe=is_ours(model))
     return step.made_from(model, rows, length, target_length, counts_mistakes)
 
 
@@ -97,7 +108,11 @@ def model_variables(
     whole_rows = placement.without("length") if length else placement
     step = evaluation_step(model, whole_rows, rows, length, objective=objective)
     placement.check_names(step.graph.dimension_names)
-    return {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
+    variables = {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
+    if placement.ways("layers") > 1:
+        return variables
+    # Decoding takes the layers apart, so they are not to be restored as stacks.
+    return {name: replace(x, stack=None) for name, x in variables.items()}
 
 
 def parameter_count(variables: Mapping[str, Variable]) -> int:

@@ -175,7 +175,8 @@ class AdaptedMatrix(Matrix):
     def apply(self, x: mtf.Tensor, multiply: Multiply | None = None) -> mtf.Tensor:
         """The product of `x` and the base, plus the scaled product with the two thin matrices."""
         thin = self.down.apply(x, multiply) * self.scale
-        return self.base.apply(x, multiply) + self.up.apply(thin, multiply)
+        # Keeping the sum takes half the memory of keeping both products.
+        return ops.kept(self.base.apply(x, multiply) + self.up.apply(thin, multiply))
 
     def logits(self, x: mtf.Tensor) -> mtf.Tensor:
         """The product of `x` and this matrix in float32, whatever their own type."""

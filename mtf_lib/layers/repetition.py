@@ -1,13 +1,14 @@
 """Going through many layers: one after the other, recomputed, or in a loop. All give the same."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
-from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.compat.tensorflow import HAS_ESTIMATOR, mtf
 from mtf_lib.core import ops, stacking, stages
 from mtf_lib.core.repeat import Iteration, LoopValues, repeat
 from mtf_lib.core.stacking import CannotLoop
+from mtf_lib.core.step import Step
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.attention.recording import is_recording
@@ -18,7 +19,10 @@ Layer = Callable[[mtf.Tensor], tuple[mtf.Tensor, Report]]
 
 # Fewer are built about as fast one by one.
 _LEAST_CYCLES_TO_SKETCH = 4
+# Fewer take little longer to compile one by one, and their steps are then a little faster.
+_LEAST_CYCLES_TO_LOOP = 8
 _sketching = ContextVar("sketching", default=False)
+_may_loop = ContextVar("may loop", default=False)
 
 
 @contextmanager
@@ -32,6 +36,22 @@ def sketching() -> Iterator[None]:
         yield
     finally:
         _sketching.reset(token)
+
+
+def with_automatic_loops(build: Callable[[], Step], is_safe: bool) -> Step:
+    """Builds a step in which deep stacks loop unless told not to, or if they cannot, one without.
+
+    It `is_safe` if no code of the user's would meet the stacked weights.
+    """
+    # The estimator runner holds the layers apart, and would stack them again in every step.
+    if is_safe and not HAS_ESTIMATOR:
+        token = _may_loop.set(True)
+        try:
+            with suppress(CannotLoop):
+                return build()
+        finally:
+            _may_loop.reset(token)
+    return build()
 
 
 def as_layer(block: Block, context: Context) -> Layer:
@@ -166,20 +186,23 @@ def _apply_in_loop(
     return y, by_layer(report.holding(results.stacked))
 
 
-def _should_loop(graph: mtf.Graph, cycles: int, requested: bool) -> bool:
+def _should_loop(graph: mtf.Graph, cycles: int, requested: bool | None) -> bool:
     """Whether to build `cycles` repeats of a pattern of layers as a graph loop, not unrolled.
 
-    It loops if `requested`, or for a deep model in a quickly built graph (see `sketching`). It
-    never does inside another loop over layers, or while attention weights are being recorded.
+    It loops if `requested`. A deep stack also does under `sketching`, and for None under
+    `with_automatic_loops`. None does inside another loop over layers, or while attention weights
+    are being recorded.
     """
     is_in_a_loop = graph.layer is not None
     if cycles < 2 or is_in_a_loop or is_recording():
         return False
+    if requested is None and _may_loop.get() and cycles >= _LEAST_CYCLES_TO_LOOP:
+        return True
     return requested or (_sketching.get() and cycles >= _LEAST_CYCLES_TO_SKETCH)
 
 
 def apply_layers(
-    x: mtf.Tensor, cycle: Sequence[Layer], numbers: range, *, recompute: bool, loop: bool
+    x: mtf.Tensor, cycle: Sequence[Layer], numbers: range, *, recompute: bool, loop: bool | None
 ) -> tuple[mtf.Tensor, Report]:
     """Applies the layers of `cycle` over and over, in the scopes `block_NUMBER` for `numbers`.
 

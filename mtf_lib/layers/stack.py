@@ -14,6 +14,7 @@ from mtf_lib.layers.context import Context, Report, SharedTensors, Sublayer
 from mtf_lib.layers.staging import StagedBlocks
 from mtf_lib.system.checks import check_count, check_part
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.own_settings import is_ours
 from mtf_lib.system.settings import Constraint, Count, KnownAs, Settings, Whole
 
 MAX_LAYERS = 4096
@@ -47,7 +48,8 @@ class Stack(Settings):
         block: One for every layer, or a list that the layers go through in turn. The first gives
             the stack's own norm and dropout.
         recompute: Keep only each block's input, and compute the rest again for its gradient.
-        loop: Compile the blocks once, and not once for each layer. Decoding does not loop.
+        loop: Compile the blocks once, and not once for each layer. By default a deep stack does,
+            where that is known to be safe. Decoding does not loop.
         first_blocks: Come before those of `block`, count towards `num_layers`, and never loop.
         final_norm: Whether it closes with the norm and dropout. By default it does, unless the
             last block ends in a norm.
@@ -60,7 +62,7 @@ class Stack(Settings):
     num_layers: Annotated[int, Whole(most=MAX_LAYERS), KnownAs("Stack.num_layers")]
     _: KW_ONLY
     recompute: bool = False
-    loop: bool = False
+    loop: bool | None = None
     first_blocks: Annotated[Blocks, _AreBlocks(least=0)] = ()
     final_norm: bool | None = None
     stage_microbatches: Count | None = None
@@ -158,8 +160,10 @@ class Stack(Settings):
             report |= staged_report
             numbers = numbers[len(staged.numbers) :]
         cycle = [repetition.as_layer(block, context) for block in self._cycle]
+        # A user's layer may count its calls, or keep tensors from one to the next.
+        loop = self.loop if is_ours(self) else bool(self.loop)
         x, last_report = repetition.apply_layers(
-            x, cycle, numbers, recompute=self.recompute, loop=self.loop
+            x, cycle, numbers, recompute=self.recompute, loop=loop
         )
         return StackOutput(x, (), report | last_report)
 
@@ -194,7 +198,7 @@ def _decode(blocks: Sequence[Block], x: mtf.Tensor, context: Context, cache: Cac
     new_cache: Cache = ()
     report = Report()
     for number, block in enumerate(blocks):
-        with scope(f"block_{number}"):
+        with scope(f"block_{number}"), x.graph.routine(block):
             output = block(x, context, cache[len(new_cache) :])
         x = output.value
         new_cache += output.cache

@@ -7,6 +7,7 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import stacking
 from mtf_lib.optim.base import Clock, Optimizer, Slots
 from mtf_lib.optim.by_pattern import ByPattern
+from mtf_lib.system.own_settings import parts_of
 
 Gradients = Mapping[mtf.Variable, mtf.Tensor]
 
@@ -36,12 +37,16 @@ def apply_gradients(
     if isinstance(optimizer, ByPattern):
         stacks = (stacking.members(weight.name) for weight in graph.trainable_variables)
         optimizer.check_patterns([name for members in stacks for name in members])
+    goes_by_name = any(isinstance(part, ByPattern) for part in parts_of(optimizer))
     updates = {}
     for weight, gradient in gradients.items():
-        slots = Slots(graph.described(weight))
-        is_hidden = slots.variable.use == "matrix" and slots.variable.is_matrix
+        variable = graph.described(weight)
+        slots = Slots(variable)
+        is_hidden = variable.use == "matrix" and variable.is_matrix
         its_clock = clock if is_hidden else replace(clock, width_ratio=1.0)
-        change = optimizer.change(weight.value, gradient, slots, its_clock)
-        updates[weight.name] = weight.value - change
+        kind = weight.name if goes_by_name else (variable.use, variable.inputs)
+        with graph.routine(optimizer, kind):
+            change = optimizer.change(weight.value, gradient, slots, its_clock)
+            updates[weight.name] = weight.value - change
         updates.update(slots.updates)
     return updates

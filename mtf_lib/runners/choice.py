@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from mtf_lib.cluster.settings import Cluster
-from mtf_lib.compat.tensorflow import tf, tf1
+from mtf_lib.compat.tensorflow import HAS_ESTIMATOR, tf
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.checks import check_choice
@@ -22,7 +22,7 @@ def _why_unavailable(name: str) -> str | None:
     A runner is a backend that executes steps. Its `name` is 'xla' or 'estimator'.
     """
     if name == "estimator":
-        if hasattr(tf1, "estimator"):
+        if HAS_ESTIMATOR:
             return None
         return (
             f"The estimator runner needs TensorFlow 2.15, and this is {tf.__version__}. In a new "

@@ -17,6 +17,23 @@ class SharedError(UserError):
     """A user's mistake that all hosts raise at the same point, so that they can still save."""
 
 
+class DoesNotFit(UserError):
+    """A job needs more memory than there is. Its message is the `problem`, and general advice.
+
+    Attributes:
+        needed: The bytes that each device would need, and `limit` those that it has.
+    """
+
+    def __init__(self, problem: str, needed: int, limit: int) -> None:
+        super().__init__(
+            f"{problem} Raise Update.microbatches, lower batch_size, or split the model over more "
+            "machines."
+        )
+        self.problem = problem
+        self.needed = needed
+        self.limit = limit
+
+
 class JobError(RuntimeError):
     """The machine, the storage or another host failed. Running the job again may succeed."""
 

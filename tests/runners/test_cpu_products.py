@@ -29,3 +29,14 @@ def test_any_arrangement_of_axes_gives_numpys_einsum(dtype, seeds, monkeypatch):
         )
         equation = "{},{}->{}".format(*map("".join, [*names, [natural[n] for n in order]]))
         assert np.array_equal(actual, np.einsum(equation, *map(np.float32, operands))), equation
+
+
+@pytest.mark.parametrize("limit", ["_LEAST_UNFUSED", "_TOO_LARGE_TO_TRANSPOSE"])
+def test_a_large_transpose_stands_by_itself_or_is_left_out(limit, monkeypatch):
+    monkeypatch.setattr(cpu_products, limit, 1000)
+    draws = np.random.default_rng(0)
+    x, dy = (np.float32(draws.integers(-4, 4, (3, 40, size))) for size in (50, 60))
+    summed = [0, 1], [0, 1]
+    compiled = jax.jit(lambda x, dy: product(x + 1, dy, summed, ([], []))).lower(x, dy).compile()
+    assert np.array_equal(compiled(x, dy), np.einsum("abi,abo->io", x + 1, dy))
+    assert (" call(" in compiled.as_text()) == (limit == "_LEAST_UNFUSED")

@@ -4,6 +4,7 @@ from mtf_lib.core.ops.gradients import (
     BeforeSumming,
     GivenGradient,
     cast_before_summing,
+    kept,
     scaled_before_summing,
     with_gradient,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "elementwise",
     "entry",
     "indices",
+    "kept",
     "largest_divisor",
     "last",
     "loop",

@@ -13,8 +13,17 @@ def with_gradient(
     return GivenGradient(value, [x], lambda dy: [gradient(dy)]).outputs[0]
 
 
+def kept(x: mtf.Tensor) -> mtf.Tensor:
+    """Gives `x` unchanged. Where a backward pass keeps the results of products, it keeps this."""
+    operation = GivenGradient(x, [x], lambda dy: [dy])
+    operation.is_kept = True
+    return operation.outputs[0]
+
+
 class GivenGradient(mtf.Operation):
     """Gives out `value` unchanged, and sends its gradient to `sources` by a given function."""
+
+    is_kept = False
 
     def __init__(
         self, value: mtf.Tensor, sources: Sequence[mtf.Tensor], gradient: Gradient

@@ -92,6 +92,13 @@ class Sampler:
             for shape in self._batches([request for request in chunk if request.wanted], rows):
                 self._runner.prepare(self._step(shape))
 
+    def expect(self, prompt: str) -> None:
+        """Lets the runner compile the step for a lone prompt while it restores the weights."""
+        request = self._request(0, prompt)
+        if request.wanted:
+            shape = self._shape([request], self._batch_rows(1))
+            self._runner.prepare_while_restoring(self._step(shape))
+
     def decode(
         self,
         prompts: Iterable[str],

@@ -114,6 +114,7 @@ class TrainingJob:
             first = FirstWeights(
                 self.model, self.vocabulary, self.plan, self.seed, self.objective.reference_is_base
             )
+            runner.prepare_while_restoring(step)
             resumed = first.resume(runner, saved, model_dir)
             origin = None if resumed else first.start(runner, saved)
             needed = {**step.variables, **(evaluator.variables if evaluator else {})}

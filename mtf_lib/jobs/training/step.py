@@ -1,5 +1,6 @@
 """What one step of training computes."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated
@@ -19,6 +20,7 @@ from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import logged_means
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.steps import batch_inputs
+from mtf_lib.layers.repetition import with_automatic_loops
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.base import CheckedOptimizer, Clock, Optimizer
 from mtf_lib.optim.gradients import Gradients, apply_gradients, clip, global_norm
@@ -26,6 +28,7 @@ from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.system.checks import as_list
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.own_settings import is_ours
 from mtf_lib.system.settings import Count, InstanceOf, NonNegative, OneOf, Settings
 
 # The groups of tensors that are added up over the microbatches. A key is a group and a name.
@@ -218,13 +221,27 @@ def training_step(
     `update` holds the optimizer and its schedule, and `placement` the mesh and the layout. Beside
     the batch, the step takes `seed`, `step`, which counts the updates so far, and `total_steps`.
     """
+    lengths = length, target_length
+    build = functools.partial(_build_step, model, update, placement, rows, lengths, objective)
+    return with_automatic_loops(build, is_safe=objective.is_ours and is_ours((model, update)))
+
+
+def _build_step(
+    model: BaseModel,
+    update: Update,
+    placement: Placement,
+    rows: int,
+    lengths: tuple[int, int | None],
+    objective: LoadedObjective,
+) -> Step:
+    """One attempt at what `training_step` describes."""
     with building(placement, model.weight_settings) as graph:
         graph.precision = Precision(update.fast_float32, update.bfloat16_sums, update.products)
         seed = graph.input("seed")
         step = graph.input("step")
         total_steps = graph.input("total_steps")
         graph.random = RandomStream(seed, step)
-        features = objective.examples(model).features(length, target_length)
+        features = objective.examples(model).features(*lengths)
         batch = batch_inputs(graph, [*features, *objective.extra_features(model)], rows)
 
         differentiation = _Differentiation(model, objective, update, graph)

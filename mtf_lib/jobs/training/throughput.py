@@ -1,5 +1,6 @@
 """How fast training goes."""
 
+import functools
 from dataclasses import asdict, dataclass
 
 from mtf_lib.cluster.hardware import peak_flops
@@ -39,8 +40,18 @@ class Speedometer:
         self._wait = runner.input_wait
         self._waited = runner.input_wait.seconds
         self._unit = unit
-        self._peak = peak_flops(runner.device_kind, runner.placement.mesh.size, runner.hosts.count)
-        self._flops = work_of(step).model_flops if self._peak else 0
+        self._runner = runner
+        self._step = step
+
+    @functools.cached_property
+    def _peak(self) -> float | None:
+        """The devices' peak rate. A CPU's is measured, so that waits until compiling is over."""
+        runner = self._runner
+        return peak_flops(runner.device_kind, runner.placement.mesh.size, runner.hosts.count)
+
+    @functools.cached_property
+    def _flops(self) -> float:
+        return work_of(self._step).model_flops
 
     def _utilization(self, seconds_per_step: float) -> float | None:
         """The share of the peak rate that steps this long use. None if the peak is not known."""

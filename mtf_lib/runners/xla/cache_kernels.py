@@ -1,14 +1,16 @@
 """Changing a decoding cache in place.
 
 The compiler for CPUs repeats a slice's update for each reader, and so copies the whole cache. It
-does not do that to a scatter.
+does not do that to a scatter, or to an update that is kept from being fused.
 """
 
-import math
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from mtf_lib.runners.xla.unfused import unfused
 
 _SLOTS_AT_ONCE = 4
 
@@ -23,16 +25,10 @@ def overwritten(
 ) -> jax.Array:
     """`buffer` with its entry `at` along `axis` replaced by `new`, which has size 1 there.
 
-    Decoding uses it to write one position into its cache. On a CPU it is a scatter, since a slice's
-    update would copy the whole cache there.
+    Decoding uses it to write one position into its cache.
     """
-    if platform != "cpu":
-        return lax.dynamic_update_slice_in_dim(buffer, new, at, axis)
-    sequences = math.prod(buffer.shape[:axis])
-    slots = buffer.shape[axis]
-    indices = jnp.arange(sequences) * slots + jnp.clip(at, 0, slots - 1)
-    matrix = buffer.reshape(sequences * slots, -1)
-    return _set_rows(matrix, indices, new).reshape(buffer.shape)
+    update = functools.partial(lax.dynamic_update_slice_in_dim, axis=axis)
+    return unfused(update, buffer, new, at) if platform == "cpu" else update(buffer, new, at)
 
 
 def inherited(

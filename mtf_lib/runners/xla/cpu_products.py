@@ -15,11 +15,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mtf_lib.runners.xla.unfused import unfused
+
 AxisNumbers = Sequence[int]
 
 # Each pass that reads a transposed result transposes it again. An optimizer makes this many.
 _READS_OF_A_RESULT = 6
 _FEW_ROWS = 32
+# Numbers of elements. A transpose of the second size is far beyond the caches, and very slow.
+_LEAST_UNFUSED = 2**17
+_TOO_LARGE_TO_TRANSPOSE = 2**23
 
 
 @functools.cache
@@ -39,6 +44,10 @@ def _transpose(x: jax.Array, order: AxisNumbers) -> jax.Array:
     """Transposes `x` in a way that the compiler cannot merge into a product."""
     if not _transpose_cost(x.shape, order):
         return x.reshape([x.shape[axis] for axis in order])
+    if x.size >= _LEAST_UNFUSED and order[-1] != x.ndim - 1:
+        # Fused with it, whatever computes `x` would go against the grain, an element at a time.
+        flat = unfused(lambda flat: flat.reshape(x.shape).transpose(order).ravel(), x.ravel())
+        return flat.reshape([x.shape[axis] for axis in order])
     y = lax.optimization_barrier(x).transpose(order)
     # Unless it is flattened, it is first taken for a mere change of layout.
     return lax.optimization_barrier(y.ravel()).reshape(y.shape)
@@ -134,7 +143,14 @@ class _ProductPlan:
         suits_few_rows_kernel = (
             1 < self._rows <= _FEW_ROWS and not self.left.batch and not right_summed_last
         )
-        left_summed_last = not suits_few_rows_kernel
+        # That kernel is also a little slower for many rows, but not as slow as a huge transpose.
+        saves_huge_transpose = (
+            self.left.cost(summed_last=True) >= _TOO_LARGE_TO_TRANSPOSE
+            and self.left.cost(summed_last=False) == 0
+            and self.left.value.dtype == jnp.float32
+            and not self.left.batch
+        )
+        left_summed_last = not (suits_few_rows_kernel or saves_huge_transpose)
         left = self.left.as_matrices(left_summed_last)
         right = self.right.as_matrices(right_summed_last)
         left_summed = left.ndim - 1 if left_summed_last else left.ndim - 2

@@ -1,5 +1,6 @@
 """Compiles a program for a mesh of devices and runs it. Imports no TensorFlow."""
 
+import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -63,6 +64,11 @@ class Executable:
         self._input_shardings = [sharding(spec, mesh) for spec in program.inputs]
         self.variable_shardings = {spec.name: sharding(spec, mesh) for spec in program.variables}
         self.compiled = trace(program, mesh).lower().compile()
+
+    @functools.cached_property
+    def sizes(self) -> Any:
+        """The compiler's figures for the bytes that the step needs on each device."""
+        return self.compiled.memory_analysis()
 
     def place(self, batch: Mapping[str, Any]) -> list[jax.Array]:
         """Sends each of this host's devices its slice of `batch`, and returns the step's inputs."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mtf_lib.checkpoint.slices import Slice
+from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.core import stacking
+from mtf_lib.runners.xla.program import ArraySpec
+
+_ALIGNMENT = 64
 
 
 @functools.cache
@@ -51,6 +54,33 @@ def _member_names(names: Iterable[str]) -> set[str]:
     return {member for name in names for member in stacking.members(name)}
 
 
+def _read_part(read: Callable[[str, Index], np.ndarray], name: str, index: Index) -> np.ndarray:
+    """The part `index` of a variable or a stack, from a function that reads single variables."""
+    if not stacking.is_stack(name):
+        return read(name, index)
+    members = stacking.members(name)[index[0]]
+    first = read(members[0], index[1:])
+    stack = _aligned_array((len(members), *first.shape), first.dtype)
+    stack[0] = first
+    for layer, member in enumerate(members[1:], 1):
+        stack[layer] = read(member, index[1:])
+    return stack
+
+
+def _aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array at an address where JAX and TensorFlow can use it without making a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def _aligned_copy(x: np.ndarray) -> np.ndarray:
+    copy = _aligned_array(x.shape, x.dtype)
+    copy[...] = x
+    return copy
+
+
 class HeldVariables:
     """The variables' values on the devices.
 
@@ -61,6 +91,26 @@ class HeldVariables:
     def __init__(self) -> None:
         """Starts empty. `arrays` will hold the variables' values on the devices, by name."""
         self.arrays: dict[str, jax.Array] = {}
+        self._borrowed: set[str] = set()
+
+    def put(
+        self, spec: ArraySpec, placed: NamedSharding, read: Callable[[str, Index], np.ndarray]
+    ) -> None:
+        """Sets a variable or a stack from `read`, which gives a part of a single variable."""
+        read_part = functools.partial(_read_part, read, spec.name)
+        self.arrays[spec.name] = jax.make_array_from_callback(spec.shape, placed, read_part)
+        if placed.mesh.devices.flat[0].platform == "cpu":
+            self._borrowed.add(spec.name)
+
+    def own(self, names: Iterable[str]) -> None:
+        """Readies these arrays to be updated in place, by copying them one at a time.
+
+        A CPU borrows the memory that they were read into. A step would copy them all at once.
+        """
+        for name in self._borrowed.intersection(names, self.arrays):
+            self._borrowed.remove(name)
+            copy = jax.device_put(self.arrays[name], may_alias=False)
+            self.arrays[name] = copy.block_until_ready()
 
     def _unstack_any_holding(self, members: set[str]) -> None:
         """Takes apart every stack that holds one of these variables.
@@ -146,7 +196,9 @@ class HeldVariables:
             shape = self.arrays[name].shape
             start = tuple(extent.start or 0 for extent in index)
             # On a CPU, the plain conversion would share the buffer that the next step overwrites.
-            value = np.array(data) if data.device.platform == "cpu" else np.asarray(data)
+            value = np.asarray(data)
+            if data.device.platform == "cpu":
+                value = _aligned_copy(value)
             if not stacking.is_stack(name):
                 yield Slice(name, shape, start, value)
                 continue

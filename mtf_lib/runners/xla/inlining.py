@@ -1,6 +1,6 @@
 """A JAX primitive whose body is a program's HLO, with a kernel in each marker's place.
 
-This is the only module that reaches into JAX's MLIR layer.
+Only this module and `linking.py` reach into JAX's MLIR layer.
 """
 
 import functools
@@ -17,13 +17,15 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
-from mtf_lib.compat.jax import hlo_to_stablehlo
 from mtf_lib.runners.xla.cpu_products import product
 from mtf_lib.runners.xla.kernels import KERNELS, PLATFORM_KERNELS
+from mtf_lib.runners.xla.linking import linked_module
 from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
 
 _PRODUCTS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
 _DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
+# Jitted kernels by their settings. JAX traces and lowers each once for all uses with like shapes.
+_Kernels = dict[str, Callable[..., Any]]
 
 
 def _result_shapes(*_: Any, get_program: Callable[[], Program]) -> list[Any]:
@@ -49,19 +51,21 @@ class _Replacement(NamedTuple):
     kernel: Callable[..., Any]
 
 
-def _kernel_for_marker(marker: Any, platform: str) -> Callable[..., Any]:
+def _kernel_for_marker(marker: Any, platform: str, known: _Kernels) -> Callable[..., Any]:
     """The JAX function that is to replace `marker`, with its attributes as keyword arguments.
 
     A marker is a custom call in the HLO that names a collective or a fast kernel.
     """
     name = marker.attributes["call_target_name"].value.removeprefix(MARKER_PREFIX)
-    attributes = json.loads(marker.attributes["backend_config"].value)
-    if name in PLATFORM_KERNELS:
-        return functools.partial(PLATFORM_KERNELS[name], **attributes, platform=platform)
-    return functools.partial(KERNELS[name], **attributes)
+    text = marker.attributes["backend_config"].value
+    attributes = json.loads(text)
+    if name not in PLATFORM_KERNELS:
+        return functools.partial(KERNELS[name], **attributes)
+    kernel = functools.partial(PLATFORM_KERNELS[name], **attributes, platform=platform)
+    return known.setdefault(f"{name} {text}", jax.jit(kernel))
 
 
-def _cpu_product_replacement(op: Any) -> _Replacement:
+def _cpu_product_replacement(op: Any, known: _Kernels) -> _Replacement:
     """Replaces a matrix product by `cpu_products.product`.
 
     If only a transpose reads the result, that is replaced too: swapping the operands may save it.
@@ -86,7 +90,8 @@ def _cpu_product_replacement(op: Any) -> _Replacement:
     def kernel(left: jax.Array, right: jax.Array) -> jax.Array:
         return product(left, right, summed, batch, order).astype(left.dtype)
 
-    return _Replacement(op, last, kernel)
+    key = repr([*map(list, (*summed, *batch)), order])
+    return _Replacement(op, last, known.setdefault(key, jax.jit(kernel)))
 
 
 def _find_replacements(module: Any, platform: str) -> list[_Replacement]:
@@ -96,16 +101,17 @@ def _find_replacements(module: Any, platform: str) -> list[_Replacement]:
     CPU also the matrix products of floats.
     """
     replacements = []
+    known: _Kernels = {}
 
     def visit(op: Any) -> Any:
         """Notes a replacement for `op` if it is one of our custom calls, or a CPU's product."""
         if op.name == "stablehlo.custom_call":
             if op.attributes["call_target_name"].value.startswith(MARKER_PREFIX):
-                replacements.append(_Replacement(op, op, _kernel_for_marker(op, platform)))
+                replacements.append(_Replacement(op, op, _kernel_for_marker(op, platform, known)))
         elif platform == "cpu" and op.name in ("stablehlo.dot", "stablehlo.dot_general"):
             types = {str(x.type.element_type) for x in (*op.operands, *op.results)}
             if types in ({"f32"}, {"bf16"}):
-                replacements.append(_cpu_product_replacement(op))
+                replacements.append(_cpu_product_replacement(op, known))
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
@@ -169,26 +175,13 @@ def _apply_replacement(context: Any, replacement: _Replacement) -> None:
         first.erase()
 
 
-def _name_functions_by_position(module: Any) -> None:
-    """Renames a module's functions to `part0`, `part1` and so on, apart from `main`.
-
-    TensorFlow's names hold a process-wide counter, which would defeat the compilation cache.
-    """
-    for position, function in enumerate(module.body.operations):
-        name = ir.StringAttr(function.attributes["sym_name"]).value
-        if name != "main":
-            ir.SymbolTable.replace_all_symbol_uses(name, f"part{position}", module.operation)
-            ir.SymbolTable.set_symbol_name(function, f"part{position}")
-
-
 def _lower(context: Any, *arguments: Any, get_program: Callable[[], Program]) -> Any:
     """Copies a program's HLO into the module that JAX is building, and emits a call to it.
 
     This is the lowering rule of the JAX primitive that runs one core's part of a step. Custom calls
     that name collectives or fast kernels are replaced on the way.
     """
-    module = ir.Module.parse(hlo_to_stablehlo(get_program().hlo))
-    _name_functions_by_position(module)
+    module = linked_module(get_program())
     outer = context.module_context
     (platform,) = outer.platforms
     must_ask = platform != "cpu" and not get_program().fast_float32

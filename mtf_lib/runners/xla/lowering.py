@@ -1,7 +1,7 @@
 """Lowers a step once, for one core, so that build time does not grow with the mesh."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,8 +11,10 @@ from mtf_lib.core.kernels import marking_with
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.mesh_impl import LaidOut, PlacedMeshImpl
 from mtf_lib.core.step import Step
+from mtf_lib.core.subgraph import Subgraph, Tensors
 from mtf_lib.core.variable import Variable
-from mtf_lib.runners.xla.program import MARKER_PREFIX, ArraySpec, Program
+from mtf_lib.runners.xla.program import MARKER_PREFIX, ROUTINE, ArraySpec, Program
+from mtf_lib.runners.xla.routines import SharedRoutines
 
 
 def _marker(
@@ -31,6 +33,13 @@ def _marker(
     )
 
 
+def _slice_specs(
+    placement: Placement, tensors: Iterable[mtf.Tensor | Variable]
+) -> list[tf.TensorSpec]:
+    """The shape and the type of one core's slice of each tensor."""
+    return [tf.TensorSpec(placement.slice_shape(x.shape), x.dtype) for x in tensors]
+
+
 class _OneCore(PlacedMeshImpl):
     """Computes one core's slices, and leaves a marker in the HLO for each collective."""
 
@@ -45,6 +54,15 @@ class _OneCore(PlacedMeshImpl):
         """
         super().__init__(placement)
         self._core = core
+
+    def call_routine(
+        self, number: int, arguments: Sequence[LaidOut], outputs: Tensors
+    ) -> list[LaidOut]:
+        """Emits the marker that calls one of the program's routines, which computes `outputs`."""
+        parts = [x.to_laid_out_tensor().one_slice for x in arguments]
+        specs = _slice_specs(self.placement, outputs)
+        results = _marker(ROUTINE, [self._core, *parts], specs, {"number": number})
+        return [self.LaidOutTensor([part]) for part in results]
 
     def laid_out_pnum(self) -> LaidOut:
         """This core's number in the mesh, which is an argument of the program."""
@@ -139,23 +157,40 @@ def lower(step: Step, kernels: bool = True) -> Program:
     def specs(tensors: Mapping[str, mtf.Tensor | Variable]) -> tuple[ArraySpec, ...]:
         return tuple(array_spec(placement, name, x) for name, x in tensors.items())
 
-    def core_program(core: tf.Tensor, *parts: tf.Tensor) -> list[tf.Tensor]:
-        """One core's outputs and updates, from its slices of the inputs and then the variables."""
-        mesh_impl = _OneCore(placement, core)
-        slices = (mesh_impl.LaidOutTensor([part]) for part in parts)
-        inputs = {name: next(slices) for name in step.inputs}
-        variables = {name: next(slices) for name in step.held}
-        with marking_with(_marker) if kernels else nullcontext():
-            outputs, updates = mesh_impl.lower(step, inputs, variables)
-        return [x.one_slice for x in (*outputs.values(), *updates.values())]
+    def as_hlo(
+        fn: Callable[[_OneCore, list[LaidOut]], list[LaidOut]],
+        arguments: Iterable[mtf.Tensor | Variable],
+    ) -> bytes:
+        """The HLO of a function of one core's slices. Its first argument is the core's number."""
 
-    inputs = specs(step.inputs)
-    variables = specs(step.held)
-    core_number = tf.TensorSpec([], tf.int32)
-    slice_specs = [
-        tf.TensorSpec(spec.slice_shape(placement.mesh), spec.dtype) for spec in inputs + variables
-    ]
-    hlo = serialized_hlo(core_program, [core_number, *slice_specs])
-    results = specs(step.outputs), specs(step.updates)
-    fast_float32 = step.graph.precision.fast_float32
-    return Program(step.name, placement.mesh, hlo, inputs, variables, *results, fast_float32)
+        def on_core(core: tf.Tensor, *parts: tf.Tensor) -> list[tf.Tensor]:
+            mesh_impl = _OneCore(placement, core)
+            with marking_with(_marker) if kernels else nullcontext():
+                results = fn(mesh_impl, [mesh_impl.LaidOutTensor([part]) for part in parts])
+            return [x.one_slice for x in results]
+
+        core_number = tf.TensorSpec([], tf.int32)
+        return serialized_hlo(on_core, [core_number, *_slice_specs(placement, arguments)])
+
+    def whole_step(mesh_impl: _OneCore, slices: list[LaidOut]) -> list[LaidOut]:
+        """One core's outputs and updates, from its slices of the inputs and then the variables."""
+        inputs = dict(zip(step.inputs, slices, strict=False))
+        variables = dict(zip(step.held, slices[len(inputs) :], strict=True))
+        outputs, updates = mesh_impl.lower(step, inputs, variables, shared.graph)
+        return [*outputs.values(), *updates.values()]
+
+    def routine_hlo(body: Subgraph) -> bytes:
+        return as_hlo(lambda core, parts: core.lower_subgraph(step.graph, body, parts), body.inputs)
+
+    shared = SharedRoutines(step)
+    return Program(
+        step.name,
+        placement.mesh,
+        as_hlo(whole_step, [*step.inputs.values(), *step.held.values()]),
+        inputs=specs(step.inputs),
+        variables=specs(step.held),
+        outputs=specs(step.outputs),
+        updates=specs(step.updates),
+        fast_float32=step.graph.precision.fast_float32,
+        routines=tuple(map(routine_hlo, shared.bodies)),
+    )

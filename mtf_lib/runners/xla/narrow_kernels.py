@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Four digits of 7 bits hold more than float32's 24.
-_DIGITS = 4
-_DIGIT_BASE = 128
+# Three digits are within 6.1e-8 of a row's largest entry. Float32 rounds that by up to 6.0e-8.
+_DIGITS = 3
 _LARGEST_DIGIT = 127
+_DIGIT_BASE = 2 * _LARGEST_DIGIT
 # Longer sums of products of digits could overflow int32.
 _MOST_INPUTS = 2**17
 
@@ -18,7 +18,7 @@ def materialized(x: jax.Array, platform: str) -> jax.Array:
 
 
 def _as_digits(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Writes each float32 row of `x` as a few int8 rows, each 128 times finer than the one before.
+    """Writes each float32 row of `x` as a few int8 rows, each 254 times finer than the one before.
 
     Returns them as [digits, rows, inputs], and the value of one unit of each as [digits, rows, 1].
     """

@@ -2,15 +2,20 @@
 
 import base64
 import json
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import jax.numpy as jnp
 
 from mtf_lib.core.layout import Axes, DeviceMesh
 from mtf_lib.system.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A custom call with this prefix names a kernel. Its backend_config holds attributes, as JSON.
 MARKER_PREFIX = "mtf_lib."
+# The marker that calls one of a program's routines, by its `number`.
+ROUTINE = "routine"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class ArraySpec:
         parts = zip(self.shape, self.split, strict=True)
         return tuple(size // mesh.ways(axes) for size, axes in parts)
 
+    def slice_bytes(self, mesh: DeviceMesh) -> int:
+        """The size of the part that one device holds."""
+        return math.prod(self.slice_shape(mesh)) * jnp.dtype(self.dtype).itemsize
+
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "ArraySpec":
         """Makes one from its fields as JSON gives them back, with lists in the place of tuples."""
@@ -40,6 +49,7 @@ class Program:
 
     Attributes:
         fast_float32: The devices may round the operands of its float32 products.
+        routines: The HLO of the functions that its markers call, each from (core number, *inputs).
     """
 
     name: str
@@ -50,12 +60,14 @@ class Program:
     outputs: tuple[ArraySpec, ...]
     updates: tuple[ArraySpec, ...]
     fast_float32: bool = False
+    routines: tuple[bytes, ...] = ()
 
     def to_json(self) -> str:
         """The program as text, with its HLO in base 64."""
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
         fields["mesh"] = str(self.mesh)
         fields["hlo"] = base64.b64encode(self.hlo).decode()
+        fields["routines"] = [base64.b64encode(hlo).decode() for hlo in self.routines]
         return json.dumps(fields)
 
     @classmethod
@@ -77,4 +89,5 @@ class Program:
             outputs=specs("outputs"),
             updates=specs("updates"),
             fast_float32=fields.get("fast_float32", False),
+            routines=tuple(map(base64.b64decode, fields.get("routines", ()))),
         )

@@ -3,9 +3,10 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -14,16 +15,16 @@ from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.cluster.hosts import Hosts
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.compat.tensorflow import hide_gpus_from_tensorflow
-from mtf_lib.core import stacking
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.core.step import Step, StepGraph
 from mtf_lib.core.variable import Variable, with_whole_stacks
-from mtf_lib.core.variables import initial_values
+from mtf_lib.core.variables import Constant, initial_values
 from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.prefetch import InputWait, prefetched
 from mtf_lib.runners.xla import devices, distributed
 from mtf_lib.runners.xla.executable import Executable, sharding
 from mtf_lib.runners.xla.held import HeldVariables
+from mtf_lib.runners.xla.host_memory import check_fits, check_step_fits
 from mtf_lib.runners.xla.lowering import array_spec
 from mtf_lib.runners.xla.program import ArraySpec
 from mtf_lib.runners.xla.program_cache import lower_with_cache
@@ -80,6 +81,14 @@ def _reporting_device_errors(step_name: str) -> Iterator[None]:
         raise JobError(f"The {step_name} step failed: {cause}") from error
 
 
+def _constant_part(variables: Mapping[str, Variable], name: str, index: Index) -> np.ndarray:
+    """The part `index` of the first value of a variable whose initializer is a `Constant`."""
+    variable = variables[name]
+    value = np.float32(cast(Constant, variable.initializer).value)
+    whole = np.broadcast_to(value, variable.shape.to_integer_list)
+    return np.array(whole[index], variable.dtype.as_numpy_dtype)
+
+
 class XlaRunner(Runner):
     """Compiles each step with XLA, and runs it on all devices through JAX.
 
@@ -95,7 +104,10 @@ class XlaRunner(Runner):
         """
         super().__init__(placement, hosts)
         self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
+        self._local_devices = len(self._mesh.local_devices)
         self._executables: dict[StepGraph, Executable] = {}
+        self._expected: Step | None = None
+        self._compiling: dict[StepGraph, Future[Executable]] = {}
         self._last_run: Executable | None = None
         self._growth = GrowthWatch()
         self._held = HeldVariables()
@@ -118,17 +130,40 @@ class XlaRunner(Runner):
         hosts = f" on {self.hosts.count} hosts" if self.hosts.count > 1 else ""
         return f"{self._mesh.size} x {self.device_kind}{hosts}"
 
+    def _new_executable(self, step: Step) -> Executable:
+        """Lowers and compiles a step, without a word with the other hosts."""
+        return Executable(lower_with_cache(step), self._mesh)
+
     def compile(self, step: Step) -> Executable:
         """The compiled form of a step, made on first use. All hosts must call this together."""
-        if step.graph not in self._executables:
-            log.info("Compiling the %s step", step.name)
-            program = lower_with_cache(step)
-            with _reporting_device_errors(step.name), self.hosts.deadline("compiling"):
-                self._executables[step.graph] = Executable(program, self._mesh)
-                # Collectives give up on a host that is still compiling.
-                self.hosts.exchange("compiled")
-            release_freed_memory()  # The compiler's is in pieces too small for a step's buffers.
-        return self._executables[step.graph]
+        if step.graph in self._executables:
+            return self._executables[step.graph]
+        log.info("Compiling the %s step", step.name)
+        begun = self._compiling.pop(step.graph, None)
+        with _reporting_device_errors(step.name), self.hosts.deadline("compiling"):
+            executable = begun.result() if begun else self._new_executable(step)
+            # Collectives give up on a host that is still compiling.
+            self.hosts.exchange("compiled")
+        release_freed_memory()  # The compiler's is in pieces too small for a step's buffers.
+        if self.device_kind == "cpu":
+            check_step_fits(step.name, executable.sizes, self._local_devices)
+        self._executables[step.graph] = executable
+        return executable
+
+    def prepare_while_restoring(self, step: Step) -> None:
+        """Has the next `restore` start to compile a step. By then the checkpoint is checked."""
+        # Hosts of GPUs compile together, and a user's code may not expect another thread.
+        if self.hosts.count == 1 and step.recipe and step.graph not in self._executables:
+            self._expected = step
+
+    def _start_compiling(self) -> None:
+        """Starts to compile the step that is expected, if any, on a thread of its own."""
+        step = self._expected
+        self._expected = None
+        if step:
+            compiler = ThreadPoolExecutor(1, "compile")
+            self._compiling[step.graph] = compiler.submit(self._new_executable, step)
+            compiler.shutdown(wait=False)
 
     def prepare(self, step: Step) -> None:
         """Compiles a step now, so that its first run need not wait for that."""
@@ -136,7 +171,13 @@ class XlaRunner(Runner):
 
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
         """Gives these variables their first values. Each device computes its own slices."""
-        self.run(initial_values(self.placement, variables), {"seed": np.asarray(seed)})
+        # An optimizer's zeros are not worth compiling for, where they need not be sent anywhere.
+        if self.device_kind == "cpu" and all(type(x.initializer) is Constant for x in variables):
+            self.restore(
+                variables, functools.partial(_constant_part, {x.name: x for x in variables})
+            )
+        else:
+            self.run(initial_values(self.placement, variables), {"seed": np.asarray(seed)})
 
     def restore(
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
@@ -144,19 +185,15 @@ class XlaRunner(Runner):
         """Sets these variables from `read(name, index)`, asking only for this host's slices."""
         self._held.forget(variable.name for variable in variables)
 
-        def read_part(name: str, index: Index) -> np.ndarray:
-            if not stacking.is_stack(name):
-                return read(name, index)
-            return np.stack(
-                [read(member, index[1:]) for member in stacking.members(name)[index[0]]]
-            )
-
         # As stacks, so that a stage of a pipeline never holds the layers of another.
-        for variable in itertools.chain(*with_whole_stacks(variables)):
-            spec = array_spec(self.placement, variable.name, variable)
-            self.variables[variable.name] = jax.make_array_from_callback(
-                spec.shape, sharding(spec, self._mesh), functools.partial(read_part, variable.name)
-            )
+        held = itertools.chain(*with_whole_stacks(variables))
+        specs = [array_spec(self.placement, x.name, x) for x in held]
+        if self.device_kind == "cpu":
+            size = sum(spec.slice_bytes(self.placement.mesh) for spec in specs)
+            check_fits("The weights", size, self._local_devices)
+        self._start_compiling()
+        for spec in specs:
+            self._held.put(spec, sharding(spec, self._mesh), read)
             release_freed_memory()
 
     def snapshot(self, names: Collection[str] | None = None) -> list[Slice]:
@@ -167,6 +204,8 @@ class XlaRunner(Runner):
         """Lets go of the variables and the compiled steps, and releases their memory."""
         self.variables.clear()
         self._executables.clear()
+        self._expected = None
+        self._compiling.clear()
         self._last_run = None
         self.input_wait = InputWait()
         release_freed_memory()
@@ -191,13 +230,14 @@ class XlaRunner(Runner):
         A step that loops over layers reads each weight of all of them as one stacked array.
         """
         executable = self.compile(step)
+        set_without_being_read = step.updates.keys() - step.held.keys()
+        self._held.forget(set_without_being_read)
+        self._held.arrange(executable.variable_shardings)
+        self._held.own(step.updates)
         if executable is not self._last_run:
             # One step seldom reuses another's freed buffers, so the two peaks would add up.
             release_freed_memory()
             self._last_run = executable
-        set_without_being_read = step.updates.keys() - step.held.keys()
-        self._held.forget(set_without_being_read)
-        self._held.arrange(executable.variable_shardings)
         return executable
 
     def call_keeping(self, step: Step, batch: Arrays, kept: dict[str, Any]) -> Arrays:
@@ -223,6 +263,8 @@ class XlaRunner(Runner):
 
         def advance(count: int, ahead: int = 0) -> list[Arrays]:
             """Gives the outputs of the next `count` steps, and leaves `ahead` more running."""
+            if self.device_kind == "cpu" and not pending:
+                self._growth.before_steps(executable.sizes.temp_size_in_bytes, self._local_devices)
             with _reporting_device_errors(step.name):
                 for inputs in itertools.islice(
                     placed_batches, max(count + ahead - len(pending), 0)
