@@ -62,7 +62,7 @@ def first_step(rounds: int) -> Iterator[str]:
 
 
 def depth(rounds: int) -> Iterator[str]:
-    """Cold launches of W with few and with many layers. Small batches keep the step itself short."""
+    """Cold launches of W with few and with many layers. One row keeps the step itself short."""
     times = {6: [], 48: []}
     for _ in range(rounds):
         for layers, seconds in times.items():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -245,10 +246,14 @@ class Configuration:
             return folder
         return None
 
+    @functools.cached_property
+    def _saved_vocabulary(self) -> Vocabulary | None:
+        origin = self._vocabulary_origin
+        return saved_vocabulary(origin) if origin else None
+
     def vocabulary(self) -> Vocabulary:
         """The run's vocabulary: a saved run's own or its teacher's, unless another is asked for."""
-        origin = self._vocabulary_origin
-        existing = saved_vocabulary(origin) if origin else None
+        existing = self._saved_vocabulary
         is_kept = existing and "Data.vocab" not in self._chosen
         vocabulary = existing if existing and is_kept else self.data.vocabulary(existing)
         run = None if self._is_new_job else self._base

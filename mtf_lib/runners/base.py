@@ -92,8 +92,8 @@ class Runner(ABC):
     def prepare(self, step: Step) -> None:  # noqa: B027
         """Compiles a step now, if that can be done apart from running it."""
 
-    def prepare_while_restoring(self, step: Step) -> None:  # noqa: B027
-        """Lets the runner compile a step in the background, while it restores variables."""
+    def expect(self, step: Step) -> None:  # noqa: B027
+        """Announces a step, so that it may be compiled while data and weights are read."""
 
     def whole_variables(self) -> dict[str, np.ndarray]:
         """A whole copy of each variable, by name. All hosts of the job must call this together."""

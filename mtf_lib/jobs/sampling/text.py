@@ -97,7 +97,7 @@ class Sampler:
         request = self._request(0, prompt)
         if request.wanted:
             shape = self._shape([request], self._batch_rows(1))
-            self._runner.prepare_while_restoring(self._step(shape))
+            self._runner.expect(self._step(shape))
 
     def decode(
         self,

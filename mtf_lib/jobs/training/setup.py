@@ -79,6 +79,9 @@ class TrainingJob:
         objective = self.objective.of(self.model)
         # On policy, the data may show that shorter rows will do.
         step = None if objective.on_policy else self._build_step(runner, self.data)
+        so_far = latest_progress(model_dir)
+        if step and (so_far.step if so_far else 0) < self.plan.steps:
+            runner.expect(step)
         examples = self.objective.examples(self.model)
         read_rows = read_rows or functools.partial(
             self.data.training_rows, self.vocabulary, examples
@@ -114,7 +117,6 @@ class TrainingJob:
             first = FirstWeights(
                 self.model, self.vocabulary, self.plan, self.seed, self.objective.reference_is_base
             )
-            runner.prepare_while_restoring(step)
             resumed = first.resume(runner, saved, model_dir)
             origin = None if resumed else first.start(runner, saved)
             needed = {**step.variables, **(evaluator.variables if evaluator else {})}

@@ -4,7 +4,6 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, cast
 
@@ -23,6 +22,7 @@ from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.prefetch import InputWait, prefetched
 from mtf_lib.runners.xla import devices, distributed
 from mtf_lib.runners.xla.executable import Executable, sharding
+from mtf_lib.runners.xla.head_start import HeadStart
 from mtf_lib.runners.xla.held import HeldVariables
 from mtf_lib.runners.xla.host_memory import check_fits, check_step_fits
 from mtf_lib.runners.xla.lowering import array_spec
@@ -106,8 +106,7 @@ class XlaRunner(Runner):
         self._mesh = devices.arrange(placement.mesh, placement.axes_by_traffic)
         self._local_devices = len(self._mesh.local_devices)
         self._executables: dict[StepGraph, Executable] = {}
-        self._expected: Step | None = None
-        self._compiling: dict[StepGraph, Future[Executable]] = {}
+        self._compiling: dict[StepGraph, HeadStart[Executable]] = {}
         self._last_run: Executable | None = None
         self._growth = GrowthWatch()
         self._held = HeldVariables()
@@ -150,20 +149,13 @@ class XlaRunner(Runner):
         self._executables[step.graph] = executable
         return executable
 
-    def prepare_while_restoring(self, step: Step) -> None:
-        """Has the next `restore` start to compile a step. By then the checkpoint is checked."""
-        # Hosts of GPUs compile together, and a user's code may not expect another thread.
-        if self.hosts.count == 1 and step.recipe and step.graph not in self._executables:
-            self._expected = step
-
-    def _start_compiling(self) -> None:
-        """Starts to compile the step that is expected, if any, on a thread of its own."""
-        step = self._expected
-        self._expected = None
-        if step:
-            compiler = ThreadPoolExecutor(1, "compile")
-            self._compiling[step.graph] = compiler.submit(self._new_executable, step)
-            compiler.shutdown(wait=False)
+    def expect(self, step: Step) -> None:
+        """Starts to compile a step in the background."""
+        # Hosts of GPUs compile together. A step with a recipe runs no code of the user's, which
+        # might not expect another thread.
+        is_new = step.graph not in self._executables and step.graph not in self._compiling
+        if self.hosts.count == 1 and step.recipe and is_new:
+            self._compiling[step.graph] = HeadStart(functools.partial(self._new_executable, step))
 
     def prepare(self, step: Step) -> None:
         """Compiles a step now, so that its first run need not wait for that."""
@@ -191,7 +183,6 @@ class XlaRunner(Runner):
         if self.device_kind == "cpu":
             size = sum(spec.slice_bytes(self.placement.mesh) for spec in specs)
             check_fits("The weights", size, self._local_devices)
-        self._start_compiling()
         for spec in specs:
             self._held.put(spec, sharding(spec, self._mesh), read)
             release_freed_memory()
@@ -204,7 +195,8 @@ class XlaRunner(Runner):
         """Lets go of the variables and the compiled steps, and releases their memory."""
         self.variables.clear()
         self._executables.clear()
-        self._expected = None
+        for compiling in self._compiling.values():
+            compiling.cancel()
         self._compiling.clear()
         self._last_run = None
         self.input_wait = InputWait()
