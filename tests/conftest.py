@@ -3,10 +3,14 @@ import os
 import pytest
 from hypothesis import settings
 
+from mtf_lib.system.allocator import collect_garbage_seldom
+
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # TRL reports each trainer that is made, and the hub's client reads this only when it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+collect_garbage_seldom()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import keyword
+import os
 import signal
 import sys
 from argparse import Namespace
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 
 from mtf_lib.cli.arguments import build_parser
 from mtf_lib.cli.console import show_log
+from mtf_lib.system import head_start
 from mtf_lib.system.allocator import collect_garbage_seldom, keep_freed_memory
 from mtf_lib.system.errors import BAD_INPUT, FAILED, SIGNALLED, Interrupted, JobError, UserError
 from mtf_lib.system.progress import log
@@ -58,5 +60,9 @@ def main() -> None:
     keep_freed_memory()
     collect_garbage_seldom()
     status = run()
+    if status and head_start.is_any_running():  # The compiler may need minutes more.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
     gc.freeze()  # On its way out, Python would otherwise take a second to collect it all.
     sys.exit(status)

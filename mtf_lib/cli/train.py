@@ -30,7 +30,7 @@ from mtf_lib.planning.tables import duration
 from mtf_lib.runners.base import Runner
 from mtf_lib.system import files
 from mtf_lib.system.checks import as_list
-from mtf_lib.system.errors import DoesNotFit, UserError
+from mtf_lib.system.errors import StepDoesNotFit, UserError
 from mtf_lib.system.progress import log
 
 
@@ -79,10 +79,11 @@ def _chosen_placement(
     return best.placement
 
 
-def _with_remedy(error: DoesNotFit, training: TrainingJob, runner: Runner) -> UserError:
+def _with_remedy(error: StepDoesNotFit, training: TrainingJob, runner: Runner) -> UserError:
     """The error of a job that is too large, with settings under which it should fit."""
     job = Job(training.model, training.update, training.data, training.objective)
-    hardware = machines.local_hardware(runner.placement.mesh.size).with_memory(error.limit)
+    hardware = machines.local_hardware(error.devices)
+    hardware = replace(hardware, devices=runner.placement.mesh.size)
     found = job.estimate(runner.placement, hardware)
     return UserError(f"{error.problem} {suggestion(job, found, error.needed, hardware)}")
 
@@ -187,7 +188,9 @@ def run(options: Namespace) -> None:
                 stack.enter_context(tracker)
             try:
                 progress = job.train(runner, model_dir, text)
-            except DoesNotFit as error:
+            except StepDoesNotFit as error:
+                if error.step_name != "training":
+                    raise
                 raise _with_remedy(error, job, runner) from error
         skipped = f" ({progress.skipped_steps} skipped)" if progress.skipped_steps else ""
         log.info("Trained %d steps%s. The run is in %s", progress.step, skipped, model_dir)

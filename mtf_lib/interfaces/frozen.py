@@ -11,6 +11,8 @@ from mtf_lib.core.variable import Role
 from mtf_lib.core.variables import TRAINING_ONLY, scope
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.layers.repetition import automatic_loops
+from mtf_lib.system.own_settings import is_ours
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class FrozenModel:
         self._entered.enter_context(self.graph.holding_weights_as(self.run.model.weight_settings))
         frozen = self.graph.declaring(role=Role.FROZEN, frozen_model=self.run.name)
         self._entered.enter_context(frozen)
+        if not is_ours(self.run.model):
+            self._entered.enter_context(automatic_loops(False))
         return self.run.model
 
     def __exit__(self, *_: object) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtf_lib.checkpoint.reading import Checkpoint, candidates
 from mtf_lib.checkpoint.slices import Index
-from mtf_lib.core.narrow_form import NarrowForm
+from mtf_lib.core.narrow_form import SCALES, NarrowForm
 from mtf_lib.core.variable import Role, Variable, as_weights
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.interfaces.frozen import FrozenRun
@@ -146,6 +146,9 @@ def _reading_narrow(
     from the floats of `source`.
     """
 
+    # A stack reads the values of all its layers, and only then their scales, which are small.
+    scales: dict[tuple[str, tuple], np.ndarray] = {}
+
     @functools.lru_cache(1)
     def rounded(weight: str, form: NarrowForm, bounds: tuple) -> dict[str, np.ndarray]:
         """The arrays for one block of a weight. Its `bounds` are pairs, as slices have no hash."""
@@ -162,7 +165,12 @@ def _reading_narrow(
         if saved_name and checkpoint.narrow.get(saved_name) == form:
             return checkpoint.read_array(form.array_names(saved_name)[part], index)
         block, within = form.block_around_array(index)
-        arrays = rounded(weight, form, tuple((x.start, x.stop) for x in block))
+        bounds = tuple((x.start, x.stop) for x in block)
+        if part == SCALES and (weight, bounds) in scales:
+            return np.ascontiguousarray(scales[weight, bounds][within])
+        arrays = rounded(weight, form, bounds)
+        if SCALES in arrays:
+            scales[weight, bounds] = arrays[SCALES]
         return np.ascontiguousarray(arrays[part][within])
 
     return read

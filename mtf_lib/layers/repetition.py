@@ -38,6 +38,16 @@ def sketching() -> Iterator[None]:
         _sketching.reset(token)
 
 
+@contextmanager
+def automatic_loops(are_on: bool) -> Iterator[None]:
+    """A context in which deep stacks that have no setting for it loop, or do not."""
+    token = _may_loop.set(are_on)
+    try:
+        yield
+    finally:
+        _may_loop.reset(token)
+
+
 def with_automatic_loops(build: Callable[[], Step], is_safe: bool) -> Step:
     """Builds a step in which deep stacks loop unless told not to, or if they cannot, one without.
 
@@ -45,12 +55,8 @@ def with_automatic_loops(build: Callable[[], Step], is_safe: bool) -> Step:
     """
     # The estimator runner holds the layers apart, and would stack them again in every step.
     if is_safe and not HAS_ESTIMATOR:
-        token = _may_loop.set(True)
-        try:
-            with suppress(CannotLoop):
-                return build()
-        finally:
-            _may_loop.reset(token)
+        with suppress(CannotLoop), automatic_loops(True):
+            return build()
     return build()
 
 
@@ -190,7 +196,7 @@ def _should_loop(graph: mtf.Graph, cycles: int, requested: bool | None) -> bool:
     """Whether to build `cycles` repeats of a pattern of layers as a graph loop, not unrolled.
 
     It loops if `requested`. A deep stack also does under `sketching`, and for None under
-    `with_automatic_loops`. None does inside another loop over layers, or while attention weights
+    `automatic_loops`. None does inside another loop over layers, or while attention weights
     are being recorded.
     """
     is_in_a_loop = graph.layer is not None

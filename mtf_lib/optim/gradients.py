@@ -7,7 +7,7 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import stacking
 from mtf_lib.optim.base import Clock, Optimizer, Slots
 from mtf_lib.optim.by_pattern import ByPattern
-from mtf_lib.system.own_settings import parts_of
+from mtf_lib.system.own_settings import is_ours, parts_of
 
 Gradients = Mapping[mtf.Variable, mtf.Tensor]
 
@@ -37,7 +37,7 @@ def apply_gradients(
     if isinstance(optimizer, ByPattern):
         stacks = (stacking.members(weight.name) for weight in graph.trainable_variables)
         optimizer.check_patterns([name for members in stacks for name in members])
-    goes_by_name = any(isinstance(part, ByPattern) for part in parts_of(optimizer))
+    goes_by_name = is_ours(optimizer) and any(isinstance(x, ByPattern) for x in parts_of(optimizer))
     updates = {}
     for weight, gradient in gradients.items():
         variable = graph.described(weight)

@@ -17,21 +17,22 @@ class SharedError(UserError):
     """A user's mistake that all hosts raise at the same point, so that they can still save."""
 
 
-class DoesNotFit(UserError):
-    """A job needs more memory than there is. Its message is the `problem`, and general advice.
+class StepDoesNotFit(UserError):
+    """A step needs more memory than there is. Its message is the `problem`, and general advice.
 
     Attributes:
-        needed: The bytes that each device would need, and `limit` those that it has.
+        needed: The bytes for each of the host's `devices`.
     """
 
-    def __init__(self, problem: str, needed: int, limit: int) -> None:
-        super().__init__(
-            f"{problem} Raise Update.microbatches, lower batch_size, or split the model over more "
-            "machines."
-        )
-        self.problem = problem
+    def __init__(self, step_name: str, shortage: str, needed: int, devices: int) -> None:
+        self.step_name = step_name
+        self.problem = f"The {step_name} step {shortage}"
         self.needed = needed
-        self.limit = limit
+        self.devices = devices
+        super().__init__(
+            f"{self.problem} Raise Update.microbatches, lower batch_size, or split the model over "
+            "more machines."
+        )
 
 
 class JobError(RuntimeError):

@@ -49,6 +49,7 @@ def test_two_towers_learn_to_match_pairs(run_script, example, tmp_path):
     assert unsplit["recall"] == pytest.approx(recall, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_decodes_with_its_state(run_script, tmp_path):
     assert run_script("recurrent_lm") == "[' is warm', ' cold', 'reen is mild']\n"
     with mtf_lib.Predictor(tmp_path, mesh="batch:1", beam_size=2) as predictor:
@@ -61,6 +62,7 @@ def test_an_optimizer_of_ones_own_trains_until_a_callback_stops_it(run_script):
     assert int(end.split()[-1]) < 200
 
 
+@pytest.mark.slow
 def test_the_net_learns_the_same_under_four_layouts(example):
     first, *others = example("two_layer_net").main().values()
     assert first["accuracy"] > 0.85 and first["examples"] == 1000

@@ -157,6 +157,7 @@ class Reinforce(mtf_lib.Objective):
         return Loss(Mean.of(-ours * batch["advantage"], batch.mask), metrics={"drift": drift})
 
 
+@pytest.mark.slow
 def test_an_objective_draws_its_batches_and_reads_a_frozen_model(tmp_path):
     data = {"text": [[2, 3]]}
     with mtf_lib.Trainer(letters(), tmp_path / "base", vocab="ids") as base:

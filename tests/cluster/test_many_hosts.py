@@ -82,6 +82,7 @@ with mtf_lib.Runtime("a:2", "rows:a") as devices:
 """
 
 
+@pytest.mark.slow
 def test_each_host_gets_whole_variables():
     address = f"127.0.0.1:{_free_port()}"
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}

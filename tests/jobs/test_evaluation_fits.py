@@ -58,6 +58,7 @@ def compiled(monkeypatch):
     return events
 
 
+@pytest.mark.slow
 def test_all_take_a_microbatch_and_are_compiled_before_training(tmp_path, pairs_file, compiled):
     more = ONE, "--holdout=0.3", "--eval_decode", "--steps=1", "--gin_param=Update.microbatches=4"
     train(tmp_path, pairs_file, *more)

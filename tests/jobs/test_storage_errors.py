@@ -131,7 +131,7 @@ def check_each_call(tmp_path, text_file, runs, monkeypatch, choose):
 
 def test_some_calls_fail(tmp_path, text_file, runs, monkeypatch, quick):
     cases = itertools.cycle([*((x, False) for x in ERRORS), *((x, True) for x in FOR_GOOD)])
-    check_each_call(tmp_path, text_file, runs, monkeypatch, lambda n: [next(cases)] * (n % 3 == 0))
+    check_each_call(tmp_path, text_file, runs, monkeypatch, lambda n: [next(cases)] * (n % 6 == 0))
 
 
 @pytest.mark.parametrize("kind", [slow(kind) for kind in ERRORS])

@@ -103,10 +103,11 @@ def test_it_computes_with_the_weights_that_it_stands_for(
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_int8_kernel_rounds_no_activation(transposed):
-    x = normal(3, 64) * np.float32([[1], [0], [1e-8]])
+@pytest.mark.parametrize(("copies", "outputs"), [(1, 5), (3, 256)])
+def test_the_int8_kernel_rounds_no_activation(transposed, copies, outputs):
+    x = normal(3 * copies, 64) * np.float32([[1], [0], [1e-8]] * copies)
     x[0, 0] = 3000  # As a few features of real models are.
-    values = np.random.default_rng(0).integers(-127, 128, (64, 5)).astype(np.int8)
+    values = np.random.default_rng(0).integers(-127, 128, (64, outputs)).astype(np.int8)
     values[0] = 0
     found = int8_product(
         x, jnp.asarray(values.T if transposed else values), transposed=transposed, platform="cpu"

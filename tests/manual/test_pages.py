@@ -24,7 +24,8 @@ def test_the_readme_lists_every_page():
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall("(?m)^#+ (.*)", (page.parent / target).read_text())
+            text = (page.parent / target).read_text(errors="replace")  # It may be a picture.
+            headings = re.findall("(?m)^#+ (.*)", text)
             assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
 

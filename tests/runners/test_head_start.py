@@ -1,10 +1,13 @@
+import subprocess
+import sys
 import threading
 
 import pytest
 
-from mtf_lib.runners.xla import head_start, runner
-from mtf_lib.runners.xla.head_start import HeadStart
-from tests.commands import losses, train
+from mtf_lib.runners.xla import runner
+from mtf_lib.system import head_start
+from mtf_lib.system.head_start import HeadStart
+from tests.commands import ROOT, losses, train
 
 
 def test_work_that_is_wanted_or_dropped_at_once_takes_no_thread(monkeypatch):
@@ -38,3 +41,24 @@ def test_a_step_compiled_in_the_background_trains_alike(tmp_path, text_file, mon
     in_background, was_here = run(0)
     assert not was_here
     assert run(600) == (in_background, True)
+
+
+FAILS_MEANWHILE = """
+import threading
+from mtf_lib.cli import main
+from mtf_lib.system.head_start import HeadStart
+
+def run():
+    has_begun = threading.Event()
+    HeadStart(lambda: has_begun.set() or threading.Event().wait())
+    has_begun.wait()
+    return 2
+
+main.run = run
+main.main()
+"""
+
+
+def test_a_command_that_fails_does_not_wait_for_the_compiler():
+    ended = subprocess.run([sys.executable, "-c", FAILS_MEANWHILE], cwd=ROOT, timeout=120)
+    assert ended.returncode == 2

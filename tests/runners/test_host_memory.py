@@ -6,6 +6,10 @@ import psutil
 import pytest
 
 from mtf_lib.cluster import hardware
+from mtf_lib.core.layout import DeviceMesh
+from mtf_lib.runners.xla.host_memory import check_weights_fit
+from mtf_lib.runners.xla.program import ArraySpec
+from mtf_lib.system.errors import UserError
 from tests.commands import mtf, saved_steps, train_arguments
 
 LARGE_BATCH = "--gin_param=batch_size=64", "--gin_param=sequence_length=64", "--mesh=batch:1"
@@ -34,3 +38,13 @@ def test_weights_that_cannot_fit_are_not_read(trained_run, with_memory):
     refused = mtf("sample", f"--model_dir={trained_run}", "--prompt=a")
     assert refused.status == 2
     assert "The weights would need" in refused.err
+
+
+def test_devices_share_a_weight_that_they_only_read(with_memory):
+    weight = ArraySpec("w", (10, 100), "float32", ((), ("model",)))
+    mesh = DeviceMesh.parse("batch:4,model:2")
+    with_memory(4000)
+    check_weights_fit([weight], mesh, devices=8)
+    with_memory(3999)
+    with pytest.raises(UserError, match=r"would need 3\.906 KiB"):
+        check_weights_fit([weight], mesh, devices=8)

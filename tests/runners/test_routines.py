@@ -45,6 +45,7 @@ def test_a_users_layer_is_lowered_each_time():
     assert not decoding_program(tiny_model(norm=lambda x: x * 2, vocab_size=8)).routines
 
 
+@pytest.mark.slow
 def test_blocks_that_differ_only_in_a_number_or_an_adapter_stay_apart(monkeypatch):
     blocks = [Block([("attention", SelfAttention(2, 4, rotary=Rotary(x)))]) for x in (2, 900)]
     model = tiny_model(decoder=Stack(blocks, 5), vocab_size=8, tie_output=False)

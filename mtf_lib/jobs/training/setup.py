@@ -36,7 +36,7 @@ from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, summarize_names
 
-_LENGTH_UNIT = 16
+_LENGTH_UNIT = 8
 
 
 @dataclass(frozen=True, kw_only=True)

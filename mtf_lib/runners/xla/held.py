@@ -109,7 +109,9 @@ class HeldVariables:
         """
         for name in self._borrowed.intersection(names, self.arrays):
             self._borrowed.remove(name)
-            copy = jax.device_put(self.arrays[name], may_alias=False)
+            x = self.arrays[name]
+            parts = [jax.device_put(shard.data, may_alias=False) for shard in x.addressable_shards]
+            copy = jax.make_array_from_single_device_arrays(x.shape, x.sharding, parts)
             self.arrays[name] = copy.block_until_ready()
 
     def _unstack_any_holding(self, members: set[str]) -> None:

@@ -22,14 +22,14 @@ from mtf_lib.runners.base import Advance, Arrays, Runner
 from mtf_lib.runners.prefetch import InputWait, prefetched
 from mtf_lib.runners.xla import devices, distributed
 from mtf_lib.runners.xla.executable import Executable, sharding
-from mtf_lib.runners.xla.head_start import HeadStart
 from mtf_lib.runners.xla.held import HeldVariables
-from mtf_lib.runners.xla.host_memory import check_fits, check_step_fits
+from mtf_lib.runners.xla.host_memory import check_step_fits, check_weights_fit
 from mtf_lib.runners.xla.lowering import array_spec
 from mtf_lib.runners.xla.program import ArraySpec
 from mtf_lib.runners.xla.program_cache import lower_with_cache
 from mtf_lib.system.allocator import GrowthWatch, release_freed_memory
 from mtf_lib.system.errors import JobError, UserError
+from mtf_lib.system.head_start import HeadStart
 from mtf_lib.system.progress import log
 
 # On a CPU, the library that does the products reports no more than that it has failed.
@@ -145,7 +145,7 @@ class XlaRunner(Runner):
             self.hosts.exchange("compiled")
         release_freed_memory()  # The compiler's is in pieces too small for a step's buffers.
         if self.device_kind == "cpu":
-            check_step_fits(step.name, executable.sizes, self._local_devices)
+            check_step_fits(executable, self._local_devices)
         self._executables[step.graph] = executable
         return executable
 
@@ -181,8 +181,7 @@ class XlaRunner(Runner):
         held = itertools.chain(*with_whole_stacks(variables))
         specs = [array_spec(self.placement, x.name, x) for x in held]
         if self.device_kind == "cpu":
-            size = sum(spec.slice_bytes(self.placement.mesh) for spec in specs)
-            check_fits("The weights", size, self._local_devices)
+            check_weights_fit(specs, self.placement.mesh, self._local_devices)
         for spec in specs:
             self._held.put(spec, sharding(spec, self._mesh), read)
             release_freed_memory()

@@ -7,8 +7,14 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# Most mistakes in data or checkpoints show sooner. The process can then end without waiting.
+# Most mistakes in data or checkpoints show sooner. No work is then begun in vain.
 _DELAY_SECONDS = 0.3
+_THREAD_NAME = "head start"
+
+
+def is_any_running() -> bool:
+    """Whether some work is still going on. It cannot be stopped, and Python would wait for it."""
+    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
 
 
 class HeadStart(Generic[T]):
@@ -18,6 +24,7 @@ class HeadStart(Generic[T]):
         self._work = work
         self._future: Future[T] = Future()
         self._timer = threading.Timer(_DELAY_SECONDS, self._run)
+        self._timer.name = _THREAD_NAME
         self._timer.start()
 
     def _run(self) -> None:
