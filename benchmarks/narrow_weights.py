@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 import as_the_command  # noqa: F401
-from smol_lm import held_out_loss, imported, mtf, prepare
+from smol_lm import flags, held_out_loss, imported, mtf, prepared
 
 FORMATS = ("float32", "bfloat16", "int8", "int4")
 NEW_TOKENS = 32
@@ -42,9 +42,12 @@ def decoding_rates(runs: dict, rows: int) -> dict[str, tuple[float, int]]:
 
 
 def main() -> None:
-    _, folder = prepare(__doc__)
+    parser = flags(__doc__)
+    parser.add_argument("--speed_only", action="store_true")
+    options = parser.parse_args()
+    folder = prepared(options)
     runs = {weights: imported(folder, weights) for weights in FORMATS}
-    for name, run in runs.items():
+    for name, run in () if options.speed_only else runs.items():
         settings = f"--prompt={PROMPT}", f"--max_new_tokens={NEW_TOKENS}", "--mesh=batch:1"
         peak = mtf("sample", f"--model_dir={run}", *settings).peak_bytes
         print(

@@ -60,7 +60,7 @@ class Step:
     @functools.cached_property
     def variables(self) -> Mapping[str, Variable]:
         """The step's variables by checkpoint name. Those in stacks are listed layer by layer."""
-        variables = {}
+        variables: dict[str, Variable] = {}
         members = (x.members for x in self.held.values())
         for _, of_one_loop in itertools.groupby(members, len):
             for of_one_layer in zip(*of_one_loop, strict=True):

@@ -103,7 +103,7 @@ class SharedRoutines:
         for op in operations:
             read.update(x for x in inputs_of(op) if routine_of(x.operation) is not routine_of(op))
         groups = [(x, list(group)) for x, group in itertools.groupby(operations, routine_of)]
-        occurrences = [routine and _Occurrence(routine, group, read) for routine, group in groups]
+        occurrences = [_Occurrence(x, group, read) if x else None for x, group in groups]
         counts = Counter(x.form for x in occurrences if x and x.body.outputs)
 
         rewritten: list[Any] = []
