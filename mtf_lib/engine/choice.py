@@ -12,7 +12,7 @@ from mtf_lib.decoding.rules import TokenRules
 from mtf_lib.engine.base import Engine
 from mtf_lib.engine.guessers import DraftGuesser, Guesser, HeadsGuesser
 from mtf_lib.engine.lone import LoneEngine
-from mtf_lib.engine.paged import PagedEngine
+from mtf_lib.engine.paged import CPU_CHUNK, PagedEngine
 from mtf_lib.engine.paged_model import PagedModel
 from mtf_lib.engine.pages import pages_for
 from mtf_lib.interfaces.frozen import FrozenRun
@@ -119,7 +119,7 @@ class EngineMaker:
     def _sizes(self) -> list[int]:
         """The numbers of tokens that a lane's steps are compiled for."""
         texts = self._cache.texts
-        usual = 128 if self.runner.device_kind == "cpu" else 512
+        usual = CPU_CHUNK if self.runner.device_kind == "cpu" else 512
         chunk = self.settings.chunk_size or min(usual, texts * self._length)
         # Beside a token for each row and any guesses, there must be room for part of a prompt.
         chunk = max(chunk, texts + self._guessing_rows * self._guesses + 1)

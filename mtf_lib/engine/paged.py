@@ -11,8 +11,10 @@ from mtf_lib.engine.rows import Row
 from mtf_lib.layers.attention.paged import CacheShape
 from mtf_lib.runners.base import Arrays, Runner
 
-# Whatever its size, a step costs about as much as this share of the largest one's tokens.
+# Whatever its size, a step costs about as much as this share of a full chunk's tokens.
 _FIXED_COST = 0.1
+# The most tokens that a CPU reads in one step, by default. No full chunk is taken to be smaller.
+CPU_CHUNK = 128
 
 
 def _wanted(piece: Piece) -> range:
@@ -102,7 +104,7 @@ class PagedEngine(Engine):
 
         def worth(size: int) -> float:
             tokens = sum(min(size, must + may) for must, may in zip(musts, mays, strict=True))
-            return tokens / (size + _FIXED_COST * sizes[-1])
+            return tokens / (size + _FIXED_COST * max(sizes[-1], CPU_CHUNK))
 
         least = max(must + bool(may) for must, may in zip(musts, mays, strict=True))
         size = max((size for size in sizes if size >= least), key=worth)

@@ -26,6 +26,7 @@ from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import Strategy, choose_strategy, decodes_at_once
 from mtf_lib.engine.choice import EngineMaker, EngineSettings
+from mtf_lib.engine.paged import CPU_CHUNK
 from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import Frozen
@@ -47,7 +48,7 @@ from mtf_lib.jobs.sampling.engine_sampler import (
 from mtf_lib.jobs.sampling.images import ImageSampler
 from mtf_lib.jobs.sampling.requests import Generation, stop_strings, token_rules
 from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
-from mtf_lib.jobs.steps import batch_inputs, model_variables
+from mtf_lib.jobs.steps import batch_inputs, model_variables, power_of_two
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
 
@@ -222,12 +223,14 @@ class LoadedRun:
             self.runner, model, rules, settings, around_building=self.around_building
         )
 
-    def _engines(self, slots: int, is_flexible: bool) -> GrowingEngine | None:
-        """The engine that all samplers of that many rows share. None if they do better without.
+    def _engines(self, settings: EngineSettings, is_flexible: bool) -> GrowingEngine | None:
+        """The engine that all samplers of as many rows share. None if they do better without.
 
-        For one that `is_flexible`, the engine need not be the faster.
+        The first of them gives its other `settings`. For one that `is_flexible`, the engine need
+        not be the faster.
         """
-        maker = self.engine_maker(EngineSettings(slots, _FIRST_LENGTH))
+        slots = settings.slots
+        maker = self.engine_maker(settings)
         if not self.runner.keeps_arrays or decodes_at_once(maker.model.make_decoder()):
             return None
         if not (is_flexible or engine_is_faster(self.runner, self.model_variables)):
@@ -244,6 +247,7 @@ class LoadedRun:
         is_interactive: bool = False,
         is_flexible: bool = False,
         keeps_cache: bool = False,
+        engine: EngineSettings | None = None,
     ) -> Sampler:
         """A sampler of up to `rows` texts at once: by the engine where that suits, or by a loop.
 
@@ -251,11 +255,13 @@ class LoadedRun:
             is_interactive: Prompts come a few at a time, so one loop is kept ready for them.
             is_flexible: It should stream, and compile nothing for its settings.
             keeps_cache: The weights never change, so what one call has read may serve the next.
+            engine: The sizes that an engine needs, if those are known.
         """
         model = self.model.as_token_model("sample; call `predict`")
         generation = generation.for_model(model, self._data.truncate)
+        engine = engine or EngineSettings(rows, _FIRST_LENGTH)
         samples = isinstance(generation.strategy, Sampling)
-        engines = self._engines(rows, is_flexible) if samples else None
+        engines = self._engines(engine, is_flexible) if samples else None
         if engines and is_interactive:
             return EngineSampler(engines, self.vocabulary, generation, keeps_cache)
         arguments = self.runner, model, self.vocabulary, generation, rows
@@ -330,7 +336,12 @@ class LoadedRun:
             generation = generation.for_replies(self.chat_template)
 
         def build() -> Sampler:
-            sampler = self._new_sampler(generation, self.microbatch.batch_size, is_interactive=True)
+            rows = self.microbatch.batch_size
+            # Each round of training makes its cache anew, so that is no larger than it must be.
+            length = power_of_two(prompt_length + new_tokens)
+            chunk_size = min(power_of_two(prompt_length), CPU_CHUNK)
+            engine = EngineSettings(rows, length, chunk_size=chunk_size)
+            sampler = self._new_sampler(generation, rows, is_interactive=True, engine=engine)
             sampler.make_ready(prompt_length)
             return sampler
 
