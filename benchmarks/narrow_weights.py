@@ -18,6 +18,8 @@ def decoding_rates(runs: dict, rows: int) -> dict[str, tuple[float, int]]:
     from mtf_lib.cli.arguments import build_parser
     from mtf_lib.cli.common import configure, loaded_run
 
+    # Copies of one prompt would go to the engine, which reads that only once.
+    prompts = [f"{number}. {PROMPT}" for number in range(1, rows + 1)]
     with ExitStack() as stack:
         loaded = {}
         for name, run in runs.items():
@@ -29,7 +31,7 @@ def decoding_rates(runs: dict, rows: int) -> dict[str, tuple[float, int]]:
         for _ in range(TURNS + 1):  # The first turn compiles.
             for name, run in loaded.items():
                 start = time.perf_counter()
-                outputs = run.sample([PROMPT] * rows, NEW_TOKENS, temperature=0)
+                outputs = run.sample(prompts, NEW_TOKENS, temperature=0)
                 tokens = sum(len(output.token_ids) for output in outputs)
                 rates[name].append(tokens / (time.perf_counter() - start))
         return {
@@ -44,6 +46,7 @@ def decoding_rates(runs: dict, rows: int) -> dict[str, tuple[float, int]]:
 def main() -> None:
     parser = flags(__doc__)
     parser.add_argument("--speed_only", action="store_true")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 8])
     options = parser.parse_args()
     folder = prepared(options)
     runs = {weights: imported(folder, weights) for weights in FORMATS}
@@ -54,7 +57,7 @@ def main() -> None:
             f"{name}: loss {held_out_loss(run):.4f}, peak of mtf sample {peak / 1e9:.2f} GB",
             flush=True,
         )
-    for rows in 1, 8:
+    for rows in options.rows:
         for name, (rate, size) in decoding_rates(runs, rows).items():
             print(
                 f"{name}: {size / 1e6:.1f} MB, {rate:.1f} tokens a second in {rows} row(s)",

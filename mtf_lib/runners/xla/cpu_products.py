@@ -28,15 +28,10 @@ _TOO_LARGE_TO_TRANSPOSE = 2**23
 
 
 @functools.cache
-def cpu_has(feature: str) -> bool:
-    """Whether Linux lists a kind of instruction for this CPU."""
-    description = Path("/proc/cpuinfo")
-    return description.exists() and feature in description.read_text()
-
-
 def multiplies_bfloat16() -> bool:
     """Whether this CPU has instructions for bfloat16. Without them, float32 is faster."""
-    return cpu_has("bf16")
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "bf16" in description.read_text()
 
 
 def _transpose_cost(shape: Sequence[int], order: AxisNumbers) -> int:

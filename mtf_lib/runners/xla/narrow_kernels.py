@@ -1,15 +1,11 @@
 """Kernels for narrow weights. A CPU has no fast product for a weight that is cast on the way in."""
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mtf_lib.runners.xla.cpu_products import cpu_has
-from mtf_lib.runners.xla.unfused import unfused
+from mtf_lib.runners.xla import cpu_products
 
 # Four digits of 7 bits hold more than float32's 24.
 _DIGITS = 4
@@ -18,7 +14,7 @@ _DIGIT_BASE = 2**_DIGIT_BITS
 _LARGEST_DIGIT = 127
 # Longer sums of products of digits could overflow int32.
 _MOST_INPUTS = 2**17
-# Without instructions for int8, the digits of more rows take longer than the rows as floats.
+# The digits of more rows take longer than widening the weight does.
 _MOST_ROWS_IN_DIGITS = 4
 
 
@@ -43,36 +39,21 @@ def _as_digits(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return digits.astype(jnp.int8), unit * np.float32(2.0 ** (shifts - shifts.max()))
 
 
-def _summed_terms(x: jax.Array, values: jax.Array) -> jax.Array:
-    """The product of [rows, inputs] and int8 [inputs, outputs], written as a sum of its terms."""
-    return unfused(lambda x, values: (x[:, :, None] * values.astype(x.dtype)).sum(1), x, values)
-
-
-@functools.cache
-def _sums_terms_quickly(rows: int, inputs: int, outputs: int) -> bool:
-    """Whether this compiler does `_summed_terms` in one kernel, without storing the terms."""
-    if rows <= _MOST_ROWS_IN_DIGITS or not cpu_has("avx2") or cpu_has("vnni"):
-        return False
-    x = jax.ShapeDtypeStruct((rows, inputs), jnp.float32)
-    values = jax.ShapeDtypeStruct((inputs, outputs), jnp.int8)
-    compiled: Any = jax.jit(_summed_terms).lower(x, values).compile()
-    stores_little = compiled.memory_analysis().temp_size_in_bytes < inputs * outputs
-    return stores_little and "ynn_fusion" in compiled.as_text()
-
-
 def int8_product(x: jax.Array, values: jax.Array, *, transposed: bool, platform: str) -> jax.Array:
     """The float32 product of a few rows `x` and int8 `values`, [inputs, outputs] or `transposed`.
 
-    A CPU multiplies int8 by int8 quickly, so there each row is written in int8 digits. Together
-    they are as precise as float32, so no activation is rounded.
+    A CPU multiplies int8 by int8 quickly, so there a very few rows are written in int8 digits.
+    Together they are as precise as float32, so no activation is rounded.
     """
     rows, inputs = x.shape
-    summed = ((1,), (1 if transposed else 0,)), ((), ())
-    if platform != "cpu" or inputs > _MOST_INPUTS:
-        wide = materialized(values.astype(x.dtype), platform)
-        return lax.dot_general(x, wide, summed, preferred_element_type=jnp.float32)
-    if not transposed and _sums_terms_quickly(rows, *values.shape):
-        return _summed_terms(x.astype(jnp.float32), values)
+    summed = ([1], [1 if transposed else 0]), ([], [])
+    if platform != "cpu":
+        return lax.dot_general(
+            x, values.astype(x.dtype), summed, preferred_element_type=jnp.float32
+        )
+    if rows > _MOST_ROWS_IN_DIGITS or inputs > _MOST_INPUTS:
+        wide = materialized(values.astype(jnp.float32), platform)
+        return cpu_products.product(x.astype(jnp.float32), wide, *summed)
     digits, units = _as_digits(x.astype(jnp.float32))
     digits = lax.optimization_barrier(digits.reshape(-1, inputs))
     products = lax.dot_general(digits, values, summed, preferred_element_type=jnp.int32)
