@@ -46,7 +46,8 @@ def int8_product(x: jax.Array, values: jax.Array, *, transposed: bool, platform:
     Together they are as precise as float32, so no activation is rounded.
     """
     rows, inputs = x.shape
-    summed = ([1], [1 if transposed else 0]), ([], [])
+    no_batch: tuple[list[int], list[int]] = [], []
+    summed = ([1], [1 if transposed else 0]), no_batch
     if platform != "cpu":
         return lax.dot_general(
             x, values.astype(x.dtype), summed, preferred_element_type=jnp.float32
