@@ -49,9 +49,10 @@ def automatic_loops(are_on: bool) -> Iterator[None]:
 
 
 def with_automatic_loops(build: Callable[[], Step], is_safe: bool) -> Step:
-    """Builds a step in which deep stacks loop unless told not to, or if they cannot, one without.
+    """Calls `build` with automatic loops on. If that raises `CannotLoop`, calls it with them off.
 
-    It `is_safe` if no code of the user's would meet the stacked weights.
+    `is_safe` says that no code of the user's would meet the stacked weights. If it would,
+    the loops stay off.
     """
     # The estimator runner holds the layers apart, and would stack them again in every step.
     if is_safe and not HAS_ESTIMATOR:
@@ -195,9 +196,9 @@ def _apply_in_loop(
 def _should_loop(graph: mtf.Graph, cycles: int, requested: bool | None) -> bool:
     """Whether to build `cycles` repeats of a pattern of layers as a graph loop, not unrolled.
 
-    It loops if `requested`. A deep stack also does under `sketching`, and for None under
-    `automatic_loops`. None does inside another loop over layers, or while attention weights
-    are being recorded.
+    `requested` is `Stack.loop`. Where that is None, a deep stack loops under `automatic_loops`.
+    Under `sketching` it loops whatever the setting. No stack loops inside another loop over layers,
+    or while attention weights are being recorded.
     """
     is_in_a_loop = graph.layer is not None
     if cycles < 2 or is_in_a_loop or is_recording():

@@ -130,7 +130,7 @@ class XlaRunner(Runner):
         return f"{self._mesh.size} x {self.device_kind}{hosts}"
 
     def _new_executable(self, step: Step) -> Executable:
-        """Lowers and compiles a step, without a word with the other hosts."""
+        """Lowers and compiles a step, without waiting for the other hosts."""
         return Executable(lower_with_cache(step), self._mesh)
 
     def compile(self, step: Step) -> Executable:
