@@ -1,4 +1,4 @@
-"""Trains a dense and a Switch model of equal FLOPs a token, and draws their held-out losses.
+"""Trains a dense model and one with experts, of equal FLOPs a token, and draws their losses.
 
 The text is the source of Python's standard library. Needs matplotlib.
 """
@@ -15,14 +15,13 @@ from pathlib import Path
 from matplotlib import pyplot, rcParams
 
 SHARED = ["d_model=64", "num_heads=2", "batch_size=32", "learning_rate=0.004"]
-MODELS = {
-    # Three more hidden units cost what the router does.
-    "dense": ["--gin_param=d_ff=179"],
-    "8 Switch experts": [
-        "--gin_file=experts/switch.gin",
-        "--gin_param=d_ff=176",
-        "--gin_param=num_experts=8",
-    ],
+EXPERTS = ["--gin_file=experts/fine_grained.gin", "--gin_param=expert_hidden_size=84"]
+# Each has its flags, and its share of the steps. The rate decays over a run's own steps.
+RUNS = {
+    # Eleven more hidden units than two experts have cost what the router does.
+    "dense": (["--gin_param=d_ff=179"], 1.0),
+    "32 experts": (EXPERTS, 1.0),
+    "32 experts, shorter": (EXPERTS, 0.6),
 }
 HELD_OUT_ONE_IN = 50
 
@@ -40,11 +39,12 @@ def write_corpus(folder: Path) -> None:
 
 def curve(folder: Path, name: str, options: argparse.Namespace) -> dict[int, float]:
     run = folder / name
+    flags, share = RUNS[name]
     command = [sys.executable, "-m", "mtf_lib", "train", f"--model_dir={run}"]
     command += [f"--data={folder}/train.jsonl", f"--eval_data={folder}/held.jsonl"]
-    command += [f"--steps={options.steps}", f"--eval_every={options.steps // 6}"]
+    command += [f"--steps={round(share * options.steps)}", f"--eval_every={options.steps // 10}"]
     command += ["--gin_file=models/lm_char.gin", *(f"--gin_param={x}" for x in SHARED)]
-    subprocess.run([*command, f"--seed={options.seed}", *MODELS[name]], check=True)
+    subprocess.run([*command, f"--seed={options.seed}", *flags], check=True)
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
 
@@ -59,9 +59,9 @@ def main() -> None:
     figure, axes = pyplot.subplots(figsize=(6, 3.5), layout="constrained")
     with tempfile.TemporaryDirectory() as folder:
         write_corpus(Path(folder))
-        for name in MODELS:
+        for name in RUNS:
             losses = curve(Path(folder), name, options)
-            print(name, {step: round(loss, 3) for step, loss in losses.items()})
+            print(name, {step: round(loss, 3) for step, loss in losses.items()}, flush=True)
             axes.plot(losses.keys(), losses.values(), marker="o", label=name)
     axes.set(xlabel="step", ylabel="held-out loss (nats a byte)")
     axes.legend()

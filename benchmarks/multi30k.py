@@ -50,9 +50,11 @@ def bleu(folder: Path, split: str, penalty: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, type=Path, help="with train.en, train.de and so on")
+    parser.add_argument(
+        "--data", required=True, type=Path, help="with train.en, train.de and so on"
+    )
     parser.add_argument("--folder", required=True, type=Path, help="for the run, which resumes")
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=6500)
     options = parser.parse_args()
     join_pieces(options.data, options.folder)
     start = time.monotonic()

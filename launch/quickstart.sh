@@ -18,8 +18,8 @@ run=$(mktemp -d "$root/runs/quickstart-XXXX")
 
 # The CPU stands in for four devices, whatever accelerators there are.
 export JAX_PLATFORMS=cpu
-"$mtf" train --model_dir "$run" --gin_file models/lm_char.gin --mesh batch:2,model:2 \
-  ${data[@]+"${data[@]}"} --holdout 0.1 --steps 800 --eval_every 0
+"$mtf" train --model_dir "$run" --gin_file models/lm_char_quick.gin --mesh batch:2,model:2 \
+  ${data[@]+"${data[@]}"} --holdout 0.1 --steps 700 --eval_every 0
 "$mtf" eval --model_dir "$run"
 "$mtf" sample --model_dir "$run" --prompt "The " --max_new_tokens 300 --temperature 0.8
 printf '\nFor more: %q sample --model_dir %q --prompt "Your text"\n' "$mtf" "$run" >&2

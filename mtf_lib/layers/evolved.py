@@ -90,7 +90,8 @@ class ConvolutionBranch(Settings):
         if not context.cache_size:
             return Output(y)
         still_needed = inputs[:-1]
-        if not state:  # This is the pass over the prompts, and decoding goes on from their end.
+        # In the pass over the prompts, decoding is to go on from their end.
+        if still_needed and not state:
             length = x.shape.get_dim_by_name("length")
             still_needed = [ops.last(earlier, length) for earlier in still_needed]
         return Output(y, tuple(still_needed))

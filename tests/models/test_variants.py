@@ -52,6 +52,9 @@ MODELS = {
     ),
     "universal alone": tiny_model(decoder=UNIVERSAL, **SIZES),
     "evolved alone": tiny_model(decoder=Stack(EVOLVED, 2), **SIZES),
+    "a window of one": tiny_model(
+        decoder=Stack(Block([("c", replace(CONVOLUTIONS, merge=ConvolutionBranch()))]), 1), **SIZES
+    ),
 }
 INPUTS = {"x": ("batch length d_model", normal(4, 8, 16)), **ROWS}
 
