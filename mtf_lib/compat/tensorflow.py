@@ -130,6 +130,24 @@ def _lower_gradient(operation: Any, lowering: Any) -> None:
 mtf.GenericGradOperation.lower = _lower_gradient
 
 
+_upstream_reduce_gradient = mtf.ReduceOperation.gradient
+
+
+def _reduce_gradient(operation: Any, grad_ys: list[Any]) -> list[Any]:
+    """Lets our graphs give the gradient of a maximum or a minimum.
+
+    Upstream's goes to every entry that equals the result. That is too much where several do, and
+    none does if a compiler has computed them twice with different rounding.
+    """
+    kind = operation._reduction_fn_string
+    if kind == "SUM" or not hasattr(operation.graph, "gradient_of_extreme"):
+        return _upstream_reduce_gradient(operation, grad_ys)
+    return [operation.graph.gradient_of_extreme(operation.inputs[0], grad_ys[0], kind == "MAX")]
+
+
+mtf.ReduceOperation.gradient = _reduce_gradient
+
+
 def _allow_tensor_scalars(operation_class: Any) -> None:
     """Lets `x * scalar` take a TensorFlow scalar that was made while a step was built."""
     upstream_lower = operation_class.lower

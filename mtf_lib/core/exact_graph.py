@@ -151,6 +151,10 @@ class ExactGraph(mtf.Graph):
             routine = Routine(repr(settings))
             self.routines.update(dict.fromkeys(self.operations[first_operation:], routine))
 
+    def gradient_of_extreme(self, x: mtf.Tensor, dy: mtf.Tensor, is_maximum: bool) -> mtf.Tensor:
+        """Takes the place of the gradient of `mtf.reduce_max` and `mtf.reduce_min`."""
+        return ops.gradient_of_extreme(x, dy, is_maximum)
+
     def declare(self, name: str, initializer: Any, **_: Any) -> SimpleNamespace:
         """A custom getter for `tf.get_variable` that records the initializer and allocates nothing.
 

@@ -11,6 +11,7 @@ from mtf_lib.core.ops.gradients import (
 from mtf_lib.core.ops.indexing import (
     argmax,
     entry,
+    gradient_of_extreme,
     indices,
     last,
     pick,
@@ -46,6 +47,7 @@ __all__ = [
     "cast_before_summing",
     "elementwise",
     "entry",
+    "gradient_of_extreme",
     "indices",
     "kept",
     "largest_divisor",

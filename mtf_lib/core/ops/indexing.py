@@ -146,9 +146,33 @@ def argmax(x: mtf.Tensor, count: int) -> mtf.Tensor:
 
     Of equal ones, the first wins. The dimension may be split.
     """
-    dim = x.shape[-1]
-    ids = indices(x.mesh, dim)
-    x = select(mtf.less(ids, count), mtf.cast(x, tf.float32), tf.float32.min)
-    at_peak = mtf.equal(x, mtf.reduce_max(x, reduced_dim=dim))
+    *leading, dim = x.shape.dims
+    x = select(mtf.less(indices(x.mesh, dim), count), mtf.cast(x, tf.float32), tf.float32.min)
+    # A compiler may compute `x` twice and round it differently, so it is never compared with its
+    # own maximum. Each device finds its best entry, and only those are compared.
+    devices = mtf.Dimension(dim.name, x.graph.placement.ways(dim.name))
+    own = mtf.Dimension("_own_entries", dim.size // devices.size)
+    x = mtf.reshape(x, [*leading, devices, own])
+    peaks = mtf.reduce_max(x, reduced_dim=own)
+    best = on_slices(
+        lambda part: tf.argmax(part, -1, tf.int32), [x], peaks.shape, tf.int32, name="argmax"
+    )
+    if devices.size == 1:
+        return mtf.reshape(best, leading)
+    ids = best + indices(x.mesh, devices) * own.size
+    at_peak = mtf.equal(peaks, mtf.reduce_max(peaks, reduced_dim=devices))
     # The least index at the peak, as a maximum of negatives.
-    return -mtf.reduce_max(select(at_peak, -ids, -count), reduced_dim=dim)
+    return -mtf.reduce_max(select(at_peak, -ids, -count), reduced_dim=devices)
+
+
+def gradient_of_extreme(x: mtf.Tensor, dy: mtf.Tensor, is_maximum: bool) -> mtf.Tensor:
+    """The gradient of a maximum or a minimum of `x`. It goes to the first entry that reaches it."""
+    reduced = x.shape - dy.shape
+    if not reduced.dims:
+        return mtf.transpose(dy, x.shape)
+    ordered = mtf.transpose(x if is_maximum else -x, dy.shape + reduced)
+    # Under the name of the first, they stay split as it is.
+    entries = mtf.Dimension(reduced[0].name, reduced.size)
+    best = argmax(mtf.reshape(ordered, dy.shape + entries), entries.size)
+    place = mtf.reshape(indices(x.mesh, entries), reduced)
+    return mtf.broadcast(select(mtf.equal(best, place), dy, 0), x.shape)
