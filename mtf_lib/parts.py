@@ -11,23 +11,40 @@ from mtf_lib.layers.attention.image import BlockAttention, TileAttention
 from mtf_lib.layers.attention.latent import LatentAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.long_context import LongRoPE, YaRN
+from mtf_lib.layers.attention.memory import MemoryAttention
 from mtf_lib.layers.attention.relative import RelativePositions
+from mtf_lib.layers.attention.relative_vectors import RelativeVectors
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.block import Block
 from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.neural_memory import NeuralMemory
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
 from mtf_lib.layers.residual import Parallel, PostNorm, PreNorm, Sandwich
+from mtf_lib.layers.reversible import ReversibleStack
 from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.layers.universal import UniversalStack
-from mtf_lib.models.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise
-from mtf_lib.models.encoder import Encoder
-from mtf_lib.models.encoder_decoder import EncoderDecoder
-from mtf_lib.models.image_transformer import ImageTransformer
-from mtf_lib.models.language_model import LanguageModel, PrefixLanguageModel
-from mtf_lib.models.masked_language_model import MaskedLanguageModel
-from mtf_lib.models.resnet import ResNet
+from mtf_lib.models.convolutional.byte_net import ByteNet
+from mtf_lib.models.convolutional.gene_expression import GeneExpression
+from mtf_lib.models.convolutional.neural_gpu import NeuralGPU
+from mtf_lib.models.convolutional.shuffle_exchange import ShuffleExchange
+from mtf_lib.models.convolutional.slice_net import SliceNet
+from mtf_lib.models.convolutional.text_cnn import TextCNN
+from mtf_lib.models.graphs.message_passing import MessagePassing
+from mtf_lib.models.images.image_transformer import ImageTransformer
+from mtf_lib.models.images.resnet import ResNet
+from mtf_lib.models.recurrent.lstm_encoder import LSTMEncoder
+from mtf_lib.models.recurrent.lstm_seq2seq import LSTMSeq2Seq
+from mtf_lib.models.recurrent.neural_stack import NeuralStack
+from mtf_lib.models.transformers.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise
+from mtf_lib.models.transformers.encoder import Encoder
+from mtf_lib.models.transformers.encoder_decoder import EncoderDecoder
+from mtf_lib.models.transformers.language_model import LanguageModel, PrefixLanguageModel
+from mtf_lib.models.transformers.masked_language_model import MaskedLanguageModel
+from mtf_lib.models.transformers.neural_assistant import NeuralAssistant
+from mtf_lib.models.transformers.seq2edits import Seq2Edits
+from mtf_lib.models.transformers.similarity import Similarity
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
@@ -37,19 +54,24 @@ from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriori
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
+from mtf_lib.objectives.auxiliary_targets import AuxiliaryTargets
 from mtf_lib.objectives.block_parallel import BlockParallel
 from mtf_lib.objectives.distillation import Distillation
 from mtf_lib.objectives.dpo import DPO
 from mtf_lib.objectives.grpo import GRPO
+from mtf_lib.objectives.regression import Regression
 from mtf_lib.objectives.reward_model import RewardModel
+from mtf_lib.objectives.scheduled_sampling import ScheduledSampling
 from mtf_lib.objectives.sft import SFT
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.optim.by_pattern import ByPattern
+from mtf_lib.optim.diet_adam import DietAdam
 from mtf_lib.optim.guard import SkipSteps
 from mtf_lib.optim.muon import Muon
 from mtf_lib.optim.schedules import Schedule
 from mtf_lib.optim.sgd import SGD
+from mtf_lib.optim.yellowfin import YellowFin
 
 __all__ = [
     "DPO",
@@ -60,15 +82,18 @@ __all__ = [
     "Adafactor",
     "AdamW",
     "Augmentation",
+    "AuxiliaryTargets",
     "Block",
     "BlockAttention",
     "BlockParallel",
     "BranchedConvolutions",
     "ByPattern",
+    "ByteNet",
     "CompressedAttention",
     "ConvolutionBranch",
     "CrossAttention",
     "Denoiser",
+    "DietAdam",
     "Distillation",
     "Encoder",
     "EncoderDecoder",
@@ -76,8 +101,11 @@ __all__ = [
     "Experts",
     "FeedForward",
     "GatedLinearUnit",
+    "GeneExpression",
     "GroupedTopK",
     "ImageTransformer",
+    "LSTMEncoder",
+    "LSTMSeq2Seq",
     "LanguageModel",
     "LatentAttention",
     "LayerNorm",
@@ -86,9 +114,15 @@ __all__ = [
     "LongRoPE",
     "MaskNoise",
     "MaskedLanguageModel",
+    "MemoryAttention",
+    "MessagePassing",
     "MixtureOfExperts",
     "ModelNoise",
     "Muon",
+    "NeuralAssistant",
+    "NeuralGPU",
+    "NeuralMemory",
+    "NeuralStack",
     "NoTokenLeftBehind",
     "NoisyTopK",
     "Parallel",
@@ -96,25 +130,35 @@ __all__ = [
     "PreNorm",
     "PrefixLanguageModel",
     "RMSNorm",
+    "Regression",
     "RelativePositions",
+    "RelativeVectors",
     "ResNet",
     "Retention",
+    "ReversibleStack",
     "RewardModel",
     "Rotary",
     "Sandwich",
     "Schedule",
+    "ScheduledSampling",
     "SelfAttention",
+    "Seq2Edits",
+    "ShuffleExchange",
+    "Similarity",
     "Sinusoids",
     "SkipSteps",
+    "SliceNet",
     "SpanCorruption",
     "Stack",
     "Switch",
     "SwitchByPriority",
+    "TextCNN",
     "TileAttention",
     "TopK",
     "TwoLevel",
     "UniversalStack",
     "Update",
     "YaRN",
+    "YellowFin",
     "ZipfNoise",
 ]

@@ -23,8 +23,8 @@ from mtf_lib.layers.context import Context
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import RMSNorm
 from mtf_lib.layers.stack import Block, Stack
-from mtf_lib.models.encoder_decoder import EncoderDecoder
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.encoder_decoder import EncoderDecoder
+from mtf_lib.models.transformers.language_model import LanguageModel
 from mtf_lib.runners.choice import default_runner
 
 SEGMENT = np.array([[1, 1, 1, 2, 2, 2, 2, 0], [1] * 8, [1, 2, 2, 3, 3, 3, 0, 0], [1] * 4 + [0] * 4])

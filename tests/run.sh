@@ -46,5 +46,5 @@ selecting=$*
 under_estimator "$@" tests/runners/estimator tests/runners/test_collectives.py \
   tests/core/test_random.py tests/compat tests/test_combinations.py
 if [[ " $* " == *" -m slow "* ]]; then
-  under_estimator "$@" -m "" tests/layers tests/moe/test_splits.py
+  under_estimator "$@" -m "" tests/layers tests/moe/test_splits.py tests/families
 fi

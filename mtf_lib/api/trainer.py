@@ -21,9 +21,10 @@ from mtf_lib.data.chat.sources import read_template
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.rows import Rows
-from mtf_lib.data.settings import Data, as_paths, named_vocabulary
+from mtf_lib.data.settings import Data, as_paths
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary, add_sentinels
+from mtf_lib.data.vocabulary.naming import named_vocabulary
 from mtf_lib.data.vocabulary.saved import has_saved_vocabulary, saved_vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.steps import choose_strategy

@@ -17,7 +17,7 @@ from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.context import Context, Sublayer
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.stack import Block, Stack
-from mtf_lib.models.cached_decoder import inherited
+from mtf_lib.models.bases.cached_decoder import inherited
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.runners.xla.lowering import lower

@@ -86,7 +86,11 @@ def _checkpoint_argument(add: AddArgument) -> None:
 
 
 def _vocab_argument(add: AddArgument) -> None:
-    add("--vocab", help="bytes (default), a SentencePiece model, or the size of one to train")
+    add(
+        "--vocab",
+        help="bytes (default); a SentencePiece, .subwords or .tokens file; or one to train: SIZE, "
+        "subwords:SIZE or tokens:SIZE",
+    )
 
 
 def _encoding_argument(add: AddArgument) -> None:
@@ -319,10 +323,12 @@ def _import_arguments(add: AddArgument) -> None:
         dest="origin",
         required=True,
         metavar="MODEL",
-        help="a hub name or a folder of Hugging Face's, or a Mesh TensorFlow folder or checkpoint",
+        help="a hub name or a folder of Hugging Face's, or a folder or checkpoint of Mesh "
+        "TensorFlow's or Tensor2Tensor's",
     )
     add("--model_dir", required=True, metavar="DIR", help="the new run's folder")
-    add("--vocab", help="bytes or a SentencePiece model, if the model comes without one")
+    add("--vocab", help="bytes or a vocabulary's file, if the model comes without one")
+    add("--target_space_id", **_COUNT, help="of Tensor2Tensor's problem (default: 0)")
     add("--extra_ids", **_COUNT, help="sentinels after --vocab's ids (default: 100, if they fit)")
     add("--revision", help="on the hub (default: main)")
     add("--adapter", metavar="FOLDER", help="a PEFT LoRA adapter for that model, or its hub name")

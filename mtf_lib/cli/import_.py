@@ -1,5 +1,6 @@
 """`mtf import`."""
 
+import posixpath
 from argparse import Namespace
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from mtf_lib.exchange.hugging_face.reading import open_hugging_face
 from mtf_lib.exchange.importing import ForeignModel, import_model, recipe_configuration
 from mtf_lib.exchange.mesh_tensorflow.reading import (
     OPERATIVE_CONFIG,
-    checkpoint_prefix,
     open_mesh_checkpoint,
 )
+from mtf_lib.exchange.tensor2tensor.reading import HPARAMS, open_tensor2tensor
+from mtf_lib.exchange.tensorflow_checkpoint import checkpoint_prefix
 from mtf_lib.jobs.training.ownership import check_unused
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
@@ -44,25 +46,33 @@ def _open_hugging_face(
 
 
 def _open_model(options: Namespace) -> ForeignModel:
-    """Opens what `--from` names: a Hugging Face folder, a Mesh TensorFlow run, or a hub model."""
+    """Opens what `--from` names: a Hugging Face folder, a TensorFlow run, or a hub model."""
     name = options.origin
     path = files.absolute(name)
     if options.revision and (files.exists(path) or checkpoint_prefix(path)):
         raise UserError(f"{name} is not on the hub, so it takes no --revision.")
+    prefix = checkpoint_prefix(path)
+    is_tensor2tensor = prefix and files.exists(f"{posixpath.dirname(prefix)}/{HPARAMS}")
+    if options.target_space_id is not None and not is_tensor2tensor:
+        raise UserError(f"--target_space_id is for a Tensor2Tensor checkpoint, with an {HPARAMS}.")
     adapter = _open_adapter(options.adapter) if options.adapter else None
     if not files.is_remote(path) and Path(path, CONFIG).exists():
         return _open_hugging_face(options, Path(path), adapter)
-    prefix = checkpoint_prefix(path)
     if prefix:
         if adapter:
             raise UserError("--adapter is for a Hugging Face model.")
+        if is_tensor2tensor:
+            return open_tensor2tensor(
+                prefix, options.vocab, options.extra_ids, options.target_space_id
+            )
         return open_mesh_checkpoint(prefix, options.vocab, options.extra_ids)
     if files.exists(f"{path}/{ADAPTER_CONFIG}"):
         raise UserError(f"{name} has no {CONFIG}. {ADAPTER_ADVICE}")
     if files.exists(path):
         raise UserError(
             f"{name} is neither a local Hugging Face folder, with a {CONFIG}, nor a Mesh "
-            f"TensorFlow checkpoint, with an {OPERATIVE_CONFIG}."
+            f"TensorFlow checkpoint, with an {OPERATIVE_CONFIG}, nor one of Tensor2Tensor's, "
+            f"with an {HPARAMS}."
         )
     if not is_hub_name(name):
         raise UserError(f"{name} does not exist.")

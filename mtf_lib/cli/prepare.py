@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from mtf_lib.cli.common import field_names
 from mtf_lib.data.preparing import prepare
+from mtf_lib.data.reading import IdMeanings
 from mtf_lib.data.settings import Data
 from mtf_lib.data.tokenizing import is_prepared
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
@@ -26,12 +27,12 @@ def run(options: Namespace) -> None:
         quotes=options.quotes,
     )
     folder = files.absolute(options.output)
-    source = data.source()
     # A vocabulary that an earlier attempt trained is not trained again.
     earlier = None
     with suppress(DamagedError):  # That attempt may have ended before it had saved one.
         earlier = saved_vocabulary(folder) if is_prepared(folder) else None
     vocabulary = data.vocabulary(earlier)
+    source = data.source(ids=IdMeanings(vocabulary))
     corpus = prepare(source, vocabulary, folder, options.workers)
     corpus.report(source.notes)
     print(json.dumps({"tokens": corpus.size, "vocab_size": vocabulary.size, "folder": folder}))

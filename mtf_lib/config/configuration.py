@@ -29,6 +29,7 @@ from mtf_lib.core.weight_settings import WeightSettings
 from mtf_lib.data.readers.sources import absolute_pattern
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import IdVocabulary, Vocabulary
+from mtf_lib.data.vocabulary.naming import to_train
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.interfaces.objective import Objective
@@ -262,9 +263,10 @@ class Configuration:
     def sized_vocabulary(self) -> Vocabulary:
         """The run's vocabulary, or where that would have to be trained, a stand-in of its size."""
         is_saved = self._vocabulary_origin and "Data.vocab" not in self._chosen
-        if is_saved or not str(self.data.vocab).isdecimal():
+        wanted = to_train(self.data.vocab)
+        if is_saved or wanted is None:
             return self.vocabulary()
-        return IdVocabulary(int(str(self.data.vocab)) + self.data.extra_ids)
+        return IdVocabulary(wanted.size + self.data.extra_ids)
 
     def any_model(self, vocabulary: Vocabulary) -> BaseModel:
         """Makes the model that `Run.model` names. One of text gets the vocabulary's size."""

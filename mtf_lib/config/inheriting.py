@@ -7,10 +7,13 @@ from collections.abc import Collection, Mapping
 import gin
 
 from mtf_lib.config import parsing
+from mtf_lib.config.registry import CONFIGURABLES
 from mtf_lib.core.layout import (
     without_private_rules,
 )
 from mtf_lib.data.settings import Data
+from mtf_lib.interfaces.model import TokenModel
+from mtf_lib.interfaces.objective import Objective
 from mtf_lib.jobs.training.config_file import CONFIG_FILE
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.step import Update
@@ -53,9 +56,8 @@ def forget_job() -> None:
         gin.bind_parameter("Stack.loop", None)
     gin.bind_parameter("Data.chat_loss", Data.chat_loss)
     gin.bind_parameter("Data.eval_stride", None)
-    parsing.unbind(
-        r"(BlockParallel|Distillation|DPO|GRPO|RewardModel)\.\w+|Run\.(objective|frozen_model_weights)"
-    )
+    objectives = [name for name, cls in CONFIGURABLES.items() if issubclass(cls, Objective)]
+    parsing.unbind(rf"({'|'.join(objectives)})\.\w+|Run\.(objective|frozen_model_weights)")
 
 
 def report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) -> None:
@@ -66,11 +68,15 @@ def report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) 
     """
     now = parsing.bound_texts()
     changed = [name for name, x in saved.items() if now.get(name, x) != x]
-    if "Encoder.classes" in changed:
+    of_classifiers = [
+        f"{name}.classes" for name, x in CONFIGURABLES.items() if issubclass(x, TokenModel)
+    ]
+    for name in set(of_classifiers).intersection(changed):
         log.warning(
-            "Encoder.classes was %s in %s, and each label's weights are found by its place. To "
+            "%s was %s in %s, and each label's weights are found by its place. To "
             "start them afresh, give --init_from and Training.reinitialize=['labels*'].",
-            saved["Encoder.classes"],
+            name,
+            saved[name],
             base,
         )
     by_files = [x for x in changed if x not in named and not OF_THE_JOB.fullmatch(x)]

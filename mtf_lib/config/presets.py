@@ -28,5 +28,5 @@ def describe(name: str, vocab_size: int) -> dict[str, Any]:
         "model": type(model).__name__,
         "parameters": parameter_count(variables),
         "batch_size": config.data.batch_size,
-        "mesh": str(config.mesh),
+        "mesh": str(config.mesh or "any"),
     }

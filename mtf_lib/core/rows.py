@@ -2,6 +2,7 @@
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
+from mtf_lib.core.dimensions import find_dimension
 
 
 def _flat_index(
@@ -74,3 +75,17 @@ def add_rows(y: mtf.Tensor, rows: mtf.Dimension, index: mtf.Tensor, shape: mtf.S
         name="add_rows",
         gradient=gradient if y.dtype.is_floating else None,
     )
+
+
+def take_along(x: mtf.Tensor, dim: mtf.Dimension | str, index: mtf.Tensor) -> mtf.Tensor:
+    """The entries of `x` along `dim` that the integers `index` name, or zeros outside it.
+
+    `x` is [*leading, dim, *rest], and the result [*leading, *the other dimensions of index, *rest].
+    Any dimension may be split.
+    """
+    dim = find_dimension(x, dim, "The tensor of take_along")
+    leading = _groups_of(x.shape, dim)
+    whole = mtf.Dimension("_entries", dim.size)
+    index = mtf.broadcast(index, leading + (index.shape - leading))
+    index = ops.select(mtf.less(index, dim.size), index, -1)
+    return gather_rows(mtf.replace_dimensions(x, dim, whole), whole, index)

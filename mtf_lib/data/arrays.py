@@ -52,6 +52,15 @@ def _check_names(given: Any, features: Features, name: str) -> None:
             )
 
 
+def _check_range(values: np.ndarray, allowed: range, subject: str) -> None:
+    for extreme in (values.min(), values.max()) if values.size else ():
+        if not allowed.start <= extreme < allowed.stop:
+            raise UserError(
+                f"{subject} holds {extreme}, but with its settings the model takes only "
+                f"{allowed.start} to {allowed.stop - 1}."
+            )
+
+
 def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBatch:
     """The arrays of some examples, in the types of `features`, once their shapes are checked."""
     _check_names(given, features, name)
@@ -63,6 +72,8 @@ def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBat
                 f"'{x.name}' of {name} has the shape {list(arrays[x.name].shape)}, but the model "
                 f"takes [examples{dims}]."
             )
+        if x.allowed is not None:
+            _check_range(arrays[x.name], x.allowed, f"'{x.name}' of {name}")
     counts = {key: len(x) for key, x in arrays.items()}
     if len(set(counts.values())) > 1:
         raise UserError(f"The arrays of {name} differ in their numbers of examples: {counts}.")

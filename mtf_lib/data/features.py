@@ -5,7 +5,7 @@ an encoder reads the input apart, it also has `source`, `source_segment` and `so
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,16 @@ HostBatch = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Feature:
-    """One array of a batch's row. Its `repr` is part of the fingerprints that runs resume by."""
+    """One array of a batch's row. Its `repr` is part of the fingerprints that runs resume by.
+
+    Attributes:
+        allowed: If set, data with a number outside this range is refused.
+    """
 
     name: str
     dims: tuple[tuple[str, int], ...]
     dtype: str = "int32"
+    allowed: range | None = field(default=None, repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,21 +55,23 @@ class Feature:
 def declared_features(setting: str, declared: Mapping[str, Any]) -> tuple[Feature, ...]:
     """Reads a user's declaration of arrays, such as `{"x": ("pixels:64", "float32")}`.
 
-    Each value is one example's named dimensions and its dtype. `setting` is what error messages
-    call the declaration.
+    Each value is one example's named dimensions and its dtype, and perhaps the `range` of its
+    numbers. `setting` is what error messages call the declaration.
     """
     features = []
     for name, description in declared.items():
         where = f"{setting}['{name}']"
         try:
-            shape, dtype = description
+            shape, dtype, *allowed = description
             dims = tuple(mtf.convert_to_shape(shape))
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"""Cannot read {where}. Write it such as {{"x": ("pixels:64", "float32")}}."""
             ) from error
         check_choice(f"The type of {where}", dtype, _DTYPES)
+        if allowed and not (len(allowed) == 1 and isinstance(allowed[0], range)):
+            raise UserError(f"After its type, {where} can only have a range, such as range(10).")
         if "batch" in dict(dims):
             raise UserError(f"{where} is one example's, so leave `batch` out.")
-        features.append(Feature(name, dims, dtype))
+        features.append(Feature(name, dims, dtype, *allowed))
     return tuple(features)

@@ -119,8 +119,11 @@ class PairRows(Rows):
                 f"{pair.where}: this pair is too long, and so are {len(too_long) - 1} more. "
                 "Raise sequence_length, or choose an end to cut with --truncate."
             )
-        space = self._examples.space(kept_inputs, kept_targets, self._row_format.vocabulary)
-        bounds = row_bounds(list(space.values()), [self.lengths[name] for name in space])
+        if self._examples.packs:
+            space = self._examples.space(kept_inputs, kept_targets, self._row_format.vocabulary)
+            bounds = row_bounds(list(space.values()), [self.lengths[name] for name in space])
+        else:
+            bounds = np.arange(len(order) + 1)
         starts = self._corpus.document_ends()[0::2][order] - inputs - 1
         np.save(folder / "places", np.stack([starts, inputs, targets], axis=1))
         np.save(folder / "bounds", bounds)

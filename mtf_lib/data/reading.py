@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.system.progress import log
 from mtf_lib.system.text_files import TextFormat
 
@@ -18,6 +20,13 @@ RULES = 2
 QUOTES = ("csv", "text")
 
 
+class IdMeanings(NamedTuple):
+    """What the numbers in a file of tokens stand for. With `classes`, a target is one of those."""
+
+    vocabulary: Vocabulary
+    classes: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Reading:
     """The settings of `Inputs` that say how to read a file.
@@ -27,6 +36,7 @@ class Reading:
         quotes: Whether quotes in a table enclose cells ("csv") or are "text". None is a guess.
         rules: The version of the rules to read by. See `RULES`.
         limit: Read only so many records of each pattern.
+        ids: For files that hold token ids. Without it, those are refused.
     """
 
     fields: Sequence[str] = ()
@@ -35,6 +45,7 @@ class Reading:
     quotes: str | None = None
     rules: int = RULES
     limit: int | None = None
+    ids: IdMeanings | None = None
 
     @property
     def text_format(self) -> TextFormat:

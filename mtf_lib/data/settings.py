@@ -18,13 +18,12 @@ from mtf_lib.data.rows import Rows
 from mtf_lib.data.tasks import DataFiles, Task, prepared_folder
 from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
-    SentencePieceVocabulary,
     Vocabulary,
     add_sentinels,
 )
+from mtf_lib.data.vocabulary.naming import named_vocabulary, to_train
 from mtf_lib.data.vocabulary.saved import saved_vocabulary
 from mtf_lib.data.vocabulary.training import train_vocabulary
-from mtf_lib.system import files
 from mtf_lib.system.checks import check_count, check_part
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import KnownAs, OneOf, Whole
@@ -34,13 +33,6 @@ MAX_BATCH_TOKENS = 2**30
 MAX_EXTRA_IDS = 2**16
 TRUNCATIONS = ("start", "end", "error")
 _Length = Annotated[int, Whole(most=MAX_SEQUENCE_LENGTH)]
-
-
-def named_vocabulary(name: str) -> Vocabulary:
-    """The vocabulary that `name` stands for: 'bytes', or the path of a SentencePiece model."""
-    if name.lower() == ByteVocabulary.kind:
-        return ByteVocabulary()
-    return SentencePieceVocabulary.read(files.absolute(name))
 
 
 def as_paths(given: Any) -> list[str] | None:
@@ -59,8 +51,8 @@ class Data(DataFiles):
 
     Attributes:
         tasks: A mixture, in the place of `train`.
-        vocab: 'bytes', a SentencePiece model, or the size of one to train. The default is that
-            of a prepared corpus, and otherwise bytes.
+        vocab: 'bytes', a file, or one to train, such as 8192 or 'subwords:8192'. The default is
+            that of a prepared corpus, and otherwise bytes.
         extra_ids: Sentinels to add to a new vocabulary, for span corruption.
         batch_size: Rows in a step, over the whole mesh.
         target_length: That of an encoder-decoder's rows of targets, if not `sequence_length`.
@@ -154,21 +146,20 @@ class Data(DataFiles):
         `existing` is a vocabulary that was saved earlier, which is reused unless another is named.
         """
         parts: Sequence[DataFiles] = self._tasks or [self]
-        name = str(self.vocab)
-        if self.vocab is not None and not name.isdecimal():
-            return named_vocabulary(name)
+        wanted = to_train(self.vocab)
+        if self.vocab is not None and wanted is None:
+            return named_vocabulary(str(self.vocab))
         folder = next(filter(None, (prepared_folder(part.listed("train")) for part in parts)), None)
         existing = existing or (saved_vocabulary(folder) if folder else None)
-        if self.vocab is None:
+        if wanted is None:
             return existing or ByteVocabulary()
         if existing is None:
-            return train_vocabulary(
-                concatenate_sources([part.source() for part in parts]), int(name)
-            )
-        if not isinstance(existing, SentencePieceVocabulary) or existing.size != int(name):
+            source = concatenate_sources([part.source() for part in parts])
+            return train_vocabulary(source, wanted.size, wanted.kind)
+        if (existing.kind, existing.size) != wanted:
             raise UserError(
-                f"A vocabulary of {name} pieces was asked for, but the checkpoint or the prepared "
-                f"data has {existing.fingerprint}."
+                f"A vocabulary of {self.vocab} pieces was asked for, but the checkpoint or the "
+                f"prepared data has {existing.fingerprint}."
             )
         return existing
 

@@ -131,7 +131,8 @@ class Tokenization:
         pieces = []
         merged_seams = 0
         if isinstance(text.parts[0], TextBlock):
-            encoded = vocabulary.encode_all([x.before + x.text for x in text.parts], threads)
+            texts = [x.before + x.text if x.before else x.text for x in text.parts]
+            encoded = token_ids.encode_texts(texts, vocabulary, threads)
             of_text = list(map(self._block_ids, text.parts, encoded))
             for block, ids in zip(text.parts, of_text, strict=True):
                 pieces += [ids, end] if block.is_last else [ids]

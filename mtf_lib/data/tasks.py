@@ -1,14 +1,14 @@
 """Which files one task reads, and how."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated
 
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.readers.sources import PREFIXES, Source, open_source
 from mtf_lib.data.readers.tables import Columns
 from mtf_lib.data.readers.whole_records import RecordSource, open_records
-from mtf_lib.data.reading import QUOTES, RULES, Reading
+from mtf_lib.data.reading import QUOTES, RULES, IdMeanings, Reading
 from mtf_lib.data.records import Preprocessor
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.data.tokenizing import is_prepared
@@ -89,14 +89,18 @@ class DataFiles(Settings):
         return Reading(self.listed("fields"), self.encoding, self.sheet, self.quotes, rules, limit)
 
     def source(
-        self, setting: str = "train", rules: int = RULES, limit: int | None = None
+        self,
+        setting: str = "train",
+        rules: int = RULES,
+        limit: int | None = None,
+        ids: IdMeanings | None = None,
     ) -> Source:
         """The documents or pairs in the files that the setting 'train' or 'evaluation' names.
 
         `rules` is the version of the rules by which files become tokens; an older run keeps its
-        own. `limit` is the most records to read of each pattern.
+        own. `limit` is the most records to read of each pattern. `ids` is for files of tokens.
         """
-        reading = self.reading(rules, limit)
+        reading = replace(self.reading(rules, limit), ids=ids)
         return open_source(self.listed(setting), SPLITS[setting], reading, self.preprocessor)
 
     def records(self, setting: str, columns: Columns, needed: str) -> RecordSource:

@@ -12,6 +12,7 @@ from mtf_lib.data.features import Example
 from mtf_lib.data.marked_rows import MarkedRows, marked_corpus
 from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.readers.sources import HoldsConversations, Source
+from mtf_lib.data.reading import IdMeanings
 from mtf_lib.data.records import Pair, RawExample
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
@@ -59,6 +60,10 @@ class TextData(SplitData[_Opened]):
     examples: "TextExamples"
     row_format: RowFormat
 
+    @property
+    def _id_meanings(self) -> IdMeanings:
+        return IdMeanings(self.row_format.vocabulary, self.examples.class_names)
+
     def _tokenize(self, source: Source) -> _Opened:
         """A source with its corpus of tokens, which comes from the cache if it is there."""
         vocabulary = self.row_format.vocabulary
@@ -77,7 +82,7 @@ class TextData(SplitData[_Opened]):
         rules = self.row_format.rules
         folder = prepared_folder(self.files.listed(setting))
         if folder is None:
-            return self._tokenize(self.files.source(setting, rules))
+            return self._tokenize(self.files.source(setting, rules, ids=self._id_meanings))
         if self.files.preprocessor or not self.examples.reads_prepared:
             raise UserError(
                 f"{folder} holds tokens, but a preprocessor or an Encoder needs the files "
@@ -123,7 +128,7 @@ class TextData(SplitData[_Opened]):
         if prepared_folder(self.files.listed("train")):
             opened = self.open("train")
         else:
-            source = self.files.source(limit=count)
+            source = self.files.source(limit=count, ids=self._id_meanings)
             opened = self._tokenize(_with_short_documents(source, count * self.row_format.length))
         corpus = opened.corpus
         span = range(min(corpus.pair_count, count) or corpus.size)

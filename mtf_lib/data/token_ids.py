@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -31,6 +31,24 @@ class TokenizedText(str):
         tokenized.ids = ids
         tokenized.is_chat = is_chat
         return tokenized
+
+
+class DecodedText(str):
+    """The text of some `ids` that a file holds. Tokenizing gives those very ids back."""
+
+    ids: np.ndarray
+
+    def __new__(cls, text: str, ids: np.ndarray) -> "DecodedText":
+        decoded = super().__new__(cls, text)
+        decoded.ids = ids
+        return decoded
+
+
+def encode_texts(texts: Sequence[str], vocabulary: Vocabulary, threads: int) -> list[np.ndarray]:
+    """The ids of each text, which are its own if it was decoded from some."""
+    plain = [text for text in texts if not isinstance(text, DecodedText)]
+    encoded = iter(vocabulary.encode_all(plain, threads) if plain else ())
+    return [text.ids if isinstance(text, DecodedText) else next(encoded) for text in texts]
 
 
 def without_start(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
@@ -82,7 +100,7 @@ class LostCharacters:
     def __init__(self, vocabulary: Vocabulary) -> None:
         """Finds which characters, such as line breaks and tabs, this vocabulary does not keep."""
         self.counts = Counter[str]()
-        self._lost = [x for x in _CHARACTER_NAMES if vocabulary.model and _loses(vocabulary, x)]
+        self._lost = [x for x in _CHARACTER_NAMES if vocabulary.model and vocabulary.loses(x)]
 
     def add(self, text: str) -> None:
         """Counts the characters of `text` that the vocabulary will lose."""
@@ -90,11 +108,6 @@ class LostCharacters:
             count = text.count(character)
             if count:
                 self.counts[character] += count
-
-
-def _loses(vocabulary: Vocabulary, character: str) -> bool:
-    """Whether a character is gone from a text that has been encoded and decoded."""
-    return character not in vocabulary.decode(vocabulary.encode(f"a{character}a"))
 
 
 def warn_of_lost_characters(counts: Mapping[str, int], name: str) -> None:

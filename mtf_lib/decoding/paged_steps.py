@@ -16,11 +16,11 @@ from mtf_lib.core.rows import gather_rows
 from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.decoding.row_choice import row_choices
 from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs
-from mtf_lib.interfaces.decoder import CannotPage, PagedDecoder
+from mtf_lib.interfaces.decoder import PagedDecoder
 from mtf_lib.interfaces.frozen import FrozenModel, FrozenRun
 from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.layers.attention.paged import CacheShape, PagedCache
-from mtf_lib.layers.context import Context, EncoderOutput
+from mtf_lib.layers.context import CannotPage, Context, EncoderOutput
 from mtf_lib.layers.guess_heads import GuessHeads
 from mtf_lib.layers.logits import LazyLogits
 

@@ -1,7 +1,8 @@
 """The vocabulary of a model that comes with no tokenizer."""
 
-from mtf_lib.data.settings import MAX_EXTRA_IDS, named_vocabulary
+from mtf_lib.data.settings import MAX_EXTRA_IDS
 from mtf_lib.data.vocabulary.kinds import Vocabulary, add_sentinels
+from mtf_lib.data.vocabulary.naming import named_vocabulary
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log

@@ -141,6 +141,11 @@ def export_saved_model(
     `generation` has the settings of decoding, and `batch_size` is how many prompts it decodes at
     once.
     """
+    if not model.example_format.output_is_ids:
+        raise UserError(
+            "A SavedModel gives ids of tokens or classes, but here "
+            f"{model.example_format.description}."
+        )
     if input_length > model.max_length:
         raise UserError(
             f"--input_length is {input_length}, but the model reads at most {model.max_length}."

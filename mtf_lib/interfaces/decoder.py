@@ -1,16 +1,15 @@
 """How a model gives its output for some prompts."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
-from mtf_lib.core.rows import gather_rows
+from mtf_lib.core.rows import gather_rows, take_along
 from mtf_lib.layers.context import Context, EncoderOutput, State, Tokens
 from mtf_lib.layers.logits import LazyLogits
-from mtf_lib.system.errors import UserError
 
 
 def left_padded(index: mtf.Tensor, padding: mtf.Tensor) -> Tokens:
@@ -44,6 +43,20 @@ class Prompts:
     def tokens(self) -> Tokens:
         """Each token's `segment`, which is 0 for padding and else 1, and its `position`."""
         return left_padded(ops.indices(self.ids.mesh, self.ids.shape[-1]), self.padding)
+
+    def moved_to_start(self) -> tuple[mtf.Tensor, mtf.Tensor]:
+        """The ids and their segments, with each prompt at the start of its row, as in training."""
+        index = self.padding + ops.indices(self.ids.mesh, self.ids.shape[-1])
+        return take_along(self.ids, "length", index), take_along(
+            self.tokens.segment, "length", index
+        )
+
+    def start_only(self) -> "Prompts":
+        """What the decoder of an encoder-decoder begins with: rows of just the start token."""
+        no_padding = mtf.zeros_like(self.padding)
+        one_token = no_padding.shape + mtf.Dimension("length", 1)
+        start = mtf.broadcast(no_padding + self.start_id, one_token)
+        return replace(self, ids=start, padding=no_padding)
 
 
 class Decoder(ABC):
@@ -84,10 +97,6 @@ class Decoder(ABC):
         the new tokens so far, so that an override can move only those.
         """
         return tuple(gather_rows(x, parent.shape[1], parent) for x in state)
-
-
-class CannotPage(UserError):
-    """A model needs more than attention's pages to go on from its earlier tokens."""
 
 
 class PagedDecoder(ABC):

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.weight_settings import WeightSettings
@@ -158,23 +157,26 @@ class TokenModel(Settings, BaseModel):
         """
         return self
 
-    def predict_targets(self, batch: Batch, random: RandomStream | None = None) -> Predictions:
-        """Runs the model on packed rows. With `random`, the source of dropout, as in training.
-
-        The result holds the logits, targets and mask, from which an objective computes its loss. A
-        packed row holds several examples end to end.
-        """
-        targets: mtf.Tensor = batch["targets"]
+    def _check_row_length(self, batch: Batch) -> None:
+        """Refuses rows that are longer than it has positions for."""
         length = max(batch[name].shape[-1].size for name in batch.keys() & {"targets", "source"})
         if length > self.max_length and not self.reads_longer_rows:
             raise UserError(
                 f"Rows of {length} tokens need more positions than {type(self).__name__}."
                 f"max_length, which is {self.max_length}."
             )
+
+    def predict_targets(self, batch: Batch, random: RandomStream | None = None) -> Predictions:
+        """Runs the model on packed rows. With `random`, the source of dropout, as in training.
+
+        The result holds the logits, targets and mask, from which an objective computes its loss. A
+        packed row holds several examples end to end.
+        """
+        self._check_row_length(batch)
         logits, report = self.target_logits(batch, random)
         return Predictions(
             logits,
-            targets,
+            batch["targets"],
             scored_tokens(batch),
             report,
             training=random is not None,

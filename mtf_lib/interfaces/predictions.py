@@ -1,6 +1,6 @@
 """What a model predicts for the targets of a batch: tokens, or classes."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from mtf_lib.compat.tensorflow import mtf
@@ -43,6 +43,23 @@ class Predictions:
     training: bool = False
     label_smoothing: float = 0.0
     z_loss: float = 0.0
+
+    @classmethod
+    def of(cls, logits: mtf.Tensor, targets: mtf.Tensor, mask: mtf.Tensor) -> "Predictions":
+        """The predictions of some `logits`, whose last dimension is the classes."""
+        return cls(LazyLogits(logits, logits.shape[-1].size), targets, mask)
+
+    def shifted(self, distance: int, segment: mtf.Tensor) -> "Predictions":
+        """The same logits for the targets `distance` places later, or if that is negative earlier.
+
+        A place counts if both targets do, and `segment` puts them in the same example.
+        """
+        length = self.targets.shape[-1]
+        # 0 where there is no target, and else the number of its example.
+        example = ops.select(self.mask, segment, 0)
+        is_same = mtf.equal(mtf.shift(example, -distance, length, wrap=False), example)
+        targets = mtf.shift(self.targets, -distance, length, wrap=False)
+        return replace(self, targets=targets, mask=mtf.logical_and(self.mask, is_same))
 
     @property
     def logits(self) -> mtf.Tensor:

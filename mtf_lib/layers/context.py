@@ -10,12 +10,17 @@ from mtf_lib.core.random import RandomStream
 from mtf_lib.core.subgraph import Hoisted
 from mtf_lib.layers.attention.mask import Mask
 from mtf_lib.layers.tokens import Tokens, as_memory
+from mtf_lib.system.errors import UserError
 
 if TYPE_CHECKING:
     from mtf_lib.layers.attention.paged import PagedCache
 
 # What a sublayer keeps from one decoding step to the next. Each has the dimension `batch` first.
 State = tuple[mtf.Tensor, ...]
+
+
+class CannotPage(UserError):
+    """A model needs more than attention's pages to go on from its earlier tokens."""
 
 
 class FixedState(tuple[mtf.Tensor, ...]):
@@ -124,6 +129,11 @@ class Context:
     def bidirectional(self) -> bool:
         """Whether any token sees a later one."""
         return not self.causal or self.memory.prefix is not None
+
+    def refuse_pages(self, layer: object) -> None:
+        """For a layer that cannot decode many texts side by side. They then take turns."""
+        if self.paged:
+            raise CannotPage(f"Its {type(layer).__name__} cannot keep its state in pages.")
 
     def visible(self, tokens: Tokens, memory: Tokens) -> mtf.Tensor:
         """The boolean attention mask between the queries `tokens` and the keys `memory`."""

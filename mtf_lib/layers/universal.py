@@ -10,10 +10,12 @@ from mtf_lib.core.microbatches import divisor
 from mtf_lib.core.variables import Constant, scope, scoped_name, weight
 from mtf_lib.layers.block import Cache, StackOutput
 from mtf_lib.layers.context import Context, Report
+from mtf_lib.layers.depth_gates import GATES, DepthGate
 from mtf_lib.layers.linear import linear
+from mtf_lib.layers.pooling import pooled
 from mtf_lib.layers.stack import Stack
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import NonNegative, Number
+from mtf_lib.system.settings import NonNegative, Number, OneOf
 
 _MAX_TIMESCALE = 10_000.0
 
@@ -53,8 +55,12 @@ class _Halting:
         ponder_cost: That number plus its last state's weight, through which it has a gradient.
     """
 
-    def __init__(self, x: mtf.Tensor) -> None:
-        """Starts with every token of `x`, [..., d_model], still running, and all sums at zero."""
+    def __init__(self, x: mtf.Tensor, accumulates: bool) -> None:
+        """Starts with every token of `x`, [..., d_model], still running, and all sums at zero.
+
+        Unless it `accumulates`, a new state's weight also fades the earlier ones out.
+        """
+        self._accumulates = accumulates
         per_token = x.shape - x.shape[-1]
         self.total = mtf.zeros(x.mesh, per_token)
         self.ponder_cost = mtf.zeros(x.mesh, per_token)
@@ -75,6 +81,8 @@ class _Halting:
         self.ponder_cost += ops.select(self.running, cost, 0)
         self.steps += mtf.to_float(self.running)
         self.total += share
+        if not self._accumulates:
+            self.mean -= self.mean * share
         self.mean += mtf.to_float(x) * share
         self.running = mtf.logical_and(self.running, goes_on)
 
@@ -89,12 +97,19 @@ class UniversalStack(Stack):
         halting: Each token adds up a probability after each step, and keeps its state once that
             reaches `threshold`. Its result is the mean of its states, weighted by those.
         ponder_loss: The weight of the mean number of steps that the tokens take.
+        halting_kind: With 'accumulated' the result is that mean. With the others, each step moves
+            it towards the new state by that state's weight. The probability is then each token's
+            own ('basic'), the mean of its example's ('global'), or uniform noise ('random').
+        gate: Stands between one step and the next: 'highway', 'skip', 'gru', 'lstm', or 'depth'
+            for a learned mean of all the steps so far.
     """
 
     loop: bool = field(default=False, init=False)
     halting: bool = True
     threshold: Annotated[float, Number(below=1, positive=True)] = 0.99
     ponder_loss: NonNegative = 0.01
+    halting_kind: Annotated[str, OneOf("accumulated", "basic", "global", "random")] = "accumulated"
+    gate: Annotated[str, OneOf(*GATES)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,18 +126,21 @@ class UniversalStack(Stack):
         """
         new_cache: Cache = ()
         reports = []
-        halting = _Halting(x)
+        halting = _Halting(x, accumulates=self.halting_kind == "accumulated")
+        (block,) = self._cycle
+        gate = DepthGate(self.gate, x, block.named_norm, self.num_layers) if self.gate else None
         for step in range(self.num_layers):
             output = self._apply_step(x, step, context, cache[len(new_cache) :])
             new_cache += output.cache
             reports.append(output.report)
+            new_x = gate(x, output.value) if gate else output.value
             if self.halting:
-                x = ops.select(halting.running, output.value, x)
+                x = ops.select(halting.running, new_x, x)
                 is_last = step == self.num_layers - 1
                 threshold = 0.0 if is_last else self.threshold  # Every token halts in the end.
-                halting.add_step(x, self._halting_probability(x), threshold)
+                halting.add_step(x, self._halting_probability(x, context), threshold)
             else:
-                x = output.value
+                x = new_x
 
         report = _merge_step_reports(reports)
         if not self.halting:
@@ -136,13 +154,26 @@ class UniversalStack(Stack):
         coordinates = _coordinate_embedding(context.tokens.position, step, x.shape[-1])
         return self._apply_layers(x + mtf.cast(coordinates, x.dtype), context, cache, count=1)
 
-    def _halting_probability(self, x: mtf.Tensor) -> mtf.Tensor:
-        """For each token of `x`, a learned probability that its state is final, in float32."""
+    def _halting_probability(self, x: mtf.Tensor, context: Context) -> mtf.Tensor:
+        """For each token of `x`, the probability that its state is final, in float32."""
         (block,) = self._cycle
+        per_token = x.shape - x.shape[-1]
         with scope("halting"):
+            if self.halting_kind == "random":
+                if context.random:
+                    return context.random.uniform("probability", per_token.dims)
+                return mtf.constant(x.mesh, 0.5, per_token)
             normalized = mtf.to_float(block.named_norm(x))
             logit = linear(normalized, "vector", [x.shape[-1]], [])
-            return mtf.sigmoid(logit + weight(x.mesh, "bias", [], Constant(0)))
+            probability = mtf.sigmoid(logit + weight(x.mesh, "bias", [], Constant(0)))
+        if self.halting_kind != "global":
+            return probability
+        if context.causal:
+            raise UserError(
+                "UniversalStack.halting_kind = 'global' reads later tokens, so it is only for an "
+                "encoder. Set encoder/UniversalStack.halting_kind."
+            )
+        return pooled(probability, context)
 
     def _ponder_report(self, halting: _Halting, context: Context) -> Report:
         """Reports the ponder loss, which penalizes halting late, and the mean number of steps.

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops
 from mtf_lib.core.random import RandomStream
 from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.model import TokenModel
@@ -13,7 +12,7 @@ from mtf_lib.interfaces.objective import Frozen, Metrics
 from mtf_lib.interfaces.predictions import Predictions
 from mtf_lib.layers.guess_heads import MAX_GUESSES, GuessHeads
 from mtf_lib.objectives.likelihood import Likelihood
-from mtf_lib.system.errors import UserError
+from mtf_lib.objectives.token_heads import hidden_states
 from mtf_lib.system.settings import Count, NonNegative, Settings, Whole
 
 
@@ -33,25 +32,14 @@ class BlockParallel(Settings, Likelihood):
 
     def _ahead(self, model: Any, own: Predictions, batch: MaskedBatch) -> list[Predictions]:
         """Each head's predictions, for the targets that follow those of the model's `own`."""
-        if (
-            not isinstance(model, TokenModel)
-            or own.output.table is None
-            or not own.targets.shape.dims[1:]
-        ):
-            raise UserError(f"BlockParallel needs a Transformer, unlike {type(model).__name__}.")
-        hidden = own.output.hidden
-        length = own.targets.shape[-1]
+        hidden = hidden_states(self, model, own)
         heads = GuessHeads(self.guesses, self.d_ff or 2 * hidden.shape[-1].size)
-        # 0 where there is no target, and else the number of its example.
-        example = ops.select(own.mask, batch["segment"], 0)
-        ahead = []
-        for distance, state in enumerate(heads(hidden), 1):
-            targets = mtf.shift(own.targets, -distance, length, wrap=False)
-            is_same = mtf.equal(mtf.shift(example, -distance, length, wrap=False), example)
-            mask = mtf.logical_and(own.mask, is_same)
-            output = replace(own.output, hidden=state)
-            ahead.append(replace(own, output=output, targets=targets, mask=mask))
-        return ahead
+        return [
+            replace(
+                own.shifted(distance, batch["segment"]), output=replace(own.output, hidden=state)
+            )
+            for distance, state in enumerate(heads(hidden), 1)
+        ]
 
     def losses(
         self, model: TokenModel, batch: MaskedBatch, random: RandomStream | None, frozen: Frozen

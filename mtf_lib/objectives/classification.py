@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
 from mtf_lib.interfaces.loss import Gathered, MaskedBatch
 from mtf_lib.interfaces.model import TokenModel
@@ -24,6 +25,15 @@ def macro_f1(true: np.ndarray, predicted: np.ndarray) -> float:
     hits = np.bincount(true[true == predicted], minlength=len(mentions))
     present = mentions > 0
     return float(np.mean(2 * hits[present] / mentions[present])) if present.any() else 0.0
+
+
+def roc_auc(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive example scores above a negative one, with a tie as a half."""
+    from scipy.stats import mannwhitneyu  # It takes long to import.
+
+    positive, negative = scores[is_positive], scores[~is_positive]
+    wins = mannwhitneyu(positive, negative, method="asymptotic").statistic
+    return float(wins) / (len(positive) * len(negative))
 
 
 def _entities(tags: Sequence[str], begins_text: np.ndarray) -> set[tuple[str, int, int]]:
@@ -52,7 +62,10 @@ def entity_f1(true: Sequence[str], predicted: Sequence[str], begins_text: np.nda
 
 @dataclass(frozen=True)
 class Classification(Likelihood):
-    """Minimizes the labels' cross-entropy. Evaluation adds `f1`, and for BIO tags `entity_f1`."""
+    """Minimizes the labels' cross-entropy.
+
+    Evaluation adds `f1`, for two classes `roc_auc`, and for BIO tags `entity_f1`.
+    """
 
     def _metrics_of(self, predictions: Predictions, batch: MaskedBatch) -> Metrics:
         """The usual metrics, and each label's true class, predicted class and place in its text."""
@@ -61,6 +74,11 @@ class Classification(Likelihood):
             "predicted": ops.argmax(predictions.logits, predictions.classes),
             "position": batch["position"],
         }
+        if predictions.classes == 2:
+            first, second = mtf.unstack(
+                mtf.to_float(predictions.logits), predictions.logits.shape[-1]
+            )
+            each["log_odds"] = second - first
         gathered = {name: Gathered(values, predictions.mask) for name, values in each.items()}
         return {**super()._metrics_of(predictions, batch), **gathered}
 
@@ -69,6 +87,8 @@ class Classification(Likelihood):
         true = means["true"]
         predicted = means["predicted"]
         metrics = {**super().derived_metrics(model, means), "f1": macro_f1(true, predicted)}
+        if "log_odds" in means and len(np.unique(true)) == 2:
+            metrics["roc_auc"] = roc_auc(true == 1, means["log_odds"])
         examples = model.example_format
         names = np.array(examples.class_names)
         are_tags = all(name == _OUTSIDE or _ENTITY_TAG.fullmatch(name) for name in names)

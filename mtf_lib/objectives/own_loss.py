@@ -12,7 +12,7 @@ from mtf_lib.layers.context import Report
 from mtf_lib.system.errors import UserError
 
 if TYPE_CHECKING:
-    from mtf_lib.models.array_model import Model
+    from mtf_lib.models.bases.array_model import Model
 
 
 def _means(model: "Model", batch: MaskedBatch, training: bool) -> tuple[dict[str, Mean], Report]:

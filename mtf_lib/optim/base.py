@@ -1,7 +1,8 @@
 """What an optimizer is, and what it is given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, runtime_checkable
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.stacking import LAYER_DIMENSIONS
@@ -90,6 +91,16 @@ class Optimizer(Protocol):
         `slots` reads and writes this weight's optimizer state. `clock` has the step number and the
         learning rate.
         """
+
+
+@runtime_checkable
+class TunesItself(Protocol):
+    """An optimizer whose settings for a step follow from the gradients of all its weights."""
+
+    def tuned(
+        self, gradients: Sequence[tuple[mtf.Tensor, Slots]], shared: Slots, clock: Clock
+    ) -> Optimizer:
+        """The optimizer for this step. `shared` holds the state that belongs to no one weight."""
 
 
 class IsOptimizer(Constraint):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.patterns import matching, named_by
@@ -21,6 +22,8 @@ class ByPattern:
         rules: Such as `[("embedding", AdamW(), 0.1), ("*", Adafactor())]`. Patterns are those of
             `--freeze`. A number after the optimizer multiplies its learning rate.
     """
+
+    goes_by_name: ClassVar[bool] = True
 
     rules: Sequence[Rule]
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import stacking
-from mtf_lib.optim.base import Clock, Optimizer, Slots
+from mtf_lib.optim.base import Clock, Optimizer, Slots, TunesItself
 from mtf_lib.optim.by_pattern import ByPattern
-from mtf_lib.system.own_settings import is_ours, parts_of
+from mtf_lib.system.own_settings import parts_of
 
 Gradients = Mapping[mtf.Variable, mtf.Tensor]
 
@@ -37,11 +37,20 @@ def apply_gradients(
     if isinstance(optimizer, ByPattern):
         stacks = (stacking.members(weight.name) for weight in graph.trainable_variables)
         optimizer.check_patterns([name for members in stacks for name in members])
-    goes_by_name = is_ours(optimizer) and any(isinstance(x, ByPattern) for x in parts_of(optimizer))
+    # The update of one weight can stand for another's, unless their names decide something.
+    goes_by_name = any(getattr(x, "goes_by_name", False) for x in parts_of(optimizer))
+    slots_of = {weight: Slots(graph.described(weight)) for weight in gradients}
     updates = {}
+    if isinstance(optimizer, TunesItself):
+        first = next(iter(slots_of.values())).variable
+        shared = Slots(replace(first, name=type(optimizer).__name__))
+        optimizer = optimizer.tuned(
+            [(dx, slots_of[x]) for x, dx in gradients.items()], shared, clock
+        )
+        updates.update(shared.updates)
     for weight, gradient in gradients.items():
-        variable = graph.described(weight)
-        slots = Slots(variable)
+        slots = slots_of[weight]
+        variable = slots.variable
         is_hidden = variable.use == "matrix" and variable.is_matrix
         its_clock = clock if is_hidden else replace(clock, width_ratio=1.0)
         kind = weight.name if goes_by_name else (variable.use, variable.inputs)

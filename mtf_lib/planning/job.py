@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from mtf_lib.cluster.hardware import Hardware
@@ -15,6 +15,7 @@ from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.repetition import sketching
+from mtf_lib.layers.stack import Stack
 from mtf_lib.planning.estimate import Estimate, estimate
 from mtf_lib.planning.savings import Savings, stacks_of, with_stacks
 
@@ -24,6 +25,12 @@ def _sketched(build: Callable[[], Step]) -> Step:
     with suppress(CannotLoop), sketching():
         return build()
     return build()
+
+
+def _changed(stack: Stack, changes: dict[str, Any]) -> Stack:
+    """A stack with those of `changes` that its class leaves open."""
+    open_settings = {x.name for x in fields(stack) if x.init}
+    return replace(stack, **{name: x for name, x in changes.items() if name in open_settings})
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,8 @@ class Job:
     def saving(self, savings: Savings) -> "Job":
         """The same job with those changes to its settings."""
         of_stacks = {"recompute": savings.recompute, "stage_rounds": savings.stage_rounds}
-        changes: dict[str, Any] = {name: x for name, x in of_stacks.items() if x is not None}
-        stacks = {name: replace(x, **changes) for name, x in stacks_of(self.model).items()}
+        changes = {name: x for name, x in of_stacks.items() if x is not None}
+        stacks = {name: _changed(x, changes) for name, x in stacks_of(self.model).items()}
         update = replace(self.update, microbatches=savings.microbatches or self.update.microbatches)
         return replace(self, model=with_stacks(self.model, stacks), update=update)
 

@@ -12,6 +12,8 @@ from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import Step, building
 from mtf_lib.data.examples.text import TextExamples
 from mtf_lib.data.features import UNSCORED, Feature
+from mtf_lib.data.reading import RULES
+from mtf_lib.data.records import Pair
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.settings import MAX_SEQUENCE_LENGTH
 from mtf_lib.data.vocabulary.kinds import Vocabulary
@@ -20,7 +22,7 @@ from mtf_lib.jobs.steps import batch_inputs
 from mtf_lib.layers.attention.compressed import CompressedAttention
 from mtf_lib.layers.attention.full import CrossAttention
 from mtf_lib.layers.attention.recording import Recorded, recording
-from mtf_lib.models.denoiser import Denoiser, MaskNoise
+from mtf_lib.models.transformers.denoiser import Denoiser, MaskNoise
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.runners.base import Arrays
 from mtf_lib.system.errors import UserError
@@ -86,6 +88,9 @@ def _row(
     prompt_ids = vocabulary.encode(prompt)
     target_ids = vocabulary.encode(target)
     if examples.targets_are_text:
+        if not examples.reads_prepared:  # It has a way of its own to tokenize.
+            pair = examples.tokenize_pairs([Pair(prompt, target, "--target")], vocabulary, RULES, 1)
+            prompt_ids, target_ids = pair.inputs[0].tolist(), pair.targets[0].tolist()
         endless = RowFormat(vocabulary, MAX_SEQUENCE_LENGTH)
         targets = np.array([*target_ids, vocabulary.eos_id])
         row = examples.encode(np.array(prompt_ids, np.int32), targets, endless)
@@ -198,7 +203,9 @@ class MapReader:
         `pieces` has each token's text, under 'inputs' and, for an encoder-decoder, 'source'.
         """
         source = pieces.get("source", pieces["inputs"])
-        queries = source if record.name.startswith("encoder/") else pieces["inputs"]
+        queries = (
+            source if record.name.startswith(("encoder/", "input_encoder/")) else pieces["inputs"]
+        )
         if isinstance(record.layer, CompressedAttention):
             size = record.layer.factor
             return queries, ["".join(queries[n : n + size]) for n in range(0, len(queries), size)]

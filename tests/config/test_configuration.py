@@ -10,14 +10,18 @@ from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 from tests.commands import MACROS, losses, mtf, slow_except, train
+from tests.families.shipped import FAMILIES
 
 
 def shipped(folder):
     return sorted(f"{folder}/{path.name}" for path in (SHIPPED / folder).glob("*.gin"))
 
 
-TEXT_MODELS = [x for x in shipped("models") if "image" not in x and "resnet" not in x]
+OTHERS = [f"models/{name}.gin" for name in FAMILIES]
+OTHERS += [x for x in shipped("models") if "image" in x or "resnet" in x]
+TEXT_MODELS = [x for x in shipped("models") if x not in OTHERS]
 OF_PAIRS = "models/encoder.gin", "models/evolved.gin", "models/universal.gin"
+OF_PAIRS += ("models/translation_small.gin",)
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)

@@ -6,6 +6,7 @@ import pytest
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.parsing import SHIPPED
 from mtf_lib.config.presets import preset_names
+from mtf_lib.core.layout import Placement
 from mtf_lib.data.vocabulary.kinds import IdVocabulary
 from mtf_lib.planning.job import Job
 from tests.commands import losses, mtf
@@ -36,12 +37,16 @@ ARCHITECTURES = [
 MODELS = ["resnet18", "resnet50", "image_transformer"]
 
 
+def placement_of(config):
+    return config.placement(config.mesh) if config.mesh else Placement()
+
+
 def test_every_preset_parses():
-    assert len(preset_names()) == 148
+    assert len(preset_names()) == 148 + 46
     for name in preset_names():
         config = Configuration([f"presets/{name}.gin"])
         assert config.any_model(IdVocabulary(32768)).example_format
-        assert config.data.batch_size % config.placement(config.mesh).ways("batch") == 0
+        assert config.data.batch_size % placement_of(config).ways("batch") == 0
 
 
 @pytest.mark.parametrize("name", sorted(x.name for x in SHIPPED.glob("problems/*.gin")))
@@ -60,7 +65,7 @@ def test_a_problem_names_what_tfds_has(name, tfds):
 def test_a_presets_training_step_builds_on_its_own_mesh(name):
     config = Configuration([f"presets/{name}.gin"])
     job = Job(config.any_model(IdVocabulary(32768)), config.update, config.data)
-    placement = config.placement(config.mesh)
+    placement = placement_of(config)
     step = job.sketch(placement)
     placement.check_names(step.graph.dimension_names)
     assert step.updated

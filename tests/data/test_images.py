@@ -7,7 +7,7 @@ from PIL import Image
 
 from mtf_lib.data.images.pictures import Augmentation, decode_image
 from mtf_lib.data.images.sources import class_names, open_images
-from mtf_lib.models.resnet import ResNet
+from mtf_lib.models.images.resnet import ResNet
 from mtf_lib.system.errors import UserError
 from tests.images import LABELS, NAMES, PICTURES, write_folders, write_npz
 

@@ -5,6 +5,7 @@ import sentencepiece
 
 from mtf_lib.data.readers.sources import open_source
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary, SentencePieceVocabulary, add_sentinels
+from mtf_lib.data.vocabulary.naming import named_vocabulary
 from mtf_lib.data.vocabulary.saved import save_vocabulary, saved_vocabulary
 from mtf_lib.data.vocabulary.training import train_vocabulary
 from mtf_lib.system.errors import UserError
@@ -36,7 +37,7 @@ def test_a_users_model_keeps_its_own_special_ids(text_file):
 
 def test_bad_vocabularies_are_named(text_file):
     with pytest.raises(UserError, match=r"counting\.txt is not a SentencePiece model"):
-        SentencePieceVocabulary.read(str(text_file))
+        named_vocabulary(str(text_file))
     with pytest.raises(UserError, match=r"vocabulary of 50000 pieces.*<= \d+"):
         train_vocabulary(open_source([str(text_file)]), 50_000)
 

@@ -20,7 +20,7 @@ from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.layers.universal import UniversalStack
-from mtf_lib.models.language_model import PrefixLanguageModel
+from mtf_lib.models.transformers.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.errors import UserError

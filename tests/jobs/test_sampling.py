@@ -6,7 +6,7 @@ from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.models.language_model import PrefixLanguageModel
+from mtf_lib.models.transformers.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.errors import UserError

@@ -18,7 +18,7 @@ from tests.post_training.templates import chat_model
 pytestmark = pytest.mark.slow
 # What only the network or another program could give, and a module that a test of its own writes.
 ABSENT = "microsoft/resnet-50", "old_run/model.ckpt-1000000", "my_layers"
-ABSENT += ("hellaswag,arc_easy",)
+ABSENT += "hellaswag,arc_easy", "t2t_data/vocab.subwords"
 STAND_INS = {"HuggingFaceTB/SmolLM2-135M": "llama", "google-bert/bert-base-uncased": "bert"}
 STAND_INS |= {"Qwen/Qwen3-8B": "qwen3", "HuggingFaceTB/SmolLM2-135M-Instruct": "chat"}
 TEXTS = "my_text", "held_out", "first_90_percent", "last_10_percent"

@@ -57,7 +57,8 @@ def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["concepts", slow("python"), slow("extending"), slow("contributing")]
+    "name",
+    ["concepts", slow("python"), slow("extending"), slow("contributing"), slow("sequence_models")],
 )
 def test_a_pages_python_runs(name, monkeypatch):
     """The snippets hold their own assertions."""

@@ -5,7 +5,7 @@ import pytest
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.random import RandomStream
-from mtf_lib.models.denoiser import MASK, Denoiser, MaskNoise, ModelNoise, ZipfNoise
+from mtf_lib.models.transformers.denoiser import MASK, Denoiser, MaskNoise, ModelNoise, ZipfNoise
 from tests import formulas
 from tests.meshes import ROWS, SEGMENT, check_splits, compute, tiny_t5
 

@@ -10,7 +10,7 @@ from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.norms import LayerNorm
 from mtf_lib.layers.stack import Block, Stack
-from mtf_lib.models.image_transformer import ImageTransformer
+from mtf_lib.models.images.image_transformer import ImageTransformer
 from mtf_lib.system.errors import UserError
 from tests import formulas
 from tests.commands import slow_except

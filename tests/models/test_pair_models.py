@@ -7,8 +7,8 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.layers.attention.full import CrossAttention
 from mtf_lib.layers.stack import Block, Stack
-from mtf_lib.models.encoder import Encoder
-from mtf_lib.models.language_model import PrefixLanguageModel
+from mtf_lib.models.transformers.encoder import Encoder
+from mtf_lib.models.transformers.language_model import PrefixLanguageModel
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.errors import UserError

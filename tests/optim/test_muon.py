@@ -10,7 +10,7 @@ from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.linear import matrix
-from mtf_lib.models.resnet import ResNet
+from mtf_lib.models.images.resnet import ResNet
 from mtf_lib.optim.adafactor import Adafactor
 from mtf_lib.optim.adamw import AdamW
 from mtf_lib.optim.base import Clock

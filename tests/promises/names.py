@@ -25,10 +25,33 @@ _REPEATS = re.compile(r"block_[2-9]|stage_[1-9]|^optimizer/.*block_")
 
 
 # Of these classes and signatures, the rest is for our own layers and models, and may change.
+_OF_ROW_MODELS = ["d_model", "dropout_rate", "embed", "max_length", "vocab", "vocab_size"]
 _MEMBERS = {
     "Context": ["cache_size", "causal", "dropout", "tokens", "training"],
+    "PairModel": [
+        *_OF_ROW_MODELS,
+        "decode",
+        "default_objective",
+        "encode",
+        "pair_form",
+        "predict_targets",
+    ],
+    "AlignedModel": [*_OF_ROW_MODELS, "transform"],
+    "TextClassifier": [*_OF_ROW_MODELS, "classes", "represent"],
+    "Pass": [
+        "add_loss",
+        "apply",
+        "context",
+        "is_real",
+        "masked",
+        "over",
+        "recur",
+        "report",
+        "with_segment",
+    ],
+    **{name: [] for name in ("Count", "Rate", "NonNegative", "Whole", "OneOf", "InstanceOf")},
     "Output": ["state", "value"],
-    "Model": ["inputs", "loss", "predict"],
+    "Model": ["default_objective", "inputs", "loss", "predict"],
     "TextModel": [
         "make_decoder",
         "max_length",
@@ -39,7 +62,15 @@ _MEMBERS = {
     ],
     "Objective": ["draw_batch", "extra_inputs", "frozen_models", "losses", "metrics", "on_policy"],
     "Loss": ["mean", "metrics", "minimized"],
-    "Predictions": ["classes", "cross_entropy", "log_probabilities", "logits", "mask", "report"],
+    "Predictions": [
+        "classes",
+        "cross_entropy",
+        "log_probabilities",
+        "logits",
+        "mask",
+        "of",
+        "report",
+    ],
     "Decoder": ["prefill", "step"],
     "Prompts": ["ids", "max_new_tokens", "tokens"],
     "Slots": ["accumulate", "average", "get", "set", "variable"],
@@ -50,6 +81,12 @@ _ARGUMENTS = {
     "Output": ["value", "state"],
     "TextModel": ["vocab_size", "max_length"],
     "Predictions.cross_entropy": [],
+    "Pass.over": ["segment", "random"],
+    "attention_weights": ["logits", "visible", "area_width"],
+    **{name: [] for name in ("Count", "Rate", "NonNegative", "Pass", "Settings")},
+    "PairModel": [*_OF_ROW_MODELS, "activation_dtype"],
+    "AlignedModel": [*_OF_ROW_MODELS, "activation_dtype"],
+    "TextClassifier": [*_OF_ROW_MODELS, "activation_dtype", "classes"],
     # These are given to a user's code, which does not make them.
     **{name: [] for name in ("Context", "Predictions", "Prompts", "Slots", "Clock", "LoadedRun")},
     # These are subclassed, and take whatever the subclass does.

@@ -26,10 +26,12 @@ class ContinuationExamples(TextExamples):
         """Tokenizes each input and target as one text, and splits the ids where the input's end.
 
         A token that spans the boundary goes to the target, and is counted as a merged seam. Under
-        version 1 of the reading `rules`, the two texts are tokenized apart.
+        version 1 of the reading `rules`, the two texts are tokenized apart. So are whole words,
+        and texts that a file holds as ids.
         """
         is_same_apart = not vocabulary.model  # As bytes and ids are.
-        if rules == 1 or is_same_apart:
+        has_own_ids = any(isinstance(pair.targets, token_ids.DecodedText) for pair in pairs)
+        if rules == 1 or is_same_apart or has_own_ids or vocabulary.plain.parts_texts:
             return super().tokenize_pairs(pairs, vocabulary, rules, threads)
         prompts = vocabulary.encode_all([pair.inputs for pair in pairs], threads)
         texts = vocabulary.encode_all([pair.inputs + pair.targets for pair in pairs], threads)

@@ -1,7 +1,7 @@
 """The examples of an encoder: texts with a class for the whole, for each word or for each token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.shard_text import TokenizedPairs
 from mtf_lib.data.span_corruption import SpanCorruption
+from mtf_lib.data.token_ids import encode_texts
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.system.errors import UserError, suggest
 
@@ -27,6 +28,7 @@ class LabelExamples(TextExamples):
 
     Attributes:
         label_each: 'sequence', 'word' or 'token'. With 'token', the classes are the vocabulary.
+        model_name: What messages call the model.
     """
 
     stored_name = "LABELLED"
@@ -37,6 +39,7 @@ class LabelExamples(TextExamples):
 
     labels: tuple[str, ...] = ()
     label_each: str = "token"
+    model_name: str = field(default="Encoder", compare=False, repr=False)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -75,7 +78,7 @@ class LabelExamples(TextExamples):
         the end-of-sequence token will stand.
         """
         if self.label_each != "word":
-            ids = vocabulary.encode(text)
+            ids = encode_texts([text], vocabulary, threads=1)[0].tolist()
             return ids, [len(ids)] if self.label_each == "sequence" else list(range(len(ids)))
         ids = []
         places = []
@@ -97,7 +100,7 @@ class LabelExamples(TextExamples):
             if name not in self._class_numbers:
                 advice = suggest(name, self.labels)
                 raise UserError(
-                    f"{pair.where}: '{name[:80]}' is not among Encoder.classes.{advice}"
+                    f"{pair.where}: '{name[:80]}' is not among {self.model_name}.classes.{advice}"
                 )
         return [self._class_numbers[name] for name in names]
 
@@ -211,3 +214,12 @@ class StartedLabelExamples(LabelExamples):
     def _frame_sizes(self, inputs: Sizes, vocabulary: Vocabulary) -> Sizes | int:
         """How many special tokens are added to each input: two, whatever its size in `inputs`."""
         return 2
+
+
+@dataclass(frozen=True)
+class LoneLabelExamples(LabelExamples):
+    """The same with one text in a row."""
+
+    stored_name = "LABELLED_UNPACKED"
+    description = "each input has a row of its own, and the targets stand at its places"
+    packs = False

@@ -75,6 +75,8 @@ class TextExamples(Examples):
         prompt_shares_row: An output stands in the same row as its prompt, and takes room from it.
         continues_prompt: A prompt and its output are one text, which need not ever end.
         reads_prepared: The tokens that `mtf prepare` writes will do, without the files.
+        output_is_ids: A model gives the ids of its output's tokens or classes, and no other code.
+        packs: Several examples may share a row.
         preview_note: What `mtf inspect --data` should say beside the examples.
     """
 
@@ -84,6 +86,8 @@ class TextExamples(Examples):
     prompt_shares_row: ClassVar[bool] = True
     continues_prompt: ClassVar[bool] = False
     reads_prepared: ClassVar[bool] = True
+    output_is_ids: ClassVar[bool] = True
+    packs: ClassVar[bool] = True
     preview_note: ClassVar[str] = ""
 
     @property
@@ -175,8 +179,8 @@ class TextExamples(Examples):
         `rules` is the version of the rules by which files become tokens. From version 2, a start or
         end token that a text has itself is dropped where another will be added.
         """
-        inputs = vocabulary.encode_all([pair.inputs for pair in pairs], threads)
-        targets = vocabulary.encode_all([pair.targets for pair in pairs], threads)
+        inputs = token_ids.encode_texts([pair.inputs for pair in pairs], vocabulary, threads)
+        targets = token_ids.encode_texts([pair.targets for pair in pairs], vocabulary, threads)
         if rules > 1:
             inputs = [self.unframed(ids, vocabulary) for ids in inputs]
             targets = [token_ids.without_end(ids, vocabulary) for ids in targets]

@@ -10,6 +10,7 @@ from mtf_lib.data.readers.delimited import csv_rows, tsv_rows
 from mtf_lib.data.readers.json_records import json_records
 from mtf_lib.data.readers.spreadsheets import workbook_rows
 from mtf_lib.data.readers.tables import Columns, table_records
+from mtf_lib.data.readers.token_records import holds_token_records, token_records
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import Document, Record, input_text
 from mtf_lib.system import text_files
@@ -21,8 +22,9 @@ _WORKBOOKS = {".xlsx", ".xlsm"}
 
 
 def holds_records(path: str) -> bool:
-    """Whether a file's name marks it as a table or as JSON. Any other file is running text."""
-    return text_files.suffix(path) in {".csv", ".tsv", *_JSON, *_COLUMNAR, *_WORKBOOKS}
+    """Whether a file's name marks it as a table, JSON or a TFRecord. Any other is running text."""
+    known = {".csv", ".tsv", *_JSON, *_COLUMNAR, *_WORKBOOKS}
+    return text_files.suffix(path) in known or holds_token_records(path)
 
 
 def empty_file(path: str) -> UserError:
@@ -66,6 +68,8 @@ def records_in(
         return columnar_records(path, names)
     if suffix in _JSON:
         return json_records(path, text_format)
+    if holds_token_records(path):
+        return token_records(path, columns.reading.ids)
     lines = text_files.read_lines(path, text_format)
     return (
         Record(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip()

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
+
+MAX_SIZE = 2**20
 
 
 class Vocabulary(ABC):
@@ -33,6 +34,8 @@ class Vocabulary(ABC):
     model = b""
     # Whether a language model reads `start_id` before a prompt that is not empty.
     adds_start = True
+    # Whether the end of a text always ends a word, so that a target cannot continue one.
+    parts_texts = False
     # The ids of <extra_id_0>, <extra_id_1>, ...
     sentinels: tuple[int, ...] = ()
     # The contents of a Hugging Face tokenizer's other files, by name.
@@ -98,6 +101,10 @@ class Vocabulary(ABC):
         before = self.decode(prompt)
         after = self.decode([*prompt, *ids])
         return after.removeprefix(before) if after.startswith(before) else self.decode(ids)
+
+    def loses(self, character: str) -> bool:
+        """Whether a character is gone from a text that has been encoded and decoded."""
+        return character not in self.decode(self.encode(f"a{character}a"))
 
     def may_change(self, text: str, last_token: int) -> bool:
         """Whether more tokens may alter the end of some decoded `text`, and not just add to it."""
@@ -211,17 +218,6 @@ class SentencePieceVocabulary(Vocabulary):
         )
         self.start_id = self.control_ids[0] if self.control_ids else self.eos_id
 
-    @classmethod
-    def read(cls, path: str) -> "SentencePieceVocabulary":
-        """Loads a SentencePiece model from a file."""
-        try:
-            return cls(files.read_bytes(path), path)
-        except files.STORAGE_ERRORS as error:
-            raise UserError(
-                f"Cannot read the vocabulary {path}: {files.reason(error)}. A vocabulary is "
-                "'bytes', a SentencePiece model, or the size of one to train."
-            ) from error
-
     def encode_all(self, texts: Sequence[str], threads: int = 1) -> list[np.ndarray]:
         encoded = self._pieces.encode(list(texts), num_threads=threads)
         return [np.array(ids, np.int32) for ids in encoded]
@@ -311,6 +307,14 @@ class _ExtendedVocabulary(Vocabulary):
         """The wrapped vocabulary's bytes for its own tokens, and a sentinel's name."""
         is_plain = token < self._plain.size
         return self._plain.token_bytes(token) if is_plain else self.decode([token]).encode()
+
+    def loses(self, character: str) -> bool:
+        """Whether the wrapped vocabulary does."""
+        return self._plain.loses(character)
+
+    def may_change(self, text: str, last_token: int) -> bool:
+        """Whether the wrapped vocabulary's text may, after one of its own tokens."""
+        return last_token < self._plain.size and self._plain.may_change(text, last_token)
 
 
 def add_sentinels(plain: Vocabulary, extra_ids: int = 0, size: int = 0) -> Vocabulary:

@@ -7,10 +7,10 @@ from mtf_lib.data.vocabulary.faults import known_faults
 from mtf_lib.data.vocabulary.kinds import (
     ByteVocabulary,
     IdVocabulary,
-    SentencePieceVocabulary,
     Vocabulary,
     add_sentinels,
 )
+from mtf_lib.data.vocabulary.naming import READERS
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.system import files, stored
 from mtf_lib.system.progress import log
@@ -18,7 +18,7 @@ from mtf_lib.system.progress import log
 FORMAT_VERSION = 2
 RECORD_FILE = "vocab.json"
 MODEL_FILE = "vocab.model"
-KINDS_WITH_A_MODEL = (SentencePieceVocabulary.kind, TokenizerVocabulary.kind)
+KINDS_WITH_A_MODEL = (*READERS, TokenizerVocabulary.kind)
 
 
 def save_vocabulary(vocabulary: Vocabulary, folder: str) -> None:
@@ -62,7 +62,7 @@ def _from_record(folder: str, record: dict[str, Any]) -> Vocabulary:
     name = f"{folder}/{MODEL_FILE}"
     if kind == TokenizerVocabulary.kind:
         return TokenizerVocabulary(model, **record, name=name)
-    return add_sentinels(SentencePieceVocabulary(model, name), **record)
+    return add_sentinels(READERS[kind](model, name), **record)
 
 
 def saved_vocabulary(folder: str) -> Vocabulary:

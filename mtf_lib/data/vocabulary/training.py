@@ -1,4 +1,4 @@
-"""Training a SentencePiece vocabulary on a sample of a corpus."""
+"""Training a vocabulary on a sample of a corpus."""
 
 import io
 import random
@@ -8,12 +8,14 @@ from collections.abc import Iterator
 import sentencepiece
 
 from mtf_lib.data.readers.sources import Source
-from mtf_lib.data.vocabulary.kinds import SentencePieceVocabulary
+from mtf_lib.data.vocabulary.kinds import MAX_SIZE, SentencePieceVocabulary, Vocabulary
+from mtf_lib.data.vocabulary.subword_training import train_subwords
+from mtf_lib.data.vocabulary.subwords import SubwordVocabulary
+from mtf_lib.data.vocabulary.words import WordVocabulary, commonest_words
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
-MAX_SIZE = 2**20
 SAMPLE_LINES = 1_000_000
 _LINE_CHARACTERS = 1000
 # Below this, the 256 byte pieces would leave too little room for any others.
@@ -44,13 +46,11 @@ def _sample_lines(source: Source) -> list[str]:
     return kept
 
 
-def train_vocabulary(source: Source, size: int) -> SentencePieceVocabulary:
+def _train_sentencepiece(source: Source, size: int) -> SentencePieceVocabulary:
     """Trains `size` byte-pair pieces that keep white space.
 
     From 512 ids up, a character with no piece is spelt in bytes.
     """
-    check_count("The vocabulary's size", size, least=8, most=MAX_SIZE)
-    log.info("Training a vocabulary of %d pieces on %s", size, source.name)
     with_bytes = size >= _LEAST_SIZE_WITH_BYTES
     model = io.BytesIO()
     try:
@@ -78,3 +78,22 @@ def train_vocabulary(source: Source, size: int) -> SentencePieceVocabulary:
             f"Cannot train a vocabulary of {size} pieces on {source.name}. {cause}"
         ) from error
     return SentencePieceVocabulary(model.getvalue())
+
+
+def train_vocabulary(
+    source: Source, size: int, kind: str = SentencePieceVocabulary.kind
+) -> Vocabulary:
+    """Trains a vocabulary of that `kind`, with exactly `size` ids."""
+    check_count("The vocabulary's size", size, least=8, most=MAX_SIZE)
+    log.info("Training a vocabulary of %d pieces on %s", size, source.name)
+    if kind == SentencePieceVocabulary.kind:
+        return _train_sentencepiece(source, size)
+    train = {SubwordVocabulary.kind: train_subwords, WordVocabulary.kind: commonest_words}[kind]
+    vocabulary = train(_sample_lines(source), size)
+    if vocabulary.size != size:
+        bound = "at most" if vocabulary.size < size else "at least"
+        raise UserError(
+            f"Cannot train a vocabulary of {size} {kind} on {source.name}, which gives {bound} "
+            f"{vocabulary.size}."
+        )
+    return vocabulary

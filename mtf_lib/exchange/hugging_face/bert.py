@@ -18,9 +18,9 @@ from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.models.encoder import Encoder
-from mtf_lib.models.masked_language_model import MaskedLanguageModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.encoder import Encoder
+from mtf_lib.models.transformers.masked_language_model import MaskedLanguageModel
+from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.system.progress import log
 
 _MASKS = "mask"

@@ -13,7 +13,7 @@ from mtf_lib.exchange.links import VECTOR, Link, Links
 from mtf_lib.exchange.settings import ForeignSettings, Gin
 from mtf_lib.layers.attention.latent import LatentAttention
 from mtf_lib.layers.attention.long_context import YaRN, yarn_magnitude
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.language_model import LanguageModel
 from mtf_lib.moe.layer import MixtureOfExperts
 
 

@@ -8,8 +8,8 @@ from mtf_lib.layers.attention.heads import PROJECTIONS, Heads
 from mtf_lib.layers.attention.latent import LatentAttention
 from mtf_lib.layers.attention.long_context import RotaryScaling
 from mtf_lib.layers.stack import Block, Stack
-from mtf_lib.models.encoder import Encoder
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.encoder import Encoder
+from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.moe.routers.scored import ScoredRouter
 from mtf_lib.moe.routers.top_k import TopK
 
@@ -117,6 +117,8 @@ def differences(ours: Any, theirs: Any, setting: str = "model") -> Iterator[str]
     `setting` is the gin name of the two values that are compared.
     """
     if isinstance(ours, Stack) and isinstance(theirs, Stack):
+        if type(ours) is not type(theirs):
+            yield f"a {type(ours).__name__}, where the family has a {type(theirs).__name__}"
         yield from differences(ours.num_layers, theirs.num_layers, "Stack.num_layers")
         yield from differences(ours.has_final_norm, theirs.has_final_norm, "Stack.final_norm")
         for our_block, their_block in zip(ours.layers, theirs.layers, strict=False):

@@ -9,7 +9,7 @@ from mtf_lib.exchange.hugging_face.differences import in_gin
 from mtf_lib.exchange.links import Links
 from mtf_lib.exchange.settings import ForeignSettings, Gin, Recipe
 from mtf_lib.layers.stack import Stack
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.system.errors import UserError
 
 EXPORT_ADVICE = "Export it with --format saved_model."

@@ -18,7 +18,7 @@ from mtf_lib.exchange.settings import ForeignSettings, Gin
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.local import LocalAttention
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.language_model import LanguageModel
 
 # Our name for each further norm of a block, and theirs.
 _NORMS = {

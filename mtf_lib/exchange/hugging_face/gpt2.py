@@ -17,8 +17,8 @@ from mtf_lib.exchange.links import ALL_BUT_LAST, Link, Links, Part
 from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.models.language_model import LanguageModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.language_model import LanguageModel
+from mtf_lib.models.transformers.transformer import Transformer
 
 # GPT-2's layers hold their matrices as [inputs, outputs], unlike PyTorch's own.
 _dense_links = functools.partial(linear_links, transposed=False)

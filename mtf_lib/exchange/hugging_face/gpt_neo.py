@@ -26,7 +26,7 @@ from mtf_lib.exchange.settings import ForeignSettings, Recipe
 from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.stack import MAX_LAYERS
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.language_model import LanguageModel
 
 _ATTENTION_CLASSES = {"global": "SelfAttention", "local": "LocalAttention"}
 

@@ -20,8 +20,8 @@ from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.residual import Parallel
-from mtf_lib.models.language_model import LanguageModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.language_model import LanguageModel
+from mtf_lib.models.transformers.transformer import Transformer
 
 # The scopes of attention, its norm, the feed-forward layer and its norm, within one of our blocks.
 _IN_PARALLEL = "both/branch_0", "both/norm_0", "both/branch_1", "both/norm_1"

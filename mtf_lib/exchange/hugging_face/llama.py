@@ -25,8 +25,8 @@ from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.long_context import LongRoPE
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.models.language_model import LanguageModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.language_model import LanguageModel
+from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.system.progress import log
 
 # Our name for each matrix of a gated feed-forward layer, and theirs.

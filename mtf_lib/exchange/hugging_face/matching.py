@@ -14,7 +14,7 @@ from mtf_lib.exchange.hugging_face.folder import CONFIG
 from mtf_lib.exchange.importing import recipe_configuration
 from mtf_lib.exchange.links import Links, check_links
 from mtf_lib.interfaces.model import TokenModel
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.system.errors import UserError
 
 _LISTED = 5

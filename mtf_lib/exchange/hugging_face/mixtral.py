@@ -9,7 +9,7 @@ from mtf_lib.exchange.hugging_face.rope import Bindings
 from mtf_lib.exchange.links import EXPERT, Link, Links
 from mtf_lib.exchange.settings import ForeignSettings, Gin
 from mtf_lib.layers.feed_forward import FeedForward
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.language_model import LanguageModel
 from mtf_lib.moe.layer import MixtureOfExperts
 
 

@@ -8,7 +8,7 @@ from mtf_lib.exchange.hugging_face.rope import Bindings, Rope
 from mtf_lib.exchange.links import Links, Part
 from mtf_lib.exchange.settings import ForeignSettings
 from mtf_lib.layers.attention.rotary import Rotary
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.language_model import LanguageModel
 
 
 class Phi3(Mistral):

@@ -12,7 +12,7 @@ from mtf_lib.exchange.hugging_face.blocks import (
 from mtf_lib.exchange.hugging_face.llama import Llama
 from mtf_lib.exchange.hugging_face.rope import Bindings
 from mtf_lib.exchange.settings import ForeignSettings, Gin
-from mtf_lib.models.language_model import LanguageModel
+from mtf_lib.models.transformers.language_model import LanguageModel
 
 
 class Qwen2(Llama):

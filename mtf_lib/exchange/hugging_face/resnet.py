@@ -9,7 +9,7 @@ from mtf_lib.exchange.hugging_face.folder import SafetensorsReader, read_json
 from mtf_lib.exchange.importing import ForeignModel
 from mtf_lib.exchange.links import VECTOR, Link, Links
 from mtf_lib.exchange.settings import ForeignSettings, Recipe
-from mtf_lib.models.resnet import EXPANSION, ResNet
+from mtf_lib.models.images.resnet import EXPANSION, ResNet
 from mtf_lib.system.errors import UserError
 
 MODEL_TYPE = "resnet"

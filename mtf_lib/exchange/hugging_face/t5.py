@@ -16,8 +16,8 @@ from mtf_lib.layers.attention.full import SelfAttention
 from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.stack import MAX_LAYERS, Stack
-from mtf_lib.models.encoder_decoder import EncoderDecoder
-from mtf_lib.models.transformer import Transformer
+from mtf_lib.models.transformers.encoder_decoder import EncoderDecoder
+from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.system.progress import log
 

@@ -8,7 +8,13 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 from mtf_lib.data.chat.sources import TEMPLATE_FILE
-from mtf_lib.data.vocabulary.kinds import ByteVocabulary, IdVocabulary, Vocabulary, sentinel_name
+from mtf_lib.data.vocabulary.kinds import (
+    ByteVocabulary,
+    IdVocabulary,
+    SentencePieceVocabulary,
+    Vocabulary,
+    sentinel_name,
+)
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.exchange.hugging_face.auto_tokenizer import (
     GENERIC,
@@ -19,6 +25,7 @@ from mtf_lib.exchange.hugging_face.auto_tokenizer import (
     TOKENIZER_SETTINGS,
 )
 from mtf_lib.exchange.hugging_face.folder import GENERATION_CONFIG
+from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 Files = dict[str, str | bytes]
@@ -173,6 +180,11 @@ def _files_for_ids(vocabulary: Vocabulary, is_seq2seq: bool, brackets: bool) -> 
         return {}
     if isinstance(vocabulary.plain, ByteVocabulary):
         return _with_special_tokens(_byte_tokenizer(), vocabulary, is_seq2seq, brackets)
+    if not isinstance(vocabulary.plain, SentencePieceVocabulary):
+        raise UserError(
+            f"Hugging Face has no tokenizer for a vocabulary of {vocabulary.kind}. Export with "
+            "--format saved_model."
+        )
     proto = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.model)
     spec, normalizer = proto.trainer_spec, proto.normalizer_spec
     changes_text = normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces

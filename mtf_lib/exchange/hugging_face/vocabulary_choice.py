@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
-from mtf_lib.data.settings import named_vocabulary
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary, Vocabulary
+from mtf_lib.data.vocabulary.naming import named_vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.exchange.hugging_face.auto_tokenizer import PROBES, TOKENIZER
 from mtf_lib.exchange.hugging_face.special_ids import StatedIds

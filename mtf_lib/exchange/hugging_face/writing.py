@@ -110,14 +110,15 @@ def export_hugging_face(
     match = exact_match(model, vocabulary, variables, preferred_family)
     config = match.config | {"vocab_size": vocabulary.size, "torch_dtype": dtype}
     config |= _special_ids(vocabulary, is_seq2seq)
+    brackets = examples.framed([], vocabulary) == [vocabulary.start_id, vocabulary.eos_id]
+    tokenizer = tokenizer_files(vocabulary, is_seq2seq, brackets)
 
     files.make_folder(folder)
     copies = match.family.embedding_copies(model)
     all_links = [match.links, *({"embedding": Link(name, by_token=True)} for name in copies)]
     tensors = (x for links in all_links for x in their_tensors(checkpoint, links, vocabulary.size))
     _write_weights(((name, x.astype(dtype, copy=False)) for name, x in tensors), folder)
-    brackets = examples.framed([], vocabulary) == [vocabulary.start_id, vocabulary.eos_id]
-    for name, content in tokenizer_files(vocabulary, is_seq2seq, brackets).items():
+    for name, content in tokenizer.items():
         files.make_folder(posixpath.dirname(f"{folder}/{name}"))
         files.write_atomically(f"{folder}/{name}", content)
     files.write_atomically(f"{folder}/{CONFIG}", json.dumps(config, indent=1) + "\n")

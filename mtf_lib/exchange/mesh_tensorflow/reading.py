@@ -4,10 +4,9 @@ import functools
 import math
 import posixpath
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from mtf_lib.compat.tensorflow import tf, tf1
 from mtf_lib.exchange.importing import ForeignModel
 from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.mesh_tensorflow.operative_config import read_bindings
@@ -19,6 +18,7 @@ from mtf_lib.exchange.mesh_tensorflow.settings import (
 )
 from mtf_lib.exchange.own_vocabulary import vocabulary_for_embedding
 from mtf_lib.exchange.settings import ForeignSettings
+from mtf_lib.exchange.tensorflow_checkpoint import CheckpointReader
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -26,22 +26,6 @@ from mtf_lib.system.progress import log
 OPERATIVE_CONFIG = "operative_config.gin"
 _OPTIMIZER_STATE = re.compile(r"global_step|.*(_slot_(v|vr|vc|m)|/adam_[mv]|_momentum_v)")
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "key_value": "kv"}
-
-
-def checkpoint_prefix(path: str) -> str | None:
-    """The prefix of the TensorFlow checkpoint that `path` stands for, or None if there is none.
-
-    `path` may be a prefix, one of a checkpoint's files, or a folder, which stands for its latest.
-    """
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
-    if files.exists(f"{prefix}.index"):
-        return prefix
-    # The list in the file `checkpoint` has the paths of the machine that wrote it.
-    names = [
-        name.removesuffix(".index") for name in files.list_folder(path) if name.endswith(".index")
-    ]
-    names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
-    return f"{path}/{names[-1]}" if names else None
 
 
 def _sublayer_links(ours: str, theirs: str, layer: Any) -> Links:
@@ -139,20 +123,16 @@ def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) 
     folder = posixpath.dirname(prefix)
     path = f"{folder}/{OPERATIVE_CONFIG}"
     if not files.exists(path):
-        raise UserError(f"The checkpoint {prefix} needs its {OPERATIVE_CONFIG} beside it.")
+        raise UserError(
+            f"The checkpoint {prefix} needs its {OPERATIVE_CONFIG} beside it, or if it is "
+            "Tensor2Tensor's, its hparams.json."
+        )
     settings = ForeignSettings(path, read_bindings(path))
     recipe, namings = mesh_recipe(settings)
     _report_unread_settings(settings)
 
-    def read_or_refuse(read: Callable[[str], Any], name: str) -> Any:
-        try:
-            return read(name)
-        except (tf.errors.OpError, RuntimeError, IndexError) as error:
-            raise UserError(f"Cannot read {prefix}: {files.reason(error)}.") from error
-
-    reader = read_or_refuse(tf1.train.NewCheckpointReader, prefix)
-    stored_shapes = reader.get_variable_to_shape_map()
-    shapes = {name: tuple(shape) for name, shape in sorted(stored_shapes.items())}
+    reader = CheckpointReader(prefix)
+    shapes = dict(reader.shapes)
     for name, shape in shapes.items():
         if name.endswith("relative_attention_bias"):  # It has an axis for each dimension of heads.
             shapes[name] = (math.prod(shape[:-1]), shape[-1])
@@ -168,6 +148,6 @@ def open_mesh_checkpoint(prefix: str, vocab: str | None, extra_ids: int | None) 
         vocabulary=vocabulary_for_embedding(vocab, extra_ids, size=embedding_shape[0]),
         links=functools.partial(_model_links, namings, shapes),
         shapes=shapes,
-        read=lambda name: read_or_refuse(reader.get_tensor, name).reshape(shapes[name]),
+        read=lambda name: reader.read(name).reshape(shapes[name]),
         idle=set(filter(_OPTIMIZER_STATE.fullmatch, shapes)),
     )

@@ -146,4 +146,4 @@ class Evaluator:
         prompts = [pair.inputs for pair in pairs]
         requests = self._sampler.decode(prompts, seed=0, after_a_batch=after_a_batch)
         outputs = [request.candidates()[0].text for request in requests]
-        return compare_texts(outputs, [pair.targets for pair in pairs], self._vocabulary)
+        return compare_texts(outputs, [pair.targets for pair in pairs], self._vocabulary, prompts)

@@ -112,7 +112,8 @@ def example_scores(run: "LoadedRun", examples: Sequence[Example]) -> tuple[np.nd
     results = {"nats": np.zeros(len(examples)), "mistakes": np.zeros(len(examples), int)}
     for lengths, numbers in by_lengths.items():
         row_lengths = model.example_format.row_lengths(*lengths)
-        rows = ListedRows([examples[number] for number in numbers], row_lengths, packed=True)
+        chosen = [examples[number] for number in numbers]
+        rows = ListedRows(chosen, row_lengths, packed=model.example_format.packs)
         data = run.microbatch
         fitting_rows = max(data.batch_tokens // max(lengths), 1)
         size = placement.round_up(

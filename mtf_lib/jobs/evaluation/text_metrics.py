@@ -9,6 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import Tokenizer
 
 from mtf_lib.data.vocabulary.kinds import Vocabulary
+from mtf_lib.jobs.evaluation.sari import sari
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
@@ -37,11 +38,15 @@ def _edit_rate(outputs: Sequence[Sequence], references: Sequence[Sequence]) -> f
 
 
 def compare_texts(
-    outputs: Sequence[str], references: Sequence[str], vocabulary: Vocabulary
+    outputs: Sequence[str],
+    references: Sequence[str],
+    vocabulary: Vocabulary,
+    inputs: Sequence[str] = (),
 ) -> dict[str, float]:
     """Exact match, edit distance in tokens, word error rate, BLEU and ROUGE, by name.
 
-    BLEU and ROUGE are out of 100. White space at either end of a text does not count.
+    With the `inputs` that the outputs are for, it also gives SARI. That, BLEU and ROUGE are out of
+    100. White space at either end of a text does not count.
     """
 
     def tokens(texts: Sequence[str]) -> list[list[int]]:
@@ -63,4 +68,7 @@ def compare_texts(
     rouge_by_pair = [scorer.score(reference, output) for output, reference in pairs]
     for name in _ROUGES:
         metrics[name] = 100 * sum(rouge[name].fmeasure for rouge in rouge_by_pair) / len(pairs)
+    if inputs:
+        by_pair = map(sari, words(inputs), words(outputs), words(references))
+        metrics["sari"] = 100 * sum(by_pair) / len(pairs)
     return metrics

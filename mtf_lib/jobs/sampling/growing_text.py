@@ -18,7 +18,8 @@ class GrowingText:
         self._request = request
         self._stops = request.generation.stop
         self._longest_stop = max(map(len, self._stops), default=0)
-        self._context: deque[list[int]] = deque(maxlen=_RUNS_OF_CONTEXT)
+        runs = None if request.output_is_whole else _RUNS_OF_CONTEXT
+        self._context: deque[list[int]] = deque(maxlen=runs)
         # The latest tokens, whose text more tokens may still change.
         self._open: list[int] = []
         # Settled text that `take` has not given out.

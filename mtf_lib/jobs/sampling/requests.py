@@ -229,6 +229,11 @@ class Request:
         return self._text_of(earlier + ids)[len(self._text_of(earlier)) :]
 
     @property
+    def output_is_whole(self) -> bool:
+        """Whether `text_after` needs all the earlier ids, and not just the last few."""
+        return not self._examples.output_is_ids
+
+    @property
     def end_ids(self) -> tuple[int, ...]:
         """The tokens that end its output."""
         return self.vocabulary.end_ids + self.generation.end_ids

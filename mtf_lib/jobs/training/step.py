@@ -203,7 +203,12 @@ def _optimized(
     updates: dict[str, mtf.Tensor] = {}
     for optimizer in {id(x): x for x in optimizers.values()}.values():
         its_gradients = {x: dx for x, dx in gradients.items() if optimizers[x.name] is optimizer}
-        updates |= apply_gradients(optimizer, its_gradients, clock)
+        its_updates = apply_gradients(optimizer, its_gradients, clock)
+        if updates.keys() & its_updates.keys():
+            raise UserError(
+                f"Two losses cannot each have a {type(optimizer).__name__} of their own."
+            )
+        updates |= its_updates
     return updates
 
 

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops, products
 from mtf_lib.core.fused_attention import AttentionRule, FusedAttention
+from mtf_lib.layers.attention.areas import attention_weights
 from mtf_lib.layers.attention.key_values import KeyValues, head_dims, without_repeats
 from mtf_lib.layers.attention.mask import Mask
 from mtf_lib.layers.attention.paged import is_paged
 from mtf_lib.layers.attention.recording import is_recording, record
+from mtf_lib.layers.attention.relative_vectors import RelativeVectors
 from mtf_lib.layers.attention.ring import attend_in_a_ring
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.soft_cap import soft_cap
@@ -34,6 +36,8 @@ def attend(
     bias: Bias | None = None,
     extra_logit: bool = False,
     dropout_rate: float = 0.0,
+    area_width: int = 1,
+    vectors: RelativeVectors | None = None,
     layer: object = None,
 ) -> mtf.Tensor:
     """Softmax attention: for each query, the weighted mean of the values that `mask` shows it.
@@ -50,13 +54,16 @@ def attend(
             of the queries' `d_kv`.
         logit_cap: The soft cap on the logits.
         extra_logit: A logit of 0 joins the softmax, and has no value.
+        area_width: Attend to spans of up to this many keys.
+        vectors: Join the keys and the values, by their offsets from the query.
         layer: What a recording of the weights names as their source.
     """
     logits = _Logits(logit_cap, bias)
     key_values = KeyValues(key, value)
     if context.paged and is_paged(key):
         return context.paged.attend(query, key_values, mask, logit_cap, bias, extra_logit)
-    if not key_values.is_memory and not is_recording():
+    needs_all_weights = area_width > 1 or vectors is not None or is_recording()
+    if not key_values.is_memory and not needs_all_weights:
         if _has_split_length(query):
             return attend_in_a_ring(
                 query, key_values, mask, context, logits, extra_logit, dropout_rate
@@ -68,12 +75,17 @@ def attend(
 
     memory = key_values if key_values.is_memory else key_values.as_memory()
     queries = _ordered_like_keys(query, memory.key)
-    weights = ops.softmax(logits(queries, memory.key, mask), mask.visible(), extra_logit)
+    scores = logits(queries, memory.key, mask)
+    if vectors:
+        scores += vectors.logits(queries, mask, scores.shape)
+    weights = attention_weights(scores, mask.visible(), area_width, extra_logit)
     record(layer, weights)
     weights = mtf.cast(context.dropout(weights, dropout_rate), value.dtype)
     d_kv = query.shape[-1]
     d_value = value.shape[-1]
     attended = ops.product(weights, memory.value, queries.shape - d_kv + d_value)
+    if vectors:
+        attended += vectors.attended(weights, mask, attended.shape)
     return mtf.transpose(attended, query.shape - d_kv + d_value)
 
 

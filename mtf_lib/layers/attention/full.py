@@ -1,20 +1,24 @@
 """Attention to all of a token's own example, or to all of its input."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
+from mtf_lib.layers.attention.areas import AreaWidth
 from mtf_lib.layers.attention.attend import Bias
 from mtf_lib.layers.attention.heads import Heads
 from mtf_lib.layers.attention.key_values import KeyValues
 from mtf_lib.layers.attention.mask import Mask, Window
 from mtf_lib.layers.attention.relative import RelativePositions
+from mtf_lib.layers.attention.relative_vectors import RelativeVectors
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.context import Context, FixedState, GrowingState, Output, State
 from mtf_lib.layers.tokens import Tokens
 from mtf_lib.system.checks import check_part
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import InstanceOf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +28,14 @@ class SelfAttention(Heads):
     Attributes:
         rotary: Turns queries and keys by their positions.
         relative: Adds a learned bias for the distance between a query and a key.
+        relative_vectors: Adds learned vectors for that distance to keys and values.
+        area_width: Above 1, it attends to every span of up to that many tokens.
     """
 
     rotary: Rotary | None = None
     relative: RelativePositions | None = None
+    relative_vectors: Annotated[RelativeVectors, InstanceOf(RelativeVectors)] | None = None
+    area_width: AreaWidth = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,18 +47,25 @@ class SelfAttention(Heads):
         if self.rotary and self.shared_kv:
             raise UserError(f"{name}.shared_kv cannot go with rotary, which turns only the keys.")
 
+    @property
+    def _plain_options(self) -> dict[str, Any]:
+        """Its areas and its relative vectors, if it has either."""
+        if self.area_width == 1 and not self.relative_vectors:
+            return {}
+        return {"area_width": self.area_width, "vectors": self.relative_vectors or None}
+
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         """Applies multi-head self-attention, mapping [..., d_model] to the same.
 
         With a `state`, the cached keys and values, it decodes one token of each row. Without one it
         attends over whole sequences, and starts the cache if decoding will follow.
         """
+        if self._plain_options:
+            context.refuse_pages(self)
         query = self.project_query(x)
-        key_values = self.project_key_values(x)
         if self.rotary:
-            position = context.tokens.position
-            query = self.rotary(query, position)
-            key_values = KeyValues(self.rotary(key_values.key, position), key_values.value)
+            query = self.rotary(query, context.tokens.position)
+        key_values = self._key_values(x, context)
         if context.paged:
             mask = self._mask(context.tokens, context.memory, context)
             attended = self._attend(query, context.paged.add(key_values), mask, context)
@@ -66,6 +81,13 @@ class SelfAttention(Heads):
             if context.cache_size is not None:
                 state = self._start_cache(key_values.as_memory(), context.cache_size, context)
         return Output(self.project_output(attended, x.shape[-1]), state)
+
+    def _key_values(self, x: mtf.Tensor, context: Context) -> KeyValues:
+        """The keys and values of `x`, with the keys turned by any rotary positions."""
+        key_values = self.project_key_values(x)
+        if not self.rotary:
+            return key_values
+        return KeyValues(self.rotary(key_values.key, context.tokens.position), key_values.value)
 
     def _window(self, context: Context) -> Window | None:
         """The rule for which keys are near enough to be seen. None lets a query see any."""
@@ -107,13 +129,27 @@ class SelfAttention(Heads):
 
 @dataclass(frozen=True)
 class CrossAttention(Heads):
-    """A decoder's attention to the encoded input of the same example."""
+    """A decoder's attention to the encoded input of the same example.
+
+    Attributes:
+        area_width: Above 1, it attends to every span of up to that many tokens.
+    """
+
+    _: KW_ONLY
+    area_width: AreaWidth = 1
+
+    @property
+    def _plain_options(self) -> dict[str, Any]:
+        """Its areas, if it has any."""
+        return {"area_width": self.area_width} if self.area_width > 1 else {}
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         """Lets each decoder token of `x`, [..., d_model], attend to its example's encoder output.
 
         The state for decoding is that output's keys and values, which are projected only once.
         """
+        if self._plain_options:
+            context.refuse_pages(self)
         encoded = context.encoded
         if context.paged:
             # Only the step that encodes writes these pages. Any other just needs their shapes.

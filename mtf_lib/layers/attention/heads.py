@@ -183,6 +183,11 @@ class Heads(Settings):
         """What this kind of layer adds to its logits, if anything."""
         return None
 
+    @property
+    def _plain_options(self) -> dict[str, Any]:
+        """Those of its arguments to `attend` that neither a kernel, the ring nor pages can take."""
+        return {}
+
     def _attend(
         self, query: mtf.Tensor, key_values: KeyValues, mask: Mask, context: Context
     ) -> mtf.Tensor:
@@ -198,4 +203,5 @@ class Heads(Settings):
             extra_logit=self.extra_logit,
             dropout_rate=self.dropout_rate,
             layer=self,
+            **self._plain_options,
         )

@@ -15,6 +15,7 @@ from mtf_lib.layers.attention.mask import SlidingWindow, Window
 from mtf_lib.layers.attention.recording import is_recording
 from mtf_lib.layers.context import Context, State
 from mtf_lib.layers.tokens import Tokens
+from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import Count
 
 _MOST_BLOCKS_IN_A_HALO = 4
@@ -29,6 +30,13 @@ class NearbyAttention(SelfAttention, ABC):
     Where it pays, rows are cut into blocks, and each block attends to itself and to a margin
     around it, its halo. Decoding keeps the latest keys and values in a ring buffer.
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.area_width > 1:
+            raise UserError(
+                f"{type(self).__name__}.area_width must be 1. Areas need SelfAttention."
+            )
 
     @abstractmethod
     def _window(self, context: Context) -> Window:
@@ -160,7 +168,9 @@ class LocalAttention(NearbyAttention):
         """
         mask = self._mask(context.tokens, context.memory, context, same_tokens=True)
         options = self._bias(context), self.extra_logit, self.dropout_rate
-        if uses_kernel(query, key_values.value, mask, context, *options):
+        if not self._plain_options and uses_kernel(
+            query, key_values.value, mask, context, *options
+        ):
             (length,) = context.tokens.index.shape
             if length.size <= (_WINDOWS_IN_A_PIECE + 1) * self.radius:
                 return self._attend(query, key_values, mask, context)

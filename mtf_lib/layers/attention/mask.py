@@ -33,6 +33,7 @@ class Mask:
         causal: A query sees no later key, unless that is in the prefix.
         window: If set, a query sees only the keys that are near it.
         same_tokens: The keys are the queries' own tokens, as in self-attention over whole rows.
+        condition: If set, a query sees only the keys for which this is true.
     """
 
     queries: Tokens
@@ -41,6 +42,7 @@ class Mask:
     _: KW_ONLY
     window: Window | None = None
     same_tokens: bool = False
+    condition: mtf.Tensor | None = None
 
     @property
     def fits_kernel(self) -> bool:
@@ -50,7 +52,8 @@ class Mask:
         and with no window but a causal sliding one.
         """
         has_other_window = self.window is not None and self.causal_window is None
-        return self.same_tokens and not has_other_window and self.keys.prefix is None
+        has_other_rule = self.keys.prefix is not None or self.condition is not None
+        return self.same_tokens and not has_other_window and not has_other_rule
 
     @property
     def causal_window(self) -> int | None:
@@ -70,6 +73,8 @@ class Mask:
             if self.keys.prefix is not None:
                 in_order = mtf.logical_or(in_order, mtf.not_equal(self.keys.prefix, 0))
             visible = mtf.logical_and(visible, in_order)
+        if self.condition is not None:
+            visible = mtf.logical_and(visible, self.condition)
         is_near = self.window
         if is_near is None:
             return visible

@@ -1,0 +1,1 @@
+"""Importing the Transformers that Tensor2Tensor has trained."""

@@ -1,0 +1,1 @@
+"""What models are built on, ours and users', and the decoders that they share."""

@@ -1,0 +1,1 @@
+"""Models of sequences that mix neighbouring places, with little or no attention."""

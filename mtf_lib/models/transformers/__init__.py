@@ -1,0 +1,1 @@
+"""Models of text that are stacks of attention blocks."""
