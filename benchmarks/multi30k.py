@@ -44,7 +44,7 @@ def bleu(folder: Path, split: str, penalty: float) -> float:
         *("--beam_size=5", f"--length_penalty={penalty}"),
     )
     translations.write_text(sampled, "utf-8")
-    files = f"--translations={translations}", f"--references={folder}/{split}.de"
+    files = f"--translation={translations}", f"--reference={folder}/{split}.de"
     return json.loads(mtf("bleu", *files, "--tokenize=none"))["bleu"]
 
 

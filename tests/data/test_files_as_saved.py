@@ -133,7 +133,7 @@ def test_rows_that_are_left_out_are_counted(tmp_path, logged):
         ("a.XLS", "Save it as CSV"),
         ("a.jsonl.bz2", "Unpack it"),
         ("a.tar.gz", "Unpack it"),
-        ("a.tfrecord", "Convert it to JSON Lines"),
+        ("a.pkl", "Convert it to JSON Lines"),
         ("a.pdf", "Save it as plain text"),
     ],
 )
