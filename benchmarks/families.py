@@ -52,6 +52,7 @@ STACK = (
 GRAPH = "num_layers=3 d_model=32 MessagePassing.num_nodes=16"
 GENES = "d_model=16 num_layers=2 GeneExpression.num_bins=4 GeneExpression.window=4"
 SLICES = "d_model=48 SliceNet.encoder_layers=1 SliceNet.windows=[3,3,5,5] SliceNet.groups=[1]"
+CYCLE = "d_model=32 sequence_length=13 learning_rate=0.001 CycleGAN.window=1"
 CHECKS = {
     "lstm": Check("lstm_seq2seq", "reverse", 800),
     "lstm_attention": Check("lstm_seq2seq_attention", "reverse", 800),
@@ -98,10 +99,11 @@ CHECKS = {
         "transformer", "reverse", 1200, f"{PACKED} Update.optimizer=@YellowFin() learning_rate=1.0"
     ),
     "edits": Check("transformer_seq2edits", "correction", 600, "sequence_length=28"),
-    "facts": Check("neural_assistant", "facts", 500, "sequence_length=16 target_length=2"),
+    "facts": Check("neural_assistant", "facts", 800, "sequence_length=16 target_length=3"),
     "similarity": Check("similarity_transformer", "shift", 300, metric="accuracy"),
     "regressor": Check("transformer_regressor", "balance", 300, metric="r_squared"),
     "genes": Check("gene_expression_conv", "motifs", 600, GENES, "pearson"),
+    "cycle_gan": Check("cycle_gan", "unpaired", 1500, CYCLE, "accuracy"),
     "graph_attention": Check("graph_attention", "reachable", 500, GRAPH, "accuracy"),
     "dense_messages": Check("dense_message_pass", "reachable", 500, GRAPH, "accuracy"),
 }

@@ -1,5 +1,6 @@
 """Made-up data on which a family must use what is special about it."""
 
+import functools
 import json
 import random
 from collections.abc import Callable
@@ -28,16 +29,33 @@ def correction(draw: random.Random) -> tuple[str, str]:
 
 
 def facts(draw: random.Random) -> tuple[str, str]:
-    """Four facts give a letter a digit each, and the question is one of those letters."""
+    """Four facts give a letter a digit each, and the question is one of those letters.
+
+    The answer states the fact.
+    """
     known = {name: draw.choice("0123456789") for name in draw.sample(LETTERS, 4)}
     asked = draw.choice(list(known))
-    return "".join(f"{name}{digit}\n" for name, digit in known.items()) + asked, known[asked]
+    return "".join(f"{name}{digit}\n" for name, digit in known.items()) + asked, asked + known[
+        asked
+    ]
 
 
 def balance(draw: random.Random) -> tuple[str, str]:
     """The share of `a` less that of `b`."""
     text = letters(draw, 5, 20, "abcd")
     return text, f"{(text.count('a') - text.count('b')) / len(text):.4f}"
+
+
+def cipher(draw: random.Random, are_pairs: bool) -> tuple[str, str]:
+    """Eight letters of falling frequency, and their substitutes. Unpaired, each side is drawn."""
+
+    def text() -> str:
+        return "".join(draw.choices(LETTERS[:8], [0.75**n for n in range(8)], k=12))
+
+    source = text()
+    return source, (source if are_pairs else text()).translate(
+        str.maketrans("abcdefgh", "nkpiomjl")
+    )
 
 
 def reachable(draw: np.random.Generator, count: int) -> dict[str, np.ndarray]:
@@ -71,10 +89,11 @@ def data(task: str, split: str, folder: Path) -> str:
     if task in ARRAYS:
         path = folder / f"{task}.{split}.npz"
         np.savez(path, **ARRAYS[task](np.random.default_rng(seed), SIZES[split]))
-    elif task in PAIRS:
+    elif task in PAIRS or task == "unpaired":
         path = folder / f"{task}.{split}.jsonl"
         draw = random.Random(seed)
-        pairs = (PAIRS[task](draw) for _ in range(SIZES[split]))
+        make = PAIRS.get(task) or functools.partial(cipher, are_pairs=split == "held_out")
+        pairs = (make(draw) for _ in range(SIZES[split]))
         path.write_text("".join(json.dumps({"inputs": a, "targets": b}) + "\n" for a, b in pairs))
     else:
         name, sign, lengths = task.partition("#")

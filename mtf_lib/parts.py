@@ -5,6 +5,7 @@ from mtf_lib.core.lora import LoRA
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.jobs.training.step import Update
+from mtf_lib.layers.attacks import Attack
 from mtf_lib.layers.attention.compressed import CompressedAttention
 from mtf_lib.layers.attention.full import CrossAttention, SelfAttention
 from mtf_lib.layers.attention.image import BlockAttention, TileAttention
@@ -16,31 +17,46 @@ from mtf_lib.layers.attention.relative import RelativePositions
 from mtf_lib.layers.attention.relative_vectors import RelativeVectors
 from mtf_lib.layers.attention.rotary import Rotary
 from mtf_lib.layers.block import Block
+from mtf_lib.layers.bottlenecks.bits import SemanticHash, SignBottleneck
+from mtf_lib.layers.bottlenecks.codebooks import GumbelBottleneck, VectorQuantizer
+from mtf_lib.layers.bottlenecks.continuous import GaussianBottleneck, TanhBottleneck
 from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.neural_memory import NeuralMemory
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
+from mtf_lib.layers.pixels import LogisticMixture, PixelSoftmax
 from mtf_lib.layers.residual import Parallel, PostNorm, PreNorm, Sandwich
 from mtf_lib.layers.reversible import ReversibleStack
 from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.layers.universal import UniversalStack
 from mtf_lib.models.convolutional.byte_net import ByteNet
+from mtf_lib.models.convolutional.cycle_gan import CycleGAN
 from mtf_lib.models.convolutional.gene_expression import GeneExpression
 from mtf_lib.models.convolutional.neural_gpu import NeuralGPU
 from mtf_lib.models.convolutional.shuffle_exchange import ShuffleExchange
 from mtf_lib.models.convolutional.slice_net import SliceNet
 from mtf_lib.models.convolutional.text_cnn import TextCNN
 from mtf_lib.models.graphs.message_passing import MessagePassing
+from mtf_lib.models.images.autoencoder import Autoencoder
+from mtf_lib.models.images.fully_connected import FullyConnected
+from mtf_lib.models.images.gan import GAN
+from mtf_lib.models.images.glow import Glow
 from mtf_lib.models.images.image_transformer import ImageTransformer
 from mtf_lib.models.images.resnet import ResNet
+from mtf_lib.models.images.revnet import RevNet
+from mtf_lib.models.images.shake_shake import ShakeShake
+from mtf_lib.models.images.vision_transformer import VisionTransformer
+from mtf_lib.models.images.xception import Xception
 from mtf_lib.models.recurrent.lstm_encoder import LSTMEncoder
 from mtf_lib.models.recurrent.lstm_seq2seq import LSTMSeq2Seq
 from mtf_lib.models.recurrent.neural_stack import NeuralStack
 from mtf_lib.models.transformers.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise
 from mtf_lib.models.transformers.encoder import Encoder
 from mtf_lib.models.transformers.encoder_decoder import EncoderDecoder
+from mtf_lib.models.transformers.flow_transformer import FlowTransformer
 from mtf_lib.models.transformers.language_model import LanguageModel, PrefixLanguageModel
+from mtf_lib.models.transformers.latent_transformer import LatentTransformer
 from mtf_lib.models.transformers.masked_language_model import MaskedLanguageModel
 from mtf_lib.models.transformers.neural_assistant import NeuralAssistant
 from mtf_lib.models.transformers.seq2edits import Seq2Edits
@@ -54,6 +70,7 @@ from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch, SwitchByPriori
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
+from mtf_lib.objectives.adversarial import AdversarialTraining
 from mtf_lib.objectives.auxiliary_targets import AuxiliaryTargets
 from mtf_lib.objectives.block_parallel import BlockParallel
 from mtf_lib.objectives.distillation import Distillation
@@ -75,13 +92,17 @@ from mtf_lib.optim.yellowfin import YellowFin
 
 __all__ = [
     "DPO",
+    "GAN",
     "GRPO",
     "SFT",
     "SGD",
     "VQ",
     "Adafactor",
     "AdamW",
+    "AdversarialTraining",
+    "Attack",
     "Augmentation",
+    "Autoencoder",
     "AuxiliaryTargets",
     "Block",
     "BlockAttention",
@@ -92,6 +113,7 @@ __all__ = [
     "CompressedAttention",
     "ConvolutionBranch",
     "CrossAttention",
+    "CycleGAN",
     "Denoiser",
     "DietAdam",
     "Distillation",
@@ -100,17 +122,24 @@ __all__ = [
     "ExpertChoice",
     "Experts",
     "FeedForward",
+    "FlowTransformer",
+    "FullyConnected",
     "GatedLinearUnit",
+    "GaussianBottleneck",
     "GeneExpression",
+    "Glow",
     "GroupedTopK",
+    "GumbelBottleneck",
     "ImageTransformer",
     "LSTMEncoder",
     "LSTMSeq2Seq",
     "LanguageModel",
     "LatentAttention",
+    "LatentTransformer",
     "LayerNorm",
     "LoRA",
     "LocalAttention",
+    "LogisticMixture",
     "LongRoPE",
     "MaskNoise",
     "MaskedLanguageModel",
@@ -126,6 +155,7 @@ __all__ = [
     "NoTokenLeftBehind",
     "NoisyTopK",
     "Parallel",
+    "PixelSoftmax",
     "PostNorm",
     "PreNorm",
     "PrefixLanguageModel",
@@ -135,6 +165,7 @@ __all__ = [
     "RelativeVectors",
     "ResNet",
     "Retention",
+    "RevNet",
     "ReversibleStack",
     "RewardModel",
     "Rotary",
@@ -142,8 +173,11 @@ __all__ = [
     "Schedule",
     "ScheduledSampling",
     "SelfAttention",
+    "SemanticHash",
     "Seq2Edits",
+    "ShakeShake",
     "ShuffleExchange",
+    "SignBottleneck",
     "Similarity",
     "Sinusoids",
     "SkipSteps",
@@ -152,12 +186,16 @@ __all__ = [
     "Stack",
     "Switch",
     "SwitchByPriority",
+    "TanhBottleneck",
     "TextCNN",
     "TileAttention",
     "TopK",
     "TwoLevel",
     "UniversalStack",
     "Update",
+    "VectorQuantizer",
+    "VisionTransformer",
+    "Xception",
     "YaRN",
     "YellowFin",
     "ZipfNoise",

@@ -1,6 +1,7 @@
 """Training, evaluating and using a model from Python."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +37,7 @@ from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.metrics_log import read_metrics
 from mtf_lib.jobs.restoring import agreed_candidates
 from mtf_lib.jobs.sampling.drawn_batch import plain
-from mtf_lib.jobs.sampling.images import MAX_IMAGES, class_numbers
+from mtf_lib.jobs.sampling.images import MAX_IMAGES, class_numbers, image_examples
 from mtf_lib.jobs.training.loop import Callback
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.setup import TrainingJob
@@ -344,15 +345,27 @@ class Trainer(OnDevices):
         temperature: float | None = None,
         top_k: int = 0,
         top_p: float = 1.0,
+        sources: Any = None,
     ) -> np.ndarray:
-        """Generates `count` images with an `ImageTransformer`, as [count, rows, columns, colors].
+        """Generates `count` images, as [count, rows, columns, colors].
 
-        Their classes cycle through `labels`, names or numbers, or else through all the model's.
+        Their classes cycle through `labels`, names or numbers, or else through all the model's. A
+        model that makes an image of another cycles through `sources`, an array of images.
         """
         check_count("count", count, most=MAX_IMAGES)
+        examples = image_examples(self._model)
         sampler = self._run.image_sampler(choose_strategy(temperature, top_k, top_p), count)
-        classes = class_numbers(self._model.example_format.class_names, labels, count)
-        return np.stack(list(sampler(classes, self._seed if seed is None else seed)))
+        classes = class_numbers(examples.class_names, labels, count)
+        if sources is not None:
+            sources = itertools.cycle(examples.given_pictures(sources, "sources").pictures())
+        return np.stack(list(sampler(classes, self._seed if seed is None else seed, sources)))
+
+    def interpolate_images(self, images: Any, frames: int) -> np.ndarray:
+        """`frames` images from each of an array of images to the next, by way of their latents."""
+        examples = image_examples(self._model)
+        rows = examples.only(examples.arrays[:1]).given_pictures(images, "images")
+        interpolator = self._run.interpolator(len(rows) * frames)
+        return np.stack(list(interpolator.between(rows.pictures(), len(rows), frames)))
 
     def variables(self) -> dict[str, np.ndarray]:
         """A whole copy of each variable in the last checkpoint, without the optimizer's."""

@@ -19,7 +19,7 @@ _SECONDS = {"type": int, "metavar": "SECONDS"}
 _SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
 # The names that `--objective` takes, and the class of each.
 OBJECTIVES = {"sft": "SFT", "dpo": "DPO", "reward": "RewardModel", "grpo": "GRPO"}
-OBJECTIVES |= {"block_parallel": "BlockParallel"}
+OBJECTIVES |= {"block_parallel": "BlockParallel", "adversarial": "AdversarialTraining"}
 
 
 def _gin_arguments(add: AddArgument) -> None:
@@ -178,9 +178,10 @@ def _eval_arguments(add: AddArgument) -> None:
 
 def _sample_arguments(add: AddArgument) -> None:
     add("--prompt", action="append", metavar="TEXT", help="may be repeated (default: none)")
-    add("--input", metavar="FILE", help="prompts, one a line or record; or for arrays, an .npz")
+    add("--input", metavar="FILE", help="prompts, one a line or record; an .npz; or images")
     add("--output", metavar="FILE", help="(default: standard output); for images, a folder")
-    add("--num_images", **_COUNT, help="for an ImageTransformer (default: 16)")
+    add("--num_images", **_COUNT, help="to draw (default: 16, or one for each source of --input)")
+    add("--interpolate", **_COUNT, help="give N frames from each image of --input to the next")
     add("--label", **_NAMES, help="the classes of those images, in turn (default: all)")
     add("--json", action="store_true", help='print a line of {"input", "output"} for each')
     add("--interactive", action="store_true", help="answer each line that is typed")
@@ -235,6 +236,17 @@ def _classify_arguments(add: AddArgument) -> None:
     add("--json", action="store_true", help='print a line of {"input", "output", "classes"}')
     add("--logits", action="store_true", help='the same, with all the "logits"')
     _pair_arguments(add)
+    _checkpoint_argument(add)
+
+
+def _attack_arguments(add: AddArgument) -> None:
+    add("--data", **_PATHS, help="labelled images (default: what the run evaluated on)")
+    add("--attack", choices=["fgsm", "pgd", "random"], default="pgd", help="(default: pgd)")
+    sizes = {**_PATHS, "type": float, "metavar": "LEVELS"}
+    add("--epsilon", **sizes, help="the most change to a value of 0 to 255 (default: 0 1 2 4 8 16)")
+    add("--steps", **_COUNT, help="of pgd, or the draws of random (default: 10)")
+    add("--surrogate", metavar="DIR", help="attack this run, and try the results on --model_dir")
+    add("--output", metavar="FILE", help="also write some changed images, as one PNG")
     _checkpoint_argument(add)
 
 
@@ -342,8 +354,8 @@ def _export_arguments(add: AddArgument) -> None:
     add(
         "--format",
         choices=["huggingface", "peft", "saved_model"],
-        default="huggingface",
-        help="(default: huggingface, with any adapters merged)",
+        help="(default: huggingface, with any adapters merged; or saved_model, for a model of "
+        "images or arrays that it lacks)",
     )
     _weights_argument(add, default="float32, or for saved_model the run's")
     _checkpoint_argument(add)
@@ -407,6 +419,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("sample", "Continue prompts, decode inputs, or draw images.", _sample_arguments),
         ("score", "Print the log-probability of each pair's target, as JSON.", _score_arguments),
         ("classify", "Print the likeliest classes of images or texts.", _classify_arguments),
+        ("attack", "Print how well a classifier stands changed images.", _attack_arguments),
         ("bleu", "Print the BLEU of a file, or of each checkpoint of a run.", _bleu_arguments),
         ("prune", "Set the smallest weights to zero, and evaluate or save that.", _prune_arguments),
         (

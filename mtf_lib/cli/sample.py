@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from mtf_lib.cli.common import chat_flags, configure, data_for, loaded_run, pair_flags, trained_run
 from mtf_lib.cli.results import results_file
-from mtf_lib.cli.sample_arrays import check_no_image_flags, predict, sample_images
+from mtf_lib.cli.sample_arrays import predict
 from mtf_lib.cli.sample_chat import given_conversations, replies, replies_to_typed
+from mtf_lib.cli.sample_images import check_no_image_flags, sample_images
 from mtf_lib.cli.typed import typed_lines
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.data.chat.template import ChatTemplate

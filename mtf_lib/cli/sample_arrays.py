@@ -1,62 +1,15 @@
-"""`mtf sample`, for the models that are not of text."""
+"""`mtf sample`, for a model of arrays."""
 
 from argparse import Namespace
 
 from mtf_lib.cli.common import loaded_run
 from mtf_lib.cli.results import results_file
+from mtf_lib.cli.sample_images import check_no_image_flags
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.data.arrays import npz_rows
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.sampling.gallery import Gallery, check_free
-from mtf_lib.jobs.sampling.images import MAX_IMAGES, class_numbers
 from mtf_lib.jobs.sampling.requests import Generation
-from mtf_lib.system import files
-from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
-
-_DEFAULT_IMAGES = 16
-
-
-def check_no_image_flags(options: Namespace) -> None:
-    """Refuses the flags that only a model of images takes."""
-    if options.label or options.num_images is not None:
-        raise UserError("--label and --num_images are for an ImageTransformer.")
-
-
-def _gallery(options: Namespace, step: int, count: int) -> Gallery:
-    """A writer of `count` images sampled at training step `step`, into `--output` or the run."""
-    events = f"{files.absolute(options.model_dir)}/samples"
-    folder = files.absolute(options.output or f"{events}/step-{step:08d}")
-    if options.output:
-        check_free(folder, count)
-    return Gallery(folder, events, step)
-
-
-def sample_images(options: Namespace, config: Configuration, generation: Generation) -> None:
-    """Generates images as PNG files, and prints the path of each."""
-    model = config.any_model(config.vocabulary())
-    model.make_decoder()  # A classifier has none, and says what to use.
-    has_text = options.prompt or options.input or options.interactive
-    if has_text or generation != Generation(None, generation.strategy):
-        raise UserError("An ImageTransformer takes no text. See --label and --num_images.")
-    count = options.num_images
-    count = max(_DEFAULT_IMAGES, len(options.label)) if count is None else count
-    check_count("--num_images", count, most=MAX_IMAGES)
-    names = model.example_format.class_names
-    classes = class_numbers(names, options.label, count)
-    with loaded_run(options, config) as loaded:
-        sampler = loaded.image_sampler(generation.strategy, count)
-        assert loaded.checkpoint
-        leads = loaded.runner.hosts.is_leader
-        gallery = _gallery(options, loaded.checkpoint.step, count) if leads else None
-        for number, values in enumerate(sampler(classes, loaded.seed)):
-            if gallery:
-                label = names[classes[number]] if names else None
-                path = gallery.add(number, values)
-                line = as_json({"input": label, "output": path}) if options.json else path
-                print(line, flush=True)
-        if gallery:
-            gallery.close()
 
 
 def predict(options: Namespace, config: Configuration, generation: Generation) -> None:

@@ -18,7 +18,7 @@ STANDARD_AXES = frozenset({"batch", "model", "stage"})
 STANDARD_DIMENSIONS = frozenset(
     {"batch", "length", "d_model", "d_ff", "heads", "d_kv", "vocab", "experts", "expert_hidden"}
     | {"expert_clusters", "rows", "columns", "channels", "layers"}
-    | {"units", "slot_width", "nodes"}
+    | {"units", "slot_width", "nodes", "codes", "directions"}
 )
 DEFAULT_LAYOUT = "batch:batch,heads:model,d_ff:model,vocab:model,experts:batch,expert_hidden:model"
 # On a mesh with the axis `stage`, the default layout also makes a pipeline.

@@ -75,3 +75,35 @@ class ReversibleStreams:
             total, *others = couple(*arguments)
         self.older, self.newer = self.newer, total
         return others
+
+
+def reversible(
+    first: mtf.Tensor,
+    second: mtf.Tensor,
+    functions: Sequence[Callable[[mtf.Tensor], mtf.Tensor]],
+    training: bool,
+) -> tuple[mtf.Tensor, mtf.Tensor]:
+    """Runs `first, second = second, first + f(second)` for each function, in float32.
+
+    In training, the backward pass subtracts each term again, and so stores none of their inputs.
+    """
+    graph = first.graph
+    streams = ReversibleStreams(mtf.to_float(first), mtf.to_float(second), training)
+
+    def add(function: Callable[[mtf.Tensor], mtf.Tensor]) -> None:
+        assigned: dict[str, mtf.Tensor] = {}
+
+        def term(x: mtf.Tensor) -> Tensors:
+            first_operation = len(graph.operations)
+            y = function(mtf.cast(x, first.dtype))
+            # An assignment cannot reach out of a subgraph, but its value can.
+            assigned.update(graph.take_assignments(first_operation))
+            return [mtf.to_float(y), *assigned.values()]
+
+        values = streams.add(term)
+        for name, value in zip(assigned, values, strict=True):
+            mtf.assign(graph.name_to_variable[name], value)
+
+    for function in functions:
+        add(function)
+    return mtf.cast(streams.older, first.dtype), mtf.cast(streams.newer, first.dtype)

@@ -1,22 +1,19 @@
 """Examples that are arrays: from NumPy, from `.npz` files, or from `tf.data`."""
 
+import bisect
 import hashlib
-import io
 import itertools
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.features import REAL, Example, Feature, HostBatch
+from mtf_lib.data.npz_files import in_chunks, opened_npz
 from mtf_lib.data.readers.listing import paths_of
 from mtf_lib.data.reading import Notes
 from mtf_lib.data.rows import Rows
-from mtf_lib.system import files
 from mtf_lib.system.errors import UserError, suggest
 
 Features = Sequence[Feature]
@@ -61,10 +58,20 @@ def _check_range(values: np.ndarray, allowed: range, subject: str) -> None:
             )
 
 
+def _checked_values(value: Any, feature: Feature, what: str) -> np.ndarray:
+    """An array in the type of `feature`. One that is mapped from disk keeps its own, if it fits."""
+    is_on_disk = isinstance(value, np.memmap) and value.ndim and value.size
+    for part in in_chunks(value) if is_on_disk else [value]:
+        converted = as_dtype(part, feature.dtype, what)
+        if feature.allowed is not None:
+            _check_range(converted, feature.allowed, what)
+    return value if is_on_disk else converted
+
+
 def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBatch:
-    """The arrays of some examples, in the types of `features`, once their shapes are checked."""
+    """The arrays of some examples, once their values and shapes are checked against `features`."""
     _check_names(given, features, name)
-    arrays = {x.name: as_dtype(given[x.name], x.dtype, f"'{x.name}' of {name}") for x in features}
+    arrays = {x.name: _checked_values(given[x.name], x, f"'{x.name}' of {name}") for x in features}
     for x in features:
         if arrays[x.name].shape[1:] != x.shape or not arrays[x.name].ndim:
             dims = "".join(f", {dim}={size}" for dim, size in x.dims)
@@ -72,8 +79,6 @@ def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBat
                 f"'{x.name}' of {name} has the shape {list(arrays[x.name].shape)}, but the model "
                 f"takes [examples{dims}]."
             )
-        if x.allowed is not None:
-            _check_range(arrays[x.name], x.allowed, f"'{x.name}' of {name}")
     counts = {key: len(x) for key, x in arrays.items()}
     if len(set(counts.values())) > 1:
         raise UserError(f"The arrays of {name} differ in their numbers of examples: {counts}.")
@@ -90,39 +95,52 @@ def _padded(arrays: HostBatch, batch_size: int) -> HostBatch:
 
 
 class ArrayRows(Rows):
-    """Examples of arrays that are held in memory, one to a row."""
+    """Examples of arrays, one to a row. The arrays are in memory, or mapped from disk."""
 
-    def __init__(self, given: Mapping[str, Any], features: Features, name: str) -> None:
-        """Checks the `given` arrays against `features`, and takes a fingerprint of their content.
+    def __init__(self, parts: Sequence[Mapping[str, Any]], features: Features, name: str) -> None:
+        """Checks each part's arrays against `features`, and takes a fingerprint of their content.
 
-        `name` is what messages call the data.
+        The parts' examples follow each other. `name` is what messages call the data.
         """
-        self._arrays = _checked(given, features, name)
+        self._parts = [_checked(part, features, name) for part in parts]
         self._features = features
         self._name = name
+        sizes = (len(part[features[0].name]) for part in self._parts)
+        self._starts = list(itertools.accumulate(sizes, initial=0))
         if not len(self):
             raise UserError(f"{name} is empty: it holds no example.")
         digest = hashlib.sha256(repr(features).encode())
-        for x in self._arrays.values():
-            digest.update(np.ascontiguousarray(x).data)
+        for x, part in itertools.product(features, self._parts):
+            for chunk in in_chunks(part[x.name]):
+                digest.update(np.ascontiguousarray(chunk, x.dtype).data)
         self.fingerprint = digest.hexdigest()[:32]
 
     def __len__(self) -> int:
-        return len(next(iter(self._arrays.values())))
+        return self._starts[-1]
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> list[Example]:
         """The one example of a row: its entry of each array.
 
         `draw` would seed random changes to the examples, and these rows make none.
         """
-        return [{name: x[row] for name, x in self._arrays.items()}]
+        number = bisect.bisect(self._starts, row) - 1
+        return [{name: x[row - self._starts[number]] for name, x in self._parts[number].items()}]
+
+    def _between(self, start: int, stop: int) -> "ArrayRows":
+        """Some consecutive rows."""
+        parts = [
+            {name: x[max(start - first, 0) : max(stop - first, 0)] for name, x in part.items()}
+            for first, part in zip(self._starts, self._parts, strict=False)
+        ]
+        return ArrayRows(parts, self._features, self._name)
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         """A batch that holds `rows[i]` in place i. Other places are zeros, and not marked REAL.
 
         REAL names the batch's boolean array that tells examples from padding.
         """
-        batch = _padded({name: x[:0] for name, x in self._arrays.items()}, batch_size)
+        batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in self._features}
+        batch[REAL] = np.zeros(batch_size, bool)
         for place, (example,) in rows.items():
             for name, value in {**example, REAL: True}.items():
                 batch[name][place] = value
@@ -133,32 +151,7 @@ class ArrayRows(Rows):
         cut = int(len(self) * (1 - share))
         if not 0 < cut < len(self):
             raise UserError(f"{self._name} has {len(self)} examples, too few to hold out {share}.")
-        training = {name: x[:cut] for name, x in self._arrays.items()}
-        held_out = {name: x[cut:] for name, x in self._arrays.items()}
-        return (
-            ArrayRows(training, self._features, self._name),
-            ArrayRows(held_out, self._features, self._name),
-        )
-
-
-@contextmanager
-def opened_npz(path: str) -> Iterator[Mapping[str, np.ndarray]]:
-    """The arrays of an `.npz` file. Failures to read them, inside, become messages."""
-    try:
-        content = io.BytesIO(files.read_bytes(path))
-        if not zipfile.is_zipfile(content):
-            raise UserError(f"{path} is not an .npz file, which a model of arrays reads.")
-        content.seek(0)
-        with np.load(content, allow_pickle=False) as archive:
-            yield archive
-    except UserError:
-        raise
-    except MemoryError:
-        raise UserError(f"The arrays of {path} do not fit in memory.") from None
-    except files.STORAGE_ERRORS as error:
-        raise files.input_error(path, error) from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {files.reason(error)}.") from error
+        return self._between(0, cut), self._between(cut, len(self))
 
 
 def npz_rows(patterns: Sequence[str], features: Features) -> ArrayRows:
@@ -169,8 +162,7 @@ def npz_rows(patterns: Sequence[str], features: Features) -> ArrayRows:
     for path in (path for pattern in patterns for path in paths_of(pattern, Notes())):
         with opened_npz(path) as archive:
             parts.append(_checked(archive, features, path))
-    joined = {x.name: np.concatenate([part[x.name] for part in parts]) for x in features}
-    return ArrayRows(joined, features, ", ".join(patterns))
+    return ArrayRows(parts, features, ", ".join(patterns))
 
 
 class DatasetRows(Rows):

@@ -24,6 +24,8 @@ UNSCORED = -1
 REAL = "_real"
 IMAGE = "image"
 LABEL = "label"
+# The image from which a model makes another.
+SOURCE = "source"
 # How many values a colour of a pixel can have.
 PIXEL_LEVELS = 256
 _DTYPES = ("float32", "int32", "bool")

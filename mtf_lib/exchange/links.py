@@ -62,6 +62,7 @@ class Link:
         by_token: Our rows are the vocabulary, which we round up with filler.
         axes: If given, their tensor has our dimensions unmerged, in this order.
         offset: Our values are theirs plus this, as for a norm that multiplies by `1 + weight`.
+        leading_ones: Their tensor begins with this many more axes of size 1.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Link:
     by_token: bool = False
     axes: tuple[int, ...] = ()
     offset: float = 0.0
+    leading_ones: int = 0
 
     @property
     def module(self) -> str:
@@ -108,10 +110,11 @@ class Link:
             return tuple(shape[axis] for axis in self.axes)
         *rows, outputs = self._merged_shape(shape, vocab_size)
         joined = (*rows, self.part.joined_size(outputs))
-        return joined[::-1] if self.transposed else joined
+        return (1,) * self.leading_ones + (joined[::-1] if self.transposed else joined)
 
     def to_ours(self, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Converts another program's tensor `value` to our float32 variable, which has `shape`."""
+        value = value[(0,) * self.leading_ones]
         if self.axes:
             value = value.transpose(np.argsort(self.axes))
         value = np.asarray(self.part.take_from(value.T if self.transposed else value), np.float32)
@@ -136,7 +139,9 @@ class Link:
         joined = self.part.join(pieces)
         if self.offset:
             joined -= np.float32(self.offset)
-        return np.ascontiguousarray(joined.T if self.transposed else joined)
+        return np.ascontiguousarray(joined.T if self.transposed else joined)[
+            (np.newaxis,) * self.leading_ones
+        ]
 
 
 # By the names of our variables.

@@ -1,4 +1,4 @@
-"""Writing a run as a SavedModel of plain TensorFlow operations, for one device."""
+"""Writing a model of text as a SavedModel."""
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.compat.tensorflow import tf
@@ -9,14 +9,12 @@ from mtf_lib.decoding.beam_search import BeamSearch
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.rules import GenerationShape
 from mtf_lib.decoding.steps import checked_decoder, decodes_at_once, decoding_step
+from mtf_lib.exchange import saved_steps
 from mtf_lib.interfaces.model import TokenModel
-from mtf_lib.jobs.restoring import fitting_source, only_these
 from mtf_lib.jobs.sampling.requests import Generation, room_for_output, token_rules
-from mtf_lib.runners.estimator.mesh_impls import HostMeshImpl
-from mtf_lib.system import files, stored
-from mtf_lib.system.errors import JobError, UserError
+from mtf_lib.system import files
+from mtf_lib.system.errors import UserError
 
-FORMAT_VERSION = 1
 PADDING = -1
 
 
@@ -76,13 +74,7 @@ class _Served:
             "generated": zeros,
             "seed": tf.constant(0),
         }
-        values = {name: x.read_value() for name, x in self.variables.items()}
-        mesh_impl = HostMeshImpl(Placement(), [""])
-        laid_out = (
-            {k: mesh_impl.LaidOutTensor([x]) for k, x in named.items()}
-            for named in (inputs, values)
-        )
-        outputs = {k: x.tensor_list[0] for k, x in mesh_impl.lower(self.step, *laid_out)[0].items()}
+        outputs = saved_steps.outputs_of(self.step, inputs, self.variables)
         if self._is_aligned:
             from_left = (places + padding[:, None]) % length
             return tf.gather(outputs["tokens"], from_left, batch_dims=1), lengths
@@ -157,15 +149,12 @@ def export_saved_model(
         batch_size,
         model.max_length if model.depends_on_padding else input_length,
     )
-    source = fitting_source(checkpoint, served.step.variables, vocabulary, only_these)
-    for name, variable in served.step.variables.items():
-        value = source.read(name, (slice(None),) * variable.shape.ndims)
-        served.variables[name] = tf.Variable(value, trainable=False, name=name)
+    served.variables = saved_steps.held_weights(checkpoint, served.step.variables, vocabulary)
     module = tf.Module()
     module.weights = served.variables
     signature = [tf.TensorSpec([None, None], tf.int32, "ids")]
     module.decode = tf.function(served.decode, signature, autograph=False)
-    extras = f"{folder}/assets.extra"
+    extras = f"{folder}/{saved_steps.EXTRAS}"
     files.make_folder(extras)
     save_vocabulary(vocabulary, extras)
     examples = model.example_format
@@ -174,8 +163,4 @@ def export_saved_model(
         "labels": examples.class_names,
         "label_each": examples.traits().get("label_each", "token"),
     }
-    stored.write_record(f"{extras}/export.json", FORMAT_VERSION, record)
-    try:
-        tf.saved_model.save(module, folder, module.decode)
-    except files.STORAGE_ERRORS as error:
-        raise JobError(f"Cannot write {folder}: {files.reason(error)}.") from error
+    saved_steps.save(module, module.decode, folder, record)

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import divisor
+from mtf_lib.core.sorting import count_distinct
 from mtf_lib.layers.context import Report
 from mtf_lib.optim.base import IsOptimizer, Optimizer
 from mtf_lib.system.errors import UserError
@@ -72,7 +73,7 @@ class Loss:
 
     mean: Mean
     _: KW_ONLY
-    metrics: Mapping[str, Mean] = field(default_factory=dict)
+    metrics: Mapping[str, "Mean | Distinct"] = field(default_factory=dict)
     minimized: mtf.Tensor | None = None
     report: Report = Report()
     variables: str | Sequence[str] | None = None
@@ -80,7 +81,7 @@ class Loss:
 
     def __post_init__(self) -> None:
         for name, mean in [("loss", self.mean), *self.metrics.items()]:
-            if not isinstance(mean, Mean):
+            if not isinstance(mean, Mean if name == "loss" else Mean | Distinct):
                 raise UserError(
                     f"In a Loss, '{name}' must be a Mean, such as Mean.of(values, batch.mask), "
                     f"not a {type(mean).__name__}."
@@ -106,3 +107,24 @@ class Gathered:
 
     values: mtf.Tensor
     mask: mtf.Tensor
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """A figure that counts the different int32 `values` where `mask` is true, as of codes in use.
+
+    Training logs the count of its batch, and evaluation that of all the data.
+    """
+
+    values: mtf.Tensor
+    mask: mtf.Tensor
+
+    @property
+    def full_mask(self) -> mtf.Tensor:
+        """The mask, as integers in the shape of the values."""
+        return mtf.broadcast(mtf.to_int32(self.mask), self.values.shape)
+
+    @property
+    def value(self) -> mtf.Tensor:
+        """The count of this batch, as a scalar."""
+        return count_distinct(self.values, self.full_mask)

@@ -9,7 +9,7 @@ import numpy as np
 from mtf_lib.core.random import RandomStream
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.interfaces.frozen import FrozenModel
-from mtf_lib.interfaces.loss import Gathered, Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.loss import Distinct, Gathered, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.remembering import RemembersArguments
 from mtf_lib.system.errors import UserError
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mtf_lib.jobs.loaded_run import LoadedRun
 
 Frozen = Mapping[str, FrozenModel]
-Metrics = Mapping[str, Mean | Gathered]
+Metrics = Mapping[str, Mean | Gathered | Distinct]
 
 REFERENCE = "reference"
 _USUAL_WIDTH = 1024
@@ -35,9 +35,9 @@ def named_losses(objective: "Objective", losses: Any) -> dict[str, Loss]:
     return named
 
 
-def logged_means(losses: Mapping[str, Loss]) -> dict[str, Mean]:
+def logged_means(losses: Mapping[str, Loss]) -> dict[str, Mean | Distinct]:
     """The averages of some losses by their names in the logs. The first loss is also 'loss'."""
-    means = {"loss": next(iter(losses.values())).mean}
+    means: dict[str, Mean | Distinct] = {"loss": next(iter(losses.values())).mean}
     for name, loss in losses.items():
         own = {f"{name}_loss": loss.mean} if name else {}
         for key, mean in [*own.items(), *loss.metrics.items()]:

@@ -11,7 +11,7 @@ from mtf_lib.core.step import StepGraph
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.features import REAL, Feature, declared_features
 from mtf_lib.interfaces.frozen import FrozenModel, FrozenRun, base_model
-from mtf_lib.interfaces.loss import Gathered, Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.loss import Distinct, Gathered, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import (
     REFERENCE,
@@ -127,7 +127,7 @@ class LoadedObjective:
         batch = self._masked(model, tensors)
         means = objective.metrics(model, batch, self.frozen_models(model, batch.mask.graph))
         is_dict = isinstance(means, Mapping) and all(
-            isinstance(x, Mean | Gathered) for x in means.values()
+            isinstance(x, Mean | Gathered | Distinct) for x in means.values()
         )
         if not (is_dict and isinstance(means.get("loss"), Mean)):
             raise UserError(

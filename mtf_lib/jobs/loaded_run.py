@@ -24,7 +24,7 @@ from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.choice import Sampling
-from mtf_lib.decoding.steps import Strategy, choose_strategy, decodes_at_once
+from mtf_lib.decoding.steps import Strategy, choose_strategy
 from mtf_lib.engine.choice import EngineMaker, EngineSettings
 from mtf_lib.engine.paged import CPU_CHUNK
 from mtf_lib.interfaces.frozen import FrozenRun
@@ -38,16 +38,11 @@ from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
 from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
 from mtf_lib.jobs.sampling.chat import Chat
+from mtf_lib.jobs.sampling.choosing import text_sampler
 from mtf_lib.jobs.sampling.drawn_batch import SampledIds, SampledText, batch_of_pairs
-from mtf_lib.jobs.sampling.engine_sampler import (
-    EngineSampler,
-    FasterSampler,
-    GrowingEngine,
-    engine_is_faster,
-)
-from mtf_lib.jobs.sampling.images import ImageSampler
+from mtf_lib.jobs.sampling.images import ImageSampler, Interpolator
 from mtf_lib.jobs.sampling.requests import Generation, stop_strings, token_rules
-from mtf_lib.jobs.sampling.text import InteractiveSampler, Sampler
+from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import batch_inputs, model_variables, power_of_two
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
@@ -56,9 +51,6 @@ T = TypeVar("T")
 # A text, or under the vocabulary 'ids' a row of token ids.
 Text = str | Sequence[int]
 AnyEvaluator = Evaluator | OnPolicyEvaluator
-
-# The tokens that a sampler's engine has room for in a row, until a text needs more.
-_FIRST_LENGTH = 2048
 
 
 class LoadedRun:
@@ -223,68 +215,9 @@ class LoadedRun:
             self.runner, model, rules, settings, around_building=self.around_building
         )
 
-    def _engines(self, settings: EngineSettings, is_flexible: bool) -> GrowingEngine | None:
-        """The engine that all samplers of as many rows share. None if they do better without.
-
-        The first of them gives its other `settings`. For one that `is_flexible`, the engine need
-        not be the faster.
-        """
-        slots = settings.slots
-        maker = self.engine_maker(settings)
-        if not self.runner.keeps_arrays or decodes_at_once(maker.model.make_decoder()):
-            return None
-        if not (is_flexible or engine_is_faster(self.runner, self.model_variables)):
-            return None
-        engines = self.built_once(("engine", slots), lambda: GrowingEngine(maker))
-        # Rows that take turns are too slow for a batch.
-        return engines if engines.batches_rows or (is_flexible and slots == 1) else None
-
-    def _new_sampler(
-        self,
-        generation: Generation,
-        rows: int,
-        *,
-        is_interactive: bool = False,
-        is_flexible: bool = False,
-        keeps_cache: bool = False,
-        engine: EngineSettings | None = None,
-    ) -> Sampler:
-        """A sampler of up to `rows` texts at once: by the engine where that suits, or by a loop.
-
-        Args:
-            is_interactive: Prompts come a few at a time, so one loop is kept ready for them.
-            is_flexible: It should stream, and compile nothing for its settings.
-            keeps_cache: The weights never change, so what one call has read may serve the next.
-            engine: The sizes that an engine needs, if those are known.
-        """
-        model = self.model.as_token_model("sample; call `predict`")
-        generation = generation.for_model(model, self._data.truncate)
-        engine = engine or EngineSettings(rows, _FIRST_LENGTH)
-        samples = isinstance(generation.strategy, Sampling)
-        engines = self._engines(engine, is_flexible) if samples else None
-        if engines and is_interactive:
-            return EngineSampler(engines, self.vocabulary, generation, keeps_cache)
-        arguments = self.runner, model, self.vocabulary, generation, rows
-        tokens = self.microbatch.batch_tokens
-
-        def build() -> Sampler:
-            sampler: Sampler
-            if engines:
-                sampler = FasterSampler(engines, self.vocabulary, generation, batch_tokens=tokens)
-            else:
-                sampler = (
-                    InteractiveSampler(*arguments)
-                    if is_interactive
-                    else Sampler(*arguments, tokens)
-                )
-            sampler.around_building = self.around_building
-            return sampler
-
-        return self.built_once((generation, rows, is_interactive), build)
-
     def unloaded_sampler(self, generation: Generation) -> Sampler:
         """A sampler of text, in batches. Its weights are still to be loaded or restored."""
-        return self._new_sampler(generation, self.microbatch.batch_size)
+        return text_sampler(self, generation, self.microbatch.batch_size)
 
     @functools.cached_property
     def model_variables(self) -> Mapping[str, Variable]:
@@ -305,7 +238,8 @@ class LoadedRun:
         One that `is_flexible` streams, and compiles nothing for its settings, wherever it can.
         """
         self.model.as_token_model("do this, which is for models of text")
-        sampler = self._new_sampler(
+        sampler = text_sampler(
+            self,
             generation,
             batch_size,
             is_interactive=True,
@@ -341,7 +275,7 @@ class LoadedRun:
             length = power_of_two(prompt_length + new_tokens)
             chunk_size = min(power_of_two(prompt_length), CPU_CHUNK)
             engine = EngineSettings(rows, length, chunk_size=chunk_size)
-            sampler = self._new_sampler(generation, rows, is_interactive=True, engine=engine)
+            sampler = text_sampler(self, generation, rows, is_interactive=True, engine=engine)
             sampler.make_ready(prompt_length)
             return sampler
 
@@ -379,6 +313,15 @@ class LoadedRun:
         )
         self.load(sampler.step.variables)
         return sampler
+
+    def interpolator(self, count: int) -> Interpolator:
+        """What reconstructs and interpolates about `count` images, with its weights loaded."""
+        rows = min(self.microbatch.batch_size, count)
+        interpolator = self.built_once(
+            ("latents", rows), lambda: Interpolator(self.runner, self.model, rows)
+        )
+        self.load(interpolator.step.variables)
+        return interpolator
 
     def predictor(self, count: int | None = None) -> ArrayPredictor:
         """What runs the model's `predict`, for up to `count` examples, with its weights loaded."""

@@ -9,7 +9,7 @@ from mtf_lib.core.step import Step, StepGraph, building
 from mtf_lib.core.variable import Role, Variable, as_weights
 from mtf_lib.data.examples.text import sum_by_example
 from mtf_lib.data.features import Feature
-from mtf_lib.interfaces.loss import Gathered
+from mtf_lib.interfaces.loss import Distinct, Gathered
 from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.layers.repetition import with_automatic_loops
@@ -42,7 +42,7 @@ def evaluation_step(
 
     They are sums over a batch of `rows` examples of `length` tokens, which the caller adds up over
     the data and divides. `placement` is the mesh and the layout. A metric that is gathered gives
-    `NAME/values` and `NAME/mask` instead.
+    `NAME/values` and `NAME/mask` instead, and one that counts `NAME/distinct` and that mask.
     """
 
     def build() -> Step:
@@ -54,6 +54,9 @@ def evaluation_step(
                 if isinstance(metric, Gathered):
                     outputs[f"{name}/values"] = metric.values
                     outputs[f"{name}/mask"] = mtf.to_int32(metric.mask)
+                elif isinstance(metric, Distinct):
+                    outputs[f"{name}/distinct"] = metric.values
+                    outputs[f"{name}/mask"] = metric.full_mask
                 else:
                     outputs[f"{name}/total"] = metric.total
                     outputs[f"{name}/count"] = metric.count

@@ -35,6 +35,7 @@ def convolution(
     padding: str | Sequence[str] = "same",
     transposed: bool = False,
     use_bias: bool = False,
+    gain: float = 1.0,
 ) -> mtf.Tensor:
     """Convolves [batch, *spatial_dims, input channels] to [batch, *spatial_dims, channels].
 
@@ -52,6 +53,7 @@ def convolution(
             the start, so that output i ends at input `i * stride`. 'valid' adds no zeros.
         transposed: Each input adds a window to the output, whose size is `size * stride`. With
             'valid' it is all that the windows cover.
+        gain: Scales the kernel's first values, as for `linear`.
     """
     subject = f"convolution '{name}'"
     check_input(x, name, subject)
@@ -69,9 +71,8 @@ def convolution(
     batch_dims = [dim for dim in outer_dims if dim not in dims]
     grouping = _grouping(input_channels, channels, groups, placement)
     window_dims = [slide.window_dim for slide in slides]
-    kernel = matrix(x.mesh, name, [*window_dims, grouping.inputs], [channels], x.dtype).as_tensor(
-        after=x
-    )
+    kernel_inputs = [*window_dims, grouping.inputs]
+    kernel = matrix(x.mesh, name, kernel_inputs, [channels], x.dtype, gain).as_tensor(after=x)
     if groups > 1:
         kernel = mtf.replace_dimensions(kernel, channels, [*grouping.dims, grouping.outputs])
 

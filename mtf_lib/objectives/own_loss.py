@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mtf_lib.core.random import RandomStream
-from mtf_lib.interfaces.loss import Loss, MaskedBatch, Mean
+from mtf_lib.interfaces.loss import Distinct, Loss, MaskedBatch, Mean
 from mtf_lib.interfaces.objective import Frozen, Objective
 from mtf_lib.interfaces.per_example import for_each_example
 from mtf_lib.layers.context import Report
@@ -15,13 +15,17 @@ if TYPE_CHECKING:
     from mtf_lib.models.bases.array_model import Model
 
 
-def _means(model: "Model", batch: MaskedBatch, training: bool) -> tuple[dict[str, Mean], Report]:
+def _means(model: "Model", batch: MaskedBatch, training: bool) -> tuple[dict[str, Any], Report]:
     """The average of each figure that the model's `loss` gives, and what its layers report."""
     result, report = model.loss_and_report(batch, training)
-    figures = for_each_example(model, "loss", result, lone_name="loss")
+    named = result if isinstance(result, Mapping) else {"loss": result}
+    counts = {name: x for name, x in named.items() if isinstance(x, Distinct)}
+    averaged = {name: x for name, x in named.items() if name not in counts}
+    figures = for_each_example(model, "loss", averaged, lone_name="loss")
     if "loss" not in figures:
         raise UserError(f"{type(model).__name__}.loss gives {list(figures)}, but no 'loss'.")
-    return {name: Mean.of(values, batch.mask) for name, values in figures.items()}, report
+    means = {name: Mean.of(values, batch.mask) for name, values in figures.items()}
+    return {**means, **counts}, report
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
+from mtf_lib.core.ramp import ramp
 from mtf_lib.core.random import RandomStream
 from mtf_lib.interfaces.decoder import Decoder
 from mtf_lib.interfaces.loss import Loss, MaskedBatch
@@ -40,8 +41,7 @@ class ScheduledSampling(Settings, Likelihood):
         first = model.predict_targets(batch)
         noise = random.gumbel("scheduled_token", first.logits.shape.dims)
         drawn = ops.argmax(mtf.to_float(first.logits) + noise, first.classes)
-        step = mtf.to_float(drawn.graph.inputs["step"])
-        share = mtf.minimum((step + 1) / (self.warmup_steps + 1), 1.0) * self.share
+        share = ramp(drawn.mesh, self.warmup_steps) * self.share
         is_chosen = mtf.less(random.uniform("scheduled_place", drawn.shape.dims), share)
         was_target = first.shifted(-1, batch["segment"]).mask
         drawn_before = mtf.shift(drawn, 1, drawn.shape[-1], wrap=False)

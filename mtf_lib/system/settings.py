@@ -14,10 +14,12 @@ import dataclasses
 import types
 import typing
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from mtf_lib.system import checks
+from mtf_lib.system.errors import UserError
 
 
 class Constraint(ABC):
@@ -130,6 +132,13 @@ def _check_field(setting: str, annotation: Any, value: Any) -> None:
         if len(alternatives) > 1 or value is None:
             return
         (annotation,) = alternatives
+    if typing.get_origin(annotation) is Sequence:
+        (each,) = typing.get_args(annotation)
+        if hasattr(each, "__metadata__"):
+            if not isinstance(value, list | tuple):
+                raise UserError(f"{setting} takes a list, not {value!r}.")
+            for entry in value:
+                _check_field(f"Each of {setting}", each, entry)
     if annotation in (bool, "bool"):
         checks.check_switch(setting, value)
     markers = getattr(annotation, "__metadata__", ())

@@ -10,14 +10,14 @@ from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 from tests.commands import MACROS, losses, mtf, slow_except, train
-from tests.families.shipped import FAMILIES
+from tests.families.shipped import ALL_FAMILIES
 
 
 def shipped(folder):
     return sorted(f"{folder}/{path.name}" for path in (SHIPPED / folder).glob("*.gin"))
 
 
-OTHERS = [f"models/{name}.gin" for name in FAMILIES]
+OTHERS = [f"models/{name}.gin" for name in ALL_FAMILIES]
 OTHERS += [x for x in shipped("models") if "image" in x or "resnet" in x]
 TEXT_MODELS = [x for x in shipped("models") if x not in OTHERS]
 OF_PAIRS = "models/encoder.gin", "models/evolved.gin", "models/universal.gin"

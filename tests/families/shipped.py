@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.families.pictures import OF_IMAGES
+
 CLASSIFIERS = ["lstm_encoder", "text_cnn"]
 OF_ARRAYS = ["gene_expression_conv", "graph_attention", "dense_message_pass"]
 OF_PAIRS = [
@@ -22,8 +24,10 @@ OF_PAIRS = [
     ),
     *("transformer_memory", "transformer_neural_memory", "transformer_seq2edits", "transformer_lm"),
     *("neural_assistant", "similarity_transformer", "transformer_regressor"),
+    *("transformer_ae", "transformer_nat", "transformer_vae_flow_prior", "cycle_gan"),
 ]
 FAMILIES = [*CLASSIFIERS, *OF_ARRAYS, *OF_PAIRS]
+ALL_FAMILIES = [*FAMILIES, *OF_IMAGES]
 
 
 def data_for(name, folder):

@@ -71,5 +71,7 @@ class ArrayExamples(Examples):
         `training` only decides what messages call the data. `data` and `row_format`, the settings
         for files and for text, are unused.
         """
-        rows_class = ArrayRows if isinstance(given, Mapping) else DatasetRows
-        return rows_class(given, self.arrays, name_in_messages(training))
+        name = name_in_messages(training)
+        if isinstance(given, Mapping):
+            return ArrayRows([given], self.arrays, name)
+        return DatasetRows(given, self.arrays, name)

@@ -88,7 +88,7 @@ class Examples(ABC):
     @property
     def image_shape(self) -> tuple[int, ...]:
         """The rows, columns and colours of an example that is an image. For others, an error."""
-        raise UserError("`sample_images` is for an ImageTransformer.")
+        raise UserError("`sample_images` is for a generative model of images.")
 
     def classes_for_a_new_run(
         self, data: DataFiles, inherited: bool, suggested: Sequence[str] = ()

@@ -6,9 +6,12 @@ from typing import Any
 
 from mtf_lib.data.examples.arrays import ArrayExamples
 from mtf_lib.data.examples.base import Classes
+from mtf_lib.data.features import SOURCE, Feature
+from mtf_lib.data.images.arrays import of_arrays
+from mtf_lib.data.images.image_set import ImageSet
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.images.rows import ImageRows
-from mtf_lib.data.images.sources import ImageSet, class_names, of_arrays, open_images
+from mtf_lib.data.images.sources import class_names, open_images
 from mtf_lib.data.in_memory import name_in_messages
 from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows
@@ -18,19 +21,20 @@ from mtf_lib.system.errors import UserError
 
 @dataclass(frozen=True)
 class ImageExamples(ArrayExamples):
-    """The first of `arrays` is the image, [rows, columns, colors]. A second is its label.
+    """The first of `arrays` is the image, [rows, columns, colors]. Its label and source may follow.
 
     Attributes:
         labels: The names of the classes.
         declared_classes: The classes as the model's settings give them, if they do.
         crop_share: An image file is scaled so that its centre has this share of its shorter side.
+            With None, all of it is stretched to the size.
     """
 
     medium = "images"
 
     labels: tuple[str, ...] = ()
     declared_classes: Classes | None = None
-    crop_share: float = 1.0
+    crop_share: float | None = 1.0
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -39,6 +43,24 @@ class ImageExamples(ArrayExamples):
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.arrays[0].shape
+
+    @property
+    def source(self) -> Feature | None:
+        """The array of the image from which the model makes another, if it reads one."""
+        return next((x for x in self.arrays if x.name == SOURCE), None)
+
+    def given_pictures(self, given: Any, name: str) -> ImageRows:
+        """The rows of a list of paths, or of an array of images, for a model to start from.
+
+        They are its sources, if it reads any, and otherwise its images.
+        """
+        is_paths = isinstance(given, list) and all(isinstance(x, str) for x in given)
+        sets = (
+            open_images(given, "validation")
+            if is_paths
+            else [of_arrays({"image": given}, name, "")]
+        )
+        return self.only([self.source or self.arrays[0]]).rows_of(sets, name)
 
     def rows_of(
         self, sets: Sequence[ImageSet], name: str, augmentation: Augmentation | None = None

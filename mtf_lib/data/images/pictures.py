@@ -1,6 +1,7 @@
 """Decoding an image, and fitting it to a model."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -26,6 +27,8 @@ SUFFIXES = (
     ".pgm",
 )
 _WIDEST_CROP = 4 / 3
+_LEAST_SIDE_ON_A_SHEET = 32
+_GAP = 2
 # The key and the value of the PNG text that marks a file as written by us.
 _SIGNATURE = ("Software", "mtf_lib")
 
@@ -60,6 +63,25 @@ def as_png(values: np.ndarray) -> bytes:
     info.add_text(*_SIGNATURE)
     from_array(values.astype(np.uint8)).save(file, "PNG", pnginfo=info)
     return file.getvalue()
+
+
+def contact_sheet(pictures: Sequence[np.ndarray], columns: int) -> np.ndarray:
+    """Pictures of [rows, columns, colors] side by side, row by row, with grey lines between.
+
+    Each is enlarged to the size of the largest, and small ones further, with no smoothing.
+    """
+    height, width, colors = max(x.shape for x in pictures)
+    zoom = -(-_LEAST_SIDE_ON_A_SHEET // max(height, width))
+    size = width * zoom, height * zoom
+    cell_width, cell_height = (side + _GAP for side in size)
+    rows = -(-len(pictures) // columns)
+    whole = columns * cell_width + _GAP, rows * cell_height + _GAP
+    sheet = Image.new("RGB" if colors == 3 else "L", whole, "grey")
+    for number, picture in enumerate(pictures):
+        row, column = divmod(number, columns)
+        enlarged = from_array(picture.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
+        sheet.paste(enlarged, (column * cell_width + _GAP, row * cell_height + _GAP))
+    return np.asarray(sheet).reshape(sheet.height, sheet.width, colors)
 
 
 def is_own_png(content: bytes) -> bool:

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from PIL import Image
 
-from mtf_lib.data.features import IMAGE, LABEL, REAL, Example, Feature, HostBatch
+from mtf_lib.data.features import IMAGE, LABEL, REAL, SOURCE, Example, Feature, HostBatch
+from mtf_lib.data.images.image_set import ImageSet, Label
 from mtf_lib.data.images.pictures import Augmentation, centre_crop
-from mtf_lib.data.images.sources import ImageSet, Label, class_names
+from mtf_lib.data.images.sources import class_names
 from mtf_lib.data.rows import Rows
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -67,7 +69,7 @@ class ImageRows(Rows):
     """Images, one to a row.
 
     Args:
-        features: The image, and the label if the model reads one.
+        features: Those that the model reads, of the image, its label and its source.
         classes: The names of the model's classes.
     """
 
@@ -76,7 +78,7 @@ class ImageRows(Rows):
         sets: Sequence[ImageSet],
         features: tuple[Feature, ...],
         classes: Sequence[str],
-        crop_share: float,
+        crop_share: float | None,
         name: str,
         augmentation: Augmentation | None = None,
     ) -> None:
@@ -93,11 +95,26 @@ class ImageRows(Rows):
         self._starts = list(itertools.accumulate((x.size for x in sets), initial=0))
         self._kept = np.arange(self._starts[-1])
         self._labelled = any(x.name == LABEL for x in features)
+        self._check_sources()
         self._class_numbers = {}
         if self._labelled:
             self._class_numbers = _by_number(sets, classes, name) | _by_name(sets, classes, name)
         facts = [x.identity for x in sets], features, crop_share, self._class_numbers
         self.fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+    def _check_sources(self) -> None:
+        """Refuses data that would teach a model to copy its source, or that would part a pair."""
+        shapes = {x.name: x.shape for x in self._features}
+        if not {IMAGE, SOURCE} <= shapes.keys():
+            return
+        are_paired = [images.read_source is not None for images in self._sets]
+        if shapes[IMAGE] == shapes[SOURCE] and not all(are_paired):
+            raise UserError(
+                f"{self._name} needs a source for each image. Give aligned:SOURCES,IMAGES, or an "
+                ".npz with an array 'source'."
+            )
+        if self._augmentation and any(are_paired):
+            raise UserError("Data.augmentation would change an image, but not its source.")
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -119,29 +136,53 @@ class ImageRows(Rows):
             raise UserError(f"{self.where(row)} has no label, which this model needs.")
         return np.asarray(self._class_numbers[label])
 
-    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
-        """A row's one example: its image at the model's size, augmented if there is a `draw`.
-
-        `draw` holds numbers that seed the augmentation: the run's seed and the epoch.
-        """
-        images, number = self._locate(row)
-        image, label = images.read(number)
-        rows, columns, colors = self._features[0].shape
+    def _fitted(
+        self, image: Image.Image, feature: Feature, is_array: bool, draw: Sequence[int] = ()
+    ) -> Image.Image:
+        """An image at the size and in the colours of `feature`. A `draw` seeds its augmentation."""
+        rows, columns, colors = feature.shape
         image = image.convert("RGB" if colors == 3 else "L")
         size = columns, rows
         augmentation = self._augmentation if draw else None
         # This generator's numbers are the same in every version of NumPy.
-        draws = np.random.RandomState([*draw, row]) if augmentation else None
+        draws = np.random.RandomState(draw) if augmentation else None
         if augmentation and draws and augmentation.least_area < 1:
             image = augmentation.random_crop(image, size, draws)
-        elif not (images.is_arrays and image.size == size):
+        elif self._crop_share is None:
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        elif not (is_array and image.size == size):
             image = centre_crop(image, size, self._crop_share)
-        if augmentation and draws:
-            image = augmentation.shift_and_flip(image, draws)
-        example = {IMAGE: np.asarray(image).reshape(rows, columns, colors)}
-        if self._labelled:
-            example[LABEL] = self._class_of(label, row)
+        return augmentation.shift_and_flip(image, draws) if augmentation and draws else image
+
+    def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
+        """A row's one example: its image at the model's size, augmented if there is a `draw`.
+
+        `draw` holds numbers that seed the augmentation: the run's seed and the epoch. An image
+        that has no source is its own, at the source's size.
+        """
+        images, number = self._locate(row)
+        image, label = images.read(number)
+        example = {}
+        for feature in self._features:
+            if feature.name == LABEL:
+                example[LABEL] = self._class_of(label, row)
+                continue
+            if feature.name == IMAGE:
+                image = self._fitted(image, feature, images.is_arrays, draw and [*draw, row])
+            elif images.read_source or not example:
+                source = images.read_source(number) if images.read_source else image
+                image = self._fitted(source, feature, images.is_arrays)
+            else:
+                rows, columns, _ = feature.shape
+                image = centre_crop(image, (columns, rows), share=1)
+            example[feature.name] = np.asarray(image).reshape(feature.shape)
         yield example
+
+    def pictures(self) -> Iterator[np.ndarray]:
+        """The first array of each example, in order."""
+        for row in range(len(self)):
+            (example,) = self.examples(row)
+            yield example[self._features[0].name]
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         """A batch that holds `rows[i]` in place i. Its images are decoded in several threads."""

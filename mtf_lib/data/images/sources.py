@@ -3,18 +3,17 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-import numpy as np
 from PIL import Image
 
-from mtf_lib.data.arrays import as_dtype, opened_npz
-from mtf_lib.data.fields import find_name
-from mtf_lib.data.images.pictures import SUFFIXES, decode_image, from_array
+from mtf_lib.data.images.arrays import of_arrays
+from mtf_lib.data.images.image_set import ImageSet, Label, sort_class_names
+from mtf_lib.data.images.pictures import SUFFIXES, decode_image
 from mtf_lib.data.images.records import RecordIndex
-from mtf_lib.data.readers import tfds
+from mtf_lib.data.npz_files import opened_npz
+from mtf_lib.data.readers import aligned, tfds
 from mtf_lib.data.readers.listing import absolute_glob, paths_of
 from mtf_lib.data.readers.sources import PREFIXES
 from mtf_lib.data.reading import Notes
@@ -22,108 +21,9 @@ from mtf_lib.system import files, text_files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
-# A class's name, its number, or none.
-Label = str | int | None
 MAX_FILE_BYTES = 2**29
 _LISTED = 3
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
-
-
-@dataclass(frozen=True)
-class ImageSet:
-    """Images that can be read in any order.
-
-    Attributes:
-        identity: A text that tells these images from others.
-        read: Gives the image with a number, and its label.
-        where: What messages call the image with a number.
-        names: The names of its classes, if it labels by name.
-        numbers: The class numbers that it uses, if it labels by number.
-        class_problem: A message on why its classes cannot be told, if they cannot.
-        is_arrays: Its images come from arrays, and so may have the model's size already.
-    """
-
-    identity: str
-    size: int
-    read: Callable[[int], tuple[Image.Image, Label]]
-    where: Callable[[int], str]
-    names: Sequence[str] = ()
-    numbers: Sequence[int] = ()
-    class_problem: str = ""
-    is_arrays: bool = False
-
-
-def _sort_class_names(names: Iterable[str]) -> list[str]:
-    """The distinct names in order: by value if all are numbers, and otherwise as texts."""
-    distinct = sorted(set(names))
-    return sorted(distinct, key=int) if all(map(str.isdecimal, distinct)) else distinct
-
-
-def _as_uint8_images(given: Any, what: str) -> np.ndarray:
-    """Checks images of [examples, rows, columns] and perhaps colors, and gives them as uint8.
-
-    `what` names the array in messages.
-    """
-    values = np.asarray(given)
-    if values.ndim not in (3, 4) or values.shape[3:] not in ((), (1,), (3,)) or not values.size:
-        raise UserError(
-            f"{what} has the shape {list(values.shape)}. Images are [examples, rows, columns], "
-            "and may have 1 or 3 colours after that."
-        )
-    if values.dtype.kind not in "iuf" or not 0 <= values.min() <= values.max() <= 255:
-        raise UserError(f"{what} must hold numbers from 0 to 255, or floats from 0 to 1.")
-    if values.dtype.kind == "f" and values.max() <= 1:
-        log.info("%s holds floats from 0 to 1, which are scaled to 255", what)
-        values = values * 255
-    return (np.rint(values) if values.dtype.kind == "f" else values).astype(np.uint8, copy=False)
-
-
-def _as_labels(array: Any, num_images: int, what: str) -> list[Any]:
-    """Checks an array with a class's name or number for each image, and gives it as a list."""
-    labels = np.asarray(array)
-    if labels.shape not in ((num_images,), (num_images, 1)):
-        raise UserError(
-            f"{what} has the shape {list(labels.shape)}, and needs one class's name or number "
-            f"for each of {num_images} images."
-        )
-    labels = labels.astype(str) if labels.dtype.kind in "US" else as_dtype(labels, "int32", what)
-    if labels.dtype.kind == "i" and labels.min() < 0:
-        raise UserError(f"{what} has {labels.min()}, but classes are numbered from 0.")
-    return labels.ravel().tolist()
-
-
-def of_arrays(arrays: Mapping[str, Any], name: str, split: str) -> ImageSet:
-    """The images and labels in a dict of arrays or an `.npz`, which messages call `name`.
-
-    `split` chooses between `x_train` and `x_test`, in data that has both.
-    """
-
-    def key_among(*wanted: str) -> str | None:
-        return find_name(arrays, wanted)
-
-    # As in the files that Keras ships.
-    part = "train" if split == "train" or not key_among("x_test") else "test"
-    image_key = key_among("image", "images", "x", f"x_{part}")
-    label_key = key_among("label", "labels", "target", "y", f"y_{part}")
-    if image_key is None:
-        raise UserError(f"{name} needs an array 'image', and has {list(arrays)}.")
-    if image_key.lower() == f"x_{part}":
-        log.info("Reading '%s' of %s", image_key, name)
-    images = _as_uint8_images(arrays[image_key], f"'{image_key}' of {name}")
-    labels: list[Any] = [None] * len(images)
-    if label_key:
-        labels = _as_labels(arrays[label_key], len(images), f"'{label_key}' of {name}")
-    digest = hashlib.sha256(np.ascontiguousarray(images).data)
-    digest.update(repr((images.shape, labels)).encode())
-    return ImageSet(
-        identity=digest.hexdigest(),
-        size=len(images),
-        read=lambda number: (from_array(images[number]), labels[number]),
-        where=lambda number: f"{name}[{number}]",
-        names=_sort_class_names(label for label in labels if isinstance(label, str)),
-        numbers=sorted({label for label in labels if isinstance(label, int)}),
-        is_arrays=True,
-    )
 
 
 def _why_classes_are_unclear(pattern: str, relative_paths: Sequence[str]) -> str:
@@ -161,6 +61,29 @@ def _read_file(path: str) -> bytes:
     return b"".join(blocks)
 
 
+def _picture_reader(paths: Sequence[str]) -> Callable[[int], Image.Image]:
+    """A function that decodes the file with a number."""
+
+    def read(number: int) -> Image.Image:
+        path = paths[number]
+        return decode_image(files.retrying(f"read {path}", lambda: _read_file(path)), path)
+
+    return read
+
+
+def _pictures_among(pattern: str, paths: Sequence[str], report: bool) -> list[str]:
+    """Those of a pattern's `paths` that are image files. With `report`, it logs the others."""
+    others = sorted(path for path in paths if text_files.suffix(path) not in SUFFIXES)
+    if others and report:
+        log.warning(
+            "Left out %d file(s) of %s that are not images, such as %s.",
+            len(others),
+            pattern,
+            ", ".join(others[:_LISTED]),
+        )
+    return [path for path in paths if text_files.suffix(path) in SUFFIXES]
+
+
 def _class_of_file(path: str, root: str) -> str:
     """The name of a file's folder directly under `root`, or else of the folder that it is in."""
     relative_path = path.removeprefix(root)
@@ -177,11 +100,7 @@ def _open_image_files(pattern: str, paths: Sequence[str]) -> ImageSet:
     root = absolute_glob(pattern) + "/"
     labels = [_class_of_file(path, root) for path in paths]
 
-    def read(number: int) -> tuple[Image.Image, Label]:
-        path = paths[number]
-        content = files.retrying(f"read {path}", lambda: _read_file(path))
-        return decode_image(content, path), labels[number]
-
+    read_picture = _picture_reader(paths)
     identity = hashlib.sha256(os.fsencode(repr([*map(os.path.basename, paths), *labels])))
     class_problem = ""
     if any(path.startswith(root) for path in paths):
@@ -190,10 +109,41 @@ def _open_image_files(pattern: str, paths: Sequence[str]) -> ImageSet:
     return ImageSet(
         identity=identity.hexdigest(),
         size=len(paths),
-        read=read,
+        read=lambda number: (read_picture(number), labels[number]),
         where=paths.__getitem__,
-        names=_sort_class_names(labels),
+        names=sort_class_names(labels),
         class_problem=class_problem,
+    )
+
+
+def _by_stem(pattern: str, report: bool) -> dict[str, str]:
+    """The image files that a pattern names, by their place in its folder, without the suffix."""
+    root = absolute_glob(pattern) + "/"
+    paths = paths_of(pattern, Notes() if report else None)
+    found: dict[str, str] = {}
+    for path in _pictures_among(pattern, paths, report):
+        place = path.removeprefix(root) if path.startswith(root) else os.path.basename(path)
+        stem = os.path.splitext(place.removesuffix(".gz"))[0]
+        if found.setdefault(stem, path) != path:
+            raise UserError(f"{found[stem]} and {path} cannot both pair with one image.")
+    return found
+
+
+def _open_pairs(pattern: str, report: bool) -> ImageSet:
+    """The images of `aligned:SOURCES,IMAGES`, each with the source of the same name."""
+    source_pattern, image_pattern = aligned.split_pattern(pattern)
+    sources, images = _by_stem(source_pattern, report), _by_stem(image_pattern, report)
+    unpaired = sorted((sources | images)[stem] for stem in sources.keys() ^ images.keys())
+    if unpaired:
+        raise UserError(
+            f"In {pattern}, {len(unpaired)} image(s) have none of the same name on the other "
+            f"side, such as {unpaired[0]}."
+        )
+    if not images:
+        raise UserError(f"{pattern} holds no image ({', '.join(SUFFIXES)}).")
+    return replace(
+        _open_image_files(image_pattern, list(images.values())),
+        read_source=_picture_reader([sources[stem] for stem in images]),
     )
 
 
@@ -225,25 +175,20 @@ def _open_pattern(pattern: str, split: str, report: bool) -> list[ImageSet]:
     """
     if pattern.startswith(tfds.PREFIX):
         return [_open_tfds(pattern, split)]
+    if pattern.startswith(aligned.PREFIX):
+        return [_open_pairs(pattern, report)]
     if pattern.startswith(PREFIXES):
         raise UserError(f"{pattern} is read as text, and this model reads images.")
     paths = paths_of(pattern, Notes() if report else None)
     archives = [path for path in paths if path.lower().endswith(".npz")]
-    pictures = [path for path in paths if text_files.suffix(path) in SUFFIXES]
-    others = sorted(set(paths) - set(archives) - set(pictures))
+    others = [path for path in paths if not path.lower().endswith(".npz")]
+    pictures = _pictures_among(pattern, others, report)
     image_sets = []
     for path in archives:
         with opened_npz(path) as archive:
             image_sets.append(of_arrays(archive, path, split))
     if not image_sets and not pictures:
         raise UserError(f"{pattern} holds no .npz and no image ({', '.join(SUFFIXES)}).")
-    if others and report:
-        log.warning(
-            "Left out %d file(s) of %s that are not images, such as %s.",
-            len(others),
-            pattern,
-            ", ".join(others[:_LISTED]),
-        )
     return [*image_sets, _open_image_files(pattern, pictures)] if pictures else image_sets
 
 

@@ -18,7 +18,7 @@ _MOST_COMPARED_FILES = 16
 _MOST_COUNTED_LINES = 100_000
 
 
-def _split_pattern(pattern: str) -> tuple[str, str]:
+def split_pattern(pattern: str) -> tuple[str, str]:
     """The path or glob of the sources, and that of the targets.
 
     If they hold commas themselves, the pattern is cut at the comma where both sides exist.
@@ -38,7 +38,7 @@ def _split_pattern(pattern: str) -> tuple[str, str]:
 
 def absolute_aligned(pattern: str) -> str:
     """An `aligned:SOURCE,TARGET` pattern with both paths made absolute."""
-    return PREFIX + ",".join(map(absolute_glob, _split_pattern(pattern)))
+    return PREFIX + ",".join(map(absolute_glob, split_pattern(pattern)))
 
 
 def aligned_paths(pattern: str, notes: Notes | None = None) -> list[tuple[str, str]]:
@@ -46,7 +46,7 @@ def aligned_paths(pattern: str, notes: Notes | None = None) -> list[tuple[str, s
 
     `pattern` is `aligned:SOURCE,TARGET`, where each side is a path or a glob of parallel text.
     """
-    source_pattern, target_pattern = _split_pattern(pattern)
+    source_pattern, target_pattern = split_pattern(pattern)
     sources = paths_of(source_pattern, notes)
     targets = paths_of(target_pattern, notes)
     if len(sources) != len(targets):

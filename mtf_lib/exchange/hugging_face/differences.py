@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from mtf_lib.layers.attention.heads import PROJECTIONS, Heads
 from mtf_lib.layers.attention.latent import LatentAttention
 from mtf_lib.layers.attention.long_context import RotaryScaling
 from mtf_lib.layers.stack import Block, Stack
+from mtf_lib.models.bases.image_classifier import ImageClassifier
 from mtf_lib.models.transformers.encoder import Encoder
 from mtf_lib.models.transformers.transformer import Transformer
 from mtf_lib.moe.routers.scored import ScoredRouter
@@ -36,6 +39,7 @@ _IGNORED_SETTINGS = {
     "mask_rate",
     "random_share",
     "unchanged_share",
+    "norm_momentum",
 }
 
 
@@ -68,6 +72,10 @@ def _effective_settings(part: Any) -> dict[str, Any]:
             values |= {"policy": "all", "threshold": None}
     if isinstance(part, Encoder):
         values["classes"] = part.example_format.class_names
+    if isinstance(part, ImageClassifier):
+        values |= {"classes": part.class_names, "image_size": part.size}
+        for name in "pixel_mean", "pixel_stddev":
+            values[name] = np.broadcast_to(values[name], part.colors).tolist()
     if isinstance(part, Transformer) and not part.tie_output:
         del values["scale_tied_output"]
     return {name: value for name, value in values.items() if name not in _IGNORED_SETTINGS}

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
-from mtf_lib.exchange.hugging_face import resnet
 from mtf_lib.exchange.hugging_face.defaults import config_settings
-from mtf_lib.exchange.hugging_face.families import FAMILIES
+from mtf_lib.exchange.hugging_face.families import FAMILIES, IMAGE_FAMILIES
 from mtf_lib.exchange.hugging_face.family import Family
 from mtf_lib.exchange.hugging_face.folder import CONFIG, SafetensorsReader, read_json
+from mtf_lib.exchange.hugging_face.image_family import ImageFamily
 from mtf_lib.exchange.hugging_face.special_ids import ID_SETTINGS
 from mtf_lib.exchange.hugging_face.tensor_names import stored_names
 from mtf_lib.exchange.hugging_face.vocabulary_choice import choose_vocabulary
@@ -40,6 +40,10 @@ _BOOKKEEPING = (
 )
 
 
+def _image_family(config: ForeignSettings) -> ImageFamily | None:
+    return IMAGE_FAMILIES.get(str(config.get("model_type")))
+
+
 def _family(config: ForeignSettings) -> Family:
     """The translator for the Hugging Face architecture that a config's model_type names."""
     model_type = config.get("model_type")
@@ -47,7 +51,7 @@ def _family(config: ForeignSettings) -> Family:
         if model_type in family.model_types:
             return family
     known = ", ".join(name for family in FAMILIES for name in family.model_types)
-    known += f", {resnet.MODEL_TYPE}"
+    known += "".join(f", {name}" for name in IMAGE_FAMILIES)
     raise UserError(
         f"{config.path} is of the model_type '{model_type}'. These can be imported: {known}."
     )
@@ -62,8 +66,8 @@ def check_config(folder: Path, changes: Mapping[str, Any] | None = None) -> Fore
     config = config_settings(str(folder / CONFIG), values)
     refused = ["quantization_config", "auto_map", "transformers_weights"]
     config.ignore(_BOOKKEEPING)
-    if config.get("model_type") == resnet.MODEL_TYPE:
-        resnet.bindings(config)
+    if of_images := _image_family(config):
+        of_images.bindings(config)
     else:
         family = _family(config)
         config.ignore(family.idle_settings)
@@ -83,8 +87,8 @@ def describe(folder: Path) -> tuple[Recipe, int]:
             "The model's quantization_config is not counted, and an import would refuse it."
         )
     config = check_config(folder, {"quantization_config": None})
-    if config.get("model_type") == resnet.MODEL_TYPE:
-        return Recipe(resnet.GIN_FILE, resnet.bindings(config)), ByteVocabulary.size
+    if of_images := _image_family(config):
+        return Recipe(of_images.gin_file, of_images.bindings(config)), ByteVocabulary.size
     return _family(config).recipe(config, tensors=()), config.count("vocab_size")
 
 
@@ -106,10 +110,10 @@ def open_hugging_face(
         log.warning(
             "These settings of %s are not carried over: %s.", CONFIG, ", ".join(config.unread)
         )
-    if config.get("model_type") == resnet.MODEL_TYPE:
+    if of_images := _image_family(config):
         if vocab or extra_ids is not None:
             raise UserError(f"{name} reads images, so it takes no --vocab or --extra_ids.")
-        return resnet.open_resnet(folder, name, config, SafetensorsReader(folder))
+        return of_images.open(folder, name, config)
     family = _family(config)
     family.warn(config)
     tensors = SafetensorsReader(folder)

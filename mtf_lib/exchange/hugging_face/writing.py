@@ -70,7 +70,7 @@ def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.
     yield shard
 
 
-def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: str) -> None:
+def write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: str) -> None:
     """Writes the tensors as one safetensors file, or as several with an index."""
     homes: dict[str, str] = {}
     size = 0
@@ -117,7 +117,7 @@ def export_hugging_face(
     copies = match.family.embedding_copies(model)
     all_links = [match.links, *({"embedding": Link(name, by_token=True)} for name in copies)]
     tensors = (x for links in all_links for x in their_tensors(checkpoint, links, vocabulary.size))
-    _write_weights(((name, x.astype(dtype, copy=False)) for name, x in tensors), folder)
+    write_weights(((name, x.astype(dtype, copy=False)) for name, x in tensors), folder)
     for name, content in tokenizer.items():
         files.make_folder(posixpath.dirname(f"{folder}/{name}"))
         files.write_atomically(f"{folder}/{name}", content)

@@ -92,7 +92,7 @@ class Evaluator:
         means = totals.means(names)
         counts = dict.fromkeys(self._examples.count_names, totals.count("loss"))
         derived = self._objective.derived_metrics(self._model, {**means, **totals.gathered})
-        return {"loss": means["loss"], **counts, **derived, **means}
+        return {"loss": means["loss"], **counts, **derived, **means, **totals.distinct}
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, Any]:
         """Evaluates all the rows, and returns the metrics by name.

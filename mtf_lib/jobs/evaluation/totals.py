@@ -13,6 +13,7 @@ class Totals:
     def __init__(self) -> None:
         self._sums = Counter[str]()
         self._gathered: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._distinct: dict[str, set[int]] = defaultdict(set)
 
     def add(self, outputs: Arrays) -> None:
         """Takes in one batch: `NAME/total` and `NAME/count`, or `NAME/values` and `NAME/mask`."""
@@ -20,6 +21,8 @@ class Totals:
             name, _, part = key.rpartition("/")
             if part == "values":
                 self._gathered[name].append(value[outputs[f"{name}/mask"] != 0])
+            elif part == "distinct":
+                self._distinct[name].update(value[outputs[f"{name}/mask"] != 0].tolist())
             elif part != "mask":
                 self._sums[key] += float(value)  # type: ignore[assignment]
 
@@ -35,3 +38,8 @@ class Totals:
     def gathered(self) -> dict[str, np.ndarray]:
         """All the values of each gathered metric, in the order of the data."""
         return {name: np.concatenate(parts) for name, parts in self._gathered.items()}
+
+    @property
+    def distinct(self) -> dict[str, int]:
+        """For each figure that counts different values, how many there have been."""
+        return {name: len(values) for name, values in self._distinct.items()}

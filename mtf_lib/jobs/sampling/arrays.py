@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.layout import Placement
 from mtf_lib.core.step import StepGraph, building
 from mtf_lib.data.features import REAL, Feature
 from mtf_lib.data.rows import Rows
@@ -40,27 +41,33 @@ class _LazyInputs(Mapping[str, mtf.Tensor]):
         return len(self._features)
 
 
-class ArrayPredictor:
-    """Runs a model's `predict`, with whatever weights the runner holds.
+class Prediction:
+    """The step that runs a model's `predict` on `rows` examples.
 
     Attributes:
         features: The arrays that `predict` reads.
         is_lone: It returns one tensor, and no dict. The results call that LONE_PREDICTION.
     """
 
-    def __init__(self, runner: Runner, model: BaseModel, batch_size: int) -> None:
-        """Builds the step for the model's `predict`, and finds which arrays that reads."""
-        self._runner = runner
-        self._batch_size = runner.placement.round_up("batch", batch_size)
+    def __init__(self, model: BaseModel, placement: Placement, rows: int) -> None:
         features = [x for x in model.example_format.features(1) if x.name != REAL]
-        with building(runner.placement, model.weight_settings) as graph:
-            result = model.predict_examples(_LazyInputs(graph, features, self._batch_size))
+        with building(placement, model.weight_settings) as graph:
+            result = model.predict_examples(_LazyInputs(graph, features, rows))
             self.is_lone = not isinstance(result, Mapping)
             outputs = for_each_example(model, "predict", result, LONE_PREDICTION)
             self.step = graph.finish("prediction", outputs)
         self.features = [x for x in features if x.name in graph.inputs]
         if not self.features:
             raise UserError(f"{type(model).__name__}.predict reads none of its inputs.")
+
+
+class ArrayPredictor(Prediction):
+    """Runs that step, with whatever weights the runner holds."""
+
+    def __init__(self, runner: Runner, model: BaseModel, batch_size: int) -> None:
+        self._runner = runner
+        self._batch_size = runner.placement.round_up("batch", batch_size)
+        super().__init__(model, runner.placement, self._batch_size)
 
     def __call__(self, rows: Rows) -> Iterator[dict[str, np.ndarray]]:
         """The results for a batch of examples at a time, in order."""

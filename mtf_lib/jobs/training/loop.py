@@ -15,6 +15,7 @@ from mtf_lib.cluster.signals import StopRequest
 from mtf_lib.jobs.loaded_run import AnyEvaluator, LoadedRun
 from mtf_lib.jobs.strides import Strides
 from mtf_lib.jobs.training.batches import TrainingBatches
+from mtf_lib.jobs.training.pictures import Pictures
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.profiling import Profiler, step_range
 from mtf_lib.jobs.training.run_folder import RunFolder
@@ -44,6 +45,7 @@ class TrainingLoop:
     progress: Progress
     stop: StopRequest
     callbacks: Sequence[Callback] = ()
+    pictures: Pictures | None = None
 
     def __post_init__(self) -> None:
         """Sets up the pacing, timing and profiling of steps, and what the loop keeps track of."""
@@ -93,12 +95,16 @@ class TrainingLoop:
 
     def _train_and_evaluate(self, bar: Bar) -> None:
         """Trains up to the next evaluation, runs it, and saves any checkpoint that is due there."""
-        end = self.plan.next_due(self.plan.eval_every if self.evaluator else 0, self.progress.step)
+        every = self.plan.eval_every if self.evaluator or self.pictures else 0
+        end = self.plan.next_due(every, self.progress.step)
         while self.progress.step < end and not self._is_stopping():
             self._train_towards(end, bar)
         # If an evaluation is to end the process, it is most likely the first.
-        if end == self._next_save(end - 1) or not self._has_evaluated:
+        if end == self._next_save(end - 1) or (self.evaluator and not self._has_evaluated):
             self._save()
+        if self.pictures and not self._is_stopping():
+            with self._saving_on_failure():
+                self.pictures.draw(end)
         self._evaluate()
         if self.progress.best_step == end and self.retention.keep_best:
             self._save()

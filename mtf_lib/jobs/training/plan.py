@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from mtf_lib.jobs.training.profiling import step_range
-from mtf_lib.system.settings import CountOrZero, KnownAs, Settings
+from mtf_lib.system.settings import CountOrZero, KnownAs, Settings, Whole
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Training(Settings):
         reinitialize: Patterns of the variables that are not taken from there.
         eval_decode: Evaluations on pairs also decode them, and compare the texts.
         profile: The steps to trace, such as '10:12'.
+        pictures: How many a generative model of images draws for TensorBoard, at `eval_every`.
     """
 
     steps: Annotated[CountOrZero, KnownAs("steps")] = 1000
@@ -31,6 +32,7 @@ class Training(Settings):
     reinitialize: str | Sequence[str] = ()
     eval_decode: bool = False
     profile: str | None = None
+    pictures: Annotated[int, Whole(least=0, most=256)] = 16
 
     def __post_init__(self) -> None:
         super().__post_init__()

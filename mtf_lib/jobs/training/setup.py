@@ -27,6 +27,7 @@ from mtf_lib.jobs.training.batches import TrainingBatches
 from mtf_lib.jobs.training.first_weights import FirstWeights
 from mtf_lib.jobs.training.loop import Callback, TrainingLoop
 from mtf_lib.jobs.training.ownership import check_may_train_in
+from mtf_lib.jobs.training.pictures import Pictures
 from mtf_lib.jobs.training.pipelines import report_pipelines
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.run_folder import RunFolder
@@ -103,6 +104,7 @@ class TrainingJob:
         objective.prepare(run, batch_size)
         step = step or self._build_step(runner, data)
         evaluator = self._evaluator(run, held_out)
+        pictures = Pictures.of(run, held_out or rows, self.plan.pictures, f"{model_dir}/samples")
         shared = replace(self.plan, init_from=None), self.retention, self.seed, batch_size
         runner.hosts.check_alike({"training data": rows.fingerprint, "training settings": shared})
         saved = {name: x for name, x in step.variables.items() if x.role is not Role.FROZEN}
@@ -143,6 +145,7 @@ class TrainingJob:
                 progress=progress,
                 stop=stop,
                 callbacks=self.callbacks,
+                pictures=pictures,
             ).train()
 
     def _check_settings(self) -> None:

@@ -143,7 +143,8 @@ class _Differentiation:
         `nats` is the first loss summed over its targets, and `tokens` is their number.
         """
         means = logged_means(losses)
-        main = means.pop("loss")
+        del means["loss"]
+        main = next(iter(losses.values())).mean
         figures: dict[str, mtf.Tensor] = {}
         for loss in losses.values():
             figures |= {**loss.report.losses, **loss.report.metrics}

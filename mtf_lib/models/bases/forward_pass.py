@@ -9,6 +9,7 @@ from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scope, scoped_name
 from mtf_lib.layers.context import Context, EncoderOutput, Report, State, Sublayer
 from mtf_lib.layers.recurrence import RecurrentStep, recur
+from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Cache, Stack
 
 
@@ -47,9 +48,10 @@ class Pass:
         position = mtf.broadcast(ops.indices(segment.mesh, segment.shape[-1]), segment.shape)
         return cls(Context.of_rows(segment, position, random, causal=causal, encoded=encoded))
 
-    def with_segment(self, segment: mtf.Tensor) -> "Pass":
-        """This pass of an encoder, over other rows, or with its rows cut into other parts."""
-        return replace(self, context=Pass.over(segment, self.context.random).context)
+    def with_segment(self, segment: mtf.Tensor, *, causal: bool = False) -> "Pass":
+        """This pass over other whole rows, or with its rows cut into other parts."""
+        over = Pass.over(segment, self.context.random, causal=causal, encoded=self.context.encoded)
+        return replace(self, context=over.context)
 
     @property
     def is_real(self) -> mtf.Tensor:
@@ -64,6 +66,10 @@ class Pass:
     def masked(self, x: mtf.Tensor) -> mtf.Tensor:
         """`x`, with zeros at padding."""
         return ops.select(self.is_real, x, 0)
+
+    def with_positions(self, x: mtf.Tensor) -> mtf.Tensor:
+        """`x`, plus the sinusoids of each token's position."""
+        return x + mtf.cast(Sinusoids()(self.context.tokens.position, x.shape[-1]), x.dtype)
 
     @property
     def _waiting(self) -> Cache:
@@ -99,3 +105,7 @@ class Pass:
     def add_loss(self, name: str, loss: mtf.Tensor) -> None:
         """In training, adds a scalar to what is minimized, and logs it."""
         self.collected.report |= Report(losses={scoped_name(name): loss})
+
+    def add_metric(self, name: str, value: mtf.Tensor) -> None:
+        """In training, logs a scalar."""
+        self.collected.report |= Report(metrics={scoped_name(name): value})

@@ -39,7 +39,8 @@ class Encoded:
     state: Any = ()
 
 
-def _for_attention(encoded: Encoded) -> EncoderOutput:
+def for_attention(encoded: Encoded) -> EncoderOutput:
+    """What cross-attention reads of an encoder's result."""
     check_part("What `encode` returns", encoded, Encoded)
     return EncoderOutput(encoded.value, as_memory(mtf.to_int32(encoded.visible)))
 
@@ -83,7 +84,7 @@ class PairModel(RowModel):
         """Each target token's logits, and the losses and metrics that the layers report."""
         reading = Pass.over(batch["source_segment"], random)
         encoded = self.encode(batch["source"], reading)
-        writing = Pass.over(batch["segment"], random, causal=True, encoded=_for_attention(encoded))
+        writing = Pass.over(batch["segment"], random, causal=True, encoded=for_attention(encoded))
         hidden = self.decode(batch["inputs"], encoded, writing)
         return self._output_layer(hidden), reading.report | writing.report
 
@@ -100,7 +101,7 @@ class _PairDecoder(CachedDecoder):
         self._model = model
 
     def _decode(self, ids: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
-        forward = Pass(replace(context, encoded=_for_attention(self._source)), cache)
+        forward = Pass(replace(context, encoded=for_attention(self._source)), cache)
         hidden = self._model.decode(ids, self._source, forward)
         return StackOutput(hidden, forward.collected.cache, Report())
 

@@ -32,6 +32,11 @@ class RowModel(TokenModel):
         return vocab_dimension(self.vocab_size)
 
     @property
+    def dtype(self) -> tf.DType:
+        """The type of its activations."""
+        return tf.as_dtype(self.activation_dtype)
+
+    @property
     def reads_longer_rows(self) -> bool:
         """It has no table of positions, so any length will do."""
         return True
@@ -45,7 +50,7 @@ class RowModel(TokenModel):
     ) -> mtf.Tensor:
         """The vector of each token from the table `name`, along a dimension called `as_dim`."""
         table = Embedding(name, self.vocab, mtf.Dimension("d_model", self.d_model))
-        x = mtf.cast(table.look_up(ids), tf.as_dtype(self.activation_dtype))
+        x = mtf.cast(table.look_up(ids), self.dtype)
         return mtf.rename_dimension(x, "d_model", as_dim)
 
     def _output_layer(self, hidden: mtf.Tensor) -> LazyLogits:

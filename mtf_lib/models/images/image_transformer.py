@@ -1,27 +1,31 @@
 """The Image Transformer (Parmar et al., 2018): each value of an image from those before it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.variables import scope
-from mtf_lib.data.features import IMAGE, LABEL, PIXEL_LEVELS
+from mtf_lib.data.features import IMAGE, LABEL, SOURCE
 from mtf_lib.interfaces.decoder import Decoder, Prompts
 from mtf_lib.layers.attention.image import TileAttention
-from mtf_lib.layers.context import Context, Report, State, Tokens, as_memory
+from mtf_lib.layers.context import Context, EncoderOutput, Report, State, Tokens, as_memory
 from mtf_lib.layers.embedding import Embedding
 from mtf_lib.layers.feed_forward import FeedForward
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.losses import cross_entropy
+from mtf_lib.layers.pixels import LEVELS, LogisticMixture
 from mtf_lib.layers.stack import Cache, StackOutput
 from mtf_lib.models.bases.cached_decoder import changing_tensors, with_tensors
+from mtf_lib.models.bases.forward_pass import Pass
 from mtf_lib.models.bases.image_model import ImageModel
 from mtf_lib.models.transformers.transformer import CheckedStack
-from mtf_lib.system.settings import Count
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.settings import Count, InstanceOf
 
-LEVELS = mtf.Dimension("vocab", PIXEL_LEVELS)
 # Stands before the first value. Its embedding is zeros.
 START = -1
 
@@ -40,11 +44,24 @@ class ImageTransformer(ImageModel):
 
     Attributes:
         conditional: Every value is also given the image's class.
+        encoder: If set, it reads a source image of `source_size`, to which the decoder's
+            `CrossAttention` attends.
+        mixture: Gives each value's distribution, in the place of a softmax over its levels.
     """
 
     d_model: Count
     decoder: CheckedStack
     conditional: bool = False
+    encoder: CheckedStack | None = None
+    source_size: int | Sequence[int] | None = None
+    mixture: Annotated[LogisticMixture, InstanceOf(LogisticMixture)] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.encoder is None) != (self.source_size is None):
+            raise UserError(
+                "ImageTransformer.encoder and ImageTransformer.source_size go together."
+            )
 
     @property
     def reads_labels(self) -> bool:
@@ -64,14 +81,23 @@ class ImageTransformer(ImageModel):
         """
         return Embedding(table, rows, mtf.Dimension("d_model", self.d_model)).look_up(ids)
 
-    def logits(
+    def encode(self, source: mtf.Tensor, training: bool) -> tuple[EncoderOutput, Report]:
+        """What the decoder attends to, for the values of some sources, and the layers' report."""
+        assert self.encoder
+        batch, *dims = source.shape
+        length = mtf.Dimension("length", mtf.Shape(dims).size)
+        ids = mtf.reshape(source, [batch, length])
+        forward = Pass.over(mtf.ones_like(ids), ids.graph.random if training else None)
+        places = mtf.Dimension("max_length", length.size)
+        x = self._embed("embedding", LEVELS, ids)
+        x += self._embed("encoder/positions", places, ops.indices(ids.mesh, length))
+        hidden = forward.apply("encoder", self.encoder, mtf.cast(x, self.dtype))
+        return EncoderOutput(hidden, forward.context.memory.segment), forward.report
+
+    def _hidden_states(
         self, previous: mtf.Tensor, label: mtf.Tensor | None, context: Context, cache: Cache = ()
     ) -> StackOutput:
-        """The logits of the pixel values at `context.tokens`, from the `previous` value of each.
-
-        A value is one colour of one pixel, from 0 to 255. `label` is the class to condition on, if
-        any, and `cache` the layers' decoding state. The logits are the result's `value`.
-        """
+        """The decoder's result at `context.tokens`, from the `previous` value of each."""
         rows, columns = self.grid
         x = self._embed("embedding", LEVELS, previous)
         if label is not None:
@@ -81,10 +107,25 @@ class ImageTransformer(ImageModel):
             column = mtf.mod(context.tokens.index, columns.size)
             x += self._embed("rows", mtf.Dimension("max_length", rows.size), row)
             x += self._embed("columns", mtf.Dimension("max_length", columns.size), column)
-            hidden = self.decoder(mtf.cast(x, tf.as_dtype(self.activation_dtype)), context, cache)
-        with x.graph.declaring(gives_logits=True):
-            logits = linear(hidden.value, "output", [x.shape[-1]], [LEVELS], use_bias=True)
-        return replace(hidden, value=logits)
+            return self.decoder(mtf.cast(x, self.dtype), context, cache)
+
+    def _output_layer(self, hidden: mtf.Tensor) -> mtf.Tensor:
+        """The logits of all the levels."""
+        if self.mixture:
+            return self.mixture.log_probabilities(hidden, ops.indices(hidden.mesh, LEVELS))
+        with hidden.graph.declaring(gives_logits=True):
+            return linear(hidden, "output", [hidden.shape[-1]], [LEVELS], use_bias=True)
+
+    def logits(
+        self, previous: mtf.Tensor, label: mtf.Tensor | None, context: Context, cache: Cache = ()
+    ) -> StackOutput:
+        """The logits of the pixel values at `context.tokens`, from the `previous` value of each.
+
+        A value is one colour of one pixel, from 0 to 255. `label` is the class to condition on, if
+        any, and `cache` the layers' decoding state. The logits are the result's `value`.
+        """
+        hidden = self._hidden_states(previous, label, context, cache)
+        return replace(hidden, value=self._output_layer(hidden.value))
 
     def context(self, index: mtf.Tensor, training: bool, cache_size: int | None = None) -> Context:
         """What the layers need for a pass over the pixel values at `index`: positions and dropout.
@@ -108,12 +149,8 @@ class ImageTransformer(ImageModel):
             return list(self.grid)
         return [mtf.Dimension("length", mtf.Shape(self.grid).size)]
 
-    def logits_and_values(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
-        """The logits of every value of a batch's images, and those values.
-
-        A value is one colour of one pixel, predicted from those before it in raster order. The
-        values are the targets for the logits.
-        """
+    def _read(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
+        """The hidden state from which each value of the images is predicted, and those values."""
         image = batch[IMAGE]
         rows, columns = self.grid
         values = mtf.reshape(image, [image.shape[0], rows, columns])
@@ -128,13 +165,28 @@ class ImageTransformer(ImageModel):
         previous = mtf.reshape(previous, [image.shape[0], *places])
         values = mtf.reshape(values, [image.shape[0], *places])
         label = batch[LABEL] if self.conditional else None
-        return self.logits(previous, label, self.context(index, training)), values
+        encoded, report = self.encode(batch[SOURCE], training) if self.encoder else (None, Report())
+        context = replace(self.context(index, training), encoded=encoded)
+        hidden = self._hidden_states(previous, label, context)
+        return replace(hidden, report=report | hidden.report), values
+
+    def logits_and_values(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
+        """The logits of every value of a batch's images, and those values.
+
+        A value is one colour of one pixel, predicted from those before it in raster order. The
+        values are the targets for the logits.
+        """
+        hidden, values = self._read(batch, training)
+        return replace(hidden, value=self._output_layer(hidden.value)), values
 
     def loss_and_report(self, batch: Batch, training: bool) -> tuple[Batch, Report]:
         """The cross-entropy of the images' values, in nats and in bits, and the layers' report."""
-        logits, values = self.logits_and_values(batch, training)
-        nats = cross_entropy(logits.value, values, LEVELS.size).objective
-        return {"loss": nats, "bits_per_dim": nats / math.log(2)}, logits.report
+        hidden, values = self._read(batch, training)
+        if self.mixture:  # It needs no logits of the other levels.
+            nats = -self.mixture.log_probabilities(hidden.value, values)
+        else:
+            nats = cross_entropy(self._output_layer(hidden.value), values, LEVELS.size).objective
+        return {"loss": nats, "bits_per_dim": nats / math.log(2)}, hidden.report
 
     def loss(self, batch: Batch, training: bool) -> Batch:
         """The cross-entropy of each pixel value: 'loss' in nats, and 'bits_per_dim' in bits."""
@@ -147,7 +199,7 @@ class ImageTransformer(ImageModel):
 
 
 class _ImageDecoder(Decoder):
-    """Generates an image's values. A prompt is one token: the number of the image's class."""
+    """Generates an image's values. A prompt is the number of its class, and any source's values."""
 
     whole_dimensions = ("length", "rows", "columns")
 
@@ -158,15 +210,20 @@ class _ImageDecoder(Decoder):
     def prefill(self, prompts: Prompts) -> tuple[mtf.Tensor, State]:
         """The logits of the first value, and caches with room for the whole image.
 
-        A value is one colour of one pixel. A prompt is one token, the image's class, which only a
-        conditional model reads.
+        A value is one colour of one pixel. Only a conditional model reads the class.
         """
         mesh = prompts.ids.mesh
-        _, length = prompts.ids.shape
-        self._label = ops.last(prompts.ids, length) if self._model.conditional else None
+        first = mtf.slice(prompts.ids, 0, 1, "length")
+        _, length = first.shape
+        self._label = ops.last(first, length) if self._model.conditional else None
+        self._encoded = None
+        if self._model.encoder:
+            source = mtf.slice(prompts.ids, 1, prompts.ids.shape[-1].size - 1, "length")
+            self._encoded, _ = self._model.encode(source, training=False)
         self._memory = _tokens_at(ops.indices(mesh, mtf.Dimension("memory_length", self._size)))
-        start = mtf.broadcast(mtf.constant(mesh, START, dtype=tf.int32), prompts.ids.shape)
+        start = mtf.broadcast(mtf.constant(mesh, START, dtype=tf.int32), first.shape)
         context = self._model.context(ops.indices(mesh, length), False, self._size)
+        context = replace(context, encoded=self._encoded)
         logits = self._model.logits(start, self._label, context)
         self._first_cache = logits.cache
         return ops.last(logits.value, length), changing_tensors(logits.cache)
@@ -180,6 +237,7 @@ class _ImageDecoder(Decoder):
         """
         grid = self._model.grid
         context = Context(_tokens_at(generated), self._memory, cache_size=self._size, grid=grid)
+        context = replace(context, encoded=self._encoded)
         cache = with_tensors(self._first_cache, state)
         logits = self._model.logits(token, self._label, context, cache)
         return logits.value, changing_tensors(logits.cache)

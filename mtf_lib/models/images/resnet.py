@@ -2,25 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, NoReturn
+from typing import Annotated, NamedTuple
 
-from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core import ops
-from mtf_lib.core.microbatches import Batch
+from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variables import scope
-from mtf_lib.data.features import IMAGE, LABEL
-from mtf_lib.interfaces.loss import MaskedBatch, Mean
-from mtf_lib.interfaces.predictions import Predictions
-from mtf_lib.layers.context import Report
 from mtf_lib.layers.convolution import batch_norm, convolve, max_pool
 from mtf_lib.layers.feature_maps import FeatureMap
 from mtf_lib.layers.linear import linear
-from mtf_lib.layers.logits import LazyLogits
-from mtf_lib.layers.losses import cross_entropy, rank
 from mtf_lib.layers.stack import MAX_LAYERS
-from mtf_lib.models.bases.image_model import ImageModel
-from mtf_lib.system.checks import check_count, check_number
+from mtf_lib.models.bases.image_classifier import ImageClassifier
+from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import Count, CountOrZero, OneOf, Rate
 
@@ -35,14 +27,8 @@ class _Convolution(NamedTuple):
     stride: int = 1
 
 
-def _accuracies(logits: mtf.Tensor, label: mtf.Tensor) -> Batch:
-    """For each image, whether its label is the likeliest class, and whether it is among five."""
-    place = rank(logits, label, logits.shape[-1].size)
-    return {"accuracy": mtf.equal(place, 0), "top_5_accuracy": mtf.less(place, 5)}
-
-
 @dataclass(frozen=True, kw_only=True)
-class ResNet(ImageModel):
+class ResNet(ImageClassifier):
     """A classifier of images. The defaults are ResNet-50.
 
     Each stage after the first begins by halving the image.
@@ -51,11 +37,9 @@ class ResNet(ImageModel):
         stage_filters: The channels within a stage's blocks. A bottleneck gives four times as many.
         stem: 'imagenet' quarters the image, by a 7x7 convolution and pooling. 'cifar' is one 3x3.
         head_hidden: The units of a ReLU layer before the classifier. 0 for none.
-        pixel_mean: For all colours or for each, as a share of 255. So is `pixel_stddev`.
     """
 
     uses_batch_statistics = True
-    classifies_images = True
 
     stage_blocks: Sequence[int] = (3, 4, 6, 3)
     stage_filters: Sequence[int] = (64, 128, 256, 512)
@@ -63,10 +47,7 @@ class ResNet(ImageModel):
     stem: Annotated[str, OneOf("imagenet", "cifar")] = "imagenet"
     stem_filters: Count = 64
     head_hidden: CountOrZero = 0
-    label_smoothing: Rate = 0.0
     norm_momentum: Rate = 0.9
-    pixel_mean: float | Sequence[float] = 0.45
-    pixel_stddev: float | Sequence[float] = 0.225
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,25 +61,11 @@ class ResNet(ImageModel):
             check_count("Each of ResNet.stage_blocks", blocks)
             check_count("Each of ResNet.stage_filters", filters)
         check_count("The sum of ResNet.stage_blocks", sum(self.stage_blocks), most=MAX_LAYERS)
-        for setting in "pixel_mean", "pixel_stddev":
-            value = getattr(self, setting)
-            for x in value if isinstance(value, list | tuple) else [value]:
-                check_number(f"ResNet.{setting}", x, positive=setting == "pixel_stddev")
-            if isinstance(value, list | tuple) and len(value) != self.colors:
-                raise UserError(f"ResNet.{setting} has {len(value)} colours, not {self.colors}.")
 
     @property
     def default_classes(self) -> int:
         """The number of classes until it has seen data: ImageNet's or CIFAR-10's, by the stem."""
         return 1000 if self.stem == "imagenet" else 10
-
-    def _normalized(self, image: mtf.Tensor) -> mtf.Tensor:
-        """From values of 0 to 255, to floats of about mean 0 and deviation 1."""
-        return ops.elementwise(
-            lambda x: (tf.cast(x, tf.float32) / 255 - self.pixel_mean) / self.pixel_stddev,
-            image,
-            dtype=tf.float32,
-        )
 
     def _convolve_and_norm(
         self, x: FeatureMap, name: str, shape: _Convolution, training: bool, first_scale: float = 1
@@ -134,57 +101,18 @@ class ResNet(ImageModel):
         x = self._convolve_and_norm(x, "stem", _Convolution(self.stem_filters, 7, 2), training)
         return max_pool(x.mapped(mtf.relu), window=3, stride=2)
 
-    def logits(self, image: mtf.Tensor, training: bool) -> mtf.Tensor:
-        """The forward pass, from [batch, rows, columns, colors] to [batch, labels]."""
-        x = FeatureMap.of(mtf.cast(self._normalized(image), tf.as_dtype(self.activation_dtype)))
-        x = self._stem(x, training)
+    def represent(self, x: mtf.Tensor, random: RandomStream | None) -> mtf.Tensor:
+        """From normalized images to the mean of the last stage's features."""
+        training = random is not None
+        batch = x.shape[0]
+        x = self._stem(FeatureMap.of(x), training)
         for stage, filters in enumerate(self.stage_filters):
             for block in range(self.stage_blocks[stage]):
                 stride = 2 if stage > 0 and block == 0 else 1
                 with scope(f"stage_{stage}/block_{block}"):
                     x = self._block(x, filters, stride, training)
-        y = x.mean([image.shape[0], x.value.shape[-1]])
+        y = x.mean([batch, x.value.shape[-1]])
         if self.head_hidden:
             hidden = mtf.Dimension("_hidden", self.head_hidden)
             y = mtf.relu(linear(y, "hidden", [y.shape[-1]], [hidden], use_bias=True))
-        labels = mtf.Dimension("labels", len(self.class_names))
-        with y.graph.declaring(is_head=True, gives_logits=True):
-            return linear(y, "labels", [y.shape[-1]], [labels], use_bias=True)
-
-    def loss(self, batch: Batch, training: bool) -> Batch:
-        """Each image's cross-entropy and accuracies. Training minimizes it with smoothed labels."""
-        logits = self.logits(batch[IMAGE], training)
-        smoothing = self.label_smoothing if training else 0.0
-        losses = cross_entropy(logits, batch[LABEL], logits.shape[-1].size, smoothing)
-        figures = {"loss": losses.nats, **_accuracies(logits, batch[LABEL])}
-        if training:
-            figures["objective"] = losses.objective
-        return figures
-
-    def predict(self, batch: Batch) -> mtf.Tensor:
-        """The logits of each image's classes, with batch norm as outside training."""
-        return self.logits(batch[IMAGE], training=False)
-
-    def predict_targets(
-        self, batch: MaskedBatch, random: RandomStream | None = None
-    ) -> Predictions:
-        """The distribution over each image's classes, for an objective. It reports accuracies.
-
-        `random` is given only in training, and here just switches that mode on.
-        """
-        training = random is not None
-        logits = self.logits(batch[IMAGE], training)
-        accuracies = _accuracies(logits, batch[LABEL])
-        metrics = {name: Mean.of(x, batch.mask).value for name, x in accuracies.items()}
-        return Predictions(
-            LazyLogits(logits, logits.shape[-1].size),
-            batch[LABEL],
-            batch.mask,
-            Report(metrics=metrics),
-            training=training,
-            label_smoothing=self.label_smoothing,
-        )
-
-    def make_decoder(self) -> NoReturn:
-        """Refuses, since a classifier has nothing to generate."""
-        raise UserError("A ResNet does not sample. To label images, use mtf classify.")
+        return y

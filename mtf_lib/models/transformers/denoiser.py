@@ -15,8 +15,8 @@ from mtf_lib.core.variables import Normal, scope, scoped_name, training_only, we
 from mtf_lib.data.examples.denoising import DenoisingExamples
 from mtf_lib.data.examples.text import TextExamples
 from mtf_lib.layers.context import Context, Report
+from mtf_lib.layers.evaluation_noise import random_by_text
 from mtf_lib.layers.logits import LazyLogits
-from mtf_lib.models.bases.evaluation_noise import random_by_text
 from mtf_lib.models.transformers.transformer import CheckedStack, Transformer
 from mtf_lib.system.checks import check_part
 from mtf_lib.system.errors import UserError

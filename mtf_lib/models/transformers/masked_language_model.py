@@ -15,11 +15,11 @@ from mtf_lib.interfaces.decoder import ParallelDecoder
 from mtf_lib.interfaces.predictions import Predictions
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.embedding import vocab_dimension
+from mtf_lib.layers.evaluation_noise import random_by_text
 from mtf_lib.layers.feed_forward import ACTIVATIONS
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.logits import LazyLogits
 from mtf_lib.layers.norms import LayerNorm, Norm
-from mtf_lib.models.bases.evaluation_noise import random_by_text
 from mtf_lib.models.bases.labeller import Labeller
 from mtf_lib.models.transformers.transformer import CheckedStack, Transformer
 from mtf_lib.system.checks import check_count

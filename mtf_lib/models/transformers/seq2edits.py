@@ -7,7 +7,6 @@ from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.ops import indices
 from mtf_lib.core.rows import take_along
 from mtf_lib.layers.linear import linear
-from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.models.bases.forward_pass import Pass
 from mtf_lib.models.bases.pair_model import Encoded, PairModel
@@ -37,12 +36,9 @@ class Seq2Edits(PairModel):
         if self.label_smoothing:
             raise UserError("Seq2Edits.label_smoothing must be 0, since most ids are impossible.")
 
-    def _with_positions(self, x: mtf.Tensor, forward: Pass) -> mtf.Tensor:
-        return x + mtf.cast(Sinusoids()(forward.context.tokens.position, x.shape[-1]), x.dtype)
-
     def encode(self, ids: mtf.Tensor, forward: Pass) -> Encoded:
         """The input through the encoder."""
-        x = self._with_positions(self.embed(ids), forward)
+        x = forward.with_positions(self.embed(ids))
         return Encoded(forward.apply("encoder", self.encoder, x), forward.is_real)
 
     def _as_ids(self, logits: mtf.Tensor, possible: mtf.Tensor, first_id: int) -> mtf.Tensor:
@@ -65,7 +61,7 @@ class Seq2Edits(PairModel):
         # Each turn reads what the one before it has given.
         pointed = take_along(encoded.value, "length", ids - _FIRST_ID)
         x = by_turn(self.embed(ids), self.embed(ids, "tag_embedding"), pointed)
-        hidden = forward.apply("decoder", self.decoder, self._with_positions(x, forward))
+        hidden = forward.apply("decoder", self.decoder, forward.with_positions(x))
 
         tags = linear(hidden, "tags", [d_model], [_TAGS], use_bias=True)
         source = mtf.rename_dimension(encoded.value, "length", "memory_length")

@@ -1,0 +1,78 @@
+"""Reading `.npz` files, whose arrays may be larger than memory."""
+
+import hashlib
+import math
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from mtf_lib.system import cache, files
+from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
+
+# A larger array stays on disk.
+MOST_BYTES_IN_MEMORY = 2**28
+_CHUNK_VALUES = 2**20
+
+
+def in_chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Runs of an array's rows, each small enough to copy."""
+    rows = max(_CHUNK_VALUES // max(math.prod(array.shape[1:]), 1), 1)
+    return (np.asarray(array[start : start + rows]) for start in range(0, len(array), rows))
+
+
+class _Arrays(Mapping[str, np.ndarray]):
+    """The arrays of an open file. A large one is unpacked into the cache, and mapped from there."""
+
+    def __init__(self, archive: zipfile.ZipFile, path: str) -> None:
+        self._archive = archive
+        self._path = path
+        self._members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        member = self._members[name]
+        if member.file_size <= MOST_BYTES_IN_MEMORY:
+            with self._archive.open(member) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+
+        def unpack(folder: Path) -> None:
+            log.info("Unpacking '%s' of %s into the cache", name, self._path)
+            with self._archive.open(member) as packed, open(folder / "array.npy", "wb") as file:
+                shutil.copyfileobj(packed, file)
+
+        identity = ascii((self._path, name, member.CRC, member.file_size))
+        folder = cache.cached("arrays", hashlib.sha256(identity.encode()).hexdigest()[:32], unpack)
+        return np.lib.format.open_memmap(folder / "array.npy", mode="r")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+@contextmanager
+def opened_npz(path: str) -> Iterator[Mapping[str, np.ndarray]]:
+    """The arrays of an `.npz` file. Failures to read them, inside, become messages."""
+    try:
+        with files.opened(path) as file:
+            if not zipfile.is_zipfile(file):
+                raise UserError(f"{path} is not an .npz file, which a model of arrays reads.")
+            with zipfile.ZipFile(file) as archive:
+                yield _Arrays(archive, path)
+    except UserError:
+        raise
+    except MemoryError:
+        raise UserError(f"The arrays of {path} do not fit in memory.") from None
+    except files.STORAGE_ERRORS as error:
+        raise files.input_error(path, error) from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {files.reason(error)}.") from error

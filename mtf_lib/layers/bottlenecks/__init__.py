@@ -1,0 +1,1 @@
+"""The narrow middle of an autoencoder: continuous, of bits, or of a codebook."""
