@@ -87,9 +87,10 @@ CHECKS = {
     "areas": Check("transformer_area_attention", "reverse", 1200, PACKED),
     "reversible": Check("transformer_revnet", "reverse", 1200, PACKED),
     "auxiliary": Check("transformer_aux", "reverse", 1200, PACKED),
+    "universal": Check("universal", "reverse", 2400, UNIVERSAL),
     **{
         f"{gate}_gate": Check(
-            "universal", "reverse", 1200, f"{UNIVERSAL} UniversalStack.gate='{gate}'"
+            "universal", "reverse", 2400, f"{UNIVERSAL} UniversalStack.gate='{gate}'"
         )
         for gate in ("highway", "skip", "gru", "lstm", "depth")
     },

@@ -63,8 +63,8 @@ def of_bits(model: str, bindings: str, *sheets: str) -> Check:
 
 
 def on_the_ring(model: str, bindings: str) -> Check:
-    settings = f"image_size=(1,2) halvings=0 d_model=64 batch_size=256 GAN.noise_size=8 {bindings}"
-    return Check(model, 3000, settings, "rarest_mode", lambda: 1 / 8)
+    settings = f"image_size=(1,2) halvings=0 d_model=128 batch_size=128 GAN.noise_size=8 {bindings}"
+    return Check(model, 6000, settings, "rarest_mode", lambda: 1 / 8)
 
 
 CODER = "d_model=32 Autoencoder.max_channels=64 batch_size=32"

@@ -16,6 +16,8 @@ from mtf_lib.core import ops
 from mtf_lib.core.dimensions import in_order
 from mtf_lib.core.layout import Placement
 
+_MOST_TAPS_AS_PRODUCTS = 5
+
 
 class Operand(enum.Enum):
     """One of the three tensors of a convolution."""
@@ -54,7 +56,10 @@ class _LocalConvolution:
         has_uneven_dilations = len(self.dilations) == 3 and self.dilations[1] != self.dilations[2]
         # Outside XLA, TensorFlow's CPU kernels lack most mixtures of groups, dilation and stride.
         # A depthwise convolution has no matrix product in it, and its taps fuse into one pass.
-        if under_xla() and not is_depthwise and not has_uneven_dilations:
+        # On a CPU, a few matrix products are several times as fast as a convolution of one row.
+        is_short = len(self.window) == 1 and self.window[0] <= _MOST_TAPS_AS_PRODUCTS
+        is_short = is_short and all(x.dtype == tf.float32 for x in given.values())
+        if under_xla() and not (is_depthwise or has_uneven_dilations or is_short):
             return self._by_tensorflow(wanted, given)
         return self._tap_by_tap(wanted, given)
 

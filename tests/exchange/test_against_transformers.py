@@ -9,7 +9,8 @@ from sklearn.datasets import load_sample_images
 
 from tests.commands import train
 from tests.exchange.runs import decoded, run_logits, succeed
-from tests.images import TILES
+from tests.families import pictures
+from tests.images import TILES, TINY_RESNET, train_on_images
 
 pytestmark = pytest.mark.slow
 
@@ -173,19 +174,51 @@ def test_a_model_trained_here_gives_the_same_text(
     assert any(texts)
 
 
-def test_resnet_50_gives_the_same_logits_on_tiles(transformers, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "processor", "size", "split"),
+    [
+        ("microsoft/resnet-50", "ConvNext", "25,557,032", TILES),
+        ("google/vit-base-patch16-224", "ViT", "86,567,656", ["--mesh=batch:2,model:2"]),
+    ],
+    ids=["resnet", "vit"],
+)
+def test_a_classifier_of_images_gives_the_same_logits_split(
+    name, processor, size, split, transformers, tmp_path
+):
     """From JPEG files, of which one is upright."""
-    name, paths = "microsoft/resnet-50", [tmp_path / "a.jpg", tmp_path / "b.jpg"]
+    paths = [tmp_path / "a.jpg", tmp_path / "b.jpg"]
     china, flower = load_sample_images().images
     for path, photo in zip(paths, (china, flower[:, 150:480]), strict=True):
         Image.fromarray(photo).save(path)
     model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
-    processor = transformers.ConvNextImageProcessorPil.from_pretrained(name)
+    processor = getattr(transformers, f"{processor}ImageProcessorPil").from_pretrained(name)
     expected = model(**processor(list(map(Image.open, paths)), return_tensors="pt")).logits.numpy()
 
-    assert "25,557,032" in succeed("import", f"--from={name}", f"--model_dir={tmp_path}/run").err
+    assert size in succeed("import", f"--from={name}", f"--model_dir={tmp_path}/run").err
     command = "classify", f"--model_dir={tmp_path}/run", "--logits", "--input", *paths
-    found = succeed(*command, *TILES).records
+    found = succeed(*command, *split).records
     print(name, difference := largest_difference([x["logits"] for x in found], expected))
     assert difference < 1e-3
+    assert [x["output"] for x in found] == [model.config.id2label[n] for n in expected.argmax(1)]
+
+
+@pytest.mark.parametrize("processor", ["ConvNext", "ViT"])
+def test_an_exported_classifier_of_images_loads(processor, transformers, image_folders, tmp_path):
+    run, folder = tmp_path / "run", tmp_path / "exported"
+    if processor == "ViT":
+        pictures.train("vit", run, image_folders, more=["image_size=12"])
+    else:
+        settings = (
+            "--gin_param=ResNet.stem='imagenet'",
+            "--gin_param=image_size=12",
+            "--mesh=batch:1",
+        )
+        train_on_images(run, image_folders, *TINY_RESNET, *settings)
+    succeed("export", f"--model_dir={run}", f"--output={folder}")
+    paths = sorted(image_folders.glob("*/*.png"))[::4]
+    model = transformers.AutoModelForImageClassification.from_pretrained(folder).eval()
+    processor = getattr(transformers, f"{processor}ImageProcessorPil").from_pretrained(folder)
+    expected = model(**processor(list(map(Image.open, paths)), return_tensors="pt")).logits.numpy()
+    found = succeed("classify", f"--model_dir={run}", "--logits", "--input", *paths).records
+    assert largest_difference([x["logits"] for x in found], expected) < 1e-4
     assert [x["output"] for x in found] == [model.config.id2label[n] for n in expected.argmax(1)]

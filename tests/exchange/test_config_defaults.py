@@ -5,20 +5,20 @@ import json
 
 import pytest
 
-from mtf_lib.exchange.hugging_face import resnet
+from mtf_lib.exchange.hugging_face import resnet, vit
 from mtf_lib.exchange.hugging_face.defaults import ALIASES, DEFAULTS, config_settings
-from mtf_lib.exchange.hugging_face.families import FAMILIES
+from mtf_lib.exchange.hugging_face.families import FAMILIES, IMAGE_FAMILIES
 from mtf_lib.exchange.hugging_face.reading import check_config
 from mtf_lib.system.errors import UserError
 
 BY_TYPE = {name: family for family in FAMILIES for name in family.model_types}
-MODEL_TYPES = [*BY_TYPE, resnet.MODEL_TYPE]
+MODEL_TYPES = [*BY_TYPE, *IMAGE_FAMILIES]
 
 
 def bindings(values):
     config = config_settings("config.json", values)
-    if values["model_type"] == resnet.MODEL_TYPE:
-        found = resnet.bindings(config)
+    if values["model_type"] in IMAGE_FAMILIES:
+        found = IMAGE_FAMILIES[values["model_type"]].bindings(config)
     else:
         found = BY_TYPE[values["model_type"]].recipe(config, ()).bindings
     config.check()
@@ -103,6 +103,8 @@ def test_the_image_processors_defaults_are_those_of_transformers(transformers):
     theirs = transformers.ConvNextImageProcessorPil().to_dict()
     theirs = json.loads(json.dumps(theirs)) | {"size": theirs["size"]["shortest_edge"]}
     assert {name: theirs[name] for name in resnet.PROCESSOR_DEFAULTS} == resnet.PROCESSOR_DEFAULTS
+    theirs = json.loads(json.dumps(transformers.ViTImageProcessorPil().to_dict()))
+    assert {name: theirs[name] for name in vit.PROCESSOR_DEFAULTS} == vit.PROCESSOR_DEFAULTS
 
 
 @pytest.mark.parametrize(

@@ -282,3 +282,20 @@ def test_settings_that_would_read_later_tokens_or_lose_neighbours_are_refused():
         parts.LocalAttention(2, 4, area_width=2)
     with pytest.raises(UserError, match="PreNorm"):
         parts.ReversibleStack(parts.Block([DENSE], residual=parts.PostNorm()), 1)
+
+
+def test_a_conv_unit_reads_padding_as_zeros():
+    x = normal(4, 8, 4)
+    unit = mtf_lib.ConvUnit(4, 3, dilation=2, separable_groups=2)
+    segment = np.int32(np.arange(8) < [[8], [5], [1], [3]])
+
+    def total(x, segment):
+        forward = mtf_lib.Pass.over(segment)
+        return mtf.reduce_sum(mtf.sin(forward.masked(forward.apply("unit", unit, x))))
+
+    def formula(w):
+        rows = (row[: real.sum()] for row, real in zip(np.float64(x), segment, strict=True))
+        return sum(np.sin(oracles.conv_unit(row, under(w, "unit/"), 2)).sum() for row in rows)
+
+    inputs = {"x": ("batch length channels", x), "segment": ("batch length", segment)}
+    check_against(formula, total, inputs, "length:batch,channels:model")

@@ -18,10 +18,12 @@ MODELS = ROOT / "mtf_lib/models"
 FILES = [
     *(
         x
-        for folder in ("recurrent", "convolutional", "graphs")
+        for folder in ("recurrent", "convolutional", "graphs", "images")
         for x in MODELS.glob(f"{folder}/*.py")
+        if x.stem not in ("resnet", "image_transformer")
     ),
     *(MODELS / f"transformers/{x}.py" for x in ("seq2edits", "similarity", "neural_assistant")),
+    *(MODELS / f"transformers/{x}_transformer.py" for x in ("latent", "flow")),
 ]
 
 
@@ -50,7 +52,7 @@ def test_it_trains_evaluates_and_gives_outputs_in_bfloat16(name, tmp_path):
     assert result.status == 0, result.err
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0]
     if name in OF_ARRAYS:
-        result = mtf("sample", *usual, f"--input={data}", f"--output={tmp_path}/out.npz")
+        result = mtf("sample", *usual, f"--input={data}", f"--output={tmp_path}/out.jsonl")
     elif "similarity" in name:
         result = mtf("score", *usual, f"--input={data}")
     else:

@@ -4,6 +4,7 @@ import bisect
 import copy
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,8 @@ from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
 _LISTED = 5
+# For smaller arrays, handing an image to a thread costs more than it saves.
+_LEAST_VALUES_FOR_THREADS = 2**14
 
 
 def listed(names: Sequence[str]) -> str:
@@ -194,6 +197,10 @@ class ImageRows(Rows):
             for name, value in {**example, REAL: True}.items():
                 batch[name][place] = value
 
+        is_quick = math.prod(self._features[0].shape) < _LEAST_VALUES_FOR_THREADS
+        if is_quick and all(images.is_arrays for images in self._sets):
+            list(map(fill, rows))
+            return batch
         with ThreadPoolExecutor() as pool:
             list(pool.map(fill, rows))
         return batch

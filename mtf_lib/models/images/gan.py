@@ -81,7 +81,8 @@ class GAN(ImageGenerator):
 
     Attributes:
         d_model: The units of a dense layer.
-        channels: At the smallest size. Each of the `halvings` above that has half as many.
+        channels: At the smallest size. Each of the `halvings` above that has half as many. With
+            no halvings, both networks have one more dense layer instead.
         directions: If set, it is a sliced GAN (Deshpande et al., 2018) with that many projections.
         critic_optimizer: Otherwise the critic's, if it is not `Update.optimizer`.
     """
@@ -118,7 +119,10 @@ class GAN(ImageGenerator):
         units = mtf.Dimension("channels", self.d_model)
         with scope("generator"):
             x = self._dense(mtf.cast(noise, self.dtype), "hidden", [units])
-            x = self._dense(self._activated(x, "hidden", training), "grid", [*grid, first])
+            x = self._activated(x, "hidden", training)
+            if not self.halvings:
+                x = self._activated(self._dense(x, "second", [units]), "second", training)
+            x = self._dense(x, "grid", [*grid, first])
             for number, width in enumerate(later):
                 x = self._activated(x, f"doubling_{number}", training)
                 x = conv2d(x, f"doubling_{number}", width, 4, stride=2, transposed=True)
