@@ -37,7 +37,9 @@ class Check:
     longer: tuple[int, ...] = ()
 
 
-BITS = "binary_addition#1-10"
+BITS = "binary_addition#1-9"
+SUMS = "d_model=36 sequence_length=20 batch_size=16 learning_rate=0.008 dropout_rate=0.05"
+SHUFFLES = "d_model=48 sequence_length=16"
 PACKED = "batch_size=16 num_layers=2 EncoderDecoder.embedding_stddev=0.125"
 UNIVERSAL = (
     "batch_size=16 num_layers=2 UniversalStack.halting=False SelfAttention.scale_logits=True"
@@ -52,7 +54,10 @@ STACK = (
 GRAPH = "num_layers=3 d_model=32 MessagePassing.num_nodes=16"
 GENES = "d_model=16 num_layers=2 GeneExpression.num_bins=4 GeneExpression.window=4"
 SLICES = "d_model=48 SliceNet.encoder_layers=1 SliceNet.windows=[3,3,5,5] SliceNet.groups=[1]"
-CYCLE = "d_model=32 sequence_length=13 learning_rate=0.001 CycleGAN.window=1"
+CYCLE = (
+    "d_model=32 num_layers=0 sequence_length=13 batch_size=64 learning_rate=0.003 "
+    "CycleGAN.cycle_weight=0.3"
+)
 CHECKS = {
     "lstm": Check("lstm_seq2seq", "reverse", 800),
     "lstm_attention": Check("lstm_seq2seq_attention", "reverse", 800),
@@ -61,19 +66,11 @@ CHECKS = {
     "text_cnn": Check("text_cnn", "trigram", 200, "TextCNN.num_filters=16", "accuracy"),
     "byte_net": Check("byte_net", "shift", 300, "d_model=32"),
     "slice_net": Check("slice_net", "shift", 500, SLICES),
-    "neural_gpu": Check("neural_gpu", BITS, 1500, "d_model=24 sequence_length=22", longer=(20, 40)),
-    "diagonal": Check(
-        "diagonal_neural_gpu", BITS, 1500, "d_model=24 sequence_length=22", longer=(20, 40)
-    ),
-    "shuffle": Check(
-        "shuffle_network", "reverse#1-15", 1500, "d_model=48 sequence_length=16", longer=(31,)
-    ),
+    "neural_gpu": Check("neural_gpu", BITS, 4000, SUMS, longer=(10, 20, 40)),
+    "diagonal": Check("diagonal_neural_gpu", BITS, 4000, SUMS, longer=(10, 20, 40)),
+    "shuffle": Check("shuffle_network", "reverse#1-15", 2000, SHUFFLES, longer=(31,)),
     "residual_shuffle": Check(
-        "residual_shuffle_exchange",
-        "reverse#1-15",
-        1500,
-        "d_model=48 sequence_length=16",
-        longer=(31,),
+        "residual_shuffle_exchange", "reverse#1-15", 3000, SHUFFLES, longer=(31,)
     ),
     "short_lstm": Check("lstm_seq2seq", "reverse#3-12", 1000, "sequence_length=13", longer=(24,)),
     "stack": Check("neural_stack_model", "reverse#3-12", 1000, STACK, longer=(24,)),
@@ -104,7 +101,7 @@ CHECKS = {
     "similarity": Check("similarity_transformer", "shift", 300, metric="accuracy"),
     "regressor": Check("transformer_regressor", "balance", 300, metric="r_squared"),
     "genes": Check("gene_expression_conv", "motifs", 600, GENES, "pearson"),
-    "cycle_gan": Check("cycle_gan", "unpaired", 1500, CYCLE, "accuracy"),
+    "cycle_gan": Check("cycle_gan", "unpaired", 2500, CYCLE, "accuracy"),
     "graph_attention": Check("graph_attention", "reachable", 500, GRAPH, "accuracy"),
     "dense_messages": Check("dense_message_pass", "reachable", 500, GRAPH, "accuracy"),
 }

@@ -63,7 +63,7 @@ def of_bits(model: str, bindings: str, *sheets: str) -> Check:
 
 
 def on_the_ring(model: str, bindings: str) -> Check:
-    settings = f"image_size=(1,2) halvings=0 d_model=128 batch_size=128 GAN.noise_size=8 {bindings}"
+    settings = f"image_size=(1,2) halvings=0 d_model=64 batch_size=128 GAN.noise_size=8 {bindings}"
     return Check(model, 6000, settings, "rarest_mode", lambda: 1 / 8)
 
 
@@ -119,7 +119,7 @@ CHECKS = {
         ("--input=HELD_OUT",),
     ),
     "ring": on_the_ring("gan", "learning_rate=0.001"),
-    "sliced_ring": on_the_ring("sliced_gan", "GAN.directions=64 learning_rate=0.001"),
+    "sliced_ring": on_the_ring("sliced_gan", "GAN.directions=32 learning_rate=0.001"),
     "gan": Check("gan", 2000, GAN, "rarest_class", lambda: 0.1, (DRAW,)),
     "sliced_gan": Check(
         "sliced_gan", 2000, f"{GAN} GAN.directions=128", "rarest_class", lambda: 0.1, (DRAW,)

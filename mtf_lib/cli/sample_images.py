@@ -1,6 +1,7 @@
 """`mtf sample`, for a model of images: drawing, reconstructing and interpolating."""
 
 import itertools
+import posixpath
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from mtf_lib.cli.common import loaded_run
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.data.images.rows import ImageRows
+from mtf_lib.data.readers.sources import input_files
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.jobs.sampling.gallery import Gallery, check_free
@@ -29,12 +31,14 @@ class _Results(NamedTuple):
         inputs: What `--json` gives as each one's input.
         made_of: The image that the sheet shows before each, or None.
         together: How many of the sheet's pictures belong side by side.
+        kind: Ends the name of the default folder.
     """
 
     images: Iterator[np.ndarray]
     inputs: list[str | None]
     made_of: Iterable[np.ndarray | None] = itertools.repeat(None)
     together: int = 1
+    kind: str = ""
 
 
 def check_no_image_flags(options: Namespace) -> None:
@@ -63,7 +67,7 @@ def _drawn(
         return itertools.chain.from_iterable(sources.pictures() for _ in itertools.count())
 
     inputs: list[str | None] = [sources.where(number % len(sources)) for number in range(count)]
-    return _Results(sampler(classes, loaded.seed, in_turns()), inputs, in_turns(), together=2)
+    return _Results(sampler(classes, loaded.seed, in_turns()), inputs, in_turns(), 2, "-of-sources")
 
 
 def _from_latents(options: Namespace, loaded: LoadedRun, given: ImageRows) -> _Results:
@@ -73,10 +77,12 @@ def _from_latents(options: Namespace, loaded: LoadedRun, given: ImageRows) -> _R
     interpolator = loaded.interpolator(count * max(frames or 1, 1))
     if frames is None:
         images = interpolator.reconstruct(given.pictures(), count)
-        return _Results(images, list(map(given.where, range(count))), given.pictures(), together=2)
+        return _Results(
+            images, list(map(given.where, range(count))), given.pictures(), 2, "-rebuilt"
+        )
     images = interpolator.between(given.pictures(), count, frames)
     starts: list[str | None] = [given.where(x) for x in range(count - 1) for _ in range(frames)]
-    return _Results(images, starts, together=frames)
+    return _Results(images, starts, together=frames, kind="-between")
 
 
 def _write(options: Namespace, loaded: LoadedRun, results: _Results) -> None:
@@ -84,7 +90,9 @@ def _write(options: Namespace, loaded: LoadedRun, results: _Results) -> None:
     gallery = None
     if loaded.runner.hosts.is_leader:
         events = f"{files.absolute(options.model_dir)}/samples"
-        folder = files.absolute(options.output or f"{events}/step-{loaded.step:08d}")
+        folder = files.absolute(options.output or f"{events}/step-{loaded.step:08d}{results.kind}")
+        if options.input and folder in map(posixpath.dirname, input_files(options.input)):
+            raise UserError(f"{folder} holds images of --input. Choose another --output.")
         if options.output:
             check_free(folder, len(results.inputs))
         gallery = Gallery(folder, events, loaded.step, results.together)

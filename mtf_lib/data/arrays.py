@@ -10,7 +10,7 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.features import REAL, Example, Feature, HostBatch
-from mtf_lib.data.npz_files import in_chunks, opened_npz
+from mtf_lib.data.npz_files import NpzReader, in_chunks
 from mtf_lib.data.readers.listing import paths_of
 from mtf_lib.data.reading import Notes
 from mtf_lib.data.rows import Rows
@@ -159,8 +159,9 @@ def npz_rows(patterns: Sequence[str], features: Features) -> ArrayRows:
     if not patterns:
         raise UserError("A model of arrays needs its data, as .npz files. Name some with --data.")
     parts = []
+    reader = NpzReader()
     for path in (path for pattern in patterns for path in paths_of(pattern, Notes())):
-        with opened_npz(path) as archive:
+        with reader.opened(path) as archive:
             parts.append(_checked(archive, features, path))
     return ArrayRows(parts, features, ", ".join(patterns))
 

@@ -5,7 +5,7 @@ import math
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from mtf_lib.system import cache, files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
-# A larger array stays on disk.
-MOST_BYTES_IN_MEMORY = 2**28
+MOST_BYTES_IN_MEMORY = 2**30
+# Each mapped array keeps a file open, which is not worth it for a small one.
+_ALWAYS_IN_MEMORY = 2**20
 _CHUNK_VALUES = 2**20
 
 
@@ -29,14 +30,15 @@ def in_chunks(array: np.ndarray) -> Iterator[np.ndarray]:
 class _Arrays(Mapping[str, np.ndarray]):
     """The arrays of an open file. A large one is unpacked into the cache, and mapped from there."""
 
-    def __init__(self, archive: zipfile.ZipFile, path: str) -> None:
+    def __init__(self, archive: zipfile.ZipFile, path: str, is_held: Callable[[int], bool]) -> None:
+        self._is_held = is_held
         self._archive = archive
         self._path = path
         self._members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
 
     def __getitem__(self, name: str) -> np.ndarray:
         member = self._members[name]
-        if member.file_size <= MOST_BYTES_IN_MEMORY:
+        if self._is_held(member.file_size):
             with self._archive.open(member) as file:
                 return np.lib.format.read_array(file, allow_pickle=False)
 
@@ -59,20 +61,37 @@ class _Arrays(Mapping[str, np.ndarray]):
         return len(self._members)
 
 
-@contextmanager
-def opened_npz(path: str) -> Iterator[Mapping[str, np.ndarray]]:
-    """The arrays of an `.npz` file. Failures to read them, inside, become messages."""
-    try:
-        with files.opened(path) as file:
-            if not zipfile.is_zipfile(file):
-                raise UserError(f"{path} is not an .npz file, which a model of arrays reads.")
-            with zipfile.ZipFile(file) as archive:
-                yield _Arrays(archive, path)
-    except UserError:
-        raise
-    except MemoryError:
-        raise UserError(f"The arrays of {path} do not fit in memory.") from None
-    except files.STORAGE_ERRORS as error:
-        raise files.input_error(path, error) from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {files.reason(error)}.") from error
+class NpzReader:
+    """Reads the files of one data set. Its arrays stay on disk once they have filled their room."""
+
+    def __init__(self) -> None:
+        self._room = MOST_BYTES_IN_MEMORY
+
+    def _takes_room(self, size: int) -> bool:
+        """Whether an array of that many bytes is to be held in memory."""
+        fits = size <= max(self._room, _ALWAYS_IN_MEMORY)
+        self._room -= size if fits else 0
+        return fits
+
+    @contextmanager
+    def opened(self, path: str) -> Iterator[Mapping[str, np.ndarray]]:
+        """The arrays of an `.npz` file. Failures to read them, inside, become messages."""
+        try:
+            with files.opened(path) as file:
+                if not zipfile.is_zipfile(file):
+                    raise UserError(f"{path} is not an .npz file, which a model of arrays reads.")
+                with zipfile.ZipFile(file) as archive:
+                    yield _Arrays(archive, path, self._takes_room)
+        except UserError:
+            raise
+        except MemoryError:
+            raise UserError(f"The arrays of {path} do not fit in memory.") from None
+        except files.STORAGE_ERRORS as error:
+            raise files.input_error(path, error) from error
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(f"Cannot read {path}: {files.reason(error)}.") from error
+
+    def read(self, path: str, name: str) -> np.ndarray:
+        """One array of a file."""
+        with self.opened(path) as arrays:
+            return arrays[name]

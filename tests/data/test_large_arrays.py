@@ -54,6 +54,7 @@ def test_a_large_array_gives_the_same_rows_and_is_never_held(read, tmp_path, mon
 
 def test_a_value_that_a_large_array_cannot_give_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(npz_files, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(npz_files, "_ALWAYS_IN_MEMORY", 0)
     values = np.zeros((300, 64, 64))
     values[-1, 0, 0] = 0.5
     np.savez(tmp_path / "a.npz", image=values)
@@ -77,3 +78,21 @@ def test_images_pair_with_the_sources_of_their_names(tmp_path):
     (tmp_path / "to/a.png").unlink()
     with pytest.raises(UserError, match=r"1 image\(s\) have none .* such as .*from/a.BMP"):
         open_images(patterns, "train")
+
+
+def test_many_small_files_share_the_room_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(npz_files, "MOST_BYTES_IN_MEMORY", 5 * 2**20)
+    np.savez(tmp_path / "a.npz", x=np.zeros(2**18))
+    reader = npz_files.NpzReader()
+    are_mapped = [isinstance(reader.read(f"{tmp_path}/a.npz", "x"), np.memmap) for _ in range(4)]
+    assert are_mapped == [False, False, True, True]
+
+
+def test_sources_count_only_for_a_model_that_reads_them(tmp_path):
+    def fingerprint(examples, source):
+        np.savez(tmp_path / "a.npz", image=PICTURES, source=source)
+        return examples.rows_of(open_images([f"{tmp_path}/a.npz"], "train"), "data").fingerprint
+
+    plain = parts.GAN(image_size=8).example_format
+    assert fingerprint(plain, np.array([{}])) == fingerprint(plain, PICTURES)
+    assert fingerprint(DUAL, PICTURES) != fingerprint(DUAL, 255 - PICTURES)

@@ -6,6 +6,8 @@ from scipy import stats
 
 import mtf_lib
 from mtf_lib import mtf, parts
+from mtf_lib.core.layout import Placement
+from mtf_lib.jobs.training.step import training_step
 from mtf_lib.layers.pixels import LEVELS
 from tests.commands import slow_except
 from tests.families import image_oracles as oracles
@@ -272,3 +274,13 @@ def test_attacks_lower_a_linear_models_margin_by_epsilon_times_its_norm():
         assert loss[kind][3] == pytest.approx(8 * relu(-margin).sum(), rel=1e-5)
     assert loss["random"].mean() > 0
     assert np.abs(found["random"] - image).max() < 8
+
+
+@pytest.mark.parametrize("method", ["loss", "logits"])
+def test_a_subclass_of_a_classifier_is_trained_by_its_own_methods(method):
+    def refuse(*_):
+        raise NotImplementedError
+
+    model = type("Own", (parts.ResNet,), {method: refuse})(image_size=8)
+    with pytest.raises(NotImplementedError):
+        training_step(model, parts.Update(), Placement(), 2, 1)

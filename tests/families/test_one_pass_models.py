@@ -17,7 +17,7 @@ from tests.formulas import softmax, under
 from tests.meshes import check_splits, compute, make_runner, normal
 
 LAYOUT = "batch:batch,heads:model,channels:model,vocab:model,codes:model"
-SIZES = {"vocab_size": Alphabet.size, "max_length": 16, "d_model": 12}
+SIZES = {"vocab_size": Alphabet.size, "max_length": 24, "d_model": 12}
 CROSS = "cross", parts.CrossAttention(2, 4)
 ENCODER = parts.Stack(parts.Block([ATTENTION], dropout_rate=0.1), 1)
 DECODER = parts.Stack(parts.Block([ATTENTION, CROSS], dropout_rate=0.1), 1)

@@ -56,12 +56,16 @@ def test_frames_run_from_one_reconstruction_to_the_next(coder, data, tmp_path):
     error = metrics(coder, "eval_loss")[-1]["eval_squared_error"]
     assert np.square(rebuilt - PICTURES).mean() == pytest.approx(error, rel=1e-2)
     sheet = np.asarray(Image.open(tmp_path / "sheet.png"))
-    np.testing.assert_array_equal(sheet[2:34:4, 2:34:4], PICTURES[0])
-    np.testing.assert_array_equal(sheet[2:34:4, 36:68:4], rebuilt[0])
+    np.testing.assert_array_equal(sheet[4:36:4, 4:36:4], PICTURES[0])
+    np.testing.assert_array_equal(sheet[4:36:4, 40:72:4], rebuilt[0])
     frames = sample(coder, tmp_path, f"--input={data}", "--interpolate=3").reshape(11, 3, 8, 8, 3)
     np.testing.assert_array_equal(frames[:, 0], rebuilt[:-1])
     np.testing.assert_array_equal(frames[:, 2], rebuilt[1:])
     assert (frames[:, 1] != frames[:, 0]).any()
+    again = "sample", f"--model_dir={coder}", f"--input={tmp_path}", f"--output={tmp_path}"
+    message = refusal(*again)
+    assert "holds images of --input" in message
+    assert "Left out 1 file(s)" in message
 
 
 def test_what_it_cannot_do_is_refused(coder, data, tmp_path):
@@ -83,7 +87,7 @@ def test_an_attack_of_no_size_is_an_evaluation(resnet_run, image_folders, tmp_pa
     assert (none["accuracy"], none["examples"]) == (plain["accuracy"], 12)
     assert some["loss"] > none["loss"]
     sheet = np.asarray(Image.open(tmp_path / "examples.png"), int)
-    assert np.abs(sheet[2:34, 2:34] - sheet[36:68, 2:34]).max() == 16
+    assert np.abs(sheet[4:36, 4:36] - sheet[40:72, 4:36]).max() == 16
 
 
 @pytest.mark.slow

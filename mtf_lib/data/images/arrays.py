@@ -1,8 +1,7 @@
 """Images in a dict of arrays or an `.npz` file, which may be larger than memory."""
 
-import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,10 +62,13 @@ def _as_labels(array: Any, num_images: int, what: str) -> list[Any]:
     return labels.ravel().tolist()
 
 
-def of_arrays(arrays: Mapping[str, Any], name: str, split: str) -> ImageSet:
+def of_arrays(
+    arrays: Mapping[str, Any], name: str, split: str, read_later: Callable[[str], Any] | None = None
+) -> ImageSet:
     """The images and labels in a dict of arrays or an `.npz`, which messages call `name`.
 
-    `split` chooses between `x_train` and `x_test`, in data that has both.
+    `split` chooses between `x_train` and `x_test`, in data that has both. `read_later` gives an
+    array by its name, once `arrays` is closed.
     """
 
     def key_among(*wanted: str) -> str | None:
@@ -90,15 +92,15 @@ def of_arrays(arrays: Mapping[str, Any], name: str, split: str) -> ImageSet:
     digest.update(repr((images.shape, labels)).encode())
     source_key = key_among(SOURCE, "sources")
 
-    @functools.cache
-    def sources() -> _Pixels:
-        """They are checked only if a model reads them, since the name may mean something else."""
-        pixels = _Pixels(given_sources, f"'{source_key}' of {name}")
-        if pixels.shape[0] != count:
-            raise UserError(f"{name} has {pixels.shape[0]} sources for {count} images.")
-        return pixels
+    def open_sources() -> ImageSet:
+        """Only a model that reads them calls this, since the name may mean something else."""
+        assert source_key
+        given = (read_later or arrays.__getitem__)(source_key)
+        sources = of_arrays({"image": given}, f"'{source_key}' of {name}", split)
+        if sources.size != count:
+            raise UserError(f"{name} has {sources.size} sources for {count} images.")
+        return sources
 
-    given_sources = arrays[source_key] if source_key else None
     return ImageSet(
         identity=digest.hexdigest(),
         size=count,
@@ -107,5 +109,5 @@ def of_arrays(arrays: Mapping[str, Any], name: str, split: str) -> ImageSet:
         names=sort_class_names(label for label in labels if isinstance(label, str)),
         numbers=sorted({label for label in labels if isinstance(label, int)}),
         is_arrays=True,
-        read_source=(lambda number: sources().image(number)) if source_key else None,
+        open_sources=open_sources if source_key else None,
     )

@@ -21,7 +21,7 @@ class ImageSet:
         numbers: The class numbers that it uses, if it labels by number.
         class_problem: A message on why its classes cannot be told, if they cannot.
         is_arrays: Its images come from arrays, and so may have the model's size already.
-        read_source: Gives the image from which that with a number is to be made, if there is one.
+        open_sources: Gives the images from which these are to be made, if there are any.
     """
 
     identity: str
@@ -32,7 +32,7 @@ class ImageSet:
     numbers: Sequence[int] = ()
     class_problem: str = ""
     is_arrays: bool = False
-    read_source: Callable[[int], Image.Image] | None = None
+    open_sources: Callable[[], "ImageSet"] | None = None
 
 
 def sort_class_names(names: Iterable[str]) -> list[str]:

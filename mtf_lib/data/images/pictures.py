@@ -26,9 +26,11 @@ SUFFIXES = (
     ".ppm",
     ".pgm",
 )
+# The name of the contact sheet in a folder of samples.
+SHEET = "sheet.png"
 _WIDEST_CROP = 4 / 3
 _LEAST_SIDE_ON_A_SHEET = 32
-_GAP = 2
+_GAP = 4
 # The key and the value of the PNG text that marks a file as written by us.
 _SIGNATURE = ("Software", "mtf_lib")
 
@@ -76,7 +78,7 @@ def contact_sheet(pictures: Sequence[np.ndarray], columns: int) -> np.ndarray:
     cell_width, cell_height = (side + _GAP for side in size)
     rows = -(-len(pictures) // columns)
     whole = columns * cell_width + _GAP, rows * cell_height + _GAP
-    sheet = Image.new("RGB" if colors == 3 else "L", whole, "grey")
+    sheet = Image.new("RGB" if colors == 3 else "L", whole, "silver")
     for number, picture in enumerate(pictures):
         row, column = divmod(number, columns)
         enlarged = from_array(picture.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)

@@ -5,6 +5,7 @@ import copy
 import hashlib
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,25 +99,30 @@ class ImageRows(Rows):
         self._starts = list(itertools.accumulate((x.size for x in sets), initial=0))
         self._kept = np.arange(self._starts[-1])
         self._labelled = any(x.name == LABEL for x in features)
+        reads_sources = any(x.name == SOURCE for x in features)
+        self._sources = {id(x): x.open_sources() for x in sets if reads_sources and x.open_sources}
         self._check_sources()
         self._class_numbers = {}
         if self._labelled:
             self._class_numbers = _by_number(sets, classes, name) | _by_name(sets, classes, name)
-        facts = [x.identity for x in sets], features, crop_share, self._class_numbers
+        facts: tuple = [x.identity for x in sets], features, crop_share, self._class_numbers
+        facts += tuple(x.identity for x in self._sources.values())
         self.fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def _check_sources(self) -> None:
         """Refuses data that would teach a model to copy its source, or that would part a pair."""
         shapes = {x.name: x.shape for x in self._features}
+        if SOURCE not in shapes and any(x.open_sources and not x.is_arrays for x in self._sets):
+            log.warning("This model reads no source, so those of %s are left out.", self._name)
         if not {IMAGE, SOURCE} <= shapes.keys():
             return
-        are_paired = [images.read_source is not None for images in self._sets]
-        if shapes[IMAGE] == shapes[SOURCE] and not all(are_paired):
+        shows_all = all(map(operator.ge, shapes[SOURCE], shapes[IMAGE]))
+        if shows_all and len(self._sources) < len(self._sets):
             raise UserError(
                 f"{self._name} needs a source for each image. Give aligned:SOURCES,IMAGES, or an "
                 ".npz with an array 'source'."
             )
-        if self._augmentation and any(are_paired):
+        if self._augmentation and self._sources:
             raise UserError("Data.augmentation would change an image, but not its source.")
 
     def __len__(self) -> int:
@@ -165,6 +171,7 @@ class ImageRows(Rows):
         """
         images, number = self._locate(row)
         image, label = images.read(number)
+        sources = self._sources.get(id(images))
         example = {}
         for feature in self._features:
             if feature.name == LABEL:
@@ -172,8 +179,8 @@ class ImageRows(Rows):
                 continue
             if feature.name == IMAGE:
                 image = self._fitted(image, feature, images.is_arrays, draw and [*draw, row])
-            elif images.read_source or not example:
-                source = images.read_source(number) if images.read_source else image
+            elif sources or not example:
+                source, _ = sources.read(number) if sources else (image, None)
                 image = self._fitted(source, feature, images.is_arrays)
             else:
                 rows, columns, _ = feature.shape

@@ -1,18 +1,19 @@
 """What `--data` names for a model of images: folders of image files, `.npz` files, or TFDS."""
 
+import functools
 import hashlib
 import os
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from PIL import Image
 
 from mtf_lib.data.images.arrays import of_arrays
 from mtf_lib.data.images.image_set import ImageSet, Label, sort_class_names
-from mtf_lib.data.images.pictures import SUFFIXES, decode_image
+from mtf_lib.data.images.pictures import SHEET, SUFFIXES, decode_image, is_own_png
 from mtf_lib.data.images.records import RecordIndex
-from mtf_lib.data.npz_files import opened_npz
+from mtf_lib.data.npz_files import NpzReader
 from mtf_lib.data.readers import aligned, tfds
 from mtf_lib.data.readers.listing import absolute_glob, paths_of
 from mtf_lib.data.readers.sources import PREFIXES
@@ -61,19 +62,17 @@ def _read_file(path: str) -> bytes:
     return b"".join(blocks)
 
 
-def _picture_reader(paths: Sequence[str]) -> Callable[[int], Image.Image]:
-    """A function that decodes the file with a number."""
-
-    def read(number: int) -> Image.Image:
-        path = paths[number]
-        return decode_image(files.retrying(f"read {path}", lambda: _read_file(path)), path)
-
-    return read
+def _is_picture(path: str) -> bool:
+    """Whether a file is named as an image, and is not the contact sheet of those beside it."""
+    if os.path.basename(path) == SHEET and is_own_png(files.read_if_present(path) or b""):
+        return False
+    return text_files.suffix(path) in SUFFIXES
 
 
 def _pictures_among(pattern: str, paths: Sequence[str], report: bool) -> list[str]:
     """Those of a pattern's `paths` that are image files. With `report`, it logs the others."""
-    others = sorted(path for path in paths if text_files.suffix(path) not in SUFFIXES)
+    pictures = list(filter(_is_picture, paths))
+    others = sorted(set(paths) - set(pictures))
     if others and report:
         log.warning(
             "Left out %d file(s) of %s that are not images, such as %s.",
@@ -81,7 +80,7 @@ def _pictures_among(pattern: str, paths: Sequence[str], report: bool) -> list[st
             pattern,
             ", ".join(others[:_LISTED]),
         )
-    return [path for path in paths if text_files.suffix(path) in SUFFIXES]
+    return pictures
 
 
 def _class_of_file(path: str, root: str) -> str:
@@ -100,7 +99,11 @@ def _open_image_files(pattern: str, paths: Sequence[str]) -> ImageSet:
     root = absolute_glob(pattern) + "/"
     labels = [_class_of_file(path, root) for path in paths]
 
-    read_picture = _picture_reader(paths)
+    def read(number: int) -> tuple[Image.Image, Label]:
+        path = paths[number]
+        content = files.retrying(f"read {path}", lambda: _read_file(path))
+        return decode_image(content, path), labels[number]
+
     identity = hashlib.sha256(os.fsencode(repr([*map(os.path.basename, paths), *labels])))
     class_problem = ""
     if any(path.startswith(root) for path in paths):
@@ -109,7 +112,7 @@ def _open_image_files(pattern: str, paths: Sequence[str]) -> ImageSet:
     return ImageSet(
         identity=identity.hexdigest(),
         size=len(paths),
-        read=lambda number: (read_picture(number), labels[number]),
+        read=read,
         where=paths.__getitem__,
         names=sort_class_names(labels),
         class_problem=class_problem,
@@ -143,7 +146,7 @@ def _open_pairs(pattern: str, report: bool) -> ImageSet:
         raise UserError(f"{pattern} holds no image ({', '.join(SUFFIXES)}).")
     return replace(
         _open_image_files(image_pattern, list(images.values())),
-        read_source=_picture_reader([sources[stem] for stem in images]),
+        open_sources=lambda: _open_image_files(source_pattern, [sources[x] for x in images]),
     )
 
 
@@ -167,7 +170,7 @@ def _open_tfds(pattern: str, split: str) -> ImageSet:
     )
 
 
-def _open_pattern(pattern: str, split: str, report: bool) -> list[ImageSet]:
+def _open_pattern(pattern: str, split: str, report: bool, reader: NpzReader) -> list[ImageSet]:
     """A set for each `.npz` that a pattern names, and one for all its image files.
 
     With `report`, it logs which files it leaves out. `pattern` is a path, folder, glob or `tfds:`
@@ -185,8 +188,8 @@ def _open_pattern(pattern: str, split: str, report: bool) -> list[ImageSet]:
     pictures = _pictures_among(pattern, others, report)
     image_sets = []
     for path in archives:
-        with opened_npz(path) as archive:
-            image_sets.append(of_arrays(archive, path, split))
+        with reader.opened(path) as archive:
+            image_sets.append(of_arrays(archive, path, split, functools.partial(reader.read, path)))
     if not image_sets and not pictures:
         raise UserError(f"{pattern} holds no .npz and no image ({', '.join(SUFFIXES)}).")
     return [*image_sets, _open_image_files(pattern, pictures)] if pictures else image_sets
@@ -202,9 +205,8 @@ def open_images(patterns: Sequence[str], split: str, report: bool = True) -> lis
         raise UserError(
             "A model of images needs its data. Name folders, .npz files or tfds:NAME with --data."
         )
-    return [
-        image_set for pattern in patterns for image_set in _open_pattern(pattern, split, report)
-    ]
+    reader = NpzReader()
+    return [x for pattern in patterns for x in _open_pattern(pattern, split, report, reader)]
 
 
 def class_names(sets: Sequence[ImageSet]) -> list[str]:

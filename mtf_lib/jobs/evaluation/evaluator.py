@@ -20,6 +20,7 @@ from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.runners.base import Runner
+from mtf_lib.system.errors import UserError
 
 
 class _GivenUp(Exception):
@@ -57,6 +58,11 @@ class Evaluator:
         self.rows = rows
         placement = runner.placement
         batch_size = placement.round_up("batch", data.batch_size)
+        if self._objective.compares_rows and batch_size != data.batch_size:
+            raise UserError(
+                f"This model's figures compare the examples of a batch, so the mesh must divide "
+                f"its {data.batch_size} rows."
+            )
         self.step = evaluation_step(
             model, placement, batch_size, data.sequence_length, data.target_length, objective
         )

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf1
-from mtf_lib.data.images.pictures import as_png, contact_sheet, is_own_png
+from mtf_lib.data.images.pictures import SHEET, as_png, contact_sheet, is_own_png
 from mtf_lib.jobs.events import event_writer
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
-SHEET = "sheet.png"
 MOST_ON_A_SHEET = 256
 _MOST_IN_TENSORBOARD = 64
 

@@ -61,7 +61,7 @@ class TrainingLoop:
         self._skips_in_a_row = 0
         self._stop_signal = 0
         self._callback_has_stopped = False
-        self._has_evaluated = False
+        self._has_paused = False
         self._line_for_callbacks: dict[str, Any] | None = None
 
     def train(self) -> Progress:
@@ -99,9 +99,10 @@ class TrainingLoop:
         end = self.plan.next_due(every, self.progress.step)
         while self.progress.step < end and not self._is_stopping():
             self._train_towards(end, bar)
-        # If an evaluation is to end the process, it is most likely the first.
-        if end == self._next_save(end - 1) or (self.evaluator and not self._has_evaluated):
+        # If an evaluation or a drawing is to end the process, it is most likely the first.
+        if end == self._next_save(end - 1) or not self._has_paused:
             self._save()
+        self._has_paused = True
         if self.pictures and not self._is_stopping():
             with self._saving_on_failure():
                 self.pictures.draw(end)
@@ -236,7 +237,7 @@ class TrainingLoop:
         self.progress = self.progress.evaluated(self.evaluator.rows.fingerprint, result["loss"])
         self._log({"step": step} | {f"eval_{name}": x for name, x in result.items()})
         log.info("Step %d: evaluation loss %.4f", step, result["loss"])
-        self._has_evaluated = True
+        self._has_paused = True
         if self.saver.saved_step == step:
             self.folder.flush()
             self.saver.amend(self._progress_to_save())

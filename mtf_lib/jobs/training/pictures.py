@@ -1,17 +1,31 @@
 """Showing in TensorBoard what a generative model of images draws while it trains."""
 
 import itertools
+import math
 
 import numpy as np
 
 from mtf_lib.data.features import IMAGE, REAL, SOURCE
 from mtf_lib.data.rows import Rows
-from mtf_lib.interfaces.painter import HasLatents
+from mtf_lib.interfaces.painter import HasLatents, Painter
 from mtf_lib.jobs.loaded_run import LoadedRun
 from mtf_lib.jobs.sampling.gallery import square_sheet, write_events
 from mtf_lib.jobs.sampling.images import class_numbers, image_examples
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
+
+_USUAL_COUNT = 16
+_MOST_VALUES_IN_TURN = 4096
+
+
+def _is_large_job(run: LoadedRun) -> bool:
+    """Whether it would decode a large image, or gather what the layout splits, value by value."""
+    if isinstance(run.model, Painter):
+        return False
+    is_split = any(
+        run.runner.placement.ways(x) > 1 for x in ("length", "rows", "columns", "layers")
+    )
+    return is_split or math.prod(run.examples.image_shape) > _MOST_VALUES_IN_TURN
 
 
 def _in_turns(first: np.ndarray, second: list[np.ndarray]) -> list[np.ndarray]:
@@ -36,12 +50,15 @@ class Pictures:
         self._count = len(self._first[IMAGE]) if self._examples.source else count
 
     @classmethod
-    def of(cls, run: LoadedRun, rows: Rows, count: int, folder: str) -> "Pictures | None":
+    def of(cls, run: LoadedRun, rows: Rows, count: int | None, folder: str) -> "Pictures | None":
         """None for a model that draws none."""
-        if not count or run.examples.medium != "images" or run.model.classifies_images:
+        if count == 0 or run.examples.medium != "images" or run.model.classifies_images:
+            return None
+        if count is None and _is_large_job(run):
+            log.info("To see its pictures in TensorBoard, set Training.pictures")
             return None
         try:
-            return cls(run, rows, count, folder)
+            return cls(run, rows, count or _USUAL_COUNT, folder)
         except UserError as error:
             log.warning("Training will draw no pictures. %s", error)
             return None

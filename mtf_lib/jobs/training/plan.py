@@ -20,6 +20,7 @@ class Training(Settings):
         eval_decode: Evaluations on pairs also decode them, and compare the texts.
         profile: The steps to trace, such as '10:12'.
         pictures: How many a generative model of images draws for TensorBoard, at `eval_every`.
+            None is 16, unless drawing them value by value would be a large job.
     """
 
     steps: Annotated[CountOrZero, KnownAs("steps")] = 1000
@@ -32,7 +33,7 @@ class Training(Settings):
     reinitialize: str | Sequence[str] = ()
     eval_decode: bool = False
     profile: str | None = None
-    pictures: Annotated[int, Whole(least=0, most=256)] = 16
+    pictures: Annotated[int, Whole(least=0, most=256)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
@@ -83,10 +83,15 @@ class ImageClassifier(ImageModel):
         """The forward pass, from [batch, rows, columns, colors] to [batch, labels]."""
         return self._forward(image, image.graph.random if training else None).value
 
-    def loss_and_report(self, batch: Batch, training: bool) -> tuple[Batch, Report]:
-        """What `loss` gives, and what the layers report."""
+    def _logits_and_report(self, image: mtf.Tensor, random: RandomStream | None) -> Output:
+        """The forward pass, which is a subclass's `logits` if it has its own."""
+        if type(self).logits is ImageClassifier.logits:
+            return self._forward(image, random)
+        return Output(self.logits(image, random is not None))
+
+    def _figures(self, batch: Batch, training: bool) -> tuple[Batch, Report]:
         image = batch[IMAGE]
-        output = self._forward(image, image.graph.random if training else None)
+        output = self._logits_and_report(image, image.graph.random if training else None)
         logits = output.value
         smoothing = self.label_smoothing if training else 0.0
         losses = cross_entropy(logits, batch[LABEL], logits.shape[-1].size, smoothing)
@@ -97,8 +102,14 @@ class ImageClassifier(ImageModel):
 
     def loss(self, batch: Batch, training: bool) -> Batch:
         """Each image's cross-entropy and accuracies. Training minimizes it with smoothed labels."""
-        figures, _ = self.loss_and_report(batch, training)
+        figures, _ = self._figures(batch, training)
         return figures
+
+    def loss_and_report(self, batch: Batch, training: bool) -> tuple[Any, Report]:
+        """What `loss` gives, and unless a subclass has its own, what the layers report."""
+        if type(self).loss is ImageClassifier.loss:
+            return self._figures(batch, training)
+        return super().loss_and_report(batch, training)
 
     def predict(self, batch: Batch) -> mtf.Tensor:
         """The logits of each image's classes, as outside training."""
@@ -111,7 +122,7 @@ class ImageClassifier(ImageModel):
 
         `random` is given only in training.
         """
-        output = self._forward(batch[IMAGE], random)
+        output = self._logits_and_report(batch[IMAGE], random)
         logits = output.value
         accuracies = _accuracies(logits, batch[LABEL])
         metrics = {name: Mean.of(x, batch.mask).value for name, x in accuracies.items()}

@@ -14,11 +14,13 @@ from mtf_lib.layers.images import batch_norm, conv2d, grid_dims
 from mtf_lib.layers.linear import linear
 from mtf_lib.models.bases.image_generator import ImageGenerator
 from mtf_lib.optim.base import Optimizer
+from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import Count, Whole
 
 _EPSILON = 1e-12
 # Above any projection of one unit vector on another.
 _LAST = 2.0
+_LEAK = 0.2
 
 
 def _unit_length(x: mtf.Tensor, dim: mtf.Dimension) -> mtf.Tensor:
@@ -32,11 +34,13 @@ class _SlicedDistance(Objective):
     It is the mean squared difference of their projections, each sorted over the whole batch.
     """
 
+    compares_rows = True
+
     def losses(self, model: "GAN", batch: Any, random: Any, frozen: Any) -> Loss:
         """One optimizer does both, since the generated images reverse their gradient."""
         real, fake = model.real_and_fake(batch, random)
         fake = mtf.stop_gradient(fake) * 2 - fake
-        features = [mtf.to_float(model.critic(x, random is not None)) for x in (real, fake)]
+        features = model.critic(real, fake, training=random is not None)
         rows, units = features[0].shape
         axes = [units, mtf.Dimension("directions", model.directions)]
         directions = _unit_length(mtf.random_normal(real.mesh, axes), units)
@@ -62,11 +66,10 @@ class _Logistic(Objective):
     def losses(self, model: "GAN", batch: Any, random: Any, frozen: Any) -> dict[str, Loss]:
         """A loss for each of the two, both from the same weights."""
 
-        def logit(image: mtf.Tensor) -> mtf.Tensor:
-            features = mtf.to_float(model.critic(image, random is not None))
-            return linear(features, "critic/logit", [features.shape[-1]], [], use_bias=True)
-
-        real, fake = map(logit, model.real_and_fake(batch, random))
+        real, fake = (
+            linear(x, "critic/logit", [x.shape[-1]], [], use_bias=True)
+            for x in model.critic(*model.real_and_fake(batch, random), training=random is not None)
+        )
         generator = Mean.of(mtf.softplus(-fake), batch.mask)
         critic = Mean.of(mtf.softplus(-real) + mtf.softplus(fake), batch.mask)
         return {
@@ -99,9 +102,11 @@ class GAN(ImageGenerator):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_halves(self.halvings, "halvings")
+        if self.directions and self.critic_optimizer:
+            raise UserError("A sliced GAN has one optimizer, so set GAN.critic_optimizer = None.")
 
     def _activated(self, x: mtf.Tensor, name: str, training: bool) -> mtf.Tensor:
-        return mtf.leaky_relu(batch_norm(x, f"{name}_norm", training), alpha=0.2)
+        return mtf.leaky_relu(batch_norm(x, f"{name}_norm", training), _LEAK)
 
     def _dense(self, x: mtf.Tensor, name: str, outputs: list[mtf.Dimension]) -> mtf.Tensor:
         batch, *dims = x.shape
@@ -128,21 +133,25 @@ class GAN(ImageGenerator):
                 x = conv2d(x, f"doubling_{number}", width, 4, stride=2, transposed=True)
         return mtf.tanh(x)
 
-    def critic(self, x: mtf.Tensor, training: bool) -> mtf.Tensor:
+    def _critic(self, x: mtf.Tensor, training: bool) -> mtf.Tensor:
         """From images from -1 to 1, to [batch, _features]."""
+        units = mtf.Dimension("channels", self.d_model)
         with scope("critic"):
             for number in range(self.halvings):
-                width = max(self.channels >> (self.halvings - 1 - number), 1)
-                x = conv2d(x, f"halving_{number}", width, 4, stride=2)
-                # With no norm after the first layer, it can tell a batch's brightness.
-                is_first = number == 0
                 name = f"halving_{number}"
-                x = mtf.leaky_relu(x, 0.2) if is_first else self._activated(x, name, training)
-            units = mtf.Dimension("channels", self.d_model)
+                x = conv2d(x, name, max(self.channels >> (self.halvings - 1 - number), 1), 4, 2)
+                # With no norm after its first layer, it can tell a batch's brightness.
+                x = self._activated(x, name, training) if number else mtf.leaky_relu(x, _LEAK)
             if not self.halvings:
-                x = mtf.leaky_relu(self._dense(x, "input", [units]), alpha=0.2)
+                x = mtf.leaky_relu(self._dense(x, "input", [units]), _LEAK)
             x = self._activated(self._dense(x, "hidden", [units]), "hidden", training)
-        return mtf.rename_dimension(x, "channels", "_features")
+        return mtf.rename_dimension(mtf.to_float(x), "channels", "_features")
+
+    def critic(self, real: mtf.Tensor, fake: mtf.Tensor, training: bool) -> list[mtf.Tensor]:
+        """The features of two batches of images. Training normalizes each by itself."""
+        of_fake = self._critic(fake, training)
+        # The last pass moves the averages, so evaluation sees both as it would see real images.
+        return [self._critic(real, training), of_fake]
 
     def _noise(self, random: RandomStream, batch: mtf.Dimension) -> mtf.Tensor:
         return random.normal("noise", [batch, mtf.Dimension("_noise", self.noise_size)])

@@ -1,7 +1,7 @@
 """The Image Transformer (Parmar et al., 2018): each value of an image from those before it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -149,8 +149,10 @@ class ImageTransformer(ImageModel):
             return list(self.grid)
         return [mtf.Dimension("length", mtf.Shape(self.grid).size)]
 
-    def _read(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
-        """The hidden state from which each value of the images is predicted, and those values."""
+    def _read(
+        self, batch: Batch, training: bool, through: Callable[..., StackOutput]
+    ) -> tuple[StackOutput, mtf.Tensor]:
+        """For each value of the images, its `logits` or `_hidden_states`. And those values."""
         image = batch[IMAGE]
         rows, columns = self.grid
         values = mtf.reshape(image, [image.shape[0], rows, columns])
@@ -167,8 +169,8 @@ class ImageTransformer(ImageModel):
         label = batch[LABEL] if self.conditional else None
         encoded, report = self.encode(batch[SOURCE], training) if self.encoder else (None, Report())
         context = replace(self.context(index, training), encoded=encoded)
-        hidden = self._hidden_states(previous, label, context)
-        return replace(hidden, report=report | hidden.report), values
+        output = through(previous, label, context)
+        return replace(output, report=report | output.report), values
 
     def logits_and_values(self, batch: Batch, training: bool) -> tuple[StackOutput, mtf.Tensor]:
         """The logits of every value of a batch's images, and those values.
@@ -176,17 +178,17 @@ class ImageTransformer(ImageModel):
         A value is one colour of one pixel, predicted from those before it in raster order. The
         values are the targets for the logits.
         """
-        hidden, values = self._read(batch, training)
-        return replace(hidden, value=self._output_layer(hidden.value)), values
+        return self._read(batch, training, self.logits)
 
     def loss_and_report(self, batch: Batch, training: bool) -> tuple[Batch, Report]:
         """The cross-entropy of the images' values, in nats and in bits, and the layers' report."""
-        hidden, values = self._read(batch, training)
         if self.mixture:  # It needs no logits of the other levels.
-            nats = -self.mixture.log_probabilities(hidden.value, values)
+            output, values = self._read(batch, training, self._hidden_states)
+            nats = -self.mixture.log_probabilities(output.value, values)
         else:
-            nats = cross_entropy(self._output_layer(hidden.value), values, LEVELS.size).objective
-        return {"loss": nats, "bits_per_dim": nats / math.log(2)}, hidden.report
+            output, values = self.logits_and_values(batch, training)
+            nats = cross_entropy(output.value, values, LEVELS.size).objective
+        return {"loss": nats, "bits_per_dim": nats / math.log(2)}, output.report
 
     def loss(self, batch: Batch, training: bool) -> Batch:
         """The cross-entropy of each pixel value: 'loss' in nats, and 'bits_per_dim' in bits."""

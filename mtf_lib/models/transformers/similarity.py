@@ -22,6 +22,8 @@ _EPSILON = 1e-6
 class _MatchWithinBatch(Objective):
     """A sigmoid loss on every input and target of a batch, of which only the pairs match."""
 
+    compares_rows = True
+
     def losses(self, model: "Similarity", batch: Any, random: Any, frozen: Any) -> Loss:
         """Each input's loss over all the targets, and whether its own scores highest."""
         inputs, targets, report = model.vectors(batch, random)
