@@ -3,8 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.compat.tensorflow import mtf, tf
+from mtf_lib.core import ops
+from mtf_lib.core.kernels import call_kernel
 from mtf_lib.core.subgraph import Call, Subgraph, Tensors, places_with_gradients
+
+
+def kept_apart(x: tf.Tensor) -> tf.Tensor:
+    """Gives `x`. This is the plain form of a kernel across which a CPU fuses nothing."""
+    return x
+
+
+def _stored(x: mtf.Tensor) -> mtf.Tensor:
+    """A running sum, which a compiler might otherwise add up anew from all its terms."""
+    return ops.elementwise(
+        lambda part: call_kernel(kept_apart, [part], tf.TensorSpec.from_tensor(part)), x
+    )
 
 
 class _Coupling(Call):
@@ -37,10 +51,10 @@ class _Coupling(Call):
         latest = [self._rebuilt.get(x, x) for x in self.inputs[:2]]
         outer_of = dict(zip(self.body.inputs, [*latest, *self.inputs[2:]], strict=True))
         reads = [outer_of[x] for x in backward.reads]
-        dys = [grad_ys[place] for place in places]
+        dys = [_stored(grad_ys[place]) for place in places]
         *dxs, term = Call(with_term, [*reads, *dys], after=dys[0]).outputs
         total = self.outputs[0]
-        self._rebuilt[self.inputs[0]] = self._rebuilt.get(total, total) - term
+        self._rebuilt[self.inputs[0]] = _stored(self._rebuilt.get(total, total) - term)
         dx_of = dict(zip(backward.sources, dxs, strict=True))
         return [dx_of.get(x) for x in self.body.inputs]
 

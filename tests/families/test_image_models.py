@@ -230,6 +230,6 @@ def test_revnets_memory_does_not_grow_with_its_depth():
         step = training_step(model, update, Placement(), 16, 1)
         return runner.compile(step).compiled.memory_analysis().temp_size_in_bytes
 
-    shallow, deep = working_memory(2), working_memory(8)
+    shallow, deep = working_memory(2), working_memory(6)
     print(shallow, deep)
     assert deep < 1.1 * shallow

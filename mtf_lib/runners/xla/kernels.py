@@ -16,6 +16,7 @@ from mtf_lib.runners.xla.grouped_kernels import grouped_outer_product, grouped_p
 from mtf_lib.runners.xla.narrow_kernels import int8_product, materialized
 from mtf_lib.runners.xla.product_kernels import eight_bit_product, float32_product
 from mtf_lib.runners.xla.scatter_kernels import rows_added
+from mtf_lib.runners.xla.unfused import kept_apart
 
 
 def all_reduce(x: jax.Array, axes: list[str], reduction: str) -> jax.Array:
@@ -73,6 +74,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 # These are also told the platform, such as "cpu", "cuda" or "tpu".
 PLATFORM_KERNELS: dict[str, Callable[..., Any]] = {
     "tied": tied,
+    "kept_apart": kept_apart,
     "materialized": materialized,
     "int8_product": int8_product,
     "float32_product": float32_product,

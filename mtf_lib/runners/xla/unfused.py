@@ -13,3 +13,8 @@ def unfused(fn: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     """`fn(*arrays)`, computed by itself from arrays that are stored."""
     with set_xla_metadata(inlineable="false"):
         return jax.jit(fn)(*arrays)
+
+
+def kept_apart(x: jax.Array, platform: str) -> jax.Array:
+    """Returns `x`. On a CPU it passes through a call, which an identity would not survive."""
+    return unfused(jax.lax.neg, -x) if platform == "cpu" else x
