@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import math
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +18,8 @@ import digits
 import numpy as np
 from learning import mtf
 from PIL import Image
+
+from mtf_lib.data.images.pictures import as_png, contact_sheet
 
 SMALL = (
     "image_size=8 colors=1 batch_size=64 learning_rate=0.004 warmup_steps=50 Training.pictures=0 "
@@ -179,7 +180,7 @@ def measure(metric: str, run: list[str], held_out: Path) -> dict[str, float]:
 
 
 def figures(name: str, folder: Path, sheets: Path | None) -> dict[str, float]:
-    """Trains one check's model, measures it, and copies its sheets into the folder `sheets`."""
+    """Trains one check's model, measures it, and writes its sheets into the folder `sheets`."""
     check = CHECKS[name]
     train, held_out = (digits.write(x, folder, name == "dual") for x in ("train", "held_out"))
     if check.metric == "rarest_mode":
@@ -193,8 +194,11 @@ def figures(name: str, folder: Path, sheets: Path | None) -> dict[str, float]:
     for number, flags in enumerate(check.sheets if sheets else ()):
         count = 7 if "--interpolate" in flags else 18
         np.savez(folder / "few.npz", **{k: x[:count] for k, x in np.load(held_out).items()})
-        drawn(run, folder, *flags.replace("HELD_OUT", f"{folder}/few.npz").split())
-        shutil.copy(folder / "drawn/sheet.png", f"{sheets}/{name}{'_between' * number}.png")
+        images = drawn(run, folder, *flags.replace("HELD_OUT", f"{folder}/few.npz").split())
+        # A sheet shows only what the model has made. Glow's first and last frames are the data.
+        rows = images.reshape(-1, 6, 8, 8, 1)[:, slice(1, -1) if flags == MORPH else slice(None)]
+        sheet = contact_sheet(list(np.concatenate(rows)), columns=rows.shape[1])
+        Path(f"{sheets}/{name}{'_between' * number}.png").write_bytes(as_png(sheet))
     return measure(check.metric, run, held_out) | {"baseline": check.baseline()}
 
 

@@ -10,6 +10,7 @@ import pytest
 from mtf_lib.data.readers import tfds
 from tests.commands import ROOT, TINY, train
 from tests.exchange.runs import succeed
+from tests.families.pictures import OF_IMAGES, bindings
 from tests.images import TINY_RESNET, tiled_transformer, write_folders
 from tests.manual.pages import PAGES, commands, snippets
 from tests.post_training.inputs import CONVERSATIONS, PREFERENCES, write_lines
@@ -88,12 +89,23 @@ def scaled_down(words, folder):
         if "cifar10" in text:
             words += [x for x in tiled_transformer() if "param" in x and "Tile" not in x]
             words += ["--data=pets", "--eval_data=pets"]
+        elif small := next((x for x in OF_IMAGES if f"models/{x}.gin" in words), None):
+            words += [f"--gin_param={x}" for x in bindings(small)]
         elif "resnet" in text:
             words += TINY_RESNET[1:2]
         elif "--init_from" not in words:
             kept = ["batch_size", "num_layers"] if "stage" in text else ["batch_size"]
             words += [x for x in TINY[1:] if not any(name in x for name in kept)]
-    takes_mesh = words[0] in ("train", "eval", "sample", "score", "classify", "bleu", "prune")
+    takes_mesh = words[0] in (
+        "train",
+        "eval",
+        "sample",
+        "score",
+        "classify",
+        "bleu",
+        "prune",
+        "attack",
+    )
     return words + ["--mesh=batch:2"] * (takes_mesh and "--mesh" not in words)
 
 

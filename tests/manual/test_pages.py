@@ -58,7 +58,10 @@ def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["concepts", slow("python"), slow("extending"), slow("contributing"), slow("sequence_models")],
+    [
+        "concepts",
+        *map(slow, ["python", "extending", "contributing", "sequence_models", "generative"]),
+    ],
 )
 def test_a_pages_python_runs(name, monkeypatch):
     """The snippets hold their own assertions."""
