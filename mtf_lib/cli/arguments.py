@@ -158,6 +158,15 @@ def _train_arguments(add: AddArgument) -> None:
     _pair_arguments(add)
 
 
+def _sweep_arguments(add: AddArgument) -> None:
+    forms = "a gin name and its values: NAME=A|B|C, NAME=LOW..HIGH or NAME=log:LOW..HIGH"
+    add("--vary", **_PATHS | {"metavar": "SETTING"}, required=True, help=forms)
+    add("--trials", **_COUNT, default=20, help="the total, counting earlier launches (default: 20)")
+    add("--metric", default="loss", metavar="NAME", help="of evaluation (default: loss)")
+    add("--maximize", action="store_true", help="seek its highest value, and not its lowest")
+    _train_arguments(add)
+
+
 def _eval_arguments(add: AddArgument) -> None:
     add("--data", **_PATHS, help="(default: what the run evaluated on)")
     add("--watch", action="store_true", help="evaluate each checkpoint until the run ends")
@@ -415,6 +424,7 @@ def build_parser() -> argparse.ArgumentParser:
     # These commands run a model, and so share the flags for placing it.
     for name, summary, add_command_arguments in (
         ("train", "Train a model, or resume its training.", _train_arguments),
+        ("sweep", "Search for the best settings, by training with many.", _sweep_arguments),
         ("eval", "Print the loss and other metrics on some data, as JSON.", _eval_arguments),
         ("sample", "Continue prompts, decode inputs, or draw images.", _sample_arguments),
         ("score", "Print the log-probability of each pair's target, as JSON.", _score_arguments),

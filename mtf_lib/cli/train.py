@@ -2,6 +2,7 @@
 
 import functools
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from mtf_lib.config.configuration import Configuration
 from mtf_lib.core.layout import DeviceMesh, Placement
 from mtf_lib.data.images.rows import listed
 from mtf_lib.jobs.loaded_objective import LoadedObjective
+from mtf_lib.jobs.training.loop import Callback
 from mtf_lib.jobs.training.setup import TrainingJob
 from mtf_lib.jobs.training.tracking import Tracker
 from mtf_lib.planning import machines
@@ -144,7 +146,7 @@ def _new_settings(options: Namespace) -> Configuration:
     return configure(options, _bindings(options), init_from, new_job=bool(init_from))
 
 
-def run(options: Namespace) -> None:
+def run(options: Namespace, callbacks: Sequence[Callback] = ()) -> None:
     """Trains a new run, or goes on with the one in `--model_dir`."""
     model_dir = files.absolute(options.model_dir)
     # A launch that saved nothing leaves no settings behind for the next one to trip over.
@@ -179,7 +181,7 @@ def run(options: Namespace) -> None:
             seed=config.run.seed,
             objective=objective,
             recipe=config.recipe(),
-            callbacks=trackers,
+            callbacks=[*trackers, *callbacks],
         )
         if options.objective:
             log.info("Learning rate: %g", config.update.schedule.scale)

@@ -80,6 +80,8 @@ def scaled_down(words, folder):
     text = " ".join(words)
     if words[0] == "launch":
         return [*words[:2], "--dry_run", *words[2:]]
+    if words[0] == "sweep":
+        return [*words, "--trials=1", "--steps=2", "--mesh=batch:2", *TINY]
     if words[0] == "average":
         return [*words, "--last=1"]
     if words[0] == "plan":

@@ -1,0 +1,1 @@
+"""Searching for gin bindings, by training a run with each of many choices."""
