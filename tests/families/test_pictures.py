@@ -7,9 +7,12 @@ from PIL import Image
 import mtf_lib
 from mtf_lib.checkpoint.reading import checkpoints
 from mtf_lib.compat.tensorflow import tf, tf1
+from mtf_lib.runners.choice import default_runner
 from tests.commands import losses, metrics, mtf
 from tests.families.pictures import CLASSIFIERS, OF_IMAGES, train, write_pairs
 from tests.images import PICTURES
+
+pytestmark = pytest.mark.skipif(default_runner() != "xla", reason="the estimator takes too long")
 
 SPLIT = "--mesh=batch:2,model:2"
 
@@ -118,7 +121,7 @@ def test_it_trains_evaluates_and_gives_outputs_in_bfloat16(name, data, tmp_path)
     if name in CLASSIFIERS:
         assert len(mtf("classify", f"--model_dir={run}", f"--input={data}", "--json").records) == 12
     else:
-        sources = [f"--input={data}"] * ("dual" in name or "img2img" in name)
+        sources = [f"--input={data}"] * ("_dual" in name or "img2img" in name)
         images = sample(run, tmp_path / "drawn", SPLIT, "--num_images=4", *sources)
         assert images.shape == (4, 8, 8, 3)
         assert (images[0] != images[1]).any()

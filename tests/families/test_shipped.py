@@ -10,8 +10,10 @@ from mtf_lib.data.settings import Data
 from mtf_lib.exchange.hugging_face.differences import differences
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.savings import Savings
-from tests.commands import MACROS, ROOT, losses, mtf, slow_except
-from tests.families.shipped import FAMILIES, OF_ARRAYS, data_for
+from mtf_lib.runners.choice import default_runner
+from tests.commands import MACROS, ROOT, losses, metrics, mtf, slow_except
+from tests.families.pictures import OF_IMAGES, bindings, write_pairs
+from tests.families.shipped import ALL_FAMILIES, FAMILIES, OF_ARRAYS, data_for
 from tests.meshes import tiny_model
 
 MODELS = ROOT / "mtf_lib/models"
@@ -38,6 +40,25 @@ def test_a_family_imports_only_public_names():
                     assert public.get(name) is getattr(module, name), (path.name, name)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(default_runner() != "estimator", reason="the next test covers the other runner")
+@pytest.mark.parametrize("name", ALL_FAMILIES)
+def test_it_takes_a_step_under_the_estimator(name, tmp_path):
+    if name in OF_IMAGES:
+        data, more = write_pairs(tmp_path), bindings(name, "Training.pictures=0")
+    else:
+        data, more = data_for(name, tmp_path), [f"{key}={value}" for key, value in MACROS.items()]
+        # Without XLA a convolution has operations for every tap.
+        more += ["SliceNet.encoder_layers=1", "SliceNet.windows=[3,3,3,3]"] * (name == "slice_net")
+    result = mtf(
+        *("train", f"--model_dir={tmp_path}/run", "--mesh=model:2", f"--data={data}", "--steps=1"),
+        *(f"--gin_file=models/{name}.gin", *(f"--gin_param={x}" for x in more)),
+    )
+    assert result.status == 0, result.err
+    assert metrics(tmp_path / "run")[0]["gradient_norm"] > 0
+
+
+@pytest.mark.skipif(default_runner() != "xla", reason="the estimator takes minutes for each")
 @pytest.mark.parametrize("name", slow_except(FAMILIES, "neural_gpu"))
 def test_it_trains_evaluates_and_gives_outputs_in_bfloat16(name, tmp_path):
     settings = MACROS | {"activation_dtype": "'bfloat16'", "warmup_steps": 1, "learning_rate": 0.01}
