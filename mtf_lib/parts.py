@@ -2,6 +2,7 @@
 
 from mtf_lib.checkpoint.writing import Retention
 from mtf_lib.core.lora import LoRA
+from mtf_lib.data.environments.settings import Environment
 from mtf_lib.data.images.pictures import Augmentation
 from mtf_lib.data.span_corruption import SpanCorruption
 from mtf_lib.jobs.training.step import Update
@@ -20,16 +21,25 @@ from mtf_lib.layers.block import Block
 from mtf_lib.layers.bottlenecks.bits import SemanticHash, SignBottleneck
 from mtf_lib.layers.bottlenecks.codebooks import GumbelBottleneck, VectorQuantizer
 from mtf_lib.layers.bottlenecks.continuous import GaussianBottleneck, TanhBottleneck
-from mtf_lib.layers.evolved import BranchedConvolutions, ConvolutionBranch, GatedLinearUnit
+from mtf_lib.layers.cells import Cell, CellBlock, CellBranch
+from mtf_lib.layers.evolved import (
+    BranchedConvolutions,
+    ConvolutionalFeedForward,
+    ConvolutionBranch,
+    GatedLinearUnit,
+)
 from mtf_lib.layers.feed_forward import FeedForward
+from mtf_lib.layers.frame_coder import FrameCoder
+from mtf_lib.layers.lstm import ConvLSTM
 from mtf_lib.layers.neural_memory import NeuralMemory
 from mtf_lib.layers.norms import LayerNorm, RMSNorm
 from mtf_lib.layers.pixels import LogisticMixture, PixelSoftmax
-from mtf_lib.layers.residual import Parallel, PostNorm, PreNorm, Sandwich
+from mtf_lib.layers.residual import NoResidual, Parallel, PostNorm, PreNorm, Sandwich
 from mtf_lib.layers.reversible import ReversibleStack
 from mtf_lib.layers.sinusoids import Sinusoids
 from mtf_lib.layers.stack import Stack
 from mtf_lib.layers.universal import UniversalStack
+from mtf_lib.layers.video_latents import DiscreteLatent, GaussianLatent
 from mtf_lib.models.convolutional.byte_net import ByteNet
 from mtf_lib.models.convolutional.cycle_gan import CycleGAN
 from mtf_lib.models.convolutional.gene_expression import GeneExpression
@@ -48,9 +58,14 @@ from mtf_lib.models.images.revnet import RevNet
 from mtf_lib.models.images.shake_shake import ShakeShake
 from mtf_lib.models.images.vision_transformer import VisionTransformer
 from mtf_lib.models.images.xception import Xception
+from mtf_lib.models.policies.policy import Policy
+from mtf_lib.models.questions.glimpses import Glimpses
+from mtf_lib.models.questions.self_attention import QuestionTransformer
 from mtf_lib.models.recurrent.lstm_encoder import LSTMEncoder
 from mtf_lib.models.recurrent.lstm_seq2seq import LSTMSeq2Seq
 from mtf_lib.models.recurrent.neural_stack import NeuralStack
+from mtf_lib.models.speech.speech_transformer import SpeechTransformer
+from mtf_lib.models.speech.whisper import Whisper
 from mtf_lib.models.transformers.denoiser import Denoiser, MaskNoise, ModelNoise, ZipfNoise
 from mtf_lib.models.transformers.encoder import Encoder
 from mtf_lib.models.transformers.encoder_decoder import EncoderDecoder
@@ -61,6 +76,12 @@ from mtf_lib.models.transformers.masked_language_model import MaskedLanguageMode
 from mtf_lib.models.transformers.neural_assistant import NeuralAssistant
 from mtf_lib.models.transformers.seq2edits import Seq2Edits
 from mtf_lib.models.transformers.similarity import Similarity
+from mtf_lib.models.video.basic import BasicNextFrame
+from mtf_lib.models.video.emily import Emily
+from mtf_lib.models.video.epva import EPVA
+from mtf_lib.models.video.savp import SAVP
+from mtf_lib.models.video.sv2p import SV2P
+from mtf_lib.models.video.video_glow import VideoGlow
 from mtf_lib.moe.experts import Experts
 from mtf_lib.moe.layer import MixtureOfExperts
 from mtf_lib.moe.routers.expert_choice import ExpertChoice
@@ -71,12 +92,16 @@ from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.moe.routers.two_level import TwoLevel
 from mtf_lib.moe.routers.vq import VQ
 from mtf_lib.objectives.adversarial import AdversarialTraining
+from mtf_lib.objectives.answering import Answering
 from mtf_lib.objectives.auxiliary_targets import AuxiliaryTargets
 from mtf_lib.objectives.block_parallel import BlockParallel
 from mtf_lib.objectives.distillation import Distillation
 from mtf_lib.objectives.dpo import DPO
 from mtf_lib.objectives.grpo import GRPO
 from mtf_lib.objectives.regression import Regression
+from mtf_lib.objectives.reinforcement.dqn import DQN
+from mtf_lib.objectives.reinforcement.ppo import PPO
+from mtf_lib.objectives.reinforcement.simple import SimPLe
 from mtf_lib.objectives.reward_model import RewardModel
 from mtf_lib.objectives.scheduled_sampling import ScheduledSampling
 from mtf_lib.objectives.sft import SFT
@@ -92,41 +117,59 @@ from mtf_lib.optim.yellowfin import YellowFin
 
 __all__ = [
     "DPO",
+    "DQN",
+    "EPVA",
     "GAN",
     "GRPO",
+    "PPO",
+    "SAVP",
     "SFT",
     "SGD",
+    "SV2P",
     "VQ",
     "Adafactor",
     "AdamW",
     "AdversarialTraining",
+    "Answering",
     "Attack",
     "Augmentation",
     "Autoencoder",
     "AuxiliaryTargets",
+    "BasicNextFrame",
     "Block",
     "BlockAttention",
     "BlockParallel",
     "BranchedConvolutions",
     "ByPattern",
     "ByteNet",
+    "Cell",
+    "CellBlock",
+    "CellBranch",
     "CompressedAttention",
+    "ConvLSTM",
     "ConvolutionBranch",
+    "ConvolutionalFeedForward",
     "CrossAttention",
     "CycleGAN",
     "Denoiser",
     "DietAdam",
+    "DiscreteLatent",
     "Distillation",
+    "Emily",
     "Encoder",
     "EncoderDecoder",
+    "Environment",
     "ExpertChoice",
     "Experts",
     "FeedForward",
     "FlowTransformer",
+    "FrameCoder",
     "FullyConnected",
     "GatedLinearUnit",
     "GaussianBottleneck",
+    "GaussianLatent",
     "GeneExpression",
+    "Glimpses",
     "Glow",
     "GroupedTopK",
     "GumbelBottleneck",
@@ -152,13 +195,16 @@ __all__ = [
     "NeuralGPU",
     "NeuralMemory",
     "NeuralStack",
+    "NoResidual",
     "NoTokenLeftBehind",
     "NoisyTopK",
     "Parallel",
     "PixelSoftmax",
+    "Policy",
     "PostNorm",
     "PreNorm",
     "PrefixLanguageModel",
+    "QuestionTransformer",
     "RMSNorm",
     "Regression",
     "RelativePositions",
@@ -178,11 +224,13 @@ __all__ = [
     "ShakeShake",
     "ShuffleExchange",
     "SignBottleneck",
+    "SimPLe",
     "Similarity",
     "Sinusoids",
     "SkipSteps",
     "SliceNet",
     "SpanCorruption",
+    "SpeechTransformer",
     "Stack",
     "Switch",
     "SwitchByPriority",
@@ -194,7 +242,9 @@ __all__ = [
     "UniversalStack",
     "Update",
     "VectorQuantizer",
+    "VideoGlow",
     "VisionTransformer",
+    "Whisper",
     "Xception",
     "YaRN",
     "YellowFin",

@@ -18,7 +18,7 @@ if [[ $old_python ]]; then
   PYTHON=$old_python launch/install.sh .venv-estimator estimator,test &
   installing=$!
 fi
-launch/install.sh .venv test,lint,datasets,serve,clients,sweep
+launch/install.sh .venv test,lint,datasets,serve,clients,sweep,audio,video,rl
 if [[ " $* " != *" -m slow "* ]]; then
   export XLA_FLAGS="--xla_backend_optimization_level=0 ${XLA_FLAGS:-}" # Compiling is the most of it.
 else

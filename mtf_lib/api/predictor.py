@@ -139,6 +139,8 @@ class Predictor:
                 self._sampler(self._usual, is_flexible=False)
                 if self._samplers(self._usual, True).batches_by_engine:
                     self._sampler(self._usual)
+            elif run.examples.medium == "sound":
+                run.runner.prepare(run.transcriber(Generation()).step)
             else:
                 run.runner.prepare(run.predictor().step)
             self._cleanup = stack.pop_all()

@@ -272,6 +272,8 @@ class Trainer(OnDevices):
             """The training and evaluation rows, by version `rules` of parsing and tokenizing."""
             how = self._vocabulary, self._objective.examples(self._model)
             rows = self._data.given_rows(data, *how, training=True, rules=rules)
+            if data is None:  # A policy is evaluated in its environment.
+                return self._data.training_rows(*how)
             if eval_data is None:
                 return rows, None
             return rows, self._data.given_rows(eval_data, *how, rules=rules)

@@ -3,12 +3,13 @@
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from mtf_lib.checkpoint import reading
+from mtf_lib.checkpoint.objective_state import write_state
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.roles import Roles
@@ -24,7 +25,7 @@ from mtf_lib.system.settings import Count, CountOrZero, Settings
 _PART_BYTES = 64 * 2**20
 # What a save leaves in a checkpoint's folder, with its own and TensorFlow's temporary endings.
 _CHECKPOINT_FILE = re.compile(
-    r"((model|part-\d+)\.(index|data-\d+-of-\d+)|progress\.json|unfinished)"
+    r"((model|part-\d+)\.(index|data-\d+-of-\d+)|progress\.json|objective\.npz|unfinished)"
     r"(\.tempstate\d+|\.[0-9a-f]{32}\.tmp)?"
 )
 
@@ -177,10 +178,16 @@ class CheckpointWriter:
         if causes:
             raise OSError(causes[0])
 
-    def write(self, progress: Progress, slices: Sequence[Slice]) -> None:
+    def write(
+        self,
+        progress: Progress,
+        slices: Sequence[Slice],
+        state: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
         """Saves a checkpoint. Each host writes its own `slices`, and host 0 merges the files.
 
         `slices` are parts of variables. `progress` is the run's step and its place in its data.
+        `state` is any arrays that the objective keeps on the host.
         """
         hosts = self._hosts
         checkpoint = Checkpoint(self._model_dir, progress.step)
@@ -196,6 +203,8 @@ class CheckpointWriter:
         def merge() -> None:
             merge_parts([part_prefixes[host] for host in writing_hosts], checkpoint.prefix)
             _sync(checkpoint.prefix)
+            if state:
+                write_state(checkpoint, state)
 
         def attempt() -> None:
             """Tries the whole save once. If it fails on any host, it fails on all."""

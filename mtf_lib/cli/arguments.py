@@ -20,6 +20,7 @@ _SOURCES = "files, globs, folders, aligned:SOURCE,TARGET, tfds:NAME or hf:NAME"
 # The names that `--objective` takes, and the class of each.
 OBJECTIVES = {"sft": "SFT", "dpo": "DPO", "reward": "RewardModel", "grpo": "GRPO"}
 OBJECTIVES |= {"block_parallel": "BlockParallel", "adversarial": "AdversarialTraining"}
+OBJECTIVES |= {"ppo": "PPO", "dqn": "DQN", "simple": "SimPLe"}
 
 
 def _gin_arguments(add: AddArgument) -> None:
@@ -138,6 +139,7 @@ def _search_arguments(add: AddArgument) -> None:
 def _train_arguments(add: AddArgument) -> None:
     add("--data", **_PATHS, help=f"{_SOURCES} (default: built-in text)")
     add("--eval_data", **_PATHS, help="the same, to evaluate on")
+    add("--environment", metavar="NAME", help="or for a policy, one of Gymnasium's")
     add("--holdout", type=float, metavar="SHARE", help="or evaluate on this last share of --data")
     _vocab_argument(add)
     add("--steps", **_COUNT, help="the total, counting earlier launches (default: 1000)")
@@ -159,7 +161,7 @@ def _train_arguments(add: AddArgument) -> None:
 
 
 def _sweep_arguments(add: AddArgument) -> None:
-    forms = "a gin name and its values: NAME=A|B|C, NAME=LOW..HIGH or NAME=log:LOW..HIGH"
+    forms = "a gin name and its values: NAME=A|B|C, NAME=LOW..HIGH or NAME=log:LOW..HIGH; or cells"
     add("--vary", **_PATHS | {"metavar": "SETTING"}, required=True, help=forms)
     add("--trials", **_COUNT, default=20, help="the total, counting earlier launches (default: 20)")
     add("--metric", default="loss", metavar="NAME", help="of evaluation (default: loss)")
@@ -187,8 +189,14 @@ def _eval_arguments(add: AddArgument) -> None:
 
 def _sample_arguments(add: AddArgument) -> None:
     add("--prompt", action="append", metavar="TEXT", help="may be repeated (default: none)")
-    add("--input", metavar="FILE", help="prompts, one a line or record; an .npz; or images")
-    add("--output", metavar="FILE", help="(default: standard output); for images, a folder")
+    add(
+        "--input",
+        metavar="FILE",
+        help="prompts, one a line or record; an .npz; images, sounds or clips",
+    )
+    add(
+        "--output", metavar="FILE", help="(default: standard output); for images or clips, a folder"
+    )
     add("--num_images", **_COUNT, help="to draw (default: 16, or one for each source of --input)")
     add("--interpolate", **_COUNT, help="give N frames from each image of --input to the next")
     add("--label", **_NAMES, help="the classes of those images, in turn (default: all)")
@@ -256,6 +264,16 @@ def _attack_arguments(add: AddArgument) -> None:
     add("--steps", **_COUNT, help="of pgd, or the draws of random (default: 10)")
     add("--surrogate", metavar="DIR", help="attack this run, and try the results on --model_dir")
     add("--output", metavar="FILE", help="also write some changed images, as one PNG")
+    _checkpoint_argument(add)
+
+
+def _play_arguments(add: AddArgument) -> None:
+    add("--episodes", **_COUNT, default=100, help="(default: 100)")
+    add("--environment", metavar="NAME", help="(default: the run's)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, the best action)")
+    add("--output", metavar="DIR", help="record the episodes in this new or empty folder")
+    add("--films", **_COUNT, default=4, help="of those, the ones to draw as GIFs (default: 4)")
+    add("--interactive", action="store_true", help="type the actions yourself, with no --model_dir")
     _checkpoint_argument(add)
 
 
@@ -426,10 +444,19 @@ def build_parser() -> argparse.ArgumentParser:
         ("train", "Train a model, or resume its training.", _train_arguments),
         ("sweep", "Search for the best settings, by training with many.", _sweep_arguments),
         ("eval", "Print the loss and other metrics on some data, as JSON.", _eval_arguments),
-        ("sample", "Continue prompts, decode inputs, or draw images.", _sample_arguments),
+        (
+            "sample",
+            "Continue prompts or clips, transcribe sound, or draw images.",
+            _sample_arguments,
+        ),
         ("score", "Print the log-probability of each pair's target, as JSON.", _score_arguments),
         ("classify", "Print the likeliest classes of images or texts.", _classify_arguments),
         ("attack", "Print how well a classifier stands changed images.", _attack_arguments),
+        (
+            "play",
+            "Print a policy's score in its environment, and record episodes.",
+            _play_arguments,
+        ),
         ("bleu", "Print the BLEU of a file, or of each checkpoint of a run.", _bleu_arguments),
         ("prune", "Set the smallest weights to zero, and evaluate or save that.", _prune_arguments),
         (
@@ -441,7 +468,7 @@ def build_parser() -> argparse.ArgumentParser:
         subparser = command(name, summary)
         add_command_arguments(subparser.add_argument)
         subparser.set_defaults(vocab=None)
-        needs_run = name not in ("bleu", "inspect")
+        needs_run = name not in ("bleu", "inspect", "play")
         _model_arguments(
             subparser.add_argument_group("model and placement").add_argument, needs_run
         )

@@ -64,6 +64,7 @@ def _export_saved_model(
                 raise UserError(f"--{name} is for a model of text.")
         export_array_model(model, vocabulary, checkpoint, output, options.batch_size)
         return
+    model.as_token_model("be exported as a SavedModel")
     length = config.data.sequence_length if options.input_length is None else options.input_length
     check_count("--input_length", length)
     strategy = choose_strategy(beam_size=options.beam_size, length_penalty=options.length_penalty)
@@ -107,7 +108,11 @@ def run(options: Namespace) -> None:
         checkpoint, scale=config.run.lora.scale if config.run.lora else None
     )
     if options.format == "peft":
-        of_text = model.as_token_model("be exported as an adapter")
+        of_text = (
+            model
+            if isinstance(model, TokenModel)
+            else model.as_token_model("be exported as an adapter")
+        )
         origin = config.run.imported_from
         export_peft(of_text, vocabulary, variables, checkpoint, output, family, origin)
     elif options.format == "huggingface":

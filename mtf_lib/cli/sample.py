@@ -1,13 +1,16 @@
 """`mtf sample`."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from mtf_lib.cli.common import chat_flags, configure, data_for, loaded_run, pair_flags, trained_run
 from mtf_lib.cli.results import results_file
+from mtf_lib.cli.sample_answers import answer
 from mtf_lib.cli.sample_arrays import predict
 from mtf_lib.cli.sample_chat import given_conversations, replies, replies_to_typed
 from mtf_lib.cli.sample_images import check_no_image_flags, sample_images
+from mtf_lib.cli.sample_sound import transcribe
+from mtf_lib.cli.sample_video import continue_clips
 from mtf_lib.cli.typed import typed_lines
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.data.chat.template import ChatTemplate
@@ -118,7 +121,20 @@ def _sample_text(options: Namespace, config: Configuration, generation: Generati
                     write(line)
 
 
-_BY_MEDIUM = {"text": _sample_text, "images": sample_images, "arrays": predict}
+def refuse_policy(*_: object) -> None:
+    """A policy has a command of its own."""
+    raise UserError("This model acts in an environment. To see it do so, use mtf play.")
+
+
+_BY_MEDIUM: dict[str, Callable[[Namespace, Configuration, Generation], None]] = {
+    "text": _sample_text,
+    "images": sample_images,
+    "arrays": predict,
+    "sound": transcribe,
+    "video": continue_clips,
+    "questions": answer,
+    "episodes": refuse_policy,
+}
 
 
 def run(options: Namespace) -> None:

@@ -21,6 +21,7 @@ from mtf_lib.tools.sweep.trials import SweepFolder, Trial
 _SHARED_FLAGS = (
     *("vary", "metric", "maximize", "seed", "gin_file", "gin_param", "data", "eval_data"),
     *("holdout", "vocab", "steps", "eval_every", "init_from", "teacher", "objective", "lora"),
+    "environment",
 )
 
 

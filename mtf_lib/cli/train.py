@@ -117,6 +117,7 @@ def _bindings(options: Namespace) -> dict[str, Any]:
         "Data.train": options.data,
         "Data.evaluation": options.eval_data,
         "Data.holdout": options.holdout,
+        "Environment.name": options.environment,
         "Training.init_from": files.absolute(options.init_from) if options.init_from else None,
         "Training.profile": options.profile,
         "Update.frozen": options.freeze,
@@ -155,7 +156,13 @@ def run(options: Namespace, callbacks: Sequence[Callback] = ()) -> None:
     options = with_objective_defaults(options, model_dir if is_resumed else None)
     trackers = [Tracker(service, model_dir) for service in dict.fromkeys(options.track)]
     config = _resumed_settings(options, model_dir) if is_resumed else _new_settings(options)
-    is_on_policy = config.objective and config.objective.on_policy
+    medium = config.any_model(config.sized_vocabulary()).example_format.medium
+    if options.environment and medium != "episodes":
+        raise UserError(
+            "--environment is for a policy, such as --gin_file "
+            "models/feed_forward_categorical_policy.gin."
+        )
+    is_on_policy = config.objective and config.objective.on_policy and medium == "text"
     if (options.reward or options.max_new_tokens is not None) and not is_on_policy:
         raise UserError("--reward and --max_new_tokens are for --objective grpo.")
     config.bind_objective_rate()

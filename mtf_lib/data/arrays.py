@@ -58,7 +58,7 @@ def _check_range(values: np.ndarray, allowed: range, subject: str) -> None:
             )
 
 
-def _checked_values(value: Any, feature: Feature, what: str) -> np.ndarray:
+def checked_values(value: Any, feature: Feature, what: str) -> np.ndarray:
     """An array in the type of `feature`. One that is mapped from disk keeps its own, if it fits."""
     is_on_disk = isinstance(value, np.memmap) and value.ndim and value.size
     for part in in_chunks(value) if is_on_disk else [value]:
@@ -71,7 +71,7 @@ def _checked_values(value: Any, feature: Feature, what: str) -> np.ndarray:
 def _checked(given: Mapping[str, Any], features: Features, name: str) -> HostBatch:
     """The arrays of some examples, once their values and shapes are checked against `features`."""
     _check_names(given, features, name)
-    arrays = {x.name: _checked_values(given[x.name], x, f"'{x.name}' of {name}") for x in features}
+    arrays = {x.name: checked_values(given[x.name], x, f"'{x.name}' of {name}") for x in features}
     for x in features:
         if arrays[x.name].shape[1:] != x.shape or not arrays[x.name].ndim:
             dims = "".join(f", {dim}={size}" for dim, size in x.dims)

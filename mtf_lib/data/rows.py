@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from mtf_lib.data.corpus import Corpus
-from mtf_lib.data.features import REJECTED, TEXT_FEATURES, Example, HostBatch
+from mtf_lib.data.features import REAL, REJECTED, TEXT_FEATURES, Example, Feature, HostBatch
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.packing import Packing
 from mtf_lib.data.vocabulary.kinds import IdVocabulary
@@ -42,6 +42,19 @@ def packed_batch(
                 start = filled[name]
                 filled[name] += len(values)
                 batch[name][place, start : filled[name]] = values
+    return batch
+
+
+def array_batch(
+    features: Sequence[Feature], batch_size: int, rows: Mapping[int, Iterable[Example]]
+) -> HostBatch:
+    """A batch whose row i has the one example of `rows[i]`. The others are zeros, and not real."""
+    batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in features}
+    batch[REAL] = np.zeros(batch_size, bool)
+    for place, (example,) in rows.items():
+        batch[REAL][place] = True
+        for x in features:
+            batch[x.name][place] = example[x.name]
     return batch
 
 

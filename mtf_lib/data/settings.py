@@ -231,6 +231,8 @@ class Data(DataFiles):
         own.
         """
         paths = as_paths(given)
+        if given is None and examples.medium == "episodes":
+            return examples.rows_in_memory(given, self, self.row_format(vocabulary), training)
         if paths and training:
             rows, _ = replace(self, train=paths).training_rows(vocabulary, examples, rules)
             return rows

@@ -10,7 +10,7 @@ from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.generation import generation_step
 from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs
 from mtf_lib.interfaces.decoder import Decoder, ParallelDecoder
-from mtf_lib.interfaces.model import BaseModel
+from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.system.errors import UserError
 
 Strategy = Sampling | BeamSearch
@@ -83,7 +83,8 @@ def decoding_step(
             return graph.finish("labelling", outputs)
     stepwise = CheckedDecoder(cast(Decoder, decoder))
     if isinstance(strategy, BeamSearch):
-        classes = model.as_token_model("use beam search").vocab_size
+        writer = model if isinstance(model, TokenModel) else model.as_token_model("use beam search")
+        classes = writer.vocab_size
         step = beam_search_step(
             stepwise, placement, shape, strategy, rules, classes, model.weight_settings, traced
         )

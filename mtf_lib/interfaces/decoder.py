@@ -1,6 +1,7 @@
 """How a model gives its output for some prompts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -8,6 +9,7 @@ from typing import ClassVar
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops
 from mtf_lib.core.rows import gather_rows, take_along
+from mtf_lib.data.features import Feature
 from mtf_lib.layers.context import Context, EncoderOutput, State, Tokens
 from mtf_lib.layers.logits import LazyLogits
 
@@ -50,6 +52,16 @@ class Prompts:
         return take_along(self.ids, "length", index), take_along(
             self.tokens.segment, "length", index
         )
+
+    def arrays(self, features: Sequence[Feature]) -> dict[str, mtf.Tensor]:
+        """Further inputs of the step, such as the sound that each prompt goes with."""
+        (batch,) = self.padding.shape
+        return {
+            x.name: self.ids.graph.input(
+                x.name, [batch, *(mtf.Dimension(*dim) for dim in x.dims)], tf.as_dtype(x.dtype)
+            )
+            for x in features
+        }
 
     def start_only(self) -> "Prompts":
         """What the decoder of an encoder-decoder begins with: rows of just the start token."""

@@ -129,6 +129,10 @@ class Objective(RemembersArguments, ABC):
             return model.default_objective().metrics(model, batch, frozen)
         return logged_means(named_losses(self, self.losses(model, batch, None, frozen)))
 
+    def predict_examples(self, model: Any, batch: Any, frozen: Frozen) -> Any:
+        """A result for each example of a batch of arrays. By default the model's `predict`."""
+        return model.predict_examples(batch)
+
     def derived_metrics(self, model: Any, means: Mapping[str, Any]) -> Mapping[str, float]:
         """More figures to report, from the averages of `metrics` over all the data."""
         if self.evaluates_as_usual:
@@ -146,3 +150,10 @@ class Objective(RemembersArguments, ABC):
         list of dicts, go to `training_samples.jsonl`.
         """
         raise UserError(f"{type(self).__name__} is on policy, so it needs a method `draw_batch`.")
+
+    def saved_state(self, run: "LoadedRun") -> Mapping[str, np.ndarray]:
+        """Arrays of the host's that each checkpoint is to keep. They must not change afterwards."""
+        return {}
+
+    def restore_state(self, run: "LoadedRun", state: Mapping[str, np.ndarray]) -> None:
+        """Is given those arrays when a run resumes, after `prepare`."""

@@ -15,12 +15,13 @@ from mtf_lib.core.step import Step, building
 from mtf_lib.core.variable import Role, Variable
 from mtf_lib.data.chat.template import ChatTemplate
 from mtf_lib.data.examples.base import Examples
-from mtf_lib.data.features import Example, HostBatch
+from mtf_lib.data.features import Example, Feature, HostBatch
 from mtf_lib.data.in_memory import as_text
 from mtf_lib.data.listed_rows import ListedRows
 from mtf_lib.data.readers.sources import Source
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
+from mtf_lib.data.sound.recordings import as_recording
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.decoding.beam_search import LENGTH_PENALTY
 from mtf_lib.decoding.choice import Sampling
@@ -29,7 +30,7 @@ from mtf_lib.engine.choice import EngineMaker, EngineSettings
 from mtf_lib.engine.paged import CPU_CHUNK
 from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.model import BaseModel
-from mtf_lib.interfaces.objective import Frozen
+from mtf_lib.interfaces.objective import Frozen, Objective
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
 from mtf_lib.jobs.evaluation.on_policy import OnPolicyEvaluator
 from mtf_lib.jobs.evaluation.scoring import Scorer
@@ -43,6 +44,7 @@ from mtf_lib.jobs.sampling.drawn_batch import SampledIds, SampledText, batch_of_
 from mtf_lib.jobs.sampling.images import ImageSampler, Interpolator
 from mtf_lib.jobs.sampling.requests import Generation, stop_strings, token_rules
 from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.jobs.sampling.transcribing import Transcriber
 from mtf_lib.jobs.steps import batch_inputs, model_variables, power_of_two
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
@@ -185,6 +187,11 @@ class LoadedRun:
         return self._built[key]
 
     @property
+    def objective(self) -> Objective:
+        """What the model is trained and evaluated by."""
+        return self._objective.of(self.model)
+
+    @property
     def examples(self) -> Examples:
         """How the objective's data is read."""
         return self._objective.examples(self.model)
@@ -223,6 +230,13 @@ class LoadedRun:
     def model_variables(self) -> Mapping[str, Variable]:
         """The variables that the model needs outside training."""
         return model_variables(self.model, self.runner.placement)
+
+    @functools.cached_property
+    def variables_of_evaluation(self) -> Mapping[str, Variable]:
+        """Those, or for an objective that is evaluated in its own way, the ones that it reads."""
+        if self.objective.evaluates_as_usual:
+            return self.model_variables
+        return model_variables(self.model, self.runner.placement, self._objective)
 
     def sampler(self, generation: Generation) -> Sampler:
         """A sampler of text, in batches, with its weights loaded."""
@@ -323,11 +337,42 @@ class LoadedRun:
         self.load(interpolator.step.variables)
         return interpolator
 
+    def transcriber(self, generation: Generation, count: int | None = None) -> Transcriber:
+        """What transcribes recordings, in batches that suit `count`, with its weights loaded."""
+        rows = min(self.microbatch.batch_size, count or self.microbatch.batch_size)
+        transcriber = self.built_once(
+            ("transcripts", generation, rows),
+            lambda: Transcriber(self.runner, self.model, self.vocabulary, generation, rows),
+        )
+        self.load(transcriber.step.variables)
+        return transcriber
+
+    def computed(
+        self, fn: Callable[[Batch], Batch], features: Sequence[Feature], arrays: HostBatch
+    ) -> HostBatch:
+        """Computes `fn(batch)` for one batch of `arrays`, whose rows are as `features` say.
+
+        Its tensors each have `batch` first. It uses the weights that are on the devices.
+        """
+        count = len(arrays[features[0].name])
+        rows = self.runner.placement.round_up("batch", count)
+
+        def build() -> Step:
+            with building(self.runner.placement, self.model.weight_settings) as graph:
+                return graph.finish("acting", fn(batch_inputs(graph, features, rows)))
+
+        step = self.built_once((fn, rows), build)
+        inputs = {x.name: np.asarray(arrays[x.name], x.dtype) for x in features}
+        if rows > count:
+            inputs = {k: np.resize(x, (rows, *x.shape[1:])) for k, x in inputs.items()}
+        return {name: x[:count] for name, x in self.runner.call(step, inputs).items()}
+
     def predictor(self, count: int | None = None) -> ArrayPredictor:
         """What runs the model's `predict`, for up to `count` examples, with its weights loaded."""
         rows = min(self.microbatch.batch_size, count or self.microbatch.batch_size)
         predictor = self.built_once(
-            ("predict", rows), lambda: ArrayPredictor(self.runner, self.model, rows)
+            ("predict", rows),
+            lambda: ArrayPredictor(self.runner, self.model, rows, self._objective),
         )
         self.load(predictor.step.variables)
         return predictor
@@ -342,8 +387,16 @@ class LoadedRun:
         self.load(evaluator.variables)
         return evaluator()
 
-    def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:
-        """What the `predict` of a `Model` gives, for every example of some data."""
+    def predict(self, data: Any) -> Any:
+        """What the `predict` of a `Model` gives, for every example of some data.
+
+        A model of speech takes a recording or a list of them, and gives their transcripts.
+        """
+        if self.examples.medium == "sound":
+            listed = data if isinstance(data, list | tuple) else [data]
+            recordings = [as_recording(x, f"Recording {n}") for n, x in enumerate(listed, 1)]
+            texts = list(self.transcriber(Generation())(recordings))
+            return texts if listed is data else texts[0]
         predictor = self.predictor()
         examples = self.model.example_format.only(predictor.features)
         batches = list(predictor(self._data.given_rows(data, self.vocabulary, examples)))

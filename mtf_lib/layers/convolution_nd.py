@@ -18,6 +18,7 @@ from mtf_lib.layers.convolution_arguments import (
     spatial_dimensions,
 )
 from mtf_lib.layers.linear import matrix
+from mtf_lib.layers.norms import with_unit_spectral_norm
 from mtf_lib.layers.window_axis import WindowAxis
 from mtf_lib.system.checks import check_switch
 
@@ -36,6 +37,7 @@ def convolution(
     transposed: bool = False,
     use_bias: bool = False,
     gain: float = 1.0,
+    spectral_norm: bool = False,
 ) -> mtf.Tensor:
     """Convolves [batch, *spatial_dims, input channels] to [batch, *spatial_dims, channels].
 
@@ -54,6 +56,7 @@ def convolution(
         transposed: Each input adds a window to the output, whose size is `size * stride`. With
             'valid' it is all that the windows cover.
         gain: Scales the kernel's first values, as for `linear`.
+        spectral_norm: Divides the kernel by its largest singular value, as a critic's often is.
     """
     subject = f"convolution '{name}'"
     check_input(x, name, subject)
@@ -73,6 +76,8 @@ def convolution(
     window_dims = [slide.window_dim for slide in slides]
     kernel_inputs = [*window_dims, grouping.inputs]
     kernel = matrix(x.mesh, name, kernel_inputs, [channels], x.dtype, gain).as_tensor(after=x)
+    if spectral_norm:
+        kernel = with_unit_spectral_norm(kernel, name)
     if groups > 1:
         kernel = mtf.replace_dimensions(kernel, channels, [*grouping.dims, grouping.outputs])
 

@@ -4,16 +4,15 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf
-from mtf_lib.core import ops
 from mtf_lib.core.variables import Normal, scope, weight
 from mtf_lib.layers.context import Context, Output, State
 from mtf_lib.layers.feed_forward import ACTIVATIONS
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.norms import LayerNorm, Norm
-from mtf_lib.layers.tokens import Tokens
+from mtf_lib.layers.taps import taps
 from mtf_lib.system.checks import check_choice
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import InstanceOf, Positive, Rate, Settings, Whole
+from mtf_lib.system.settings import Count, InstanceOf, Positive, Rate, Settings, Whole
 
 MAX_WINDOW = 256
 
@@ -29,24 +28,6 @@ class GatedLinearUnit:
         value = linear(x, "value", [d_model], [units], use_bias=True)
         gate = linear(x, "gate", [d_model], [units], use_bias=True)
         return Output(mtf.reshape(value * mtf.sigmoid(gate), x.shape))
-
-
-def _neighbour(x: mtf.Tensor, distance: int, tokens: Tokens, state: State) -> mtf.Tensor:
-    """For each token, `x` at `distance` tokens earlier, or zeros if that is outside its example.
-
-    A negative distance looks ahead. In a decoding step `x` is one token of each row, and `state`
-    holds the earlier inputs, the latest first.
-    """
-    if distance == 0:
-        return x
-    in_same_example = mtf.greater_equal(tokens.position, distance)
-    if state:
-        return ops.select(in_same_example, state[distance - 1], 0)
-    length = x.shape.get_dim_by_name("length")
-    if distance < 0:
-        later_segment = mtf.shift(tokens.segment, distance, length, wrap=False)
-        in_same_example = mtf.equal(later_segment, tokens.segment)
-    return ops.select(in_same_example, mtf.shift(x, distance, length, wrap=False), 0)
 
 
 @dataclass(frozen=True)
@@ -81,20 +62,11 @@ class ConvolutionBranch(Settings):
         A causal model reads the last `window` tokens, and any other a window around each token. The
         state for decoding is the last `window - 1` inputs.
         """
-        ahead = 0 if context.causal else self.window // 2
-        distances = range(-ahead, self.window - ahead)
-        inputs = [_neighbour(x, distance, context.tokens, state) for distance in distances]
+        inputs, state = taps(x, self.window, context, state)
         y = self._convolve(inputs, outputs)
         if self.activation:
             y = ACTIVATIONS[self.activation](y)
-        if not context.cache_size:
-            return Output(y)
-        still_needed = inputs[:-1]
-        # In the pass over the prompts, decoding is to go on from their end.
-        if still_needed and not state:
-            length = x.shape.get_dim_by_name("length")
-            still_needed = [ops.last(earlier, length) for earlier in still_needed]
-        return Output(y, tuple(still_needed))
+        return Output(y, state)
 
     def _convolve(self, inputs: list[mtf.Tensor], outputs: mtf.Dimension) -> mtf.Tensor:
         """Applies a full or depthwise-separable convolution kernel, giving [..., outputs].
@@ -108,9 +80,26 @@ class ConvolutionBranch(Settings):
             stacked = mtf.stack(inputs, window.name, latest.shape.ndims - 1)
             return linear(stacked, "kernel", [window, features], [outputs], use_bias=True)
         initializer = Normal(self.window**-0.5)
-        taps = weight(latest.mesh, "taps", [window, features], initializer, latest.dtype)
-        terms = [x * tap for x, tap in zip(inputs, mtf.unstack(taps, window), strict=True)]
+        kernel = weight(latest.mesh, "taps", [window, features], initializer, latest.dtype)
+        terms = [x * tap for x, tap in zip(inputs, mtf.unstack(kernel, window), strict=True)]
         return linear(mtf.add_n(terms), "kernel", [features], [outputs], use_bias=True)
+
+
+@dataclass(frozen=True)
+class ConvolutionalFeedForward(Settings):
+    """A feed-forward layer whose first map is a convolution over `window` tokens."""
+
+    d_ff: Count
+    window: Annotated[int, Whole(most=MAX_WINDOW)] = 9
+    _: KW_ONLY
+    dropout_rate: Rate = 0.0
+
+    def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
+        """Maps [..., d_model] to the same, through `d_ff` ReLU units."""
+        d_ff = mtf.Dimension("d_ff", self.d_ff)
+        hidden = ConvolutionBranch(self.window, activation="relu")(x, d_ff, context, state)
+        y = context.dropout(hidden.value, self.dropout_rate)
+        return Output(linear(y, "output", [d_ff], [x.shape[-1]], use_bias=True), hidden.state)
 
 
 def _pad_features(x: mtf.Tensor, features: mtf.Dimension) -> mtf.Tensor:

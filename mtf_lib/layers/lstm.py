@@ -6,6 +6,7 @@ from typing import Annotated
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.variables import scope
 from mtf_lib.layers.context import Context, State
+from mtf_lib.layers.images import conv2d, grid_dims
 from mtf_lib.layers.joining import join
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.stack import MAX_LAYERS
@@ -14,13 +15,18 @@ from mtf_lib.system.settings import Count, Rate, Settings, Whole
 _GATES = mtf.Dimension("_gates", 4)
 
 
-def lstm_cell(x: mtf.Tensor, cell: mtf.Tensor, hidden: mtf.Tensor) -> State:
-    """The next (cell, hidden) of one layer. Its gates are input, candidate, forget and output."""
-    both = join([x, hidden], "_inputs")
-    gates = linear(both, "gates", [both.shape[-1]], [_GATES, cell.shape[-1]], use_bias=True)
+def _gated(gates: mtf.Tensor, cell: mtf.Tensor) -> State:
+    """The next (cell, hidden), from the gates input, candidate, forget and output."""
     write, candidate, keep, show = mtf.unstack(gates, _GATES)
     cell = mtf.sigmoid(keep + 1) * cell + mtf.sigmoid(write) * mtf.tanh(candidate)
     return cell, mtf.sigmoid(show) * mtf.tanh(cell)
+
+
+def lstm_cell(x: mtf.Tensor, cell: mtf.Tensor, hidden: mtf.Tensor) -> State:
+    """The next (cell, hidden) of one layer."""
+    both = join([x, hidden], "_inputs")
+    gates = linear(both, "gates", [both.shape[-1]], [_GATES, cell.shape[-1]], use_bias=True)
+    return _gated(gates, cell)
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,37 @@ class LSTM(Settings):
         zeros = mtf.zeros(like.mesh, [mtf.Dimension("units", self.units)], like.dtype)
         return (zeros,) * (2 * self.num_layers)
 
-    def step(self, context: Context, state: State, x: mtf.Tensor) -> tuple[State, mtf.Tensor]:
+    def step(
+        self, context: Context | None, state: State, x: mtf.Tensor
+    ) -> tuple[State, mtf.Tensor]:
         """Reads one input of each row. Gives the new state, and the last layer's hidden values."""
         new_state: State = ()
         for number in range(self.num_layers):
             with scope(f"layer_{number}"):
-                x = context.dropout(x, self.dropout_rate)
+                x = context.dropout(x, self.dropout_rate) if context else x
                 new_state += lstm_cell(x, *state[2 * number : 2 * number + 2])
             x = new_state[-1]
         return new_state, x
+
+
+@dataclass(frozen=True)
+class ConvLSTM(Settings):
+    """An LSTM cell whose gates are convolutions over an image (Shi et al., 2015)."""
+
+    channels: Count
+    window: Annotated[int, Whole(most=31)] = 5
+
+    def zeros(self, like: mtf.Tensor, halvings: int = 0) -> State:
+        """The state before any input, for images that are those of `like` halved so often."""
+        batch, *grid, _ = like.shape
+        grid = grid_dims(like.mesh, *(dim.size >> halvings for dim in grid))
+        dims = [batch, *grid, mtf.Dimension("channels", self.channels)]
+        return (mtf.zeros(like.mesh, dims, like.dtype),) * 2
+
+    def step(self, name: str, state: State, x: mtf.Tensor) -> tuple[State, mtf.Tensor]:
+        """Reads one image of each row, with the kernel `name`. Gives the new state and output."""
+        cell, hidden = state
+        # A channel's four gates are neighbours, so that splitting the channels keeps them together.
+        gates = conv2d(join([x, hidden], "_inputs"), name, 4 * self.channels, self.window)
+        cell, hidden = _gated(mtf.reshape(gates, [*cell.shape, _GATES]), cell)
+        return (cell, hidden), hidden

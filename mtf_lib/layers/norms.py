@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from mtf_lib.compat.tensorflow import mtf, tf
-from mtf_lib.core.variables import Constant, weight
+from mtf_lib.core.variables import Constant, Normal, untrained, weight
 from mtf_lib.system.settings import NonNegative, Settings, Takes
 
 # Any function from a tensor to one of the same shape can be a norm.
@@ -45,3 +45,20 @@ class LayerNorm(Settings):
         centered = y - mtf.reduce_mean(y, reduced_dim=features)
         y = _rms_norm(centered, self.epsilon) + weight(x.mesh, "bias", [features], Constant(0))
         return mtf.cast(y, x.dtype)
+
+
+def with_unit_spectral_norm(kernel: mtf.Tensor, name: str) -> mtf.Tensor:
+    """A kernel of [..., outputs] over its largest singular value (Miyato et al., 2018).
+
+    Each step of training takes one power iteration, whose vector is `NAME_singular_vector`.
+    """
+
+    def unit(x: mtf.Tensor) -> mtf.Tensor:
+        return mtf.stop_gradient(x * mtf.rsqrt(mtf.reduce_sum(mtf.square(x)) + 1e-12))
+
+    matrix = mtf.to_float(kernel)
+    *inputs, outputs = kernel.shape
+    kept = untrained(kernel.mesh, f"{name}_singular_vector", [outputs], Normal(1.0))
+    image = mtf.einsum([matrix, unit(mtf.einsum([matrix, kept], inputs))], [outputs])
+    mtf.assign(kept, unit(image))
+    return mtf.cast(matrix / mtf.reduce_sum(image * unit(image)), kernel.dtype)

@@ -88,3 +88,12 @@ class Parallel:
         for number, branch in enumerate(branches):
             total += branch.dropout(branch(norm(x, f"norm_{number}")))
         return total
+
+
+@dataclass(frozen=True)
+class NoResidual:
+    """`f(x)`, for a sublayer with its own norms and connections, such as a `Cell`."""
+
+    def __call__(self, x: mtf.Tensor, branches: Sequence[Branch], norm: NamedNorm) -> mtf.Tensor:
+        """The sum of the branches."""
+        return mtf.add_n([branch(x) for branch in branches])

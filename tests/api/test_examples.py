@@ -98,7 +98,7 @@ def test_the_net_plugs_into_the_command_line(example, tmp_path):
         (["eval", f"--data={tmp_path}/held.npz"], "held.npz lacks 'label'"),
         (["eval", f"--data={tmp_path}/run/config.gin"], "config.gin is not an .npz file"),
         (["sample", "--prompt=a"], "takes no prompt"),
-        (["export", f"--output={tmp_path}/out"], "TwoLayerNet reads images or other arrays"),
+        (["export", f"--output={tmp_path}/out", "--format=huggingface"], "no model like this"),
     ]:
         result = mtf(*arguments, run)
         assert (result.status, message in result.err) == (2, True), result.err

@@ -1,7 +1,7 @@
 """Decoding an image, and fitting it to a model."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -34,6 +34,9 @@ _GAP = 4
 # The key and the value of the PNG text that marks a file as written by us.
 _SIGNATURE = ("Software", "mtf_lib")
 
+_GIF_MARK = b"Written by mtf_lib"
+# Browsers show a quicker GIF slowly.
+_LEAST_GIF_MILLISECONDS = 20
 # (width, height), as in Pillow.
 Size = tuple[int, int]
 
@@ -67,6 +70,15 @@ def as_png(values: np.ndarray) -> bytes:
     return file.getvalue()
 
 
+def as_gif(frames: Iterable[np.ndarray], per_second: float = 5) -> bytes:
+    """Encodes frames of [rows, columns, colors] as an endless GIF that is marked as ours."""
+    file = io.BytesIO()
+    images = (from_array(frame.astype(np.uint8)) for frame in frames)
+    timing = {"duration": max(round(1000 / per_second), _LEAST_GIF_MILLISECONDS), "loop": 0}
+    next(images).save(file, "GIF", append_images=images, save_all=True, comment=_GIF_MARK, **timing)
+    return file.getvalue()
+
+
 def contact_sheet(pictures: Sequence[np.ndarray], columns: int) -> np.ndarray:
     """Pictures of [rows, columns, colors] side by side, row by row, with grey lines between.
 
@@ -86,8 +98,10 @@ def contact_sheet(pictures: Sequence[np.ndarray], columns: int) -> np.ndarray:
     return np.asarray(sheet).reshape(sheet.height, sheet.width, colors)
 
 
-def is_own_png(content: bytes) -> bool:
-    """Whether a PNG has the text tag that `as_png` writes, and so is safe to overwrite."""
+def is_own_picture(content: bytes) -> bool:
+    """Whether a file has the mark that `as_png` or `as_gif` writes, and so is safe to overwrite."""
+    if content.startswith(b"GIF"):
+        return _GIF_MARK in content[:1024]
     return "\0".join(_SIGNATURE).encode() in content[:100]
 
 
@@ -119,6 +133,15 @@ def centre_crop(image: Image.Image, size: Size, share: float) -> Image.Image:
         unscaled_box = np.minimum(unscaled_box, (*image.size, *image.size))
         return image.resize(size, Image.Resampling.BICUBIC, tuple(unscaled_box))
     return image.resize((scaled_width, scaled_height), Image.Resampling.BICUBIC).crop(box)
+
+
+def fitted(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
+    """The centre of an image, as bytes of `shape`: [rows, columns, colors]."""
+    rows, columns, colors = shape
+    image = image.convert("RGB" if colors == 3 else "L")
+    if image.size != (columns, rows):
+        image = centre_crop(image, (columns, rows), share=1)
+    return np.asarray(image).reshape(shape)
 
 
 @dataclass(frozen=True)

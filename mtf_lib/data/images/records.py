@@ -1,34 +1,19 @@
 """Reading a TFDS data set's examples in any order, from its own files."""
 
 import hashlib
-import struct
-from collections.abc import Iterator
+import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf
+from mtf_lib.data.readers.example_files import record_extents
 from mtf_lib.data.readers.tfds import Dataset
 from mtf_lib.system import files
 from mtf_lib.system.cache import cached
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import progress_bar
-
-# A TFRecord is its length and a checksum of that, the content, and another checksum.
-_HEADER = struct.Struct("<Q4x")
-_FOOTER_BYTES = 4
-
-
-def _record_extents(path: str, count: int) -> Iterator[tuple[int, int]]:
-    """The offset and the size in bytes of the content of a file's first `count` TFRecords."""
-    with files.opened(path) as file:
-        end = 0
-        for _ in range(count):
-            file.seek(end)
-            (size,) = _HEADER.unpack(file.read(_HEADER.size))
-            yield end + _HEADER.size, size
-            end += _HEADER.size + size + _FOOTER_BYTES
 
 
 class RecordIndex:
@@ -48,12 +33,9 @@ class RecordIndex:
         locations = []
         shards = progress_bar("Indexing", iterable=self._shards, unit=" files", leave=False)
         for number, (path, span) in enumerate(shards):
-            try:
-                extents = list(_record_extents(path, span.stop))[span.start :]
-            except files.STORAGE_ERRORS as error:
-                raise files.input_error(path, error) from error
-            except struct.error as error:
-                raise UserError(f"{path} is damaged: it has been cut short.") from error
+            extents = list(itertools.islice(record_extents(path), span.start, span.stop))
+            if len(extents) < len(span):
+                raise UserError(f"{path} is damaged: it has been cut short.")
             rows = [(number, offset, size) for offset, size in extents]
             locations.append(np.array(rows, np.int64).reshape(-1, 3))
         np.save(folder / "places.npy", np.concatenate(locations))

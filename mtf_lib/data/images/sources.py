@@ -11,12 +11,14 @@ from PIL import Image
 
 from mtf_lib.data.images.arrays import of_arrays
 from mtf_lib.data.images.image_set import ImageSet, Label, sort_class_names
-from mtf_lib.data.images.pictures import SHEET, SUFFIXES, decode_image, is_own_png
+from mtf_lib.data.images.pictures import SHEET, SUFFIXES, decode_image, is_own_picture
 from mtf_lib.data.images.records import RecordIndex
 from mtf_lib.data.npz_files import NpzReader
 from mtf_lib.data.readers import aligned, tfds
+from mtf_lib.data.readers.example_files import ExampleFile
 from mtf_lib.data.readers.listing import absolute_glob, paths_of
 from mtf_lib.data.readers.sources import PREFIXES
+from mtf_lib.data.readers.token_records import holds_token_records
 from mtf_lib.data.reading import Notes
 from mtf_lib.system import files, text_files
 from mtf_lib.system.errors import UserError
@@ -64,7 +66,7 @@ def _read_file(path: str) -> bytes:
 
 def _is_picture(path: str) -> bool:
     """Whether a file is named as an image, and is not the contact sheet of those beside it."""
-    if os.path.basename(path) == SHEET and is_own_png(files.read_if_present(path) or b""):
+    if os.path.basename(path) == SHEET and is_own_picture(files.read_if_present(path) or b""):
         return False
     return text_files.suffix(path) in SUFFIXES
 
@@ -170,6 +172,20 @@ def _open_tfds(pattern: str, split: str) -> ImageSet:
     )
 
 
+def _open_examples(path: str) -> ImageSet:
+    """The images of one of Tensor2Tensor's files, with their classes if they have any."""
+    examples = ExampleFile(path)
+    labels = [examples.read(n).get("image/class/label", [None])[0] for n in range(len(examples))]
+
+    def read(number: int) -> tuple[Image.Image, Label]:
+        content = examples.read(number, "image/encoded")["image/encoded"][0]
+        return decode_image(content, examples.where(number)), labels[number]
+
+    identity = hashlib.sha256(ascii((os.path.basename(path), labels)).encode()).hexdigest()
+    numbers = sorted(set(labels) - {None})
+    return ImageSet(identity, len(examples), read, examples.where, numbers=numbers)
+
+
 def _open_pattern(pattern: str, split: str, report: bool, reader: NpzReader) -> list[ImageSet]:
     """A set for each `.npz` that a pattern names, and one for all its image files.
 
@@ -184,9 +200,11 @@ def _open_pattern(pattern: str, split: str, report: bool, reader: NpzReader) -> 
         raise UserError(f"{pattern} is read as text, and this model reads images.")
     paths = paths_of(pattern, Notes() if report else None)
     archives = [path for path in paths if path.lower().endswith(".npz")]
-    others = [path for path in paths if not path.lower().endswith(".npz")]
+    records = list(filter(holds_token_records, paths))
+    taken = {*archives, *records}
+    others = [path for path in paths if path not in taken]
     pictures = _pictures_among(pattern, others, report)
-    image_sets = []
+    image_sets = list(map(_open_examples, records))
     for path in archives:
         with reader.opened(path) as archive:
             image_sets.append(of_arrays(archive, path, split, functools.partial(reader.read, path)))

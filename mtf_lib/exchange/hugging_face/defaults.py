@@ -19,6 +19,20 @@ _T5 = {
     "tie_word_embeddings": True,
     "eos_token_id": 1,
 }
+_WHISPER = {
+    "vocab_size": 51865,
+    "num_mel_bins": 80,
+    "d_model": 384,
+    **dict.fromkeys(["encoder_layers", "decoder_layers"], 4),
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 6),
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 1536),
+    **dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], 0.0),
+    "activation_function": "gelu",
+    "max_source_positions": 1500,
+    "max_target_positions": 448,
+    "tie_word_embeddings": True,
+    "eos_token_id": 50256,
+}
 _LLAMA = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -72,6 +86,7 @@ _BERT = {
 }
 # By model_type. A setting that follows from others, such as head_dim, is its family's to work out.
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "whisper": _WHISPER,
     "t5": {**_T5, "feed_forward_proj": "relu"},
     "mt5": {
         **_T5,

@@ -40,6 +40,8 @@ _IGNORED_SETTINGS = {
     "random_share",
     "unchanged_share",
     "norm_momentum",
+    # An export writes these into `generation_config.json`.
+    *("language", "language_ids", "prompt_ids", "banned_ids", "banned_first_ids"),
 }
 
 

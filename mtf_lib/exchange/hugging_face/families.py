@@ -15,6 +15,7 @@ from mtf_lib.exchange.hugging_face.qwen import Qwen2, Qwen3
 from mtf_lib.exchange.hugging_face.resnet import ResNetFamily
 from mtf_lib.exchange.hugging_face.t5 import T5, SwitchTransformers
 from mtf_lib.exchange.hugging_face.vit import ViTFamily
+from mtf_lib.exchange.hugging_face.whisper import WhisperFamily
 
 # Where several can hold a model, an export takes the first.
 FAMILIES: tuple[Family, ...] = (
@@ -22,6 +23,6 @@ FAMILIES: tuple[Family, ...] = (
     *(GPT2(), GPTNeo()),
     *(Llama(), Mistral(), Qwen2(), Qwen3(), Gemma2(), Gemma3(), Phi3(), GPTNeoX()),
     *(Mixtral(), Qwen3MoE(), OLMoE(), DeepSeekV3()),
-    *(BERT(), RoBERTa()),
+    *(BERT(), RoBERTa(), WhisperFamily()),
 )
 IMAGE_FAMILIES: dict[str, ImageFamily] = {x.model_type: x for x in (ResNetFamily(), ViTFamily())}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from mtf_lib.data.vocabulary.kinds import Vocabulary
@@ -63,6 +64,8 @@ class Family(ABC):
     # The values of `model_type` in `config.json` that it covers.
     model_types: tuple[str, ...]
     has_encoder = False
+    # False if no text is an input, so that what its tokenizer puts around one does not matter.
+    encodes_text = True
     # Patterns of tensors that checkpoints may hold, but that `transformers` does not read either.
     idle_tensors: tuple[str, ...] = ()
     # The token embedding, and the tensors that may be tied to it, in the order of `transformers`.
@@ -121,6 +124,13 @@ class Family(ABC):
 
     def warn(self, config: ForeignSettings) -> None:  # noqa: B027  Most families have nothing to say.
         """Logs where the imported model is known to compute otherwise than the original."""
+
+    def check_folder(self, folder: Path, config: ForeignSettings) -> None:  # noqa: B027
+        """Refuses settings in a model's other files that cannot be honoured."""
+
+    def more_files(self, model: Any, vocabulary: Vocabulary) -> dict[str, str]:
+        """The texts of the files that an export needs beside its config and its tokenizer's."""
+        return {}
 
     def embedding_copies(self, model: Any) -> list[str]:
         """The names of further Hugging Face tensors that an export fills with the token embedding.

@@ -44,7 +44,7 @@ def _match(
     config = family.config(model)
     settings = config_settings(CONFIG, config)
     recipe = family.recipe(settings, {link.name for link in links.values()})
-    nearest = recipe_configuration(recipe).model(vocabulary)
+    nearest = recipe_configuration(recipe).any_model(vocabulary)
     mismatches = list(dict.fromkeys(differences(model, nearest)))
     if not mismatches:
         settings.check()

@@ -116,10 +116,13 @@ def open_hugging_face(
         return of_images.open(folder, name, config)
     family = _family(config)
     family.warn(config)
+    family.check_folder(folder, config)
     tensors = SafetensorsReader(folder)
     stored = stored_names(family, config, tensors.shapes)
     recipe = family.recipe(config, stored)
-    vocabulary = choose_vocabulary(folder, name, config, family.has_encoder, vocab, extra_ids)
+    vocabulary = choose_vocabulary(
+        folder, name, config, family.has_encoder, vocab, extra_ids, family.encodes_text
+    )
     recipe.bindings |= family.vocabulary_bindings(config, vocabulary)
     recipe.bindings |= {"Run.family": config.get("model_type"), "Run.imported_from": name}
     idle_tensors: set[str] = set()

@@ -195,7 +195,9 @@ def _start_id(
     return next((token for token in choices if token is not None and token < size), None)
 
 
-def read_tokenizer(folder: Path, config: ForeignSettings, has_encoder: bool) -> TokenizerVocabulary:
+def read_tokenizer(
+    folder: Path, config: ForeignSettings, has_encoder: bool, encodes_text: bool = True
+) -> TokenizerVocabulary:
     """A vocabulary that gives the ids of `transformers.AutoTokenizer`. Raises if none can."""
     name = f"The tokenizer in {folder}"
     loaded = _load(folder, name)
@@ -208,7 +210,8 @@ def read_tokenizer(folder: Path, config: ForeignSettings, has_encoder: bool) -> 
     if getattr(tokenizer.model, "dropout", None):
         raise UserError(f"{name} gives random ids. Set 'dropout' to null in {TOKENIZER}.")
     before, after = _ids_around_text(loaded, name)
-    _check_ids_around_text(before, after, has_encoder, tokenizer, name)
+    if encodes_text:
+        _check_ids_around_text(before, after, has_encoder, tokenizer, name)
 
     size = config.count("vocab_size")
     stated = StatedIds.read(folder, config)

@@ -116,6 +116,7 @@ def choose_vocabulary(
     has_encoder: bool,
     vocab: str | None,
     extra_ids: int | None,
+    encodes_text: bool = True,
 ) -> Vocabulary:
     """The vocabulary for an imported model: its own tokenizer if it has one, or else `--vocab`.
 
@@ -127,7 +128,7 @@ def choose_vocabulary(
         vocab = vocab or lone_model
     if has_tokenizer(folder, config):
         try:
-            tokenizer = read_tokenizer(folder, config, has_encoder)
+            tokenizer = read_tokenizer(folder, config, has_encoder, encodes_text)
         except UnloadableTokenizerError as error:
             vocab = vocab or lone_model
             if not vocab:

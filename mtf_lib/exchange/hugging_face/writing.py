@@ -10,7 +10,6 @@ import safetensors.numpy
 
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.core.narrow_form import FLOAT32
-from mtf_lib.data.examples.seq2seq import Seq2SeqExamples
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.exchange.hugging_face.folder import CONFIG, INDEX, WEIGHTS
@@ -106,12 +105,14 @@ def export_hugging_face(
     the names of the model's weights. `preferred_family` is the model_type to try first.
     """
     examples = model.example_format
-    is_seq2seq = isinstance(examples, Seq2SeqExamples)
     match = exact_match(model, vocabulary, variables, preferred_family)
+    is_seq2seq = match.family.has_encoder
     config = match.config | {"vocab_size": vocabulary.size, "torch_dtype": dtype}
     config |= _special_ids(vocabulary, is_seq2seq)
-    brackets = examples.framed([], vocabulary) == [vocabulary.start_id, vocabulary.eos_id]
+    ends = [vocabulary.start_id, vocabulary.eos_id]
+    brackets = match.family.encodes_text and examples.framed([], vocabulary) == ends
     tokenizer = tokenizer_files(vocabulary, is_seq2seq, brackets)
+    tokenizer |= match.family.more_files(model, vocabulary)
 
     files.make_folder(folder)
     copies = match.family.embedding_copies(model)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtf_lib.core.variable import Variable
+from mtf_lib.data.examples.speech import SpeechRows
 from mtf_lib.data.pair_rows import PairRows
 from mtf_lib.data.rows import Rows
 from mtf_lib.data.settings import Data
@@ -18,6 +19,7 @@ from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.jobs.sampling.text import Sampler
+from mtf_lib.jobs.sampling.transcribing import Transcriber
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.errors import UserError
@@ -69,7 +71,10 @@ class Evaluator:
         placement.check_names(self.step.graph.dimension_names)
         runner.hosts.check_alike({"evaluation data": rows.fingerprint})
         self._sampler = None
-        if generation and self._examples.targets_are_text:
+        self._transcriber = None
+        if generation and self._examples.medium == "sound":
+            self._transcriber = Transcriber(runner, model, vocabulary, generation, data.batch_size)
+        elif generation and self._examples.targets_are_text:
             strategy = generation.strategy or Sampling(0)
             self._sampler = Sampler(
                 runner,
@@ -143,11 +148,17 @@ class Evaluator:
 
         Empty without a sampler or without pairs. `after_a_batch` may raise to stop the decoding.
         """
-        if self._sampler is None or not isinstance(rows, PairRows):
+        if not (self._sampler or self._transcriber):
             return {}
         # Its libraries take long to import.
-        from mtf_lib.jobs.evaluation.text_metrics import compare_texts
+        from mtf_lib.jobs.evaluation.text_metrics import compare_texts, compare_transcripts
 
+        if self._transcriber and isinstance(rows, SpeechRows):
+            recordings = (x.recording for x in rows.utterances)
+            transcripts = list(self._transcriber(recordings, after_a_batch=after_a_batch))
+            return compare_transcripts(transcripts, [x.text for x in rows.utterances])
+        if self._sampler is None or not isinstance(rows, PairRows):
+            return {}
         pairs = list(rows.pairs())
         prompts = [pair.inputs for pair in pairs]
         requests = self._sampler.decode(prompts, seed=0, after_a_batch=after_a_batch)

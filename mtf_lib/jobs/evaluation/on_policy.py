@@ -9,7 +9,6 @@ import numpy as np
 from mtf_lib.core.variable import Variable
 from mtf_lib.data.rows import Rows
 from mtf_lib.interfaces.objective import Objective
-from mtf_lib.jobs.steps import model_variables
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import progress_bar
 
@@ -29,7 +28,7 @@ class OnPolicyEvaluator:
     @property
     def variables(self) -> Mapping[str, Variable]:
         """The variables that must be on the devices before it evaluates."""
-        return model_variables(self._run.model, self._run.runner.placement)
+        return self._run.variables_of_evaluation
 
     def _batches(self) -> Any:
         """The rows in order, a microbatch at a time. Every host gets all of them."""

@@ -37,6 +37,26 @@ def _edit_rate(outputs: Sequence[Sequence], references: Sequence[Sequence]) -> f
     return edits / max(sum(map(len, references)), 1)
 
 
+def compare_transcripts(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """The error rates of words and of characters, without regard to case or punctuation."""
+
+    def words(texts: Sequence[str]) -> list[list[str]]:
+        # An apostrophe is within its word.
+        joined = (
+            text.replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "") for text in texts
+        )
+        return [_AnyScriptTokenizer().tokenize(text) for text in joined]
+
+    written, said = words(outputs), words(references)
+    return {
+        "word_error_rate": _edit_rate(written, said),
+        "character_error_rate": _edit_rate(
+            *([" ".join(x) for x in side] for side in (written, said))
+        ),
+        "exact_match": sum(x == y for x, y in zip(written, said, strict=True)) / len(said),
+    }
+
+
 def compare_texts(
     outputs: Sequence[str],
     references: Sequence[str],

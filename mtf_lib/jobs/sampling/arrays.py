@@ -11,6 +11,7 @@ from mtf_lib.data.features import REAL, Feature
 from mtf_lib.data.rows import Rows
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.per_example import for_each_example
+from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.passes import outputs_for
 from mtf_lib.jobs.steps import batch_inputs
 from mtf_lib.runners.base import Runner
@@ -49,10 +50,21 @@ class Prediction:
         is_lone: It returns one tensor, and no dict. The results call that LONE_PREDICTION.
     """
 
-    def __init__(self, model: BaseModel, placement: Placement, rows: int) -> None:
+    def __init__(
+        self,
+        model: BaseModel,
+        placement: Placement,
+        rows: int,
+        objective: LoadedObjective = LoadedObjective(),
+    ) -> None:
         features = [x for x in model.example_format.features(1) if x.name != REAL]
         with building(placement, model.weight_settings) as graph:
-            result = model.predict_examples(_LazyInputs(graph, features, rows))
+            batch = _LazyInputs(graph, features, rows)
+            if objective.chosen:
+                frozen = objective.frozen_models(model, graph)
+                result = objective.chosen.predict_examples(model, batch, frozen)
+            else:
+                result = model.predict_examples(batch)
             self.is_lone = not isinstance(result, Mapping)
             outputs = for_each_example(model, "predict", result, LONE_PREDICTION)
             self.step = graph.finish("prediction", outputs)
@@ -64,10 +76,16 @@ class Prediction:
 class ArrayPredictor(Prediction):
     """Runs that step, with whatever weights the runner holds."""
 
-    def __init__(self, runner: Runner, model: BaseModel, batch_size: int) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        model: BaseModel,
+        batch_size: int,
+        objective: LoadedObjective = LoadedObjective(),
+    ) -> None:
         self._runner = runner
         self._batch_size = runner.placement.round_up("batch", batch_size)
-        super().__init__(model, runner.placement, self._batch_size)
+        super().__init__(model, runner.placement, self._batch_size, objective)
 
     def __call__(self, rows: Rows) -> Iterator[dict[str, np.ndarray]]:
         """The results for a batch of examples at a time, in order."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mtf_lib.compat.tensorflow import tf1
-from mtf_lib.data.images.pictures import SHEET, as_png, contact_sheet, is_own_png
+from mtf_lib.data.images.pictures import SHEET, as_png, contact_sheet, is_own_picture
 from mtf_lib.jobs.events import event_writer
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
@@ -24,7 +24,7 @@ def _file_name(number: int) -> str:
 def check_replaceable(path: str) -> None:
     """Refuses a path that holds a file other than one of our own pictures."""
     content = files.read_if_present(path)
-    if content is not None and not is_own_png(content):
+    if content is not None and not is_own_picture(content):
         raise UserError(
             f"The samples would replace {path}, which is not marked as a sample. "
             "Choose another --output."

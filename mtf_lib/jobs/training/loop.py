@@ -286,5 +286,5 @@ class TrainingLoop:
         if self.saver.saved_step != self.progress.step:
             # A resume keeps the lines up to its checkpoint, so they must all be there first.
             self.folder.flush()
-            self.saver.save(self._progress_to_save())
+            self.saver.save(self._progress_to_save(), self.batches.objective.saved_state(self.run))
             self.folder.save_config()

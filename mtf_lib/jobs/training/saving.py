@@ -1,7 +1,7 @@
 """Saving while training goes on."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -53,7 +53,7 @@ class BackgroundSaver:
         if broken:
             raise _diverged(f"Step {step} made '{broken}' non-finite", last_good_step)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, state: Mapping[str, np.ndarray] | None = None) -> None:
         """Copies the variables, and starts to write them if they turn out to be finite."""
         self.wait()
         slices = self._runner.snapshot(self._names)
@@ -64,7 +64,7 @@ class BackgroundSaver:
         def write() -> None:
             try:
                 self._check_finite(slices, progress.step, last_good_step)
-                self._writer.write(progress, slices)
+                self._writer.write(progress, slices, state)
                 writing.set_result(None)
             except Exception as error:
                 writing.set_exception(error)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from mtf_lib.checkpoint.objective_state import read_state
 from mtf_lib.checkpoint.progress import Progress
 from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.roles import Roles
@@ -120,6 +121,8 @@ class TrainingJob:
                 self.model, self.vocabulary, self.plan, self.seed, self.objective.reference_is_base
             )
             resumed = first.resume(runner, saved, model_dir)
+            if resumed and (state := read_state(resumed)):
+                objective.restore_state(run, state)
             origin = None if resumed else first.start(runner, saved)
             needed = {**step.variables, **(evaluator.variables if evaluator else {})}
             for frozen_run in self.objective.open_frozen_runs():

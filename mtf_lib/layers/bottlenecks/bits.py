@@ -29,7 +29,8 @@ class _Bits(Bottleneck):
         values = [pow(2, place, _MODULUS) for place in range(self.size)]
         return mtf.import_tf_tensor(mesh, tf.constant(values, tf.int32), [self.latents])
 
-    def _index(self, y: mtf.Tensor) -> mtf.Tensor:
+    def code_of(self, y: mtf.Tensor) -> mtf.Tensor:
+        """The number of the code whose bits are the signs of `y`."""
         terms = mtf.to_int32(mtf.greater(y, 0)) * self._place_values(y.mesh)
         return mtf.reduce_sum(terms, reduced_dim=self.latents)
 
@@ -67,7 +68,7 @@ class SignBottleneck(_Bits):
     ) -> Code:
         x = self._project(x)
         if not random:
-            return Code(_signs(mtf.greater(x, 0)), self._index(x))
+            return Code(_signs(mtf.greater(x, 0)), self.code_of(x))
         dims = x.shape.dims
         y = mtf.tanh(x + random.normal("noise", dims) * self.noise)
         flip_rate = self.flip_rate
@@ -76,7 +77,7 @@ class SignBottleneck(_Bits):
         flips = _signs(mtf.greater_equal(random.uniform("flip", dims), flip_rate))
         signs = straight_through(_signs(mtf.greater(y, 0)), y) * flips
         is_discrete = mtf.less(random.uniform("phase", dims), ramp(x.mesh, self.warmup_steps))
-        return Code(ops.select(is_discrete, signs, y), self._index(y))
+        return Code(ops.select(is_discrete, signs, y), self.code_of(y))
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,11 @@ class SemanticHash(_Bits):
     ) -> Code:
         x = self._project(x)
         if not random:
-            return Code(_signs(mtf.greater(x, 0)), self._index(x))
+            return Code(_signs(mtf.greater(x, 0)), self.code_of(x))
         x += random.normal("noise", x.shape.dims) * self.noise
         # That is 2 * clip(1.2 * sigmoid(x) - 0.1, 0, 1) - 1.
         y = mtf.minimum(mtf.maximum(mtf.tanh(x / 2) * 1.2, -1.0), 1.0)
         share = ramp(x.mesh, self.warmup_steps) / 2
         is_discrete = mtf.less(random.uniform("phase", x.shape.dims[:1]), share)
         signs = straight_through(_signs(mtf.greater(x, 0)), y)
-        return Code(ops.select(is_discrete, signs, y), self._index(x))
+        return Code(ops.select(is_discrete, signs, y), self.code_of(x))

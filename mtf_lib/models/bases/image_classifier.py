@@ -68,6 +68,11 @@ class ImageClassifier(ImageModel):
         )
         return mtf.cast(x, self.dtype)
 
+    def regions(self, image: mtf.Tensor) -> mtf.Tensor:
+        """The features of each part of an image, [batch, ..., features], for another model."""
+        hidden = self.represent(self._normalized(image), None)
+        return hidden.value if isinstance(hidden, Output) else hidden
+
     def _forward(self, image: mtf.Tensor, random: RandomStream | None) -> Output:
         """The logits, [batch, labels], and what the layers report."""
         hidden = self.represent(self._normalized(image), random)

@@ -34,14 +34,6 @@ class ImageGenerator(ImageModel):
         """Random numbers for a loss. Outside training each image seeds its own, so it repeats."""
         return image.graph.random if training else random_by_image(image)
 
-    def check_halves(self, times: int, setting: str) -> None:
-        """Refuses an image size that cannot be halved as often as the named `setting` asks."""
-        if times > max(self.size) or any(side % 2**times for side in self.size):
-            raise UserError(
-                f"With its {type(self).__name__}.{setting}, the model halves an image {times} "
-                f"times, which image_size = {self.image_size} does not allow."
-            )
-
     def predict(self, batch: Batch) -> mtf.Tensor:
         """Each image's reconstruction from its latents."""
         if not isinstance(self, HasLatents):

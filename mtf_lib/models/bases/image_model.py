@@ -108,6 +108,14 @@ class ImageModel(Settings, Model):
         """The type of its activations."""
         return tf.as_dtype(self.activation_dtype)
 
+    def check_halves(self, times: int, setting: str) -> None:
+        """Refuses an image size that cannot be halved as often as the named `setting` asks."""
+        if times > max(self.size) or any(side % 2**times for side in self.size):
+            raise UserError(
+                f"With its {type(self).__name__}.{setting}, the model halves an image {times} "
+                f"times, which image_size = {self.image_size} does not allow."
+            )
+
     def centred(self, image: mtf.Tensor) -> mtf.Tensor:
         """Values from 0 to 255, as activations from -1 to 1."""
         return mtf.cast(mtf.to_float(image) * (2 / 255) - 1, self.dtype)

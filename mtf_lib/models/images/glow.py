@@ -110,7 +110,7 @@ class Glow(ImageGenerator):
             x = _unfold(x)
         return mtf.rename_dimension(x, _FEATURES, "_colors")
 
-    def _scaled(self, image: mtf.Tensor, noise: mtf.Tensor | float) -> mtf.Tensor:
+    def scaled(self, image: mtf.Tensor, noise: mtf.Tensor | float) -> mtf.Tensor:
         """Values from -0.5 to 0.5. `noise`, from 0 to 1, is the place within a value's level."""
         level = mtf.floordiv(image * self.pixel_levels, 256)
         return (mtf.to_float(level) + noise) / self.pixel_levels - 0.5
@@ -119,7 +119,7 @@ class Glow(ImageGenerator):
         """The negative log-density of each value with noise one level wide, in nats and bits."""
         image = batch["image"]
         noise = self.noise_for(image, training).uniform("within_level", image.shape.dims)
-        latents, log_determinant = self.transform(self._scaled(image, noise), training)
+        latents, log_determinant = self.transform(self.scaled(image, noise), training)
         squares = mtf.add_n([_total(mtf.square(z)) for z in latents])
         nats = (squares / 2 - log_determinant) / (math.prod(self.size) * self.colors)
         nats += math.log(2 * math.pi) / 2 + math.log(self.pixel_levels)
@@ -127,7 +127,7 @@ class Glow(ImageGenerator):
 
     def to_latents(self, image: mtf.Tensor) -> list[mtf.Tensor]:
         """The latents of the middle of each value's level."""
-        latents, _ = self.transform(self._scaled(image, 0.5), training=False)
+        latents, _ = self.transform(self.scaled(image, 0.5), training=False)
         return latents
 
     def from_latents(self, latents: list[mtf.Tensor]) -> mtf.Tensor:

@@ -101,17 +101,29 @@ class ResNet(ImageClassifier):
         x = self._convolve_and_norm(x, "stem", _Convolution(self.stem_filters, 7, 2), training)
         return max_pool(x.mapped(mtf.relu), window=3, stride=2)
 
-    def represent(self, x: mtf.Tensor, random: RandomStream | None) -> mtf.Tensor:
-        """From normalized images to the mean of the last stage's features."""
-        training = random is not None
-        batch = x.shape[0]
+    def _stages(self, x: mtf.Tensor, training: bool) -> FeatureMap:
+        """From normalized images to the last stage's features."""
         x = self._stem(FeatureMap.of(x), training)
         for stage, filters in enumerate(self.stage_filters):
             for block in range(self.stage_blocks[stage]):
                 stride = 2 if stage > 0 and block == 0 else 1
                 with scope(f"stage_{stage}/block_{block}"):
                     x = self._block(x, filters, stride, training)
-        y = x.mean([batch, x.value.shape[-1]])
+        return x
+
+    def regions(self, image: mtf.Tensor) -> mtf.Tensor:
+        """The last stage's features, without the filler of a split."""
+        features = self._stages(self._normalized(image), training=False)
+        x = features.value
+        for dim, size in zip(features.spatial_dims, features.size, strict=True):
+            whole = f"_whole_{dim.name}"
+            x = mtf.slice(mtf.rename_dimension(x, dim.name, whole), 0, size, whole)
+        return x
+
+    def represent(self, x: mtf.Tensor, random: RandomStream | None) -> mtf.Tensor:
+        """From normalized images to the mean of the last stage's features."""
+        features = self._stages(x, training=random is not None)
+        y = features.mean([x.shape[0], features.value.shape[-1]])
         if self.head_hidden:
             hidden = mtf.Dimension("_hidden", self.head_hidden)
             y = mtf.relu(linear(y, "hidden", [y.shape[-1]], [hidden], use_bias=True))

@@ -35,8 +35,8 @@ class VisionTransformer(ImageClassifier):
                 f"is {self.image_size}."
             )
 
-    def represent(self, x: mtf.Tensor, random: RandomStream | None) -> Output:
-        """The first token's hidden state."""
+    def _tokens(self, x: mtf.Tensor, random: RandomStream | None) -> Output:
+        """Every token's hidden state."""
         d_model = mtf.Dimension("d_model", self.d_model)
         patches = conv2d(x, "patches", d_model, self.patch_size, stride=self.patch_size)
         batch, rows, columns, _ = patches.shape
@@ -54,4 +54,17 @@ class VisionTransformer(ImageClassifier):
 
         forward = Pass.over(mtf.broadcast(mtf.ones_like(place), [batch, length]), random)
         hidden = forward.apply("encoder", self.encoder, tokens)
-        return Output(mtf.reduce_sum(hidden * is_first, reduced_dim=length), report=forward.report)
+        return Output(hidden, report=forward.report)
+
+    def regions(self, image: mtf.Tensor) -> mtf.Tensor:
+        """The hidden states of the first token and of the patches."""
+        return self._tokens(self._normalized(image), None).value
+
+    def represent(self, x: mtf.Tensor, random: RandomStream | None) -> Output:
+        """The first token's hidden state."""
+        hidden = self._tokens(x, random)
+        length = hidden.value.shape[1]
+        is_first = mtf.cast(mtf.equal(indices(x.mesh, length), 0), x.dtype)
+        return Output(
+            mtf.reduce_sum(hidden.value * is_first, reduced_dim=length), report=hidden.report
+        )

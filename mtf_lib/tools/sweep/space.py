@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtf_lib.system.errors import UserError
+from mtf_lib.tools.sweep.cells import NAME, cell_entries
 
 MAX_SETTINGS = 1024
 _NUMBER = r"[+-]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?"
@@ -33,6 +34,7 @@ def _distribution(optuna: Any, values: str, entry: str) -> Any:
 
 def read_space(optuna: Any, entries: Sequence[str]) -> dict[str, Any]:
     """Optuna's distribution for each gin name, from the texts of `--vary`."""
+    entries = [x for entry in entries for x in (cell_entries() if entry == NAME else [entry])]
     if len(entries) > MAX_SETTINGS:
         raise UserError(f"A sweep varies at most {MAX_SETTINGS:,} settings, not {len(entries):,}.")
     space = {}

@@ -1,0 +1,1 @@
+"""Gymnasium's environments, episodes in them, and memories of those."""

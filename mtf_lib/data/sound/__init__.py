@@ -1,0 +1,1 @@
+"""Sound: its files, its spectra, and rows of it with transcripts."""

@@ -1,0 +1,1 @@
+"""Clips of video: their files, made-up ones, and rows of them."""

@@ -1,0 +1,1 @@
+"""Models that predict the next frames of a video."""

@@ -1,0 +1,1 @@
+"""Objectives that learn by playing in an environment."""
