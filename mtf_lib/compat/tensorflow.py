@@ -148,6 +148,22 @@ def _reduce_gradient(operation: Any, grad_ys: list[Any]) -> list[Any]:
 mtf.ReduceOperation.gradient = _reduce_gradient
 
 
+def _allow_unused_outputs(operation_class: Any) -> None:
+    """Gives a gradient of zeros to the parts that the loss does not read, where upstream fails."""
+    upstream_gradient = operation_class.gradient
+
+    def gradient(operation: Any, grad_ys: list[Any]) -> list[Any]:
+        pairs = zip(operation.outputs, grad_ys, strict=True)
+        filled = [mtf.zeros(y.mesh, y.shape, y.dtype) if dy is None else dy for y, dy in pairs]
+        return upstream_gradient(operation, filled)
+
+    operation_class.gradient = gradient
+
+
+_allow_unused_outputs(mtf.SplitOperation)
+_allow_unused_outputs(mtf.UnstackOperation)
+
+
 def _allow_tensor_scalars(operation_class: Any) -> None:
     """Lets `x * scalar` take a TensorFlow scalar that was made while a step was built."""
     upstream_lower = operation_class.lower

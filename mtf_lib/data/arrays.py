@@ -1,4 +1,4 @@
-"""Examples that are arrays: from NumPy, from `.npz` files, or from `tf.data`."""
+"""Examples that are arrays: from NumPy, from `.npz` files or TFRecords, or from `tf.data`."""
 
 import bisect
 import hashlib
@@ -11,7 +11,9 @@ import numpy as np
 from mtf_lib.compat.tensorflow import tf
 from mtf_lib.data.features import REAL, Example, Feature, HostBatch
 from mtf_lib.data.npz_files import NpzReader, in_chunks
+from mtf_lib.data.readers.array_records import record_arrays
 from mtf_lib.data.readers.listing import paths_of
+from mtf_lib.data.readers.token_records import holds_token_records
 from mtf_lib.data.reading import Notes
 from mtf_lib.data.rows import Rows
 from mtf_lib.system.errors import UserError, suggest
@@ -155,12 +157,15 @@ class ArrayRows(Rows):
 
 
 def npz_rows(patterns: Sequence[str], features: Features) -> ArrayRows:
-    """The examples of all the `.npz` files that `patterns` name, joined."""
+    """The examples of all the `.npz` files and TFRecords that `patterns` name, joined."""
     if not patterns:
         raise UserError("A model of arrays needs its data, as .npz files. Name some with --data.")
     parts = []
     reader = NpzReader()
     for path in (path for pattern in patterns for path in paths_of(pattern, Notes())):
+        if holds_token_records(path):
+            parts.append(_checked(record_arrays(path, features), features, path))
+            continue
         with reader.opened(path) as archive:
             parts.append(_checked(archive, features, path))
     return ArrayRows(parts, features, ", ".join(patterns))

@@ -97,3 +97,12 @@ def check_against(formula, total, inputs, layout, mesh=MESH):
         terms = found[f"d/{name}"] * nudge
         rounding = 1e-3 * float(np.abs(terms).sum()) + 1e-11
         assert terms.sum() == pytest.approx((up - down) / 2, abs=rounding), name
+
+
+def at_random_weights(fn, inputs, mesh="", layout=""):
+    """What `fn(**inputs)` gives, and those weights."""
+    runner = make_runner(mesh, layout)
+    step = build(fn, inputs, runner.placement)
+    start(runner, step, 0, None)
+    weights = shake(runner, step.variables)
+    return runner.run(step, step_inputs(named_arrays(inputs))), weights

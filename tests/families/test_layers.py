@@ -299,3 +299,23 @@ def test_a_conv_unit_reads_padding_as_zeros():
 
     inputs = {"x": ("batch length channels", x), "segment": ("batch length", segment)}
     check_against(formula, total, inputs, "length:batch,channels:model")
+
+
+def test_areas_of_an_image_are_its_visible_rectangles():
+    logits, visible = normal(2, 12), np.arange(12) < np.array([[12], [7]])
+
+    def weights(logits, visible):
+        return mtf_lib.attention_weights(
+            logits, mtf.greater(visible, 0), 2, area_height=2, row_length=4
+        )
+
+    inputs = {"logits": ("batch,_items", logits), "visible": ("batch,_items", np.int32(visible))}
+    found = check_splits(weights, inputs, ("batch:2", "batch:batch"))["y"]
+    areas = [
+        np.pad(np.ones((h, w)), [(top, 3 - h - top), (left, 4 - w - left)]).ravel()
+        for h, w in [(1, 1), (1, 2), (2, 1), (2, 2)]
+        for top, left in np.ndindex(4 - h, 5 - w)
+    ]
+    for row, is_seen, result in zip(logits, visible, found, strict=True):
+        seen = np.array([area for area in areas if is_seen[area > 0].all()])
+        np.testing.assert_allclose(result, softmax(seen @ row / seen.sum(1)) @ seen, atol=1e-6)

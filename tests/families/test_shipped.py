@@ -17,10 +17,12 @@ from tests.families.shipped import ALL_FAMILIES, FAMILIES, OF_ARRAYS, data_for
 from tests.meshes import tiny_model
 
 MODELS = ROOT / "mtf_lib/models"
+FOLDERS = ["recurrent", "convolutional", "graphs", "images"]
+FOLDERS += ["speech", "video", "questions", "policies"]
 FILES = [
     *(
         x
-        for folder in ("recurrent", "convolutional", "graphs", "images")
+        for folder in FOLDERS
         for x in MODELS.glob(f"{folder}/*.py")
         if x.stem not in ("resnet", "image_transformer")
     ),

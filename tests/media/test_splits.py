@@ -49,7 +49,7 @@ def outputs(name, run, data, *flags):
 def test_a_layout_changes_no_result(name, tmp_path):
     data, more = data_and_bindings(name, tmp_path)
     split = "--mesh=batch:2,other:2,model:2", f"--layout={SPLIT[name]}"
-    flags = f"--data={data}", f"--eval_data={data}"
+    flags = f"--data={data}", f"--eval_data={data}", "--steps=2"
     whole = tiny.train(name, tmp_path / "whole", *flags, more=more)
     parted = tiny.train(name, tmp_path / "split", *flags, *split, more=more)
     for key in UNTIMED:

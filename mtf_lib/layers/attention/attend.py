@@ -20,6 +20,7 @@ from mtf_lib.layers.attention.relative_vectors import RelativeVectors
 from mtf_lib.layers.attention.ring import attend_in_a_ring
 from mtf_lib.layers.context import Context
 from mtf_lib.layers.soft_cap import soft_cap
+from mtf_lib.system.errors import UserError
 
 # What to add to the logits, from the indices in the row of the queries and of the keys.
 Bias = Callable[[mtf.Tensor, mtf.Tensor], mtf.Tensor]
@@ -37,6 +38,7 @@ def attend(
     extra_logit: bool = False,
     dropout_rate: float = 0.0,
     area_width: int = 1,
+    area_height: int = 1,
     vectors: RelativeVectors | None = None,
     layer: object = None,
 ) -> mtf.Tensor:
@@ -55,6 +57,7 @@ def attend(
         logit_cap: The soft cap on the logits.
         extra_logit: A logit of 0 joins the softmax, and has no value.
         area_width: Attend to spans of up to this many keys.
+        area_height: In an image, attend to rectangles of up to this many rows.
         vectors: Join the keys and the values, by their offsets from the query.
         layer: What a recording of the weights names as their source.
     """
@@ -62,7 +65,7 @@ def attend(
     key_values = KeyValues(key, value)
     if context.paged and is_paged(key):
         return context.paged.attend(query, key_values, mask, logit_cap, bias, extra_logit)
-    needs_all_weights = area_width > 1 or vectors is not None or is_recording()
+    needs_all_weights = area_width * area_height > 1 or vectors is not None or is_recording()
     if not key_values.is_memory and not needs_all_weights:
         if _has_split_length(query):
             return attend_in_a_ring(
@@ -78,7 +81,12 @@ def attend(
     scores = logits(queries, memory.key, mask)
     if vectors:
         scores += vectors.logits(queries, mask, scores.shape)
-    weights = attention_weights(scores, mask.visible(), area_width, extra_logit)
+    rectangles = {}
+    if area_height > 1:
+        if not context.grid:
+            raise UserError("SelfAttention.area_height is for the decoder of an ImageTransformer.")
+        rectangles = {"area_height": area_height, "row_length": context.grid[1].size}
+    weights = attention_weights(scores, mask.visible(), area_width, extra_logit, **rectangles)
     record(layer, weights)
     weights = mtf.cast(context.dropout(weights, dropout_rate), value.dtype)
     d_kv = query.shape[-1]

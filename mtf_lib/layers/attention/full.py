@@ -18,7 +18,7 @@ from mtf_lib.layers.context import Context, FixedState, GrowingState, Output, St
 from mtf_lib.layers.tokens import Tokens
 from mtf_lib.system.checks import check_part
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import InstanceOf
+from mtf_lib.system.settings import InstanceOf, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +30,14 @@ class SelfAttention(Heads):
         relative: Adds a learned bias for the distance between a query and a key.
         relative_vectors: Adds learned vectors for that distance to keys and values.
         area_width: Above 1, it attends to every span of up to that many tokens.
+        area_height: Above 1, an image's areas are rectangles of up to that many rows.
     """
 
     rotary: Rotary | None = None
     relative: RelativePositions | None = None
     relative_vectors: Annotated[RelativeVectors, InstanceOf(RelativeVectors)] | None = None
     area_width: AreaWidth = 1
+    area_height: Annotated[int, Whole(most=8)] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,9 +52,10 @@ class SelfAttention(Heads):
     @property
     def _plain_options(self) -> dict[str, Any]:
         """Its areas and its relative vectors, if it has either."""
-        if self.area_width == 1 and not self.relative_vectors:
+        if self.area_width == self.area_height == 1 and not self.relative_vectors:
             return {}
-        return {"area_width": self.area_width, "vectors": self.relative_vectors or None}
+        areas = {"area_width": self.area_width, "area_height": self.area_height}
+        return areas | {"vectors": self.relative_vectors or None}
 
     def __call__(self, x: mtf.Tensor, context: Context, state: State = ()) -> Output:
         """Applies multi-head self-attention, mapping [..., d_model] to the same.

@@ -33,10 +33,11 @@ class NearbyAttention(SelfAttention, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.area_width > 1:
-            raise UserError(
-                f"{type(self).__name__}.area_width must be 1. Areas need SelfAttention."
-            )
+        for name in "area_width", "area_height":
+            if getattr(self, name) > 1:
+                raise UserError(
+                    f"{type(self).__name__}.{name} must be 1. Areas need SelfAttention."
+                )
 
     @abstractmethod
     def _window(self, context: Context) -> Window:

@@ -149,7 +149,11 @@ class PPO(Playing):
     def draw_batch(
         self, run: "LoadedRun", batch: Mapping[str, np.ndarray], step: int
     ) -> Mapping[str, Any]:
-        return self.minibatch(run, lambda: self.experience(run), step) | self.figures(run)
+        return {
+            **batch,
+            **self.minibatch(run, lambda: self.experience(run), step),
+            **self.figures(run),
+        }
 
     # On the devices.
 
