@@ -60,7 +60,7 @@ def tones(steps: int, bindings: str, job: Job) -> Figures:
         "SpeechTransformer.channels=8 SpeechTransformer.bands=24 learning_rate=0.003"
     )
     job.train("transformer_librispeech", steps, f"{DECAY} {small} {bindings}", f"--data={train}")
-    return {"wer": job.evaluate(held_out)["wer"]}
+    return {"wer": job.evaluate(held_out)["word_error_rate"]}
 
 
 def whisper(job: Job) -> Figures:
@@ -73,7 +73,7 @@ def whisper(job: Job) -> Figures:
     )
     flags = f"--init_from={job.folder}/imported", f"--data={train}"
     job.train("", 48, f"{bindings} learning_rate=0.0001", *flags)
-    return {"wer": job.evaluate(held_out)["wer"], "before": before["wer"]}
+    return {"wer": job.evaluate(held_out)["word_error_rate"], "before": before["word_error_rate"]}
 
 
 VIDEO = f"{DECAY} image_size=16 colors=1 batch_size=8 learning_rate=0.003 sampling_steps=100000"

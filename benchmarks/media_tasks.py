@@ -13,7 +13,7 @@ RATE = 16_000
 LETTERS = "abcdefgh "
 COLOURS = ("red", "lime", "blue", "yellow", "magenta", "cyan")
 SHAPES = ("square", "ring", "bar", "cross")
-# Each is said as the first form, and written as the second, which no speller of English would guess.
+# Each is said as the first form, and written as the second, which nobody would guess.
 WORDS = {
     "zorbeck": "xorbeq",
     "flindoo": "phlyndu",

@@ -117,10 +117,8 @@ class DiscreteLatent(Settings):
             logits = linear(hidden, "logits", [units], [codes], use_bias=True)
             if code is None:
                 code = ops.argmax(logits + random.gumbel("code", logits.shape.dims), codes.size)
-            return (memory, group.look_up(code)), (
-                code,
-                cross_entropy(logits, code, codes.size).nats,
-            )
+            nats = cross_entropy(logits, code, codes.size).objective
+            return (memory, group.look_up(code)), (code, nats)
 
         first = (start, mtf.tanh(start)), mtf.zeros(x.mesh, [x.shape[0], group.latents])
         groups = mtf.Dimension("_groups", self.size // self.group_size)

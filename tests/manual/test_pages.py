@@ -61,6 +61,7 @@ def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
     [
         "concepts",
         *map(slow, ["python", "extending", "contributing", "sequence_models", "generative"]),
+        slow("video"),
     ],
 )
 def test_a_pages_python_runs(name, monkeypatch):

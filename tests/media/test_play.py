@@ -253,7 +253,10 @@ def test_episodes_are_the_same_on_a_mesh_and_after_a_resume(objective, tmp_path,
             np.testing.assert_allclose(x, expected[name], atol=1e-3)
         else:
             np.testing.assert_array_equal(x, expected[name])
-    assert metrics(split, "eval_reward") == metrics(whole, "eval_reward")
+    play = "play", f"--model_dir={whole}", "--episodes=8", "--temperature=0.1"
+    assert (
+        mtf(*play, "--mesh=batch:2,model:2").records == mtf(*play, "--mesh=batch:1").records != []
+    )
 
 
 @only_xla

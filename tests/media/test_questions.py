@@ -29,8 +29,8 @@ def glimpses(model, w, regions, words):
 
 
 def transformer(model, w, regions, words):
-    angles = np.arange(len(words))[:, None] * 1e-4 ** (np.arange(4) / 3)
-    words = words + np.hstack([np.sin(angles), np.cos(angles)])
+    angles = np.arange(len(words))[:, None] * 1e-4 ** (np.arange(4) / 4)
+    words = words + np.stack([np.sin(angles), np.cos(angles)], -1).reshape(words.shape)
     x = np.vstack([dense(regions, w, "regions") + w["places"], words])
     unplaced = SimpleNamespace(learned_positions=False, sinusoids=None, encoder=ENCODER)
     return formulas.through(unplaced, w, "encoder", x, len(x)).mean(0)

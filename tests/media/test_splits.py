@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from mtf_lib.runners.choice import default_runner
 from tests.commands import metrics, mtf, slow_except
@@ -71,3 +72,19 @@ def test_it_takes_a_step_in_bfloat16_or_under_the_estimator(name, tmp_path):
     flags = f"--data={data}", "--steps=1", "--mesh=batch:2"
     run = tiny.train(name, tmp_path / "run", *flags, more=more)
     assert metrics(run)[0]["gradient_norm"] > 0
+
+
+@pytest.mark.slow
+def test_a_model_without_actions_draws_several_futures_of_a_video_file(tmp_path):
+    frames = [Image.new("L", (8, 8), 50 * n) for n in range(4)]
+    frames[0].save(film := tmp_path / "a.gif", save_all=True, append_images=frames[1:])
+    more = "num_actions=0 reward_classes=0"
+    run = tiny.train("next_frame_basic_stochastic", tmp_path / "run", f"--data={film}", more=more)
+    result = mtf(
+        "sample", f"--model_dir={run}", f"--input={film}", "--num_images=3", "--mesh=batch:1"
+    )
+    drawn = [Image.open(path) for path in result.out.splitlines()]
+    assert [x.n_frames for x in drawn] == [4] * 3
+    for x in drawn:
+        x.seek(3)
+    assert len({x.convert("L").tobytes() for x in drawn}) == 3

@@ -148,16 +148,27 @@ def test_a_convolutional_lstm_is_that_of_keras():
     np.testing.assert_allclose(found["y"], layer(x), atol=1e-5)
 
 
-def test_a_critics_convolution_is_conv3d_with_a_kernel_of_spectral_norm_1():
-    x = normal(2, 3, 4, 6, 2)
+def test_a_critics_convolution_is_conv3d_with_a_kernel_over_its_spectral_norm():
+    """After one power iteration, from the vector that it keeps."""
+    x = normal(2, 3, 4, 8, 2)
 
-    def layer(x):
+    def total(x):
         names, channels = x.shape.dimension_names[1:4], mtf.Dimension("channels", 2)
-        return convolution(x, "kernel", names, channels, 3, stride=(1, 2, 2), spectral_norm=True)
+        y = convolution(x, "kernel", names, channels, 3, stride=(1, 2, 2), spectral_norm=True)
+        x.graph.take_assignments()
+        return mtf.reduce_sum(mtf.sin(y))
 
-    found = check_splits(layer, {"x": (DIMS, x)}, ("batch:2,model:2", "rows:batch,channels:model"))
-    kernel = found["kernel"] / np.linalg.norm(found["kernel"].reshape(-1, 2), 2)
-    np.testing.assert_allclose(found["y"], tf.nn.conv3d(x, kernel, [1, 1, 2, 2, 1], "SAME"), 0.02)
+    def formula(w, fixed):
+        matrix = fixed["kernel"].reshape(-1, 2)
+        left = matrix @ w["kernel_singular_vector"]
+        right = left @ matrix
+        size = left @ w["kernel"].reshape(-1, 2) @ right / np.sqrt((left @ left) * (right @ right))
+        assert 0.5 < size / np.linalg.norm(matrix, 2) < 1.001
+        return np.sin(
+            tf.nn.conv3d(np.float64(x), w["kernel"] / size, [1, 1, 2, 2, 1], "SAME")
+        ).sum()
+
+    check_against(formula, total, {"x": (DIMS, x)}, "rows:batch,channels:model")
 
 
 def test_a_one_hot_kernel_shifts_the_frame():

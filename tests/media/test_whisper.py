@@ -71,7 +71,7 @@ def test_features_logits_and_transcripts_are_theirs_on_a_mesh(run, spoken):
     print("features", difference := np.abs(frames[..., 0] - features.numpy().swapaxes(1, 2)).max())
     assert difference < 1e-3
     assert transcripts(run, spoken, MESH) == texts
-    assert "green book" in texts[1]
+    assert "on the table" in texts[1]
 
     config, runner = Configuration(base=str(run)), make_runner(MESH)
     vocabulary = config.vocabulary()

@@ -60,7 +60,7 @@ def arguments(name, run, *flags, more=""):
 
 def train(name, run, *flags, more=""):
     result = mtf(*arguments(name, run, *flags, more=more))
-    assert result.status == 0, result.err
+    assert result.status == 0 and "No gradient" not in result.err, result.err
     return run
 
 

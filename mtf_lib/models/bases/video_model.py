@@ -159,7 +159,7 @@ class VideoModel(ImageModel):
 
         def step(carried: tuple, given: tuple) -> tuple[tuple, dict[str, mtf.Tensor]]:
             frames, state = carried
-            x, truth = given
+            truth, x = given
             actions = mtf.Dimension("_actions", self.num_actions)
             moment = Moment(
                 list(frames),
@@ -190,7 +190,7 @@ class VideoModel(ImageModel):
             seen = join(each, "_stacked") if sees_future else None
             state, penalty = self.begin(each[0], seen, random)
             _, outputs = scan(
-                step, (tuple(each[: self.window]), state), (inputs, scored), "_frames"
+                step, (tuple(each[: self.window]), state), (scored, inputs), "_frames"
             )
         penalties = mtf.reduce_mean(outputs.pop("penalty"), output_shape=true.shape.dims[:1])
         first = steps - self.output_frames
@@ -214,7 +214,7 @@ class VideoModel(ImageModel):
         if self.reward_classes:
             rewards = self._from(batch[REWARDS], self.input_frames - 1, self.output_frames)
             logits = outputs["reward_logits"]
-            nats = cross_entropy(logits, rewards, self.reward_classes).nats
+            nats = cross_entropy(logits, rewards, self.reward_classes).objective
             figures["reward_loss"] = mtf.reduce_mean(nats, output_shape=rows)
             figures["objective"] += figures["reward_loss"]
             figures["reward_accuracy"] = mtf.equal(ops.argmax(logits, self.reward_classes), rewards)

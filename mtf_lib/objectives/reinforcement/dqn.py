@@ -105,7 +105,7 @@ class DQN(Playing):
             for row in range(rows)
         ]
         drawn = {name: np.stack([x[name] for x in by_row]) for name in by_row[0]}
-        return {**batch, **drawn, OBSERVATION: drawn["before"], **self.figures(run)}
+        return drawn | {OBSERVATION: drawn["before"]} | self.figures(run)
 
     def _target_outputs(self, model: Any, observation: mtf.Tensor) -> mtf.Tensor:
         """The values by the older copy of the network, which is renewed when that is due."""

@@ -15,7 +15,7 @@ from mtf_lib.data.environments.episodes import Arena, Episode, Outcome, State, g
 from mtf_lib.data.environments.replay import Replay
 from mtf_lib.data.environments.settings import OBSERVATION
 from mtf_lib.data.examples.episodes import EPISODE, EpisodeExamples
-from mtf_lib.data.features import Feature
+from mtf_lib.data.features import REAL, Feature
 from mtf_lib.interfaces.loss import MaskedBatch, Mean
 from mtf_lib.interfaces.objective import Frozen, Metrics, Objective
 from mtf_lib.system.errors import UserError
@@ -167,10 +167,11 @@ class Playing(Settings, Objective):
         return run.built_once(Experience, lambda: None)  # type: ignore[return-value]
 
     def figures(self, run: "LoadedRun") -> State:
-        """The arrays of a batch that are only logged."""
+        """The arrays of a batch that mark its rows as real, or are only logged."""
         arena = self.experience(run).arena
         rows = len(arena.last_scores)
-        return {"reward": arena.last_scores, "environment_steps": np.full(rows, arena.steps * rows)}
+        steps = np.full(rows, arena.steps * rows)
+        return {REAL: np.ones(rows, bool), "reward": arena.last_scores, "environment_steps": steps}
 
     def check_hosts_agree(self, run: "LoadedRun") -> None:
         """Every host plays all the environments, so those must do the same on each."""

@@ -149,11 +149,7 @@ class PPO(Playing):
     def draw_batch(
         self, run: "LoadedRun", batch: Mapping[str, np.ndarray], step: int
     ) -> Mapping[str, Any]:
-        return {
-            **batch,
-            **self.minibatch(run, lambda: self.experience(run), step),
-            **self.figures(run),
-        }
+        return self.minibatch(run, lambda: self.experience(run), step) | self.figures(run)
 
     # On the devices.
 

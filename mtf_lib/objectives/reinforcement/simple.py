@@ -126,7 +126,7 @@ class SimPLe(PPO):
             drawn |= {x.name: np.zeros((rows, *x.shape), x.dtype) for x in features}
         else:
             drawn |= self.minibatch(run, lambda: self._imagined(run, step), step)
-        return {**batch, **drawn, **self.figures(run)}
+        return drawn | self.figures(run)
 
     def _planned_values(
         self,
