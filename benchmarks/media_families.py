@@ -57,7 +57,7 @@ def tones(steps: int, bindings: str, job: Job) -> Figures:
     small = (
         "d_model=64 d_ff=128 num_heads=2 d_kv=32 num_layers=2 decoder/Stack.num_layers=1 "
         "dropout_rate=0.0 feed_forward_window=3 max_frames=96 sequence_length=8 batch_size=16 "
-        "SpeechTransformer.channels=8 SpeechTransformer.bands=24 learning_rate=0.003"
+        "SpeechTransformer.channels=8 SpeechTransformer.bands=24"
     )
     job.train("transformer_librispeech", steps, f"{DECAY} {small} {bindings}", f"--data={train}")
     return {"wer": job.evaluate(held_out)["word_error_rate"]}
@@ -191,8 +191,8 @@ DQN = (
 )
 PENDULUM = "Environment.reward_scale=0.1 PPO.discount=0.95 PPO.entropy_weight=0.0 PPO.minibatches=2"
 CHECKS: dict[str, Callable[[Job], Figures]] = {
-    "tones": partial(tones, 1200, ""),
-    "tones_ctc": partial(tones, 500, "ctc_weight=1.0"),
+    "tones": partial(tones, 1200, "learning_rate=0.001 warmup_steps=100"),
+    "tones_ctc": partial(tones, 500, "ctc_weight=1.0 learning_rate=0.003"),
     "whisper": whisper,
     **{name: partial(moving_square, name, 800, x) for name, x in VIDEO_MODELS.items()},
     **{

@@ -140,7 +140,7 @@ class Predictor:
                 if self._samplers(self._usual, True).batches_by_engine:
                     self._sampler(self._usual)
             elif run.examples.medium == "sound":
-                run.runner.prepare(run.transcriber(Generation()).step)
+                run.runner.prepare(run.transcriber(self._usual).step)
             else:
                 run.runner.prepare(run.predictor().step)
             self._cleanup = stack.pop_all()
@@ -207,6 +207,8 @@ class Predictor:
             if self._is_of_text:
                 outputs = self._decode(run, _listed(texts), seed, settings)
                 return outputs[0] if isinstance(texts, str) else outputs
+            if run.examples.medium == "sound":
+                return run.transcripts(texts, self._with_settings(settings), seed)
             if settings:
                 raise UserError(f"This is no model of text, so it takes no {min(settings)}.")
             return run.predict(texts)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mtf_lib.checkpoint.reading import candidates
-from mtf_lib.cli.arguments import OBJECTIVES
+from mtf_lib.cli.flags.shared import OBJECTIVES
 from mtf_lib.cluster.settings import Cluster
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.frozen import weights_flags

@@ -98,6 +98,8 @@ def run(options: Namespace) -> None:
     )
     vocabulary = config.vocabulary()
     model = config.any_model(vocabulary)
+    if model.example_format.medium == "questions":
+        raise UserError(f"{type(model).__name__} cannot be exported, since it reads another run.")
     variables = model_variables(model, Placement())
     fitting_source(checkpoint, variables, vocabulary, view_for(model))
     names = [name for name, x in as_weights(variables).items() if not x.adapter]

@@ -12,7 +12,7 @@ from mtf_lib.data.images.pictures import SHEET, as_gif, as_png, contact_sheet
 from mtf_lib.data.readers.sources import input_files
 from mtf_lib.data.video.clips import FRAMES
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.sampling.clips import ClipSampler, beginnings
+from mtf_lib.jobs.sampling.clips import ClipSampler
 from mtf_lib.jobs.sampling.gallery import check_replaceable
 from mtf_lib.jobs.sampling.images import MAX_IMAGES
 from mtf_lib.jobs.sampling.requests import Generation
@@ -33,7 +33,7 @@ def continue_clips(options: Namespace, config: Configuration, generation: Genera
             "sampling only --num_images and --seed."
         )
     model: Any = config.any_model(config.vocabulary())
-    rows = beginnings(model, model.example_format.clips_in([options.input]))
+    rows = model.example_format.beginnings(model.example_format.clips_in([options.input]))
     count = len(rows) if options.num_images is None else options.num_images
     check_count("--num_images", count, most=MAX_IMAGES)
     with loaded_run(options, config) as loaded:

@@ -56,8 +56,15 @@ def forget_job() -> None:
         gin.bind_parameter("Stack.loop", None)
     gin.bind_parameter("Data.chat_loss", Data.chat_loss)
     gin.bind_parameter("Data.eval_stride", None)
-    objectives = [name for name, cls in CONFIGURABLES.items() if issubclass(cls, Objective)]
-    parsing.unbind(rf"({'|'.join(objectives)})\.\w+|Run\.(objective|frozen_model_weights)")
+    objectives = [
+        name
+        for name, cls in CONFIGURABLES.items()
+        if issubclass(cls, Objective) and not cls.stays_with_the_model
+    ]
+    parsing.unbind(rf"({'|'.join(objectives)})\.\w+|Run\.frozen_model_weights")
+    chosen = re.fullmatch(r"@(?:.*\W)?(\w+)\(\)", parsing.bound_texts().get("Run.objective", ""))
+    if not (chosen and getattr(CONFIGURABLES.get(chosen[1]), "stays_with_the_model", False)):
+        parsing.unbind(r"Run\.objective")
 
 
 def report_changes(base: str, saved: Mapping[str, str], named: Collection[str]) -> None:

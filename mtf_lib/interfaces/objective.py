@@ -58,6 +58,7 @@ class Objective(RemembersArguments, ABC):
             `--init_from`, or under LoRA the base. `frozen_models` may name another.
         rate_times_width: If set, it trains by default with AdamW, at this over `d_model`.
         compares_rows: Even in evaluation, its figures depend on which examples share a batch.
+        stays_with_the_model: A run that starts from this one with `--init_from` keeps it.
         evaluates_on_policy: Evaluation is by `held_out_figures`, and not by `metrics`.
         on_policy: Each batch comes from `draw_batch`, which is called between the steps.
         extra_inputs: The arrays that `draw_batch` adds to a batch, written as `Model.inputs` are.
@@ -68,6 +69,7 @@ class Objective(RemembersArguments, ABC):
     uses_reference: bool = False
     rate_times_width: ClassVar[float | None] = None
     compares_rows: ClassVar[bool] = False
+    stays_with_the_model: ClassVar[bool] = False
     evaluates_on_policy: bool = False
     on_policy: bool = False
     extra_inputs: Mapping[str, tuple[Any, str]] = {}

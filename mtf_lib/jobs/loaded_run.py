@@ -393,15 +393,19 @@ class LoadedRun:
         A model of speech takes a recording or a list of them, and gives their transcripts.
         """
         if self.examples.medium == "sound":
-            listed = data if isinstance(data, list | tuple) else [data]
-            recordings = [as_recording(x, f"Recording {n}") for n, x in enumerate(listed, 1)]
-            texts = list(self.transcriber(Generation())(recordings))
-            return texts if listed is data else texts[0]
+            return self.transcripts(data, Generation(), self.seed)
         predictor = self.predictor()
         examples = self.model.example_format.only(predictor.features)
         batches = list(predictor(self._data.given_rows(data, self.vocabulary, examples)))
         results = {name: np.concatenate([x[name] for x in batches]) for name in batches[0]}
         return results[LONE_PREDICTION] if predictor.is_lone else results
+
+    def transcripts(self, sounds: Any, generation: Generation, seed: int) -> Any:
+        """The transcript of a recording, or those of a list of them."""
+        listed = sounds if isinstance(sounds, list | tuple) else [sounds]
+        recordings = [as_recording(x, f"Recording {n}") for n, x in enumerate(listed, 1)]
+        texts = list(self.transcriber(generation)(recordings, seed))
+        return texts if listed is sounds else texts[0]
 
     def _as_texts(self, values: Iterable[Text], what: str) -> list[str]:
         """Each text or row of token ids as a string. `what` names them in errors: "Prompt 3"."""

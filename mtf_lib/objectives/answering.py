@@ -27,6 +27,7 @@ class Answering(Settings, Objective):
         image_model: The folder of a classifier of images, whose features the model reads.
     """
 
+    stays_with_the_model = True
     own_vocabularies = (_IMAGE_MODEL,)
 
     image_model: str | None = None

@@ -79,6 +79,22 @@ def test_sound_of_any_rate_becomes_one_channel_at_16_khz(name, rate, subtype, to
     np.testing.assert_allclose(recording.read()[400:-400], tone(0.5)[400:-400], atol=tolerance)
 
 
+@pytest.mark.parametrize("is_loud_first", [True, False])
+def test_an_mp3_that_hides_its_length_is_counted_or_refused(is_loud_first, tmp_path):
+    halves = [np.random.default_rng(0).normal(0, 0.2, 32_000), np.zeros(32_000)]
+    samples = np.concatenate(halves if is_loud_first else halves[::-1])
+    soundfile.write(
+        path := tmp_path / "a.mp3", samples, 16_000, bitrate_mode="VARIABLE", compression_level=0.1
+    )
+    content = path.read_bytes()
+    path.write_bytes(content[content.index(content[:2], 4) :])  # Without its first frame.
+    if is_loud_first:
+        with pytest.raises(UserError, match="does not say how long"):
+            as_recording(path, "")
+    else:
+        assert as_recording(path, "").size == pytest.approx(64_000, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -109,6 +125,7 @@ def test_sound_inside_parquet_and_records(sounds):
     ("text", "message"),
     [
         ("path,text\na.wav,x\nc.wav,y\n", r"line 3: .*c\.wav does not exist"),
+        ("clip,who,words\na.wav,1,x\n", r"line 1: expected a header with the columns \['audio'"),
         ("path,text\n,x\n", "line 2: 'path' must name a file"),
         ("path,text\nt.csv,x\n", r"Cannot read .*t\.csv as sound"),
     ],

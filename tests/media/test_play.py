@@ -223,6 +223,34 @@ def test_an_arena_is_restored_by_playing_again_through_all_its_wrappers():
     assert unseeded.restore(unseeded.state()) == [0, 1]
 
 
+def test_skipped_frames_end_on_the_episodes_own_last_frame():
+    skipping, plain = (
+        Episode(parts.Environment("Pendulum-v1", frame_skip=n, max_steps=9)) for n in (4, 1)
+    )
+    for episode in skipping, plain:
+        episode.begin(0)
+        while not episode.is_over:
+            episode.step(np.ones(1))
+    assert skipping.score == pytest.approx(plain.score)
+    np.testing.assert_array_equal(skipping.observation, plain.observation)
+
+
+@only_xla
+@pytest.mark.slow
+def test_a_new_run_from_a_policy_keeps_its_objective(tmp_path):
+    first = train("dqn", tmp_path / "first", "--steps=1")
+    result = mtf(
+        "train",
+        f"--model_dir={tmp_path}/new",
+        f"--init_from={first}",
+        "--steps=1",
+        "--mesh=batch:1",
+    )
+    assert result.status == 0, result.err
+    assert "DQN.target_period = 3" in (tmp_path / "new/config.gin").read_text()
+    assert "value" in metrics(tmp_path / "new")[0]
+
+
 def test_tic_tac_toe_ends_as_its_rules_say():
     episode = Episode(parts.Environment("mtf/TicTacToe-v0"))
     scores = []

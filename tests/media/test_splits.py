@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mtf_lib import Predictor
 from mtf_lib.runners.choice import default_runner
 from tests.commands import metrics, mtf, slow_except
 from tests.media import tiny
@@ -88,3 +89,27 @@ def test_a_model_without_actions_draws_several_futures_of_a_video_file(tmp_path)
     for x in drawn:
         x.seek(3)
     assert len({x.convert("L").tobytes() for x in drawn}) == 3
+
+
+@pytest.mark.slow
+def test_a_new_run_from_a_model_of_questions_takes_new_answers(tmp_path):
+    data, more = data_and_bindings("vqa_attention_baseline", tmp_path)
+    first = tiny.train("vqa_attention_baseline", tmp_path / "first", f"--data={data}", more=more)
+    data.write_text(data.read_text().replace("dark", "pale"))
+    run = f"--model_dir={tmp_path}/new"
+    result = mtf(
+        "train", run, f"--init_from={first}", f"--data={data}", "--steps=1", "--mesh=batch:1"
+    )
+    assert result.status == 0, result.err
+    assert "'pale'" in (tmp_path / "new/config.gin").read_text()
+    assert "cannot be exported" in mtf("export", run, f"--output={tmp_path}/out").err
+
+
+@pytest.mark.slow
+def test_a_predictor_of_speech_takes_settings_of_decoding(tmp_path):
+    data = tiny.write_speech(tmp_path)
+    run = tiny.train("transformer_librispeech", tmp_path / "run", f"--data={data}", "--steps=1")
+    with Predictor(run, mesh="batch:1", max_new_tokens=2) as predictor:
+        short = predictor(tmp_path / "0.wav")
+        (longer,) = predictor([tiny.tone(0.2)], max_new_tokens=5)
+    assert len(short) <= 2 < len(longer)

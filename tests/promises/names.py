@@ -21,11 +21,14 @@ from mtf_lib.layers.context import Tokens
 from tests.commands import MACROS
 
 PINNED = Path(__file__).parent / "pinned"
+# By the first word of a model's name, what it cannot be built without.
+_NEEDED = {"feed": {"Environment.name": "'mtf/Catch-v0'"}, "next": {"image_size": 64}}
 _REPEATS = re.compile(r"block_[2-9]|stage_[1-9]|^optimizer/.*block_")
 
 
 # Of these classes and signatures, the rest is for our own layers and models, and may change.
 _OF_ROW_MODELS = ["d_model", "dropout_rate", "embed", "max_length", "vocab", "vocab_size"]
+_OF_IMAGE_MODELS = ["centred", "check_halves", "colors", "dtype", "size"]
 _MEMBERS = {
     "Context": ["cache_size", "causal", "dropout", "tokens", "training"],
     "PairModel": [
@@ -50,6 +53,24 @@ _MEMBERS = {
         "with_segment",
     ],
     **{name: [] for name in ("Count", "Rate", "NonNegative", "Whole", "OneOf", "InstanceOf")},
+    "ImageClassifier": [*_OF_IMAGE_MODELS, "represent"],
+    "ImageGenerator": [
+        *_OF_IMAGE_MODELS,
+        "default_objective",
+        "draw",
+        "from_latents",
+        "loss",
+        "noise_for",
+        "to_latents",
+    ],
+    "OnePassModel": [*_OF_ROW_MODELS, "encode", "generate", "greedy", "reconstruct"],
+    "VideoModel": [*_OF_IMAGE_MODELS, "begin", "frame_error", "next_frame", "window"],
+    "QuestionModel": ["combine", "d_model", "dropout_rate"],
+    "SpeechModel": ["d_model", "subsample"],
+    "Moment": ["action", "frames", "is_known", "modulated", "random", "target"],
+    "Forecast": ["features", "frame", "penalty", "state"],
+    "Code": ["nats", "number", "penalty", "value"],
+    "RandomStream": ["bernoulli", "gumbel", "normal", "uniform"],
     "Output": ["state", "value"],
     "Model": ["default_objective", "inputs", "loss", "predict"],
     "TextModel": [
@@ -84,6 +105,8 @@ _ARGUMENTS = {
     "Pass.over": ["segment", "random"],
     "attention_weights": ["logits", "visible", "area_width"],
     **{name: [] for name in ("Count", "Rate", "NonNegative", "Pass", "Settings")},
+    **{name: [] for name in ("Moment", "RandomStream")},
+    "RandomStream.bernoulli": ["name", "dims", "probability"],
     "PairModel": [*_OF_ROW_MODELS, "activation_dtype"],
     "AlignedModel": [*_OF_ROW_MODELS, "activation_dtype"],
     "TextClassifier": [*_OF_ROW_MODELS, "activation_dtype", "classes"],
@@ -153,6 +176,7 @@ def gin():
 def variables(model):
     """A dimension that begins with an underscore is private: only its place is promised."""
     sizes = MACROS | {"num_layers": 2, "image_size": 32, "classes": 3}
+    sizes |= _NEEDED.get(model.partition("_")[0], {})
     config = Configuration([f"models/{model}.gin"], [f"{k} = {x}" for k, x in sizes.items()])
     step = training_step(config.any_model(ByteVocabulary()), config.update, Placement(), 4, 16)
     for name, x in sorted(step.variables.items()):

@@ -1,5 +1,6 @@
 """Making an environment with Gymnasium's wrappers. Only this and `games.py` import Gymnasium."""
 
+import copy
 from typing import Any
 
 import gymnasium
@@ -33,6 +34,29 @@ class _NoOps(gymnasium.Wrapper):
             if terminated or truncated:
                 return self.env.reset(seed=seed, options=options)
         return observation, info
+
+
+class _SkippingFrames(gymnasium.Wrapper):
+    """Repeats an action, and shows the maximum of the last two frames.
+
+    Gymnasium's own wrapper shows older frames if the episode ends before the repeats do.
+    """
+
+    def __init__(self, env: gymnasium.Env, count: int) -> None:
+        super().__init__(env)
+        self._count = count
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        frames, total = [], 0.0
+        for _ in range(self._count):
+            frame, reward, terminated, truncated, info = self.env.step(action)
+            frames.append(copy.copy(frame))
+            total += float(reward)
+            if terminated or truncated:
+                break
+        # The maximum shows what flickers in a picture, and would mean nothing for a vector.
+        shown = np.max(frames[-2:], axis=0) if _shows_images(self.env) else frame
+        return shown, total, terminated, truncated, info
 
 
 def _shows_images(env: gymnasium.Env) -> bool:
@@ -84,8 +108,9 @@ def wrapped(settings: Environment, render_mode: str | None) -> gymnasium.Env:
     arguments = {**settings.arguments, **({"render_mode": render_mode} if render_mode else {})}
     try:
         env = gymnasium.make(settings.name or "", settings.max_steps, **arguments)
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise UserError(f"Cannot make the environment {settings.name}: {error}") from error
+    except Exception as error:  # An environment may refuse its arguments in any way.
+        reason = f"{type(error).__name__}: {error}"
+        raise UserError(f"Cannot make the environment {settings.name}. {reason}") from error
     if render_mode and render_mode not in env.metadata.get("render_modes", ()):
         raise UserError(f"{settings.name} has no render mode '{render_mode}', which this needs.")
     if not (env.spec and env.spec.max_episode_steps):
@@ -96,7 +121,7 @@ def wrapped(settings: Environment, render_mode: str | None) -> gymnasium.Env:
     if settings.sticky_rate:
         env = wrappers.StickyAction(env, settings.sticky_rate)
     if settings.frame_skip > 1:
-        env = wrappers.MaxAndSkipObservation(env, settings.frame_skip)
+        env = _SkippingFrames(env, settings.frame_skip)
     return wrappers.FrameStackObservation(_with_our_frames(env, settings), settings.frame_stack)
 
 

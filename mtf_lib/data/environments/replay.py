@@ -10,6 +10,8 @@ from mtf_lib.system.errors import UserError
 
 # In the place of an action: the episode's last frame, or a frame that still waits for its action.
 _NONE = -1
+# While a checkpoint is written, memory holds the frames, a copy of them and the file.
+_COPIES = 3
 
 
 class Replay:
@@ -19,11 +21,11 @@ class Replay:
         """`first` has each environment's first observation. `capacity` is for them all."""
         count, self._stack, *frame = first.shape
         self._size = max(capacity // count, 2 * self._stack + 2)
-        needed = first[0, 0].nbytes * self._size * count
+        needed = first[0, 0].nbytes * self._size * count * _COPIES
         if needed > psutil.virtual_memory().total:
             raise UserError(
-                f"A replay of {capacity:,} frames takes {needed / 2**30:.1f} GiB, more than this "
-                "host has. Lower replay_size."
+                f"A replay of {capacity:,} frames takes {needed / 2**30:.1f} GiB while it is "
+                "saved, more than this host has. Lower replay_size."
             )
         ring = count, self._size
         self._arrays = {

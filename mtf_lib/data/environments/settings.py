@@ -45,7 +45,7 @@ class Environment(Settings):
         max_steps: Cuts an episode off. None keeps the environment's own limit, or else 100,000.
         no_ops: An episode begins with up to this many steps of the action 0.
         sticky_rate: The chance that the last action is repeated in the place of the new one.
-        frame_skip: An action lasts this many steps. The frame is the maximum of the last two.
+        frame_skip: An action lasts this many steps. A picture is the maximum of the last two.
         image_size: Stretches a picture to one size, or to rows and columns.
         frame_stack: How many of the last frames the policy sees.
         clip_rewards: Training sees each reward's sign, and then that times `reward_scale`. A score
@@ -83,9 +83,11 @@ class Environment(Settings):
     @property
     def size(self) -> tuple[int, ...]:
         """The rows and the columns of `image_size`, if that is set."""
-        if isinstance(self.image_size, list | tuple):
+        if self.image_size is None:
+            return ()
+        if isinstance(self.image_size, Sequence):
             return tuple(self.image_size)
-        return () if self.image_size is None else (self.image_size,) * 2
+        return self.image_size, self.image_size
 
     def _making(self) -> Any:
         import_extra("gymnasium", "rl", "An environment")

@@ -98,13 +98,14 @@ class QuestionExamples(ArrayExamples):
     def classes_for_a_new_run(
         self, data: DataFiles, inherited: bool, suggested: Sequence[str] = ()
     ) -> Classes | None:
-        if self.has_own_labels:
+        if self.has_own_labels and not inherited:
             return None
         questions = read_questions(data.listed("train"), data.reading(), answered=True)
         counts = Counter(answer for question in questions for answer in question.answers)
         if len(counts) < 2:
             raise UserError(f"Every answer of {data.listed('train')[0]} is '{min(counts)}'.")
-        return sorted(answer for answer, _ in counts.most_common(self.most_labels))
+        commonest = sorted(answer for answer, _ in counts.most_common(self.most_labels))
+        return None if self.has_own_labels and set(commonest) <= set(self.labels) else commonest
 
     def training_rows(self, data: DataFiles, row_format: RowFormat) -> tuple[Rows, Rows | None]:
         return _QuestionData(data, self, row_format).training_rows()

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from mtf_lib.data.row_format import RowFormat
 from mtf_lib.data.rows import Rows, array_batch
 from mtf_lib.data.splitting import SplitData
 from mtf_lib.data.tasks import SPLITS, DataFiles
-from mtf_lib.data.video.clips import FRAMES, Clips
+from mtf_lib.data.video.clips import FRAMES, REWARDS, Clips
 from mtf_lib.data.video.sources import of_arrays, open_clips
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
@@ -24,10 +24,26 @@ from mtf_lib.system.progress import log
 
 @dataclass(frozen=True)
 class VideoExamples(ArrayExamples):
-    """The `arrays` all begin with the frames: some that are given, and then those to predict."""
+    """The `arrays` all begin with the frames: some that are given, and then those to predict.
+
+    Attributes:
+        given: How many frames are given.
+        predicts: A row is the beginning of a clip, with zeros in the place of the later frames.
+    """
 
     medium = "video"
     description = "the frames of a clip"
+
+    given: int = 1
+    predicts: bool = False
+
+    def only(self, features: Sequence[Feature]) -> "VideoExamples":
+        return replace(self, arrays=tuple(features), predicts=True)
+
+    def beginnings(self, sources: Sequence[Clips], span: range | None = None) -> "VideoRows":
+        """The start of each clip: its given frames, and any actions that the later ones need."""
+        arrays = [x for x in self.arrays if x.name != REWARDS]
+        return VideoRows(sources, arrays, None, span, self.given)
 
     def clips_in(self, patterns: Sequence[str], setting: str = "evaluation") -> list[Clips]:
         """The clips that some patterns name."""
@@ -55,6 +71,7 @@ class VideoRows(Rows):
     Args:
         span: The numbers of the clips to use, counting through all the sources.
         stride: The frames from the start of one run to the next. None takes each clip's first.
+        given: If set, only this many frames are read, and the later ones are zeros.
     """
 
     def __init__(
@@ -63,11 +80,13 @@ class VideoRows(Rows):
         features: Sequence[Feature],
         stride: int | None,
         span: range | None = None,
+        given: int | None = None,
     ) -> None:
         self._sources = sources
         self._features = features
         self._stride = stride or 0
-        self._count = features[0].shape[0]
+        self._given = given
+        self._count = given if given and len(features) == 1 else features[0].shape[0]
         self._first_clips = np.cumsum([0, *(len(x.lengths) for x in sources)])
         self._span = span or range(self._first_clips[-1])
         lengths = np.concatenate([x.lengths for x in sources])[self._span.start : self._span.stop]
@@ -110,8 +129,11 @@ class VideoRows(Rows):
             if feature.name not in clip:
                 raise UserError(f"{source.name} has no '{feature.name}', which the model reads.")
             values = clip[feature.name][start : start + self._count]
-            if feature.name == FRAMES and values.shape != feature.shape:
+            if feature.name == FRAMES and values.shape[1:] != feature.shape[1:]:
                 values = np.stack([fitted(from_array(x), feature.shape[1:]) for x in values])
+            if feature.name == FRAMES and self._given:
+                unknown = [(0, feature.shape[0] - self._given), (0, 0), (0, 0), (0, 0)]
+                values = np.pad(values[: self._given], unknown)
             what = f"'{feature.name}' of {self.where(row)}"
             example[feature.name] = checked_values(np.asarray(values), feature, what)
         yield example
@@ -133,5 +155,7 @@ class _VideoData(SplitData[list[Clips]]):
         return opened[0].name, sum(len(x.lengths) for x in opened), "clip(s)"
 
     def rows(self, opened: list[Clips], span: range, training: bool) -> Rows:
+        if self.examples.predicts:
+            return self.examples.beginnings(opened, span)
         arrays = self.examples.arrays
         return VideoRows(opened, arrays, 1 if training else arrays[0].shape[0], span)

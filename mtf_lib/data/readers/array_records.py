@@ -56,6 +56,6 @@ def record_arrays(path: str, features: Sequence[Feature]) -> dict[str, np.ndarra
                     f"{where}: '{x.name}' has {values.size} numbers, but the model takes "
                     f"{list(x.shape)}."
                 )
-            narrow = np.float32(values) if values.dtype.kind == "f" else values
+            narrow = values.astype(np.float32) if values.dtype.kind == "f" else values
             columns[x.name].append(narrow.reshape(x.shape))
     return {x.name: np.reshape(columns[x.name], (len(records), *x.shape)) for x in features}

@@ -15,6 +15,7 @@ from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import Record
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 # For each wanted column, the names that it may have. The first column is the file's.
 Wanted = Sequence[Sequence[str]]
@@ -43,6 +44,10 @@ class _MediaColumns(Columns):
     def choose_fields(self, names: Sequence[str]) -> Fields | None:
         found = [find_name(names, choices) for choices in self.wanted]
         return None if None in found else Fields(*map(str, found))
+
+    def check_headerless(self, where: str) -> None:
+        usual = [choices[0] for choices in self.wanted]
+        raise UserError(f"{where}: expected a header with the columns {usual}, or see --fields.")
 
     def header_index(self, rows: Sequence[Sequence[str]]) -> int | None:
         headers = (n for n, cells in enumerate(rows[:HEADER_ROWS]) if self.choose_fields(cells))
@@ -74,6 +79,10 @@ def _tables_of(pattern: str, notes: Notes) -> list[str]:
     tables = list(filter(formats.holds_records, paths))
     if files.is_folder(absolute_glob(pattern)):
         described = [x for x in tables if posixpath.basename(x).lower().startswith(_METADATA)]
+        if described and (others := sorted(set(tables) - set(described))):
+            log.warning(
+                "Left out %d table(s) beside the metadata, such as %s.", len(others), others[0]
+            )
         tables = described or tables
     return tables
 

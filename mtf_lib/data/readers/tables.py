@@ -70,6 +70,9 @@ class Columns:
         """
         return bool(self.reading.fields) and not self.prompts
 
+    def check_headerless(self, where: str) -> None:
+        """Lets a reader of other tables than those of pairs explain a missing header itself."""
+
     def _known_fields(self, names: Sequence[str]) -> Fields | None:
         """The wanted columns among `names`: those that the user named, or those of known names."""
         if len(names) > _MAX_COLUMNS:  # Comparing millions of cells with every name would be slow.
@@ -177,6 +180,7 @@ def _table_without_header(
     width = _filled_width(row)
     min_width = 1 if columns.prompts else 2
     if width > 2 or len(row) < min_width:
+        columns.check_headerless(f"{path}, line {number}")
         if columns.prompts:
             advice = "call the column of prompts input"
         else:

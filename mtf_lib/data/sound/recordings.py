@@ -1,10 +1,11 @@
 """Reading sound, as one channel at 16 kHz."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,6 +20,10 @@ MAX_HOURS = 4
 _RATES = range(4_000, 384_001)
 _BLOCK_SAMPLES = 2**20
 _MAX_SAMPLES = MAX_HOURS * 3600 * 48_000
+# An MP3's first frame may hold its length. Other tags, such as a cover, can come before it.
+_LENGTH_TAG = re.compile(rb"\0(Xing|Info|VBRI)\0")
+_TAG_BYTES = 2**20
+_MP3_FRAME = re.compile(rb"\xff[\xe0-\xff]")
 # A long recording is cut within this last share of a piece, where a tenth of a second is quietest.
 _CUT_SHARE = 0.2
 _PAUSE = SAMPLE_RATE // 10
@@ -40,12 +45,12 @@ class Recording:
 
 
 @contextmanager
-def _opened(file: MediaFile) -> Iterator[Any]:
-    """The file as libsndfile reads it. Failures inside become messages."""
+def _opened(file: MediaFile) -> Iterator[tuple[Any, IO[bytes]]]:
+    """The file as libsndfile reads it, and its bytes. Failures inside become messages."""
     soundfile = import_extra("soundfile", "audio", "Reading sound")
     try:
         with files.reading_input(file.name), file.open() as raw, soundfile.SoundFile(raw) as sound:
-            yield sound
+            yield sound, raw
     except soundfile.LibsndfileError as error:
         raise UserError(
             f"Cannot read {file.name} as sound: {error.error_string} Give WAV, FLAC, Ogg or MP3."
@@ -62,7 +67,7 @@ def _read(file: MediaFile) -> np.ndarray:
     """The mean of a file's channels, resampled."""
     from scipy.signal import resample_poly  # It takes long to import.
 
-    with _opened(file) as sound:
+    with _opened(file) as (sound, _):
         rate = sound.samplerate
         size = max(_BLOCK_SAMPLES // sound.channels, 1)
         blocks = [np.zeros(0, np.float32)]
@@ -74,10 +79,26 @@ def _read(file: MediaFile) -> np.ndarray:
     return _checked(samples, file.name)
 
 
+def _counted_samples(file: MediaFile) -> int | None:
+    """Those of an MP3 with no tag of its length, which libsndfile guesses. None if it has one."""
+    with files.reading_input(file.name), file.open() as raw:
+        if _LENGTH_TAG.search(raw.read(_TAG_BYTES)):
+            return None
+    with _opened(file) as (sound, raw):
+        blocks = iter(lambda: len(sound.read(_BLOCK_SAMPLES, "float32")), 0)
+        count = sum(blocks)
+        if _MP3_FRAME.match(raw.read(2)):
+            raise UserError(
+                f"{file.name} has a variable bit rate and does not say how long it is, so only a "
+                "part of it can be read. Convert it to WAV or FLAC."
+            )
+    return count
+
+
 def open_recording(file: MediaFile) -> Recording:
     """A sound file of any rate and any number of channels. Only its header is read now."""
-    with _opened(file) as sound:
-        rate, count = sound.samplerate, sound.frames
+    with _opened(file) as (sound, _):
+        rate, count, is_mp3 = sound.samplerate, sound.frames, sound.format == "MP3"
     if rate not in _RATES:
         raise UserError(f"{file.name} has {rate} samples a second, not 4,000 to 384,000.")
     if count > min(MAX_HOURS * 3600 * rate, _MAX_SAMPLES):
@@ -85,6 +106,7 @@ def open_recording(file: MediaFile) -> Recording:
             f"{file.name} is longer than the limit of {MAX_HOURS} hours at up to 48 kHz, or does "
             "not say how long it is."
         )
+    count = (is_mp3 and _counted_samples(file)) or count
     return Recording(file.name, math.ceil(count * SAMPLE_RATE / rate), lambda: _read(file))
 
 

@@ -66,6 +66,10 @@ def _in_example_file(path: str) -> Iterator[Utterance]:
 def _in_pattern(pattern: str, reading: Reading, notes: Notes) -> Iterator[Utterance]:
     paths = [] if pattern.startswith(PREFIXES) else paths_of(pattern)
     if example_files := list(filter(holds_token_records, paths)):
+        if others := sorted(set(paths) - set(example_files)):
+            log.warning(
+                "Left out %d file(s) beside the records, such as %s.", len(others), others[0]
+            )
         for path in example_files:
             yield from _in_example_file(path)
         return

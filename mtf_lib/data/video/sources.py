@@ -27,7 +27,7 @@ from mtf_lib.system.progress import log, progress_bar
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".gif")
 # Some other formats, such as playlists, would have FFmpeg open further files or addresses.
-_CONTAINERS = "mov,matroska,avi,mpeg,gif"
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,gif"
 MAX_FRAMES_IN_A_FILE = 2**22
 
 
@@ -77,7 +77,10 @@ def _decoded(path: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     av = import_extra("av", "video", "Reading a video file")
     options = {"format_whitelist": _CONTAINERS}
     try:
-        with files.opened(path) as file, av.open(file, "r", options=options) as container:
+        with (
+            files.opened(path) as file,
+            av.open(file, "r", options=options, metadata_errors="ignore") as container,
+        ):
             if not container.streams.video:
                 raise UserError(f"{path} holds no video.")
             for number, frame in enumerate(container.decode(video=0)):

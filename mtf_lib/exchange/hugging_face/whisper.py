@@ -29,11 +29,24 @@ from mtf_lib.system.progress import log
 
 _SIDES = ("encoder", "decoder")
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}
+# The models of English alone have a vocabulary of their own, with this end.
+_ENGLISH_EOS_ID = 50256
 _FEATURE_SETTINGS = {"sampling_rate": SAMPLE_RATE, "hop_length": HOP, "n_fft": 400}
 
 
 def _generation_config(vocabulary: Vocabulary) -> dict[str, Any]:
     return json.loads(vocabulary.companions.get(GENERATION_CONFIG, "{}"))
+
+
+def _language_and_task(settings: dict[str, Any], vocabulary: Vocabulary) -> tuple[str, str]:
+    """The language's code, or '' to detect it, and the task. Older files give them as token ids."""
+    language, task = settings.get("language"), settings.get("task")
+    if not (language or task):
+        forced = dict(settings.get("forced_decoder_ids") or ())
+        language, task = (vocabulary.special_names.get(forced.get(place, -1)) for place in (1, 2))
+    is_translation = str(task).strip("<|>") == "translate"
+    code = str(language or "").strip("<|>").replace("notimestamps", "")
+    return code, "translate" if is_translation else "transcribe"
 
 
 def _attention_links(ours: str, theirs: str) -> Links:
@@ -106,16 +119,22 @@ class WhisperFamily(Family):
         ids = {name: token for token, name in vocabulary.special_names.items()}
         is_multilingual = generation.get("is_multilingual", True) and "lang_to_id" in generation
         languages = generation["lang_to_id"] if is_multilingual else {}
-        task = [f"<|{generation.get('task') or 'transcribe'}|>"] if languages else []
-        language = str(generation.get("language") or "").strip("<|>")
+        if not languages and generation.get(
+            "is_multilingual", vocabulary.eos_id != _ENGLISH_EOS_ID
+        ):
+            log.warning(
+                "%s has no 'lang_to_id', so the prompt names no language.", GENERATION_CONFIG
+            )
+        settings = {**config.values, **generation}
+        language, task = _language_and_task(settings, vocabulary)
         language_ids = {name.strip("<|>"): token for name, token in languages.items()}
         if language and language_ids and language not in language_ids:
             log.warning("To keep the language '%s', set Whisper.language to its code.", language)
-        settings = {**config.values, **generation}
+        prompt = [f"<|{task}|>"] * bool(languages) + ["<|notimestamps|>"]
         return {
             "Whisper.language": language if language in language_ids else None,
             "Whisper.language_ids": language_ids,
-            "Whisper.prompt_ids": [ids[x] for x in (*task, "<|notimestamps|>") if x in ids],
+            "Whisper.prompt_ids": [ids[x] for x in prompt if x in ids],
             "Whisper.banned_ids": settings.get("suppress_tokens") or [],
             "Whisper.banned_first_ids": settings.get("begin_suppress_tokens") or [],
         }
@@ -180,6 +199,9 @@ class WhisperFamily(Family):
             "begin_suppress_tokens": list(model.banned_first_ids),
         }
         generation.pop("language", None)
+        if model.language_ids:
+            names = {vocabulary.special_names.get(token) for token in model.prompt_ids}
+            generation["task"] = "translate" if "<|translate|>" in names else "transcribe"
         if model.language and model.language_ids:
             generation["language"] = f"<|{model.language}|>"
         written = {PREPROCESSOR: processor, GENERATION_CONFIG: generation}

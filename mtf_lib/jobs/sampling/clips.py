@@ -1,7 +1,6 @@
 """Continuing clips of video."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,11 @@ from mtf_lib.core.step import building
 from mtf_lib.data.examples.video import VideoRows
 from mtf_lib.data.features import Feature
 from mtf_lib.data.rows import array_batch
-from mtf_lib.data.video.clips import FRAMES, REWARDS, Clips
+from mtf_lib.data.video.clips import FRAMES, REWARDS
 from mtf_lib.interfaces.painter import NUMBER
 from mtf_lib.jobs.steps import batch_inputs
 from mtf_lib.runners.base import Runner
 from mtf_lib.system.progress import progress_bar
-
-
-def beginnings(model: Any, sources: Sequence[Clips]) -> VideoRows:
-    """The start of each clip: its given frames, and any actions that the predicted ones need."""
-    frames, *others = (x for x in model.example_format.arrays if x.name != REWARDS)
-    if not others:
-        frames = replace(frames, dims=(("_frames", model.input_frames), *frames.dims[1:]))
-    return VideoRows(sources, [frames, *others], stride=None)
 
 
 class ClipSampler:
@@ -43,12 +34,10 @@ class ClipSampler:
 
     def __call__(self, rows: VideoRows, count: int, seed: int) -> Iterator[dict[str, np.ndarray]]:
         """`count` whole clips as bytes, with any `rewards`. The beginnings in `rows` take turns."""
-        length = self._features[0].shape[0]
 
         def example(number: int) -> dict[str, Any]:
             (arrays,) = rows.examples(number % len(rows))
-            unknown = [(0, length - self._given), (0, 0), (0, 0), (0, 0)]
-            return arrays | {FRAMES: np.pad(arrays[FRAMES][: self._given], unknown), NUMBER: number}
+            return arrays | {NUMBER: number}
 
         starts = range(0, count, self._rows)
         for start in progress_bar("Sampling", iterable=starts, unit=" batches", leave=False):

@@ -46,6 +46,8 @@ class Transcriber:
         strategy = generation.strategy or Sampling(0)
         if isinstance(strategy, BeamSearch) and strategy.n_best > 1:
             raise UserError("A recording gets one transcript, so it takes no n_best.")
+        if generation.stop:
+            raise UserError("A transcript is written whole, so it takes no stop.")
         rows = runner.placement.round_up("batch", batch_size)
         self._shape = GenerationShape(rows, len(self._prompt), new_tokens)
         rules = token_rules(vocabulary)

@@ -123,6 +123,7 @@ class TrainingJob:
             resumed = first.resume(runner, saved, model_dir)
             if resumed and (state := read_state(resumed)):
                 objective.restore_state(run, state)
+                del state  # A replay may take much of the memory.
             origin = None if resumed else first.start(runner, saved)
             needed = {**step.variables, **(evaluator.variables if evaluator else {})}
             for frozen_run in self.objective.open_frozen_runs():

@@ -111,6 +111,8 @@ class SpeechModel(Transformer):
         return self.output_layer(hidden.value), heard.report | hidden.report
 
     def target_logits(self, batch: Any, random: RandomStream | None) -> tuple[LazyLogits, Report]:
+        if self.ctc_weight:
+            raise UserError("A model with a ctc_weight trains only by its own objective.")
         return self.transcript_logits(batch, *self.encode(batch, random), random)
 
     def make_decoder(self) -> Any:

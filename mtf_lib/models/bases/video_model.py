@@ -112,7 +112,9 @@ class VideoModel(ImageModel):
         (image,) = super().example_format.arrays
         counts = {ACTIONS: self.num_actions, REWARDS: self.reward_classes}
         others = (Feature(name, (frames,), allowed=range(n)) for name, n in counts.items() if n)
-        return VideoExamples((Feature(FRAMES, (frames, *image.dims)), *others))
+        return VideoExamples(
+            (Feature(FRAMES, (frames, *image.dims)), *others), given=self.input_frames
+        )
 
     def begin(
         self, first: mtf.Tensor, seen: mtf.Tensor | None, random: RandomStream

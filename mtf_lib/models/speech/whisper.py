@@ -39,6 +39,8 @@ class Whisper(SpeechModel):
         if self.language and self.language not in known:
             hint = suggest(str(self.language), known)
             raise UserError(f"Whisper.language is one of {sorted(known)}.{hint}")
+        if self.ctc_weight:
+            raise UserError("Whisper takes no ctc_weight, which is for the SpeechTransformer.")
         if self.max_frames % 2:
             raise UserError(f"max_frames must be even, not {self.max_frames}.")
 

@@ -111,6 +111,7 @@ class Playing(Settings, Objective):
         discount: A reward counts this much less for each step that it is later.
     """
 
+    stays_with_the_model = True
     on_policy = True
     evaluates_on_policy = True
 
