@@ -1,4 +1,4 @@
-"""Past each limit of docs/reference.md, a command ends at once with a message."""
+"""Past each limit of docs/reference/formats.md, a command ends at once with a message."""
 
 import gzip
 import json

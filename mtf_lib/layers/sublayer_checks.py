@@ -9,7 +9,7 @@ IS_SUBLAYER = Takes("x", "context", "state")
 
 _DECODING_ADVICE = (
     "While decoding, x has no `length` after the pass over the prompts, and a sublayer keeps "
-    "what it needs of earlier tokens in its `state`. See docs/python.md."
+    "what it needs of earlier tokens in its `state`. See docs/guides/python.md."
 )
 
 

@@ -83,7 +83,7 @@ def test_every_public_function_is_tried_or_named_in_the_guide():
             build(with_gradients(case), INPUTS, Placement())
     finally:
         sys.setprofile(None)
-    section = (ROOT / "docs/python.md").read_text().split("## Programs written for")[1]
+    section = (ROOT / "docs/guides/python.md").read_text().split("## Programs written for")[1]
     public = {
         fn.__name__
         for module in (mtf, mtf.layers)

@@ -55,4 +55,4 @@ def test_a_utilization_above_the_peak_is_left_out(tmp_path, text_file, monkeypat
     ],
 )
 def test_the_manual_names_what_would_surprise(page, words):
-    assert words in (ROOT / "docs" / page).read_text()
+    assert words in (ROOT / "docs/guides" / page).read_text()

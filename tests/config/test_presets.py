@@ -12,7 +12,7 @@ from mtf_lib.planning.job import Job
 from tests.commands import losses, mtf
 from tests.images import write_npz
 
-# For a number of ids, upstream's figures in millions, and how far docs/presets.md says we are off.
+# For a number of ids, upstream's figures in millions, and how far the manual says we are off.
 PAPER = {"m1": 140, "0": 220, "1": 370, "2": 670, "3": 1280, "4": 2480, "5": 4900}
 PUBLISHED = [
     (32768, 5, {f"mtf_transformer_paper_lm_{k}": x for k, x in PAPER.items()}),

@@ -90,5 +90,5 @@ def test_a_captured_weight_is_named_inside_a_loop():
 def test_the_manuals_examples_run():
     """The snippets hold their own assertions."""
     names = {"__name__": "__main__"}
-    for snippet in snippets("python", [ROOT / "docs/operations.md"]):
+    for snippet in snippets("python", [ROOT / "docs/guides/operations.md"]):
         exec(snippet, names)

@@ -5,7 +5,9 @@ import shlex
 
 from tests.commands import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
+# The tutorials are run whole, and the code of the other pages at small sizes.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/**/*.md")) - set(TUTORIALS))]
 
 
 def snippets(language, pages=PAGES):
@@ -16,4 +18,4 @@ def snippets(language, pages=PAGES):
 
 def commands(pages=PAGES):
     lines = "".join(snippets("sh", pages)).replace("\\\n", " ").splitlines()
-    return [shlex.split(line)[1:] for line in lines if line.startswith("mtf ")]
+    return [shlex.split(line.removesuffix("&"))[1:] for line in lines if line.startswith("mtf ")]

@@ -13,13 +13,16 @@ from tests.exchange.runs import succeed
 from tests.families.pictures import OF_IMAGES, bindings
 from tests.images import TINY_RESNET, tiled_transformer, write_folders
 from tests.manual.pages import PAGES, commands, snippets
+from tests.media import tiny as media
+from tests.media.tiny import write_speech
 from tests.post_training.inputs import CONVERSATIONS, PREFERENCES, write_lines
 from tests.post_training.templates import chat_model
 
 pytestmark = pytest.mark.slow
 # What only the network or another program could give, and a module that a test of its own writes.
 ABSENT = "microsoft/resnet-50", "old_run/model.ckpt-1000000", "my_layers"
-ABSENT += "hellaswag,arc_easy", "t2t_data/vocab.subwords"
+ABSENT += "hellaswag,arc_easy", "t2t_data/vocab.subwords", "openai/whisper-tiny"
+ABSENT += "runs/whisper", "runs/calls", "runs/vqa"
 STAND_INS = {"HuggingFaceTB/SmolLM2-135M": "llama", "google-bert/bert-base-uncased": "bert"}
 STAND_INS |= {"Qwen/Qwen3-8B": "qwen3", "HuggingFaceTB/SmolLM2-135M-Instruct": "chat"}
 TEXTS = "my_text", "held_out", "first_90_percent", "last_10_percent"
@@ -43,8 +46,11 @@ def runs(tmp_path, monkeypatch, text_file, pairs_file, trained_run, pairs_run, r
     write_lines(tmp_path / "chats.jsonl", CONVERSATIONS)
     write_lines(tmp_path / "preferences.jsonl", PREFERENCES * 3)
     write_lines(tmp_path / "prompts.jsonl", [{"prompt": "2 + 3 =", "answer": "5"}])
-    (tmp_path / "my_rewards.py").write_text(*snippets("python", [ROOT / "docs/post_training.md"]))
+    (tmp_path / "my_rewards.py").write_text(
+        *snippets("python", [ROOT / "docs/guides/post_training.md"])
+    )
     monkeypatch.syspath_prepend(tmp_path)
+    write_speech(tmp_path).rename("calls.csv")
     (tmp_path / "corpus").mkdir()
     with gzip.open("corpus/a.jsonl.gz", "wt") as file:
         json.dump({"text": text_file.read_text()}, file)
@@ -80,8 +86,13 @@ def scaled_down(words, folder):
     text = " ".join(words)
     if words[0] == "launch":
         return [*words[:2], "--dry_run", *words[2:]]
+    if "cells" in words:
+        small = (f"--gin_param={x}" for x in media.bindings("nas_seq2_seq"))
+        return [*words, "--trials=1", "--steps=2", "--mesh=batch:2", *small]
     if words[0] == "sweep":
         return [*words, "--trials=1", "--steps=2", "--mesh=batch:2", *TINY]
+    if words[0] == "play":
+        return [*words, "--episodes=4", "--mesh=batch:2"]
     if words[0] == "average":
         return [*words, "--last=1"]
     if words[0] == "plan":
@@ -93,6 +104,10 @@ def scaled_down(words, folder):
             words += ["--data=pets", "--eval_data=pets"]
         elif small := next((x for x in OF_IMAGES if f"models/{x}.gin" in words), None):
             words += [f"--gin_param={x}" for x in bindings(small)]
+        elif small := next((x for x in media.TINY if f"models/{x}.gin" in words), None):
+            more = media.PLAY["simple"] * ("simple" in words)
+            more += " num_actions=0 reward_classes=0" * (small in media.VIDEO)
+            words += [f"--gin_param={x}" for x in media.bindings(small, more)]
         elif "resnet" in text:
             words += TINY_RESNET[1:2]
         elif "--init_from" not in words:

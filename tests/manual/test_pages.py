@@ -7,26 +7,31 @@ import pytest
 import mtf_lib
 from mtf_lib.cli.arguments import build_parser
 from tests.commands import ROOT, TINY, losses, mtf, slow
-from tests.manual.pages import PAGES, commands, snippets
+from tests.manual import reference, tutorials
+from tests.manual.pages import PAGES, TUTORIALS, commands, snippets
 
 
 def test_every_command_parses():
-    for arguments in commands():
+    for arguments in commands(PAGES + TUTORIALS):
         options = build_parser().parse_args(arguments)
         if options.command == "launch":
             assert build_parser().parse_args(options.job).model_dir
 
 
-def test_the_readme_lists_every_page():
-    assert all(f"](docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+def test_the_manuals_contents_list_every_page():
+    contents = ROOT / "docs/README.md"
+    for page in {*PAGES[1:], *TUTORIALS} - {contents}:
+        assert f"]({page.relative_to(contents.parent)})" in contents.read_text()
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / target).read_text(errors="replace")  # It may be a picture.
+    for page in PAGES + TUTORIALS:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            text = path.read_text(errors="replace")  # It may be a picture.
             headings = re.findall("(?m)^#+ (.*)", text)
-            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+            anchors = (re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings)
+            assert anchor in ["", *anchors], (page.name, target, anchor)
 
 
 @pytest.mark.slow
@@ -46,7 +51,7 @@ def test_a_gin_snippet_trains(number, tmp_path, text_file):
 
 
 def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
-    page = [ROOT / "docs/python.md"]
+    page = [ROOT / "docs/guides/python.md"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "my_layers.py").write_text(snippets("python", page)[1])
@@ -59,22 +64,40 @@ def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        "concepts",
-        *map(slow, ["python", "extending", "contributing", "sequence_models", "generative"]),
-        slow("video"),
+        "../README",
+        "guides/concepts",
+        slow("contributing"),
+        *(
+            slow(f"guides/{x}")
+            for x in ("python", "extending", "sequence_models", "generative", "video")
+        ),
     ],
 )
 def test_a_pages_python_runs(name, monkeypatch):
     """The snippets hold their own assertions."""
     monkeypatch.setattr(gin, "configurable", lambda cls: cls)  # Its names are for the process.
-    found, names = snippets("python", [ROOT / f"docs/{name}.md"]), {"__name__": "__main__"}
+    found, names = snippets("python", [ROOT / "docs" / f"{name}.md"]), {"__name__": "__main__"}
     assert "assert" in "".join(found)
     for snippet in found:
         exec(snippet, names)
 
 
-def test_the_public_names_are_those_in_the_reference():
-    text = (ROOT / "docs/reference.md").read_text().split("## Python")[1]
-    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", text)))
-    assert sorted(listed) == sorted(mtf_lib.__all__)
-    assert all(getattr(mtf_lib, name) for name in listed)
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_that_of_the_code(name):
+    written = (ROOT / f"docs/reference/{name}.md").read_text()
+    assert written == reference.text_of(name), "Run python -m tests.manual.reference."
+
+
+def test_the_reference_has_every_public_name():
+    assert sorted(x for names in reference.TOPICS.values() for x in names.split()) == sorted(
+        mtf_lib.__all__
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda x: x.stem)
+def test_a_tutorial_prints_what_its_page_shows(page, tmp_path):
+    """Figures and sampled texts vary with the CPU, so it compares which figures are printed."""
+    shown, printed = page.read_text(), tutorials.with_fresh_output(page, tmp_path)
+    assert re.findall(r'"(\w+)": ', printed) == re.findall(r'"(\w+)": ', shown)
+    assert "```text\n```" not in printed

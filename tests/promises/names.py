@@ -5,6 +5,7 @@ import inspect
 import re
 from dataclasses import fields
 from pathlib import Path
+from unittest import mock
 
 import mtf_lib
 from mtf_lib.cli.arguments import build_parser
@@ -18,6 +19,7 @@ from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.training.plan import Training
 from mtf_lib.jobs.training.step import training_step
 from mtf_lib.layers.context import Tokens
+from mtf_lib.objectives.answering import Answering
 from tests.commands import MACROS
 
 PINNED = Path(__file__).parent / "pinned"
@@ -173,12 +175,19 @@ def gin():
         yield from _arguments(name, inspect.unwrap(cls).__init__)
 
 
+def _blank_regions(_objective, image, _frozen):
+    """In the place of a frozen classifier's features."""
+    dims = mtf_lib.mtf.Dimension("regions", 4), mtf_lib.mtf.Dimension("_features", 4)
+    return mtf_lib.mtf.zeros(image.mesh, [image.shape[0], *dims])
+
+
 def variables(model):
     """A dimension that begins with an underscore is private: only its place is promised."""
     sizes = MACROS | {"num_layers": 2, "image_size": 32, "classes": 3}
     sizes |= _NEEDED.get(model.partition("_")[0], {})
     config = Configuration([f"models/{model}.gin"], [f"{k} = {x}" for k, x in sizes.items()])
-    step = training_step(config.any_model(ByteVocabulary()), config.update, Placement(), 4, 16)
+    with mock.patch.object(Answering, "_regions", _blank_regions):
+        step = training_step(config.any_model(ByteVocabulary()), config.update, Placement(), 4, 16)
     for name, x in sorted(step.variables.items()):
         if not _REPEATS.search(name):
             dims = ("_" if dim.startswith("_") else dim for dim in x.shape.dimension_names)

@@ -184,6 +184,6 @@ def test_adapters_narrow_weights_and_other_layouts(
 
 
 def test_the_manuals_client_works(server, capsys):
-    (snippet,) = snippets("python", [ROOT / "docs/serving.md"])
+    (snippet,) = snippets("python", [ROOT / "docs/guides/serving.md"])
     exec(snippet.replace("http://127.0.0.1:8000", server.url), {})
     assert capsys.readouterr().out

@@ -48,13 +48,17 @@ def check_flags(add: AddArgument) -> None:
 def launch_flags(parser: argparse.ArgumentParser) -> None:
     """The targets of `mtf launch`, `local` and `tpu`, each with its flags."""
     targets = parser.add_subparsers(dest="target", required=True, metavar="TARGET")
-    local = targets.add_parser("local", help="several hosts on this machine", allow_abbrev=False)
-    local.add_argument("--hosts", type=int, required=True, metavar="N")
+
+    def add_target(name: str, summary: str) -> argparse.ArgumentParser:
+        return targets.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    local = add_target("local", "Run a command as several hosts on this machine.")
+    local.add_argument("--hosts", type=int, required=True, metavar="N", help="processes to start")
     local.add_argument(
         "--gpus_per_host", type=int, default=0, metavar="N", help="to share GPUs out"
     )
 
-    tpu = targets.add_parser("tpu", help="a Cloud TPU", allow_abbrev=False)
+    tpu = add_target("tpu", "Run a command on every worker of a Cloud TPU.")
     add: AddArgument = tpu.add_argument
     tpu_flags(add, required=True)
     add("--runner", choices=["xla", "estimator"], help="(default: the command's, or xla)")

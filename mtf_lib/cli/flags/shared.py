@@ -61,14 +61,16 @@ def model_flags(add: AddArgument, needs_run: bool = True) -> None:
 def tpu_flags(add: AddArgument, required: bool = False) -> None:
     """Adds the flags that name a Cloud TPU. `required` applies to `--tpu` alone."""
     add("--tpu", required=required, metavar="NAME", help="a Cloud TPU, grpc://HOST:PORT, or local")
-    add("--tpu_zone", "--zone", metavar="ZONE")
-    add("--gcp_project", "--project", metavar="PROJECT")
+    add("--tpu_zone", "--zone", metavar="ZONE", help="that TPU's, such as us-central2-b")
+    add(
+        "--gcp_project", "--project", metavar="PROJECT", help="the Google Cloud project that has it"
+    )
 
 
 def cluster_flags(add: AddArgument) -> None:
     """The flags for a job on many hosts."""
     add("--coordinator", metavar="HOST:PORT", help="of host 0; or auto, on a TPU pod or Slurm")
-    add("--num_hosts", **COUNT)
+    add("--num_hosts", **COUNT, help="in the whole job")
     add("--host_id", **COUNT, help="this one's, from 0")
     add("--host_timeout", **SECONDS, help="that a host may be silent (default: 60)")
     add("--stall_timeout", **SECONDS, help="that a step or a save may take (default: 1800)")
