@@ -53,13 +53,15 @@ class Run(Settings):
     Attributes:
         model: Bind it without parentheses: `@LanguageModel`. One of text is given `vocab_size`.
         objective: What to train it by. None is the model's own.
+        seed: Every random number of the run follows from it.
+        mesh: None puts the devices at hand along the axis `batch`.
+        layout: Which dimensions are split over which axes of the mesh, or 'auto'.
         weights: The format of the matrices that are not being trained, such as 'int8'.
         narrow_variables: Patterns of those matrices. `mtf train` sets them.
         frozen_model_weights: The same format for a teacher or the like. None is that run's own.
         lora: Train adapters, and leave the model's own weights as they are.
         family: The Hugging Face `model_type` to export as, where several would do.
         imported_from: The name of the model that the run began as. An adapter's export gives it.
-        mesh: None puts the devices at hand along the axis `batch`.
     """
 
     model: Callable[..., BaseModel] | None = None

@@ -45,6 +45,7 @@ class LoRA(Settings):
     """Leaves each matrix W as it is, and trains `x W + (alpha / rank) x A B` with a thin A and B.
 
     Attributes:
+        rank: The columns of A, and the rows of B.
         alpha: The default is twice the rank.
         targets: Patterns, such as '*/attention/query', of the matrices to adapt. The default is
             every linear layer's, but for routers and a classifier's head.

@@ -55,6 +55,7 @@ class Data(DataFiles):
             that of a prepared corpus, and otherwise bytes.
         extra_ids: Sentinels to add to a new vocabulary, for span corruption.
         batch_size: Rows in a step, over the whole mesh.
+        sequence_length: The tokens of a row.
         target_length: That of an encoder-decoder's rows of targets, if not `sequence_length`.
         truncate: Which end to cut from the input of a pair that is too long: 'start' or 'end'.
             With 'error' such a pair is refused.

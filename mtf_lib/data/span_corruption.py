@@ -32,6 +32,10 @@ class SpanCorruption(Settings):
     """Turns a text into a pair, by cutting random spans out of it.
 
     The input has a sentinel in the place of each span. The target has it and then the span.
+
+    Attributes:
+        noise_density: The share of the tokens that are cut out.
+        mean_span_length: The mean number of tokens in one cut.
     """
 
     noise_density: Annotated[float, Number(below=1, positive=True)] = 0.15

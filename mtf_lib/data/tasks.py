@@ -39,6 +39,8 @@ class DataFiles(Settings):
     """Paths, globs or data sets such as `tfds:NAME`, and how to read them.
 
     Attributes:
+        train: What `--data` names.
+        evaluation: What `--eval_data` names.
         holdout: With no `evaluation`, evaluate on this share of `train`, from its end, and do
             not train on it. The default is none, or a tenth of the built-in text.
         fields: The name of a document's field or column, or those of a pair's two.

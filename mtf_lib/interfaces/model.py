@@ -108,6 +108,7 @@ class TokenModel(Settings, BaseModel):
     Attributes:
         max_length: The most tokens that it reads at once.
         label_smoothing: Applies in training only, as does `z_loss`.
+        z_loss: The weight of the squared logarithm of the softmax's denominator.
     """
 
     takes_vocab_size = True

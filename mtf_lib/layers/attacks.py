@@ -24,6 +24,7 @@ class Attack(Settings):
         kind: 'fgsm' takes one step along the gradient's signs (Goodfellow et al., 2014). 'pgd'
             takes `steps` smaller ones from a random start (Madry et al., 2017). 'random' keeps
             the worst of `steps` uniform draws.
+        steps: Those of 'pgd', or the draws of 'random'.
     """
 
     kind: Annotated[str, OneOf("fgsm", "pgd", "random")] = "pgd"

@@ -66,7 +66,9 @@ class CellBranch(Settings):
     """Reads an earlier state of its cell, through a norm, a layer and an activation.
 
     Attributes:
+        layer: A number in its name is a window, or for attention the heads.
         state: 0 is the cell's input, and n the result of its nth block.
+        normalized: A layer norm comes first.
         width: The outputs of a dense layer or of a convolution that mixes features, as a multiple
             of `d_model`. Other layers keep the width.
     """
@@ -81,7 +83,13 @@ class CellBranch(Settings):
 
 @dataclass(frozen=True)
 class CellBlock(Settings):
-    """Two branches, and how their results become one."""
+    """Two branches, and how their results become one.
+
+    Attributes:
+        left: One branch.
+        right: The other.
+        combiner: 'join' puts their features side by side.
+    """
 
     left: Annotated[CellBranch, InstanceOf(CellBranch)] = CellBranch()
     right: Annotated[CellBranch, InstanceOf(CellBranch)] = CellBranch()
@@ -93,6 +101,12 @@ class Cell(Settings):
     """Blocks, each of which adds a state. The states that no branch reads make the result.
 
     A cell has only the residual connections that its branches make. See `NoResidual`.
+
+    Attributes:
+        blocks: Block n gives state n.
+        combiner: How the unread states become one.
+        attention: The settings of each branch whose layer is an attention.
+        cross_attention: The same for 'cross_attention'.
     """
 
     blocks: Sequence[Annotated[CellBlock, InstanceOf(CellBlock)]]

@@ -116,6 +116,11 @@ class BranchedConvolutions(Settings):
     """`merge(norm(wide(x) + narrow(x)))`. The narrower of two terms is filled up with zeros.
 
     The outputs of `wide` are the dimension `d_ff`.
+
+    Attributes:
+        wide: The first of two convolutions that read the input.
+        narrow: The second. Its result is added to the first one's.
+        merge: The convolution that reads their normalized sum.
     """
 
     wide: Annotated[ConvolutionBranch, InstanceOf(ConvolutionBranch)]

@@ -48,6 +48,9 @@ class MLP(Settings):
     """The formula that `FeedForward` and the experts share.
 
     It is `activation(x W_in) W_out`, or if gated, `(activation(x W_gate) * x W_in) W_out`.
+
+    Attributes:
+        gated: The activated product is multiplied by a second product of the input.
     """
 
     activation: Annotated[str, OneOf(*ACTIVATIONS)] = "relu"
@@ -74,7 +77,11 @@ class MLP(Settings):
 
 @dataclass(frozen=True)
 class FeedForward(MLP):
-    """Two linear maps of each token, with `d_ff` hidden units between them."""
+    """Two linear maps of each token, with `d_ff` hidden units between them.
+
+    Attributes:
+        use_bias: Its products get biases.
+    """
 
     d_ff: Count
     _: KW_ONLY

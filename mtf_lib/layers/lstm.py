@@ -60,7 +60,12 @@ class LSTM(Settings):
 
 @dataclass(frozen=True)
 class ConvLSTM(Settings):
-    """An LSTM cell whose gates are convolutions over an image (Shi et al., 2015)."""
+    """An LSTM cell whose gates are convolutions over an image (Shi et al., 2015).
+
+    Attributes:
+        channels: Those of its state and its output.
+        window: The side of its convolution.
+    """
 
     channels: Count
     window: Annotated[int, Whole(most=31)] = 5

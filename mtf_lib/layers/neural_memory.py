@@ -24,6 +24,12 @@ class NeuralMemory(Settings):
     A token's address w is the softmax of `sharpness` times the cosines of its query and the slots
     M. After each chunk, M becomes its tokens' mean of `(1 - e w) M + w c`, with an erase gate e and
     a candidate c.
+
+    Attributes:
+        num_slots: The slots of the memory.
+        slot_size: The numbers of a slot.
+        chunk_size: The tokens of a chunk, after each of which the slots are written.
+        sharpness: Multiplies the cosines by which a slot is addressed.
     """
 
     num_slots: Count = 16

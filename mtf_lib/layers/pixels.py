@@ -102,6 +102,9 @@ class LogisticMixture(Settings):
     """A mixture of logistics on -1 to 1, each cut into 256 levels (Salimans et al., 2017).
 
     The first and the last level take the tails.
+
+    Attributes:
+        components: The logistic distributions in each value's mixture.
     """
 
     components: Count = 10

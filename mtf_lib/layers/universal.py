@@ -96,6 +96,7 @@ class UniversalStack(Stack):
     Attributes:
         halting: Each token adds up a probability after each step, and keeps its state once that
             reaches `threshold`. Its result is the mean of its states, weighted by those.
+        threshold: A token halts once its probabilities of halting add up to this.
         ponder_loss: The weight of the mean number of steps that the tokens take.
         halting_kind: With 'accumulated' the result is that mean. With the others, each step moves
             it towards the new state by that state's weight. The probability is then each token's

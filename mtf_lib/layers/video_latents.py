@@ -46,6 +46,9 @@ class GaussianLatent(Settings):
     """A variational latent, whose prior is N(0, 1).
 
     Attributes:
+        size: The numbers of the latent.
+        channels: Those of the convolutions that infer it.
+        kl_weight: That of its KL divergence from the prior.
         noise_steps: Training begins with this many steps in which it is pure noise.
         free_steps: For this many more, its KL divergence costs nothing.
     """
@@ -85,6 +88,10 @@ class DiscreteLatent(Settings):
     """Bits, which an LSTM learns to predict from the past, `group_size` at a time.
 
     Attributes:
+        size: The number of bits.
+        channels: Those of the convolutions that infer them.
+        group_size: The bits that the LSTM predicts at once.
+        units: Those of the LSTM.
         warmup_steps: Over these, ever more of the bits are rounded in training.
         prior_weight: That of the LSTM's cross-entropy.
     """

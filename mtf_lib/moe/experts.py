@@ -16,7 +16,11 @@ SCOPE = "experts"
 
 @dataclass(frozen=True)
 class Experts(MLP):
-    """The networks of an expert layer: each a `FeedForward`, with `hidden_size` for its `d_ff`."""
+    """The networks of an expert layer: each a `FeedForward`, with `hidden_size` for its `d_ff`.
+
+    Attributes:
+        hidden_size: The hidden units of each expert.
+    """
 
     hidden_size: Count
 

@@ -30,10 +30,14 @@ class MixtureOfExperts(Settings):
     A token that no expert serves gives zeros, and so keeps only its residual.
 
     Attributes:
+        num_experts: How many there are.
+        experts: The network that each of them is.
+        router: Chooses the experts of each token.
         capacity_factor: In training, each expert has `factor * group / num_experts` slots for
             each group, and at least `min_capacity`. None is dropless.
         eval_capacity_factor: The same in evaluation, where a group is never more than a row.
             Decoding is dropless, and refuses a router that needs a capacity.
+        min_capacity: The fewest slots that an expert has for a group.
         group_size: The most tokens in a group. It is whole rows, or an equal part of a row.
         shared: A sublayer that every token passes through as well.
     """

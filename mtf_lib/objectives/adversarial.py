@@ -22,6 +22,7 @@ class AdversarialTraining(Settings, Objective):
     The attack sees the model as it is outside training.
 
     Attributes:
+        attack: How the images are changed.
         epsilon: The most that a value, from 0 to 255, is changed by.
         clean_share: Training leaves this share of the images as they are.
     """

@@ -23,6 +23,7 @@ class AuxiliaryTargets(Settings, Likelihood):
     """The usual loss, plus those of output layers for the targets 1 to `shifts` places back.
 
     Attributes:
+        shifts: The number of further output layers, each for a target one place earlier.
         weight: Multiplies the sum of their losses.
     """
 

@@ -39,6 +39,7 @@ class Distillation(Settings, Objective):
         teacher: Its model directory. None trains without one.
         checkpoint: Which of the teacher's: 'latest', 'best' or a step.
         label_weight: That is `a`, from 0 to 1.
+        temperature: That is `T`.
     """
 
     teacher: str | None = None

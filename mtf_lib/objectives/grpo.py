@@ -64,6 +64,7 @@ class GRPO(Settings, Objective):
         reward_weights: One for each function, and then one for the reward model. By default 1.
         group_size: How many completions each prompt gets.
         max_new_tokens: The most tokens of one. None is half of `sequence_length`.
+        temperature: That at which completions are sampled.
         reduction: The sum of the tokens' losses is divided by the batch's tokens ('dapo'), or by
             its completions times `max_new_tokens` ('dr_grpo'). 'grpo' averages each completion's
             own mean.

@@ -20,9 +20,12 @@ class Adafactor(Settings):
     Attributes:
         decay_exponent: Second moments decay by `1 - (step + 1) ** -decay_exponent`.
         beta2: If set, they decay as Adam's do instead.
+        momentum: The decay of an average of the updates. With 0 none is kept.
         scale_by_weight: Multiply the learning rate by the weight's root mean square.
         clipping_threshold: The largest root mean square of an update. None for no limit.
         min_factored_size: A weight is factored if its two largest dimensions reach this.
+        gradient_epsilon: Added to each squared gradient.
+        weight_epsilon: The least size of a weight by which an update is scaled.
     """
 
     decay_exponent: NonNegative = 0.8

@@ -10,7 +10,13 @@ from mtf_lib.system.settings import NonNegative, Rate, Settings
 
 @dataclass(frozen=True)
 class AdamW(Settings):
-    """Adam. Weight decay applies to matrices, kernels and tables, and spares scales and biases."""
+    """Adam. Weight decay applies to matrices, kernels and tables, and spares scales and biases.
+
+    Attributes:
+        beta1: The decay of the average of the gradients.
+        beta2: The decay of the average of their squares.
+        weight_decay: Each step takes this share of a matrix away, times the learning rate.
+    """
 
     beta1: Rate = 0.9
     beta2: Rate = 0.999

@@ -32,6 +32,7 @@ class DietAdam(Settings):
     A matrix's state is a row and a column. The weights are still held as float32.
 
     Attributes:
+        beta2: The decay of the average of the squared gradients.
         limit: The values are evenly spaced from minus this to plus this.
     """
 

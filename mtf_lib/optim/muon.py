@@ -80,6 +80,8 @@ class Muon(Settings):
     Those are embeddings, output layers, scales, biases and a network's first convolution.
 
     Attributes:
+        momentum: The decay of the average of the gradients.
+        weight_decay: Each step takes this share of a weight away, times the learning rate.
         iterations: Of Newton and Schulz's method.
         other: The optimizer of the other weights. None is AdamW with this `weight_decay`.
     """

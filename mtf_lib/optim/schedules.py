@@ -17,9 +17,14 @@ class Schedule(Settings):
     """`scale` times a product of factors, such as `linear_warmup*single_cycle_cos_decay`.
 
     Attributes:
+        factors: Names such as 'linear_warmup', joined by `*`.
+        scale: Multiplies their product.
+        warmup_steps: The steps over which the rate rises.
+        decay_steps: The steps over which a factor of decay acts.
         decay_fraction: If set, `decay_steps` is this share of the steps after the warm-up.
         final_fraction: Where `linear_decay` and the cosines end, instead of at 0.
         decay_rate: What `exp_decay` multiplies by every `decay_steps`; in jumps if `staircase`.
+        staircase: 'exp_decay' falls only once every `decay_steps`.
         d_model: For `rsqrt_hidden_size`.
     """
 

@@ -12,6 +12,7 @@ class SGD(Settings):
     """`velocity = momentum * velocity + gradient`, and a step of `learning_rate * velocity`.
 
     Attributes:
+        momentum: The decay of the sum of the gradients. With 0 none is kept.
         weight_decay: This times a matrix is first added to its gradient.
     """
 

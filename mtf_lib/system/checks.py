@@ -33,13 +33,6 @@ def check_switch(setting: str, value: object) -> None:
         raise UserError(f"{setting} must be True or False, not {value!r}.")
 
 
-def check_switches(settings: Any) -> None:
-    """Refuses a dataclass in which a bool field holds anything but True or False."""
-    for field in dataclasses.fields(settings):
-        if field.type in (bool, "bool"):
-            check_switch(f"{type(settings).__name__}.{field.name}", getattr(settings, field.name))
-
-
 def _display_name(value: object) -> str:
     """A function's name, or that of an object's class."""
     return getattr(value, "__name__", type(value).__name__)

@@ -42,6 +42,24 @@ _DESCRIPTIONS = {
     "Rate": "The annotation of a number from 0 to under 1.",
     "NonNegative": "The annotation of a number from 0.",
 }
+# Settings that mean the same in every class that does not say otherwise.
+_USUAL = {
+    "activation": "The function between its products.",
+    "activation_dtype": "The type that it computes in. Weights stay float32.",
+    "d_ff": "The hidden units of a feed-forward layer.",
+    "d_model": "The features of each token or pixel.",
+    "decoder": "The `Stack` of layers that writes the output.",
+    "dropout_rate": "The share of values that training sets to zero.",
+    "encoder": "The `Stack` of layers that reads the input.",
+    "epsilon": "Keeps a denominator above zero.",
+    "halvings": "How often an image's rows and columns are halved.",
+    "label_smoothing": "The share of each target's probability that is spread over all classes.",
+    "norm": "Such as `@RMSNorm()` or `@LayerNorm()`.",
+    "num_heads": "The heads of attention.",
+    "num_layers": "The depth.",
+    "vocab_size": "The number of token ids. A run takes it from its vocabulary.",
+    "window": "The width of a convolution.",
+}
 _SECTIONS = {
     "config": "The job",
     "jobs": "The job",
@@ -154,6 +172,7 @@ def _own_fields(cls):
 
 def _class_of_settings(cls):
     prose, described = _docstring(cls)
+    described = _USUAL | described
     yield from (f"### {cls.__name__}", *prose)
     rows = []
     for x in _own_fields(cls):

@@ -86,6 +86,7 @@ def test_a_pages_python_runs(name, monkeypatch):
 def test_the_reference_is_that_of_the_code(name):
     written = (ROOT / f"docs/reference/{name}.md").read_text()
     assert written == reference.text_of(name), "Run python -m tests.manual.reference."
+    assert name == "python" or not re.findall(r".*\|  \|\n", written), "Say what these mean."
 
 
 def test_the_reference_has_every_public_name():

@@ -75,7 +75,7 @@ def test_features_logits_and_transcripts_are_theirs_on_a_mesh(run, spoken):
 
     config, runner = Configuration(base=str(run)), make_runner(MESH)
     vocabulary = config.vocabulary()
-    ours = config.model(vocabulary)
+    ours = config.any_model(vocabulary)
     languages = model.detect_language(features).tolist()
     ids = np.int32(
         [

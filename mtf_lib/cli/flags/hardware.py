@@ -24,7 +24,12 @@ def plan_flags(add: AddArgument) -> None:
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", help="also write a page with pictures")
     compiles = {"dest": "compile", "default": None}
-    add("--compile", **compiles, action="store_true", help="(default: for a topology, if it can)")
+    add(
+        "--compile",
+        **compiles,
+        action="store_true",
+        help="get exact memory from the compiler (default: for a topology, if it can)",
+    )
     add("--no_compile", **compiles, action="store_false", help="give the quick estimate alone")
     add(
         "--from", dest="origin", metavar="MODEL", help="a hub name or folder: reads its config.json"
@@ -61,7 +66,11 @@ def launch_flags(parser: argparse.ArgumentParser) -> None:
     tpu = add_target("tpu", "Run a command on every worker of a Cloud TPU.")
     add: AddArgument = tpu.add_argument
     tpu_flags(add, required=True)
-    add("--runner", choices=["xla", "estimator"], help="(default: the command's, or xla)")
+    add(
+        "--runner",
+        choices=["xla", "estimator"],
+        help="what runs the steps (default: the command's, or xla)",
+    )
     add("--wait", **SECONDS, default=1800, help="for the TPU to be ready (default: 1800)")
     add("--on_preemption", metavar="COMMAND", help="run here, to bring a lost TPU back")
     add("--setup", metavar="SCRIPT", help="xla: shell code to run on every worker first")

@@ -34,10 +34,19 @@ def prune_flags(add: AddArgument) -> None:
     """Adds those of `mtf prune`."""
     shares = {**PATHS, "type": float, "metavar": "SHARE"}
     add("--sparsity", **shares, help="each is evaluated (default: 0, 0.1, ..., 0.9)")
-    add("--by", choices=["weight", "unit"], default="weight", help="(default: weight)")
+    add(
+        "--by",
+        choices=["weight", "unit"],
+        default="weight",
+        help="what becomes zero (default: weight)",
+    )
     add("--variables", **NAMES, help="such as 'decoder/*' (default: the layers' matrices)")
     add("--keep", **NAMES, help="variables to leave as they are")
-    add("--data", **PATHS, help="(default: what the run evaluated on, or with --output nothing)")
+    add(
+        "--data",
+        **PATHS,
+        help="to evaluate on (default: what the run evaluated on, or with --output nothing)",
+    )
     add("--output", metavar="DIR", help="save the result of one --sparsity as a new run")
     pair_flags(add)
     checkpoint_flag(add)
@@ -85,8 +94,8 @@ def export_flags(add: AddArgument) -> None:
     add(
         "--format",
         choices=["huggingface", "peft", "saved_model"],
-        help="(default: huggingface, with any adapters merged; or saved_model, for a model of "
-        "images or arrays that it lacks)",
+        help="what to write (default: huggingface, with any adapters merged; or saved_model, for "
+        "a model of images or arrays that it lacks)",
     )
     weights_flag(add, default="float32, or for saved_model the run's")
     checkpoint_flag(add)

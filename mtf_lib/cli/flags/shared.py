@@ -53,8 +53,12 @@ def model_flags(add: AddArgument, needs_run: bool = True) -> None:
     gin_flags(add)
     add("--mesh", help="such as batch:2,model:4 (default: the devices at hand, along batch)")
     add("--layout", help=f"or for train and plan, auto (default: the run's, or {DEFAULT_LAYOUT})")
-    add("--seed", **COUNT, help="(default: the run's, or 0)")
-    add("--runner", choices=["xla", "estimator"], help="(default: xla, where it can run)")
+    add("--seed", **COUNT, help="of every random number (default: the run's, or 0)")
+    add(
+        "--runner",
+        choices=["xla", "estimator"],
+        help="what runs the steps (default: xla, where it can run)",
+    )
     weights_flag(add)
 
 
@@ -123,7 +127,7 @@ def template_flag(add: AddArgument) -> None:
 
 def objective_flags(add: AddArgument) -> None:
     """The flags that say what is learned, and from which parts of a conversation."""
-    add("--objective", choices=list(OBJECTIVES), help="(default: the model's own)")
+    add("--objective", choices=list(OBJECTIVES), help="what to learn (default: the model's own)")
     template_flag(add)
     turns = ["assistant", "last", "all"]
     add("--chat_loss", choices=turns, help="the turns that count (default: assistant)")
@@ -131,6 +135,16 @@ def objective_flags(add: AddArgument) -> None:
 
 def search_flags(add: AddArgument) -> None:
     """The flags of decoding that do not concern random sampling."""
-    add("--max_new_tokens", **COUNT, help="(default: 128, or for pairs by the input's length)")
+    add(
+        "--max_new_tokens",
+        **COUNT,
+        help="the longest output (default: 128, or for pairs by the input's length)",
+    )
     add("--beam_size", **COUNT, default=1, help="above 1, decode by beam search")
-    add("--length_penalty", type=float, default=0.6, metavar="ALPHA", help="(default: 0.6)")
+    add(
+        "--length_penalty",
+        type=float,
+        default=0.6,
+        metavar="ALPHA",
+        help="how much beam search favours long texts (default: 0.6)",
+    )

@@ -23,8 +23,16 @@ def train_flags(add: AddArgument) -> None:
     vocab_flag(add)
     add("--steps", **COUNT, help="the total, counting earlier launches (default: 1000)")
     add("--log_every", **COUNT, help="steps between lines of metrics.jsonl (default: 10)")
-    add("--eval_every", **COUNT, help="(default: 500; 0 is only at the end)")
-    add("--save_every", **COUNT, help="(default: 500; 0 is only at the end)")
+    add(
+        "--eval_every",
+        **COUNT,
+        help="steps between evaluations (default: 500; 0 is only at the end)",
+    )
+    add(
+        "--save_every",
+        **COUNT,
+        help="steps between checkpoints (default: 500; 0 is only at the end)",
+    )
     add("--patience", **COUNT, help="stop after N evaluations without a new best")
     add("--profile", metavar="FIRST:LAST", help="trace these steps, for TensorBoard")
     add("--init_from", metavar="DIR", help="start from this run's weights, with a new optimizer")

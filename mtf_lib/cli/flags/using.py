@@ -19,7 +19,7 @@ from mtf_lib.cli.flags.shared import (
 
 def eval_flags(add: AddArgument) -> None:
     """Adds those of `mtf eval`."""
-    add("--data", **PATHS, help="(default: what the run evaluated on)")
+    add("--data", **PATHS, help="to evaluate on (default: what the run evaluated on)")
     add("--watch", action="store_true", help="evaluate each checkpoint until the run ends")
     add("--watch_timeout", **SECONDS, default=14_400, help="to wait for one (default: 4 hours)")
     add("--no_decode", action="store_true", help="leave out the metrics of decoded pairs")
@@ -45,7 +45,9 @@ def sample_flags(add: AddArgument) -> None:
         help="prompts, one a line or record; an .npz; images, sounds or clips",
     )
     add(
-        "--output", metavar="FILE", help="(default: standard output); for images or clips, a folder"
+        "--output",
+        metavar="FILE",
+        help="for the results (default: standard output); for images or clips, a folder",
     )
     add("--num_images", **COUNT, help="to draw (default: 16, or one for each source of --input)")
     add("--interpolate", **COUNT, help="give N frames from each image of --input to the next")
@@ -91,7 +93,7 @@ def serve_flags(add: AddArgument) -> None:
 def score_flags(add: AddArgument) -> None:
     """Adds those of `mtf score`."""
     add("--input", required=True, metavar="FILE", help="pairs, as --data of train takes them")
-    add("--output", metavar="FILE", help="(default: standard output)")
+    add("--output", metavar="FILE", help="for the results (default: standard output)")
     pair_flags(add)
     vocab_flag(add)
     checkpoint_flag(add)
@@ -101,7 +103,7 @@ def classify_flags(add: AddArgument) -> None:
     """Adds those of `mtf classify`."""
     add("--input", **PATHS, help="images, folders, globs, .npz or tfds:NAME; or files of texts")
     add("--prompt", action="append", metavar="TEXT", help="or a text; may be repeated")
-    add("--output", metavar="FILE", help="(default: standard output)")
+    add("--output", metavar="FILE", help="for the results (default: standard output)")
     add("--top_k", **COUNT, default=1, help="the likeliest classes to print (default: 1)")
     add("--json", action="store_true", help='print a line of {"input", "output", "classes"}')
     add("--logits", action="store_true", help='the same, with all the "logits"')
@@ -111,9 +113,15 @@ def classify_flags(add: AddArgument) -> None:
 
 def play_flags(add: AddArgument) -> None:
     """Adds those of `mtf play`."""
-    add("--episodes", **COUNT, default=100, help="(default: 100)")
-    add("--environment", metavar="NAME", help="(default: the run's)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, the best action)")
+    add("--episodes", **COUNT, default=100, help="to play (default: 100)")
+    add("--environment", metavar="NAME", help="to play in (default: the run's)")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="of the actions (default: 0, the best action)",
+    )
     add("--output", metavar="DIR", help="record the episodes in this new or empty folder")
     add("--films", **COUNT, default=4, help="of those, the ones to draw as GIFs (default: 4)")
     add("--interactive", action="store_true", help="type the actions yourself, with no --model_dir")
@@ -135,7 +143,12 @@ def bleu_flags(add: AddArgument) -> None:
 def attack_flags(add: AddArgument) -> None:
     """Adds those of `mtf attack`."""
     add("--data", **PATHS, help="labelled images (default: what the run evaluated on)")
-    add("--attack", choices=["fgsm", "pgd", "random"], default="pgd", help="(default: pgd)")
+    add(
+        "--attack",
+        choices=["fgsm", "pgd", "random"],
+        default="pgd",
+        help="how images are changed (default: pgd)",
+    )
     sizes = {**PATHS, "type": float, "metavar": "LEVELS"}
     add("--epsilon", **sizes, help="the most change to a value of 0 to 255 (default: 0 1 2 4 8 16)")
     add("--steps", **COUNT, help="of pgd, or the draws of random (default: 10)")

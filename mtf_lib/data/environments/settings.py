@@ -47,9 +47,11 @@ class Environment(Settings):
         sticky_rate: The chance that the last action is repeated in the place of the new one.
         frame_skip: An action lasts this many steps. A picture is the maximum of the last two.
         image_size: Stretches a picture to one size, or to rows and columns.
+        grey: Drops a picture's colour.
         frame_stack: How many of the last frames the policy sees.
         clip_rewards: Training sees each reward's sign, and then that times `reward_scale`. A score
             is always the sum of the environment's own rewards.
+        reward_scale: Multiplies the rewards that training sees.
         eval_episodes: How many an evaluation plays. With 0 there is none.
     """
 

@@ -14,6 +14,9 @@ class Training(Settings):
 
     Attributes:
         steps: The total, counting those of earlier launches.
+        log_every: The steps between two lines of `metrics.jsonl`.
+        eval_every: The steps between two evaluations.
+        save_every: The steps between two checkpoints.
         patience: Stop after this many evaluations in a row without a new best. 0 never does.
         init_from: The model directory whose weights a new run starts from.
         reinitialize: Patterns of the variables that are not taken from there.

@@ -44,6 +44,8 @@ class Update(Settings):
     """How gradients become new weights.
 
     Attributes:
+        optimizer: Turns each weight's gradient into its change.
+        schedule: Gives the learning rate of each step.
         clip_norm: Scale the gradients down to this global norm. None for no limit.
         skip: Pass over bad steps. Without it, a non-finite one ends the run.
         frozen: Patterns, such as 'encoder/*', of the variables that stay as they are.

@@ -35,6 +35,9 @@ class CompressedAttention(Heads):
 
     A pool is seen once it is complete. Pools end at least `factor` apart, so the one that ends at
     an index of the row has the slot `index // factor` to itself.
+
+    Attributes:
+        factor: The tokens that each mean covers.
     """
 
     _: KW_ONLY

@@ -26,7 +26,11 @@ def _image_grid(layer: NearbyAttention, context: Context) -> tuple[mtf.Dimension
 
 @dataclass(frozen=True, kw_only=True)
 class BlockAttention(NearbyAttention):
-    """An image's values stand in blocks of `size`. Each sees its own block and the one before."""
+    """An image's values stand in blocks of `size`. Each sees its own block and the one before.
+
+    Attributes:
+        size: The tokens of a block.
+    """
 
     size: Count = 128
 

@@ -33,8 +33,12 @@ class LatentAttention(Settings):
     heads share the keys' rotary features. Decoding caches only those and the latent.
 
     Attributes:
+        d_kv: The features of each head's key that carry no position.
+        d_rotary: The further features of queries and keys, which carry the position.
+        d_value: The features of each head's value.
         d_latent: The size of the latent of keys and values.
         d_query_latent: If set, queries also pass through a normalized latent, of this size.
+        rotary: Turns those `d_rotary` features.
         logit_scale: The default is `1 / sqrt(d_kv + d_rotary)`.
         use_bias: For the projections into the latents, and for the output.
         norm: That of the latents.

@@ -152,6 +152,9 @@ class LocalAttention(NearbyAttention):
     """Sees the last `radius` tokens, itself included, and in an encoder the next `radius` too.
 
     Its cost is linear in the length.
+
+    Attributes:
+        radius: How many of the last tokens a token sees.
     """
 
     radius: Count = 128

@@ -31,6 +31,7 @@ class YaRN(RotaryScaling):
     """Divides slow frequencies by `factor`, keeps fast ones, blends the rest (Peng et al., 2023).
 
     Attributes:
+        factor: How many times the original length the model is to read.
         original_length: The length that the model was first trained at.
         fast_turns: A pair that turns this often within `original_length` keeps its frequency.
         slow_turns: One that turns only this often is divided by the whole `factor`.
@@ -92,7 +93,11 @@ class LongRoPE(RotaryScaling):
     changes another's result. Here a run chooses, with `use_long`.
 
     Attributes:
+        short_factors: What each frequency is divided by, for rows of the original length.
+        long_factors: The same for longer rows.
         factor: How many times `original_length` the model reaches with `long_factors`.
+        original_length: The length that the model was first trained at.
+        use_long: Use `long_factors`.
         magnitude: Multiplies the turned features. The default follows from `factor`.
     """
 

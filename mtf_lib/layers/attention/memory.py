@@ -23,6 +23,10 @@ class MemoryAttention(LocalAttention):
 
     No gradient flows into those. All the chunks of a row are computed together, which gives what
     taking them in order would, and leaves no state for a checkpoint to hold.
+
+    Attributes:
+        chunk_size: The tokens of a chunk.
+        memory_size: The tokens before its chunk that a token also sees.
     """
 
     radius: int = field(default=0, init=False)

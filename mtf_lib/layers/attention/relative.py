@@ -39,6 +39,8 @@ class RelativePositions(Settings):
     spends half of its buckets on each direction.
 
     Attributes:
+        num_buckets: The ranges of distance that each have a bias.
+        max_distance: All longer distances share one bucket.
         shared: One table serves all the layers of a stack.
     """
 

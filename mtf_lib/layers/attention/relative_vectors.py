@@ -16,6 +16,9 @@ class RelativeVectors(Settings):
     """A learned vector for each offset of a key from its query, which all heads share.
 
     One table is added to the keys, and another to the values. Offsets end at `max_distance`.
+
+    Attributes:
+        max_distance: All longer distances share this one's vector.
     """
 
     max_distance: Annotated[int, Whole(most=MAX_DISTANCE)] = 20

@@ -33,7 +33,11 @@ def straight_through(value: mtf.Tensor, smooth: mtf.Tensor) -> mtf.Tensor:
 
 @dataclass(frozen=True)
 class Bottleneck(Settings, ABC):
-    """The base of the bottlenecks, which turn the features of each place into `size` latents."""
+    """The base of the bottlenecks, which turn the features of each place into `size` latents.
+
+    Attributes:
+        size: The numbers or bits of a latent.
+    """
 
     size: Count
 

@@ -20,7 +20,11 @@ _TINY = 1e-30
 
 @dataclass(frozen=True)
 class _Codebook(Bottleneck):
-    """Each of `num_codes` codes has a vector of `size`."""
+    """Each of `num_codes` codes has a vector of `size`.
+
+    Attributes:
+        num_codes: The vectors to choose among.
+    """
 
     num_codes: Count
 

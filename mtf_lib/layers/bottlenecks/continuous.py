@@ -11,7 +11,11 @@ from mtf_lib.system.settings import CountOrZero, NonNegative
 
 @dataclass(frozen=True)
 class TanhBottleneck(Bottleneck):
-    """Numbers from -1 to 1. Training adds uniform noise of up to `noise` either way."""
+    """Numbers from -1 to 1. Training adds uniform noise of up to `noise` either way.
+
+    Attributes:
+        noise: Training adds uniform noise of up to this size.
+    """
 
     _: KW_ONLY
     noise: NonNegative = 0.1
@@ -37,6 +41,7 @@ class GaussianBottleneck(Bottleneck):
 
     Attributes:
         kl_weight: Multiplies the KL divergence from N(0, 1), which rises over `warmup_steps`.
+        warmup_steps: The steps over which `kl_weight` is reached.
     """
 
     _: KW_ONLY

@@ -34,6 +34,7 @@ class ImageClassifier(ImageModel):
 
     Attributes:
         pixel_mean: For all colours or for each, as a share of 255. So is `pixel_stddev`.
+        pixel_stddev: Values from 0 to 1 are divided by this, after `pixel_mean` is taken off.
     """
 
     classifies_images = True

@@ -17,6 +17,7 @@ class RowModel(TokenModel):
     """A model of text whose layers need not keep packed examples apart.
 
     Attributes:
+        max_length: The most tokens of a text.
         d_model: The size of an embedding.
         dropout_rate: For its own layers to apply.
     """

@@ -46,6 +46,7 @@ class SpeechModel(Transformer):
         bands: The frequencies of a frame.
         ctc_weight: The share of the loss that is CTC's. At 1 the decoder is left out.
         banned_ids: Tokens that it never writes. Those of `banned_first_ids` never come first.
+        banned_first_ids: Tokens that never begin a transcript.
     """
 
     encoder: CheckedStack

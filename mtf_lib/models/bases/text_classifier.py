@@ -47,6 +47,9 @@ class TextClassifier(RowModel):
     """The base of a classifier of your own. Write `represent`.
 
     A row holds one text, with padding before or after it. Dropout and a linear map follow.
+
+    Attributes:
+        classes: The labels that it chooses among.
     """
 
     classes: Sequence[str | int] = ("0", "1")

@@ -85,6 +85,8 @@ class VideoModel(ImageModel):
     """The base of a model that predicts `output_frames` from `input_frames`. Write `next_frame`.
 
     Attributes:
+        input_frames: How many are given.
+        output_frames: How many are predicted.
         num_actions: If above 0, it reads the action that is taken at each frame.
         reward_classes: If above 0, it also predicts the class of each action's reward.
         sampling_steps: Over these, training feeds it ever more of its own predictions.

@@ -84,6 +84,8 @@ class CycleGAN(OnePassModel):
     Attributes:
         num_layers: The residual convolutions of a translator or a critic.
         window: That of a translator's. With 1, it learns a substitution.
+        critic_window: The tokens that each of a critic's convolutions reads.
+        cycle_weight: That of the loss of translating a text there and back.
     """
 
     num_layers: Annotated[int, Whole(least=0, most=1024)] = 2

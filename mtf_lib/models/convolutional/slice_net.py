@@ -21,6 +21,8 @@ class SliceNet(PairModel):
     """Stacks of modules `x + y + g(x + y)`, with y = f(x). The decoder attends around each.
 
     Attributes:
+        encoder_layers: The depth of the encoder.
+        decoder_layers: The depth of the decoder.
         windows: Those of f's two convolutions, and then of g's.
         groups: The convolutions mix their channels within this many groups, in turn. Where a number
             does not divide `d_model`, it is their greatest common divisor.

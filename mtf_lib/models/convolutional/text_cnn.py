@@ -17,6 +17,7 @@ class TextCNN(TextClassifier):
     """Looks for phrases of several widths, and classifies how well each filter's best one fits.
 
     Attributes:
+        windows: The tokens that each of its convolutions reads.
         num_filters: For each of `windows`.
     """
 

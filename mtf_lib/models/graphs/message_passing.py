@@ -22,6 +22,10 @@ class MessagePassing(Settings, Model):
     or 0 for none. `labels` has each node's class, or -1 where it has none.
 
     Attributes:
+        num_nodes: The nodes of each graph.
+        node_types: The kinds of node in the data.
+        edge_types: The kinds of edge in the data.
+        num_classes: The labels that a node can get.
         messages: With 'attention', each type of edge has its own keys and values, and a node's
             softmax covers its neighbours. With 'dense', a small network makes each type's matrix.
     """

@@ -31,8 +31,11 @@ class Autoencoder(ImageGenerator):
     """Halves an image several times, codes each pixel that is left, and mirrors all that.
 
     Attributes:
+        bottleneck: Turns the features of each remaining pixel into a code.
         d_model: The channels at full size. Each halving doubles them, up to `max_channels`.
+        max_channels: The channels double with each halving, up to this many.
         residual_blocks: At each size. A block has two separable convolutions.
+        output: Gives the distribution of each value of the image.
         stacked: The bottleneck of a second autoencoder, which halves the code and codes it again.
         shared_latents: If set, each image's source has an autoencoder too, and training swaps
             this many of their latents at random. A source then stands for an image.

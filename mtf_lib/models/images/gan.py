@@ -83,6 +83,7 @@ class GAN(ImageGenerator):
     """The generator has two dense layers, and then doubles the image. The critic mirrors it.
 
     Attributes:
+        noise_size: The random numbers from which an image is drawn.
         d_model: The units of a dense layer.
         channels: At the smallest size. Each of the `halvings` above that has half as many. With
             no halvings, both networks have one more dense layer instead.

@@ -47,6 +47,8 @@ class Glow(ImageGenerator):
     The last level turns them all.
 
     Attributes:
+        num_levels: How often the image is halved. Each level but the last sets half its channels
+            aside.
         level_steps: The steps of each level.
         d_model: The channels within a coupling's network.
         pixel_levels: It reads each value as one of this many equal parts of 0 to 255.

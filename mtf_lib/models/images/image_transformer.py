@@ -46,6 +46,7 @@ class ImageTransformer(ImageModel):
         conditional: Every value is also given the image's class.
         encoder: If set, it reads a source image of `source_size`, to which the decoder's
             `CrossAttention` attends.
+        source_size: The size of a source image: one number, or rows and columns.
         mixture: Gives each value's distribution, in the place of a softmax over its levels.
     """
 

@@ -34,9 +34,13 @@ class ResNet(ImageClassifier):
     Each stage after the first begins by halving the image.
 
     Attributes:
+        stage_blocks: The blocks of each stage.
         stage_filters: The channels within a stage's blocks. A bottleneck gives four times as many.
+        bottleneck: A block is three convolutions, with a narrow one between two of 1 x 1.
         stem: 'imagenet' quarters the image, by a 7x7 convolution and pooling. 'cifar' is one 3x3.
+        stem_filters: The channels of the first convolution.
         head_hidden: The units of a ReLU layer before the classifier. 0 for none.
+        norm_momentum: The decay of batch norm's moving averages.
     """
 
     uses_batch_statistics = True

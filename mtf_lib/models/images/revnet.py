@@ -26,8 +26,10 @@ class RevNet(ImageClassifier):
     the image. The defaults are RevNet-104.
 
     Attributes:
+        stage_blocks: The blocks of each stage.
         stage_filters: The channels within each stage's functions. With `bottleneck`, a half has
             four times as many.
+        bottleneck: A block's functions are three convolutions, with a narrow middle.
         stem: 'imagenet' quarters the image, by a 7x7 convolution and pooling. 'cifar' is one 3x3.
     """
 

@@ -39,6 +39,9 @@ class ShakeShake(ImageClassifier):
     """Three stages of `stage_blocks` blocks. The defaults have 26 layers.
 
     The first stage has `d_model` channels. Each later one halves the image, and doubles those.
+
+    Attributes:
+        stage_blocks: The blocks in every stage.
     """
 
     uses_batch_statistics = True

@@ -21,7 +21,11 @@ _SMALL = Normal(0.02)
 
 @dataclass(frozen=True, kw_only=True)
 class VisionTransformer(ImageClassifier):
-    """Reads a learned token, and then one for each square patch. The first is classified."""
+    """Reads a learned token, and then one for each square patch. The first is classified.
+
+    Attributes:
+        patch_size: The side of the square of pixels that becomes one token.
+    """
 
     d_model: Count
     encoder: Annotated[Stack, InstanceOf(Stack)]

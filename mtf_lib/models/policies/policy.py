@@ -28,6 +28,7 @@ class Policy(Settings, Model):
     The numbers are logits under PPO, means if actions are continuous, and values under DQN.
 
     Attributes:
+        environment: What it acts in, which sets the sizes of its input and its output.
         convolutions: The channels, the window and the stride of each. They are for pictures.
         units: Those of each dense layer.
         shares_layers: The value comes from the same layers as the actions, and not from its own.

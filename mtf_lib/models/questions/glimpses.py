@@ -14,7 +14,11 @@ from mtf_lib.system.settings import Count
 
 @dataclass(frozen=True, kw_only=True)
 class Glimpses(QuestionModel):
-    """An LSTM reads the question q. Each glimpse weighs regions v by `softmax(w relu(Av + Bq))`."""
+    """An LSTM reads the question q. Each glimpse weighs regions v by `softmax(w relu(Av + Bq))`.
+
+    Attributes:
+        num_glimpses: How many weighted means of the regions it takes.
+    """
 
     num_glimpses: Count = 2
 

@@ -72,6 +72,7 @@ class NeuralStack(PairModel):
     The recurrence is in float32.
 
     Attributes:
+        memory: The kind of memory.
         units: Those of the recurrent network.
         slot_size: The features of a value in the memory.
     """

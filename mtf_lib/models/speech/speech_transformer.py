@@ -16,7 +16,11 @@ from mtf_lib.system.settings import Count
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechTransformer(SpeechModel):
-    """Two convolutions of stride 2, and a map across all bands, lead into a Transformer."""
+    """Two convolutions of stride 2, and a map across all bands, lead into a Transformer.
+
+    Attributes:
+        channels: Those of the two convolutions.
+    """
 
     channels: Count = 128
 

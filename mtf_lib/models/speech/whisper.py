@@ -23,6 +23,7 @@ class Whisper(SpeechModel):
     """Reads `max_frames` of log-mel frames, of which any silence after the sound is a part.
 
     Attributes:
+        max_frames: The hundredths of a second that it reads at once.
         language: That of the speech, such as 'de'. With None it is detected for each piece.
         language_ids: The token of each language. A model of English alone has none.
         prompt_ids: The tokens after the language's, which ask for a transcript with no times.

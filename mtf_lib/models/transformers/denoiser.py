@@ -38,7 +38,11 @@ class Noise(Settings, ABC):
 
 @dataclass(frozen=True)
 class MaskNoise(Noise):
-    """Hides each token with the probability `rate`."""
+    """Hides each token with the probability `rate`.
+
+    Attributes:
+        rate: The chance that a token is hidden.
+    """
 
     rate: Rate = 0.15
 
@@ -53,7 +57,11 @@ class MaskNoise(Noise):
 
 @dataclass(frozen=True)
 class ZipfNoise(Noise):
-    """Redraws each token with the probability `rate`, by the weights `1 / (id + 10)`."""
+    """Redraws each token with the probability `rate`, by the weights `1 / (id + 10)`.
+
+    Attributes:
+        rate: The chance that a token is redrawn.
+    """
 
     rate: Rate = 0.15
 
@@ -112,6 +120,7 @@ class Denoiser(Transformer):
     """Predicts every real token of a text from a corrupted copy, whether it was changed or not.
 
     Attributes:
+        noise: How a training text is corrupted.
         eval_noise: The noise of evaluation, which depends only on the text.
         eval_share: This share of the training rows gets that noise too, so that it is known.
     """

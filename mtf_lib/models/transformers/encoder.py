@@ -37,6 +37,7 @@ class Encoder(Transformer):
             the hidden states. With 'word' it has one for each word of the input, parted by spaces
             and predicted at the word's first token. With 'token' it is a text of as many tokens as
             the input, and there are no `classes`.
+        classes: The labels that it chooses among.
         adds_start: A start token stands before each input, such as BERT's [CLS].
         pooling: With 'first', a sequence's class comes from its first token's hidden state, by way
             of a dense layer and tanh, as in BERT.

@@ -30,6 +30,8 @@ class FlowTransformer(OnePassModel):
     Attributes:
         posterior: In training, gives the latents' distribution from the targets.
         coupling: The network of each of the prior's `flow_steps`.
+        latent_size: The numbers of each latent.
+        flow_steps: The invertible steps of the prior.
         max_difference: It predicts a length within this of the input's.
         warmup_steps: The weight of the KL divergence rises to 1 over these.
     """

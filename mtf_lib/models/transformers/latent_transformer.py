@@ -29,6 +29,8 @@ class LatentTransformer(OnePassModel):
 
     Attributes:
         prior: A causal stack that attends to the input, as `decoder` does without causality.
+        bottleneck: Turns the shortened target into discrete codes.
+        halvings: How often the target's length is halved, to give that of its codes.
         warmup_steps: Over these, ever more of the decoder's inputs come from the codes, and ever
             fewer are the targets themselves.
     """

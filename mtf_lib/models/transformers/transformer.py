@@ -45,6 +45,7 @@ class Transformer(TokenModel):
         tie_output: Use the token embedding as the output matrix.
         scale_tied_output: Multiply tied logits by `d_model ** -0.5`.
         logit_cap: Logits become `cap * tanh(logits / cap)`.
+        embedding_stddev: That of the embeddings' first values.
         loss_chunks: Compute the logits in up to this many parts, one after the other. None
             chooses by their size. Outside training, large logits get more parts.
         base_width: Turns muP on. A learning rate that suits this `d_model` then suits any other.

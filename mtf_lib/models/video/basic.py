@@ -26,6 +26,7 @@ class BasicNextFrame(VideoModel):
 
     Attributes:
         d_model: The channels at full size. The first two halvings each double them.
+        middle_layers: The convolutions at the smallest size.
         latent: A `GaussianLatent` or a `DiscreteLatent`, which joins the middle.
         memory: A `ConvLSTM`, of which two then stand in the middle.
         loss_cutoff: A value's loss below this is ignored.

@@ -19,6 +19,12 @@ class Emily(VideoModel):
     """Three LSTMs over the codes of frames give a posterior, a prior and the next code.
 
     The decoder also reads the features of the last frame that was given.
+
+    Attributes:
+        coder: Turns a frame into a code, and back.
+        units: Those of each LSTM.
+        latent_size: The numbers of each frame's latent.
+        kl_weight: That of the posterior's KL divergence from the prior.
     """
 
     coder: Annotated[FrameCoder, InstanceOf(FrameCoder)] = FrameCoder()

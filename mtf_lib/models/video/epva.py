@@ -20,7 +20,10 @@ class EPVA(VideoModel):
     """An LSTM predicts codes from its own. A frame is drawn from the first one, by analogy.
 
     Attributes:
+        coder: Turns a frame into a code, and back.
+        units: Those of the LSTM and of the analogy network.
         code_weight: That of the codes' squared error, to which it rises over `warmup_steps`.
+        warmup_steps: The steps over which `code_weight` is reached.
     """
 
     coder: Annotated[FrameCoder, InstanceOf(FrameCoder)] = FrameCoder(size=64)

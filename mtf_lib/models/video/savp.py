@@ -53,6 +53,7 @@ class SAVP(SV2P):
 
     Attributes:
         critic_weight: That of their verdicts in the predictor's loss. With 0 there are none.
+        critic_channels: Those of a critic's first convolution. Each later one doubles them.
     """
 
     critic_weight: NonNegative = 0.01

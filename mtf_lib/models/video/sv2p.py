@@ -30,6 +30,7 @@ class SV2P(VideoModel):
 
     Attributes:
         channels: Those of the seven cells.
+        cell_window: The side of each cell's convolution.
         num_kernels: Each makes one moved copy.
         latent: One is drawn for a whole clip. With None the model is deterministic.
     """

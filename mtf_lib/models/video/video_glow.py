@@ -20,6 +20,9 @@ class VideoGlow(VideoModel):
     """One Glow turns each frame into latents. Convolutions predict those from the earlier ones.
 
     Attributes:
+        num_levels: How often the flow halves a frame.
+        level_steps: The flow's steps at each size.
+        pixel_levels: The levels to which each value is rounded.
         temperature: Multiplies the deviation with which it draws.
     """
 

@@ -21,6 +21,12 @@ class GroupedTopK(TopK):
 
     A group is consecutive experts, and is ranked by the sum of its two best scores. Choices are
     swayed by a bias for each expert, and gates are not.
+
+    Attributes:
+        num_groups: The equal groups that the experts form.
+        best_groups: How many of those a token may choose from.
+        scores: How logits become scores.
+        policy: Which choices after the first are kept, as for `TopK`.
     """
 
     num_groups: Count = 8

@@ -39,6 +39,7 @@ class NoisyTopK(Router, Settings):
     """Adds learned noise to the logits in training, and gates by a softmax over the `k` best.
 
     Attributes:
+        k: The experts that each token chooses.
         importance_loss: The weight of a loss that evens out the experts' summed gates.
         load_loss: The same for the numbers of tokens that they can expect.
     """

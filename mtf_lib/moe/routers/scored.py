@@ -37,6 +37,7 @@ class ScoredRouter(Router, Settings):
     Attributes:
         scores: 'softmax' over the experts, or a 'sigmoid' for each.
         balance_loss: The weight of the balance loss, as `z_loss` is that of the router z-loss.
+        z_loss: The weight of the squared logarithm of the softmax's denominator.
         bias_rate: Balances with no loss. A bias for each expert sways the choice but not the
             gate, and moves by this much each step: down if the expert is busier than average.
         use_bias: Keep that bias even where `bias_rate` is 0, as an imported model does.

@@ -20,6 +20,7 @@ class Switch(ScoredRouter):
     Attributes:
         noise: In training: 'jitter' multiplies the router's input by 1 +- `jitter`, 'dropout'
             drops `dropout_rate` of it, 'sample' draws the expert by its score, or 'none'.
+        jitter: Under the noise 'jitter', inputs are multiplied by 1 plus or minus up to this.
     """
 
     noise: Annotated[str, OneOf("jitter", "dropout", "sample", "none")] = "jitter"
@@ -95,7 +96,11 @@ class SwitchByPriority(Switch):
 
 @dataclass(frozen=True, kw_only=True)
 class NoTokenLeftBehind(Switch):
-    """Switch routing in which a token whose expert is full tries its next, `tries` in all."""
+    """Switch routing in which a token whose expert is full tries its next, `tries` in all.
+
+    Attributes:
+        tries: How many experts a token tries in all.
+    """
 
     tries: Annotated[int, Whole(most=MAX_CHOICES)] = 4
 

@@ -31,9 +31,12 @@ class TopK(ScoredRouter):
     """Sends each token to its `k` best experts, with their scores as the gates.
 
     Attributes:
+        k: The experts that each token chooses.
         policy: Which choices after the first are made: 'all', 'none', those with a gate above
             the 'threshold', or at 'random' with probability gate / threshold. Outside training,
             'random' makes them all.
+        threshold: Under the policies 'random' and 'threshold', a later choice with a gate above
+            this is always kept.
         balance_second_choices: Add half of their balance loss, as `second_place_loss`.
         in_token_order: By default all first choices queue before any second, so a later token
             can take the slot of an earlier one's second choice. This rules that out.

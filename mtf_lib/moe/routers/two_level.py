@@ -70,6 +70,7 @@ class TwoLevel(Router, Settings):
     decided where the token is, so it travels once, along one mesh axis after the other.
 
     Attributes:
+        num_clusters: The equal clusters that the experts form.
         outer: Chooses the clusters. Its policy, queueing and balance loss apply to both levels.
         inner_capacity_factor: Relative to the slots that a cluster has for a group.
     """

@@ -79,6 +79,7 @@ class VQ(Router, Settings):
     Attributes:
         k: Above 1, the token is projected to this many vectors, and each chooses.
         quantization_loss: Weighs codebook error + `commitment` * commitment error + scale loss.
+        commitment: The weight of the loss that draws tokens towards their centroids.
         average_decay: If set, centroids are moving averages, and there is no codebook error.
         add_centroid: Add the chosen centroids to the layer's output.
     """

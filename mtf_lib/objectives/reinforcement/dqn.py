@@ -40,8 +40,12 @@ class DQN(Playing):
     Settings that count frames count those of all the environments together.
 
     Attributes:
+        play_steps: The steps that each environment takes for one update.
+        samples: The past steps of each environment that an update reads.
+        replay_size: The frames that it remembers.
         warmup_frames: These are played at random, before the first update.
         exploration: The share of random actions, to which that falls over `exploration_frames`.
+        exploration_frames: The frames over which random actions become rare.
         target_period: The updates between two copies of the network that gives the targets.
     """
 

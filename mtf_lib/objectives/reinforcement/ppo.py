@@ -50,8 +50,12 @@ class PPO(Playing):
 
     Attributes:
         rollout: The steps that each environment takes.
+        epochs: The passes over each rollout.
+        minibatches: The updates of each pass.
         trace_decay: Lambda of the generalized advantage.
         clip: A probability's ratio to the old one counts only within 1 plus or minus this.
+        value_weight: That of the value's squared error.
+        entropy_weight: That of the bonus for the policy's entropy.
     """
 
     rollout: Annotated[int, Whole(most=2**20)] = 200

@@ -46,6 +46,7 @@ class SimPLe(PPO):
         round_steps: The updates of a round.
         round_frames: The real steps of a round, in all the environments together.
         clips: How many real steps of each environment an update of the world reads.
+        replay_size: The real frames that it remembers.
         warmup_steps: Over these first updates, only the world learns.
         planning_steps: If above 0, whole episodes try each action in the world for this many steps.
     """
