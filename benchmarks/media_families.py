@@ -181,10 +181,13 @@ VIDEO_MODELS = {
     "basic_recurrent": f"{BASIC} {BITS} ConvLSTM.channels=8 ConvLSTM.window=3",
     "sv2p": f"{GAUSSIAN} {CELLS.format('SV2P')}",
     "savp": f"{GAUSSIAN} {CELLS.format('SAVP')} SAVP.critic_channels=4",
-    "emily": f"{CODER} Emily.units=64 Emily.latent_size=4 Emily.kl_weight=0.001",
-    "epva": f"{CODER} EPVA.units=128 EPVA.warmup_steps=1000",
-    "glow": "d_model=32 num_layers=2 VideoGlow.num_levels=2 VideoGlow.temperature=0.1",
+    "emily": f"{CODER} Emily.units=64 Emily.latent_size=4 Emily.kl_weight=0.001 "
+    "learning_rate=0.002",
+    "epva": f"{CODER} EPVA.units=128 EPVA.warmup_steps=1000 learning_rate=0.001",
+    "glow": "d_model=32 num_layers=2 VideoGlow.num_levels=1 VideoGlow.temperature=0.1 "
+    "VideoGlow.pixel_levels=8",
 }
+LONGER = {"emily": 2000, "epva": 3000, "glow": 2000}
 DQN = (
     "learning_rate=0.001 DQN.warmup_frames=1000 DQN.exploration_frames=8000 "
     "DQN.target_period=100 DQN.samples=16"
@@ -194,7 +197,10 @@ CHECKS: dict[str, Callable[[Job], Figures]] = {
     "tones": partial(tones, 1200, "learning_rate=0.001 warmup_steps=100"),
     "tones_ctc": partial(tones, 500, "ctc_weight=1.0 learning_rate=0.003"),
     "whisper": whisper,
-    **{name: partial(moving_square, name, 800, x) for name, x in VIDEO_MODELS.items()},
+    **{
+        name: partial(moving_square, name, LONGER.get(name, 800), x)
+        for name, x in VIDEO_MODELS.items()
+    },
     **{
         f"futures_{name}": partial(futures, name, 600, VIDEO_MODELS[name])
         for name in ("basic_deterministic", "basic_stochastic", "basic_stochastic_discrete")

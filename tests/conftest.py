@@ -122,3 +122,20 @@ def tuning(chat_run):
     from tests.post_training.inputs import tuning_command
 
     return tuning_command(chat_run)
+
+
+@pytest.fixture
+def unoptimized_graphs(monkeypatch):
+    """Under the estimator, TensorFlow would spend up to minutes on optimizing one step's graph."""
+    from mtf_lib.runners.choice import default_runner
+
+    if default_runner() != "estimator":
+        return
+    from mtf_lib.runners.estimator import estimators
+
+    def unoptimized(*arguments, usual=estimators._session_config):
+        config = usual(*arguments)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        return config
+
+    monkeypatch.setattr(estimators, "_session_config", unoptimized)

@@ -46,5 +46,7 @@ selecting=$*
 under_estimator "$@" tests/runners/estimator tests/runners/test_collectives.py \
   tests/core/test_random.py tests/compat tests/test_combinations.py
 if [[ " $* " == *" -m slow "* ]]; then
-  under_estimator "$@" -m "" tests/layers tests/moe/test_splits.py tests/families
+  launch/install.sh .venv-estimator estimator,test,audio,rl
+  under_estimator "$@" -m "" tests/layers tests/moe/test_splits.py tests/families \
+    tests/media/test_splits.py tests/media/test_play.py
 fi

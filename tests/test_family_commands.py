@@ -1,6 +1,7 @@
 """Each kind of model with each command, objective and option: it works, or is refused at once."""
 
 import functools
+import re
 import shutil
 
 import pytest
@@ -51,14 +52,15 @@ USES = {
 }
 FOR_ALL = {"eval", "eval in int8", "prune", "prune to a run", "inspect", "average", "plan"}
 FOR_ALL |= {"lora over int8", "microbatches"}
+# A model with no stack takes stages, with a warning that they split nothing.
 WORKS = {
-    "lstm": {"sample", "score", "bleu", "inspect data", "teacher", "sft"},
-    "vit": {"classify", "attack", "export", "teacher", "adversarial"},
-    "autoencoder": {"sample", "export"},
+    "lstm": {"sample", "score", "bleu", "inspect data", "teacher", "sft", "stages"},
+    "vit": {"classify", "attack", "export", "teacher", "adversarial", "sft"},
+    "autoencoder": {"sample", "export", "stages"},
     "speech": {"sample"},
-    "video": {"sample", "export"},
+    "video": {"sample", "export", "stages"},
     "questions": {"sample"},
-    "policy": {"play", "ppo", "export"},
+    "policy": {"play", "ppo", "export", "stages"},
 }
 
 
@@ -95,12 +97,12 @@ def trained(tmp_path_factory, pairs_file, image_folders):
 def test_it_works_or_is_refused_before_anything_compiles(kind, use, trained, tmp_path):
     run, data = trained(kind)
     (lines := tmp_path / "lines.txt").write_text("after 8\n")
-    command = USES[use].replace("DATA", f"--data={data}" * bool(data))
-    paths = {"RUN": shutil.copytree(run, tmp_path / "run"), "NEW": tmp_path / "new"}
-    for name, path in (paths | {"INPUT": data or lines, "LINES": lines}).items():
-        command = command.replace(name, str(path))
-    takes_mesh = not command.startswith(("average", "export")) and "--mesh" not in command
-    result = mtf(*command.split(), *["--mesh=batch:1"] * takes_mesh)
+    paths = {"RUN": shutil.copytree(run, tmp_path / "run"), "NEW": tmp_path / "new", "LINES": lines}
+    paths |= {"INPUT": data or lines, "DATA": f"--data={data}"}
+    command, *flags = (x for x in USES[use].split() if data or x != "DATA")
+    flags = [re.sub("|".join(paths), lambda name: str(paths[name[0]]), x) for x in flags]
+    takes_mesh = command not in ("average", "export") and "--mesh" not in USES[use]
+    result = mtf(command, *flags, *["--mesh=batch:1"] * takes_mesh)
     print(result.err.splitlines()[-1:])
     if use in FOR_ALL | WORKS[kind]:
         assert result.status == 0, result.err

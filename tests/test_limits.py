@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import resource
 import signal
 import struct
@@ -16,8 +17,10 @@ import pytest
 
 from mtf_lib.config import parsing
 from mtf_lib.data.images import sources as image_sources
+from mtf_lib.data.readers.example_files import ExampleFile
 from mtf_lib.data.readers.json_records import MAX_JSON_DEPTH, json_records
 from mtf_lib.data.readers.listing import MAX_FOLDER_DEPTH, paths_of
+from mtf_lib.data.sound.recordings import as_recording
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from tests.commands import ROOT, mtf
@@ -93,10 +96,31 @@ def sample(folder, argument):
     return refusal("sample", f"--model_dir={folder}", argument)
 
 
-def image(path):
+def refused(read):
     with pytest.raises(UserError) as caught:
-        image_sources.open_images([str(path)], "train")[0].read(0)
+        read()
     return str(caught.value)
+
+
+def wav_of(seconds):
+    """The header and the size of a file with one byte for each of 8,000 samples a second."""
+    size = seconds * 8000
+    form = b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, 1, 8000, 8000, 1, 8)
+    return b"RIFF" + struct.pack("<I", size + 36) + form + b"data" + struct.pack("<I", size), size
+
+
+def sparse(path, header, size):
+    os.truncate(written(path, header), len(header) + size)
+    return str(path)
+
+
+def policy(folder, binding):
+    model = "--gin_file=models/feed_forward_categorical_policy.gin"
+    return train(folder, model, "--environment=CartPole-v1", f"--gin_param={binding}")
+
+
+def image(path):
+    return refused(lambda: image_sources.open_images([str(path)], "train")[0].read(0))
 
 
 # Each is given a folder, and how many characters an endless file is to have.
@@ -159,6 +183,24 @@ CASES = {
     "batch_size": (lambda x, _: train(x, f"--gin_param=batch_size={10**9}"), "batch_size must"),
     "max_new_tokens": (lambda x, _: sample(x, f"--max_new_tokens={10**12}"), "to 1048576"),
     "beam_size": (lambda x, _: sample(x, f"--beam_size={10**9}"), "to 1024"),
+    "recording": (
+        lambda x, _: refused(lambda: as_recording(sparse(x / "a.wav", *wav_of(5 * 3600)), "")),
+        "limit of 4 hours",
+    ),
+    "record": (
+        lambda x, _: refused(
+            lambda: ExampleFile(sparse(x / "a", struct.pack("<Q4x", 2**31), 2**31 + 4))
+        ),
+        "record over the limit",
+    ),
+    "frames": (
+        lambda x, _: train(
+            x, "--gin_file=models/next_frame_sv2p.gin", "--gin_param=output_frames=9999"
+        ),
+        "to 1024",
+    ),
+    "rollout": (lambda x, _: policy(x, f"PPO.rollout={2**21}"), "to 1048576"),
+    "episode": (lambda x, _: policy(x, f"Environment.max_steps={10**8}"), "to 10000000"),
     "pixels": (lambda x, _: image(written(x / "a.png", png_of(10**5))), "exceeds limit"),
     "image file": (
         lambda x, size: image(endless(x / "a.png.gz", "", "a", size)),

@@ -14,7 +14,7 @@ from mtf_lib.cli.common import (
 from mtf_lib.core.layout import Placement
 from mtf_lib.core.variable import as_weights
 from mtf_lib.jobs.metrics_log import as_json
-from mtf_lib.jobs.restoring import agreed_candidates, fitting_source
+from mtf_lib.jobs.restoring import agreed_candidates, fitting_source, view_for
 from mtf_lib.jobs.steps import model_variables
 from mtf_lib.jobs.training.ownership import check_unused
 from mtf_lib.system import files
@@ -54,7 +54,7 @@ def run(options: Namespace) -> None:
     if output and not options.data:
         check_alone(options, "`mtf prune --output` without --data")
         checkpoint = candidates(model_dir, options.checkpoint)[0]
-        fitting_source(checkpoint, variables, vocabulary)
+        fitting_source(checkpoint, variables, vocabulary, view_for(model))
         pruned = Pruned(checkpoint, weights, sparsities[0], options.by)
         write_derived(checkpoint, output, pruned.slices())
         print(as_json({"sparsity": sparsities[0], **pruned.counts}))
@@ -64,6 +64,7 @@ def run(options: Namespace) -> None:
         runner = loaded.runner
         evaluator = loaded.evaluator(rows)
         checkpoint = agreed_candidates(runner, model_dir, options.checkpoint)[0]
+        fitting_source(checkpoint, variables, vocabulary, view_for(model))
         for sparsity in sparsities:
             pruned = Pruned(checkpoint, weights, sparsity, options.by)
             loaded.restore(evaluator.variables, [checkpoint], pruned.view)

@@ -35,6 +35,9 @@ class _Arrays(Mapping[str, np.ndarray]):
         self._archive = archive
         self._path = path
         self._members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
+        # Seeking there would look like a failure of the storage.
+        if any(x.header_offset < 0 for x in self._members.values()):
+            raise zipfile.BadZipFile("a part of it is missing")
 
     def __getitem__(self, name: str) -> np.ndarray:
         member = self._members[name]

@@ -10,7 +10,7 @@ from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import Index, Slice
 from mtf_lib.core.patterns import matching
 from mtf_lib.core.variable import Variable
-from mtf_lib.jobs.restoring import StoredVariables, weights_only
+from mtf_lib.jobs.restoring import StoredVariables, only_these, weights_only
 from mtf_lib.system.errors import UserError
 
 # Embeddings, tables of positions, and classifiers.
@@ -97,7 +97,7 @@ class Pruned:
 
     def view(self, checkpoint: Checkpoint, variables: Mapping[str, Variable]) -> StoredVariables:
         """The checkpoint's weight shapes and a reader of pruned values, for the devices."""
-        return StoredVariables(weights_only(checkpoint, variables).shapes, self.read)
+        return StoredVariables(only_these(checkpoint, variables).shapes, self.read)
 
     def slices(self) -> Iterator[Slice]:
         """Each variable whole, to be written to a new checkpoint."""

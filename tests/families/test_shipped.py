@@ -45,16 +45,7 @@ def test_a_family_imports_only_public_names():
 @pytest.mark.slow
 @pytest.mark.skipif(default_runner() != "estimator", reason="the next test covers the other runner")
 @pytest.mark.parametrize("name", ALL_FAMILIES)
-def test_it_takes_a_step_under_the_estimator(name, tmp_path, monkeypatch):
-    from mtf_lib.runners.estimator import estimators
-
-    def unoptimized(*arguments, usual=estimators._session_config):
-        """TensorFlow would spend up to minutes on optimizing the graph of this one step."""
-        config = usual(*arguments)
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        return config
-
-    monkeypatch.setattr(estimators, "_session_config", unoptimized)
+def test_it_takes_a_step_under_the_estimator(name, tmp_path, unoptimized_graphs):
     if name in OF_IMAGES:
         data, more = write_pairs(tmp_path), bindings(name, "Training.pictures=0")
     else:

@@ -304,7 +304,7 @@ def test_episodes_are_the_same_on_one_device_on_four_and_on_two_hosts(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", GAMES)
-def test_it_takes_a_step_under_this_runner(objective, tmp_path):
+def test_it_takes_a_step_under_this_runner(objective, tmp_path, unoptimized_graphs):
     run = train(
         objective,
         tmp_path,

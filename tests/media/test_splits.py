@@ -67,7 +67,7 @@ def test_a_layout_changes_no_result(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT)
-def test_it_takes_a_step_in_bfloat16_or_under_the_estimator(name, tmp_path):
+def test_it_takes_a_step_in_bfloat16_or_under_the_estimator(name, tmp_path, unoptimized_graphs):
     data, more = data_and_bindings(name, tmp_path)
     more += " activation_dtype='bfloat16'" * (default_runner() == "xla")
     flags = f"--data={data}", "--steps=1", "--mesh=batch:2"

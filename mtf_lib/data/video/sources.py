@@ -111,6 +111,8 @@ def _mapped(cached: Path, shape: tuple[int, ...]) -> np.ndarray:
 def _of_video_file(path: str, shape: tuple[int, ...]) -> Clips:
     cached = _cached_frames(path, _decoded(path, shape), shape)
     count = cached.stat().st_size // math.prod(shape)
+    if not count:
+        raise UserError(f"{path} holds no frame that can be read.")
     identity = _digest(posixpath.basename(path), files.stat(path).length)
     return Clips(path, identity, np.array([count]), lambda _: {FRAMES: _mapped(cached, shape)})
 

@@ -61,8 +61,9 @@ def exact_match(
     families = [x for x in FAMILIES if x.resembles(cast(Transformer, model))]
     is_prefix_model = isinstance(model.example_format, PrefixExamples)
     if not families or is_prefix_model or not isinstance(model, Transformer):
+        advice = EXPORT_ADVICE if model.example_format.medium == "text" else ""
         raise UserError(
-            f"Hugging Face has no model like this {type(model).__name__}. {EXPORT_ADVICE}"
+            f"Hugging Face has no model like this {type(model).__name__}. {advice}".strip()
         )
     near_misses = []
     errors = []

@@ -49,6 +49,9 @@ class SpeechModel(Transformer):
         banned_first_ids: Tokens that never begin a transcript.
     """
 
+    # Decoding reads no weight of CTC, unless it has no decoder.
+    may_skip_variables = True
+
     encoder: CheckedStack
     decoder: CheckedStack
     max_frames: Annotated[int, Whole(4, MAX_FRAMES)] = 1600

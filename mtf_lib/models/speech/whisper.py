@@ -29,6 +29,8 @@ class Whisper(SpeechModel):
         prompt_ids: The tokens after the language's, which ask for a transcript with no times.
     """
 
+    may_skip_variables = False
+
     max_frames: Annotated[int, Whole(4, 60_000)] = 3000
     language: str | None = None
     language_ids: Mapping[str, int] = field(default_factory=dict)
