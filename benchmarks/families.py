@@ -82,6 +82,7 @@ CHECKS = {
     "transformer": Check("transformer", "reverse", 1200, PACKED),
     "relative": Check("transformer_relative", "reverse", 1200, PACKED),
     "areas": Check("transformer_area_attention", "reverse", 1200, PACKED),
+    "cells": Check("nas_seq2_seq", "reverse", 1200, PACKED),
     "reversible": Check("transformer_revnet", "reverse", 1200, PACKED),
     "auxiliary": Check("transformer_aux", "reverse", 1200, PACKED),
     "universal": Check("universal", "reverse", 2400, UNIVERSAL),

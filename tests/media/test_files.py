@@ -126,6 +126,7 @@ def test_sound_inside_parquet_and_records(sounds):
     [
         ("path,text\na.wav,x\nc.wav,y\n", r"line 3: .*c\.wav does not exist"),
         ("clip,who,words\na.wav,1,x\n", r"line 1: expected a header with the columns \['audio'"),
+        ("path,text\n", "holds no recording"),
         ("path,text\n,x\n", "line 2: 'path' must name a file"),
         ("path,text\nt.csv,x\n", r"Cannot read .*t\.csv as sound"),
     ],

@@ -6,7 +6,7 @@ from PIL import Image
 
 from mtf_lib import Predictor
 from mtf_lib.runners.choice import default_runner
-from tests.commands import metrics, mtf, slow_except
+from tests.commands import metrics, mtf
 from tests.media import tiny
 
 SPLIT = {
@@ -47,7 +47,8 @@ def outputs(name, run, data, *flags):
 
 
 @pytest.mark.skipif(default_runner() != "xla", reason="the next test covers the other runner")
-@pytest.mark.parametrize("name", slow_except(list(SPLIT), "next_frame_basic_deterministic"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPLIT)
 def test_a_layout_changes_no_result(name, tmp_path):
     data, more = data_and_bindings(name, tmp_path)
     split = "--mesh=batch:2,other:2,model:2", f"--layout={SPLIT[name]}"

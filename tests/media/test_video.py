@@ -47,7 +47,8 @@ EVERY_MODEL = {name: model for name, (model, _) in MODELS.items()}
 EVERY_MODEL |= {"discrete": replace(BASIC, latent=BITS), "glow": GLOW}
 
 
-@pytest.mark.parametrize("name", slow_except(list(MODELS), "epva"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_values_and_gradients_are_the_formulas(name):
     model, oracle = MODELS[name]
     draws = Draws()

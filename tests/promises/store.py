@@ -13,6 +13,7 @@ from tests.commands import MACROS, TINY_T5, losses
 from tests.exchange.runs import succeed
 from tests.images import TINY_RESNET, write_npz
 from tests.post_training.inputs import write_lines
+from tests.tools.test_sweep import swept
 
 STORED = Path(__file__).parent / "stored"
 # A run records where its data was.
@@ -20,11 +21,12 @@ SCRATCH = Path("/tmp/mtf_lib")
 SIZES = MACROS | {"d_model": 8, "d_ff": 8, "num_heads": 2}
 SMALL = [f"--gin_param={k}={x}" for k, x in SIZES.items()]
 DATA = {"experts": "shards", "t5": "pairs.tsv", "imported": "text.txt", "resnet": "images.npz"}
-DATA |= {"adapted": "preferences.jsonl"}
+DATA |= {"adapted": "preferences.jsonl", "policy": None}
 
 
 def trained(folder, name, steps, *more):
-    usual = f"--data={folder / DATA[name]}", f"--steps={steps}", "--log_every=1", "--mesh=batch:1"
+    data = [f"--data={folder / DATA[name]}"] if DATA[name] else []
+    usual = *data, f"--steps={steps}", "--log_every=1", "--mesh=batch:1"
     succeed("train", f"--model_dir={folder / name}", *usual, *more)
     return losses(folder / name) if steps else []
 
@@ -37,6 +39,15 @@ def make_adapted_run(folder):
     start = f"--init_from={folder}/imported", "--gin_param=sequence_length=32"
     settings = "--objective=dpo", "--chat_template=plain", "--lora=2", "--weights=int4"
     trained(folder, "adapted", 2, *start, *settings)
+
+
+def make_policy_and_sweep(folder):
+    """DQN in the middle of its episodes, with a replay; and three trials of made-up training."""
+    own = "Policy.units=[4] Environment.eval_episodes=0 DQN.warmup_frames=32 DQN.replay_size=64"
+    game = "--environment=mtf/Catch-v0", "--objective=dqn"
+    model = "--gin_file=models/feed_forward_categorical_policy.gin"
+    trained(folder, "policy", 2, model, *game, *(f"--gin_param={x}" for x in own.split()))
+    swept(folder / "sweep", trials=3)
 
 
 def make_runs(folder):
@@ -58,6 +69,7 @@ def make_runs(folder):
     succeed("import", f"--from={folder}/export", f"--model_dir={folder}/imported")
     trained(folder, "imported", 2)
     make_adapted_run(folder)
+    make_policy_and_sweep(folder)
 
 
 if __name__ == "__main__":

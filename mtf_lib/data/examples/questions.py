@@ -72,6 +72,8 @@ def read_questions(patterns: Sequence[str], reading: Reading, answered: bool) ->
             questions.append(Question(record.where, file, record.text(text).strip(), answers))
     if not questions:
         raise UserError(f"{patterns[0]} holds no question.")
+    if empty := [x.where for x in questions if not x.text]:
+        log.warning("%d question(s) are empty. The first is at %s.", len(empty), empty[0])
     return questions
 
 

@@ -83,7 +83,12 @@ def read_utterances(patterns: Sequence[str], reading: Reading) -> list[Utterance
         raise UserError("A model of speech needs --data: a table of sound files and transcripts.")
     notes = Notes()
     found = (x for pattern in patterns for x in _in_pattern(pattern, reading, notes))
-    return list(progress_bar("Opening", iterable=found, unit=" recordings", leave=False))
+    utterances = list(progress_bar("Opening", iterable=found, unit=" recordings", leave=False))
+    if not utterances:
+        raise UserError(f"{patterns[0]} holds no recording.")
+    if silent := [x.recording.name for x in utterances if not x.text]:
+        log.warning("%d transcript(s) are empty, such as that of %s.", len(silent), silent[0])
+    return utterances
 
 
 def given_utterances(given: Any, name: str) -> list[Utterance]:

@@ -31,7 +31,7 @@ _BARRED = -1e9
 def among(dim: mtf.Dimension, ids: Sequence[int], mesh: mtf.Mesh) -> mtf.Tensor:
     """Whether each index of `dim` is one of `ids`."""
     return ops.elementwise(
-        lambda index: tf.reduce_any(index[..., None] == tf.constant([-1, *ids]), -1),
+        lambda index: tf.reduce_any(tf.equal(index[..., None], [-1, *ids]), -1),
         ops.indices(mesh, dim),
         dtype=tf.bool,
     )

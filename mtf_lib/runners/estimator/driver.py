@@ -6,7 +6,7 @@ The Estimator runs in a thread, and a hook in it waits between loops for the nex
 import itertools
 import queue
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from mtf_lib.runners.estimator.wiring import PREDICT, TRAIN, Wiring
 from mtf_lib.system import files
 from mtf_lib.system.errors import JobError
 
+_GROUP_BYTES = 2**28
 _ENDLESS = 2**31 - 1
 # An order is one of these, or a number of steps to run.
 _STOP = "stop"
@@ -136,9 +137,10 @@ class Driver(tf1.train.SessionRunHook):
             raise JobError("The session was lost: the TPU was preempted, or has restarted.")
         self._coordinator = coord
         emitted = self._wiring.emitted
-        for name, master in emitted.masters.items():
-            master.load(self._values[name], session)
-            session.run(emitted.copy_to_devices[name])
+        for names in self._in_groups(emitted.masters):
+            loads = {name: emitted.masters[name].initializer for name in names}
+            session.run(loads, {x.inputs[1]: self._values[name] for name, x in loads.items()})
+            session.run([emitted.copy_to_devices[name] for name in names])
         if self._wiring.mode == PREDICT:
             batches = list(self._batches)
             # On a TPU, the Estimator reads one more, to carry its signal to stop.
@@ -165,9 +167,28 @@ class Driver(tf1.train.SessionRunHook):
     def _copy_variables_back(self, session: tf1.Session) -> None:
         """Joins the slices of each variable that the step updates, and puts it into `values`."""
         emitted = self._wiring.emitted
-        for name, copy in emitted.copy_to_masters.items():
-            session.run(copy)
-            self._values[name] = np.array(session.run(emitted.masters[name]))
+        for names in self._in_groups(emitted.copy_to_masters):
+            session.run([emitted.copy_to_masters[name] for name in names])
+            for name, value in session.run({x: emitted.masters[x] for x in names}).items():
+                self._values[name] = np.array(value)
+
+    def _in_groups(self, names: Iterable[str]) -> Iterator[list[str]]:
+        """The names of some variables, in groups that one call of the session moves.
+
+        TensorFlow goes over the whole graph for each new call, and a message to a TPU is limited.
+        """
+        group: list[str] = []
+        size = 0
+        for name in names:
+            master = self._wiring.emitted.masters[name]
+            own_size = master.shape.num_elements() * master.dtype.size
+            if group and size + own_size > _GROUP_BYTES:
+                yield group
+                group, size = [], 0
+            group.append(name)
+            size += own_size
+        if group:
+            yield group
 
     def before_run(self, run_context: Any) -> None:
         """Queues the batches for the next loop, and tells a TPU how many steps that has."""
