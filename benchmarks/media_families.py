@@ -173,6 +173,7 @@ BITS = (
     "DiscreteLatent.units=32 DiscreteLatent.warmup_steps=300"
 )
 CELLS = "{0}.channels=[8,8,16,16,16,16,8] {0}.cell_window=3 {0}.num_kernels=2"
+SAVP = f"{GAUSSIAN} {CELLS.format('SAVP')} SAVP.critic_channels=4"
 CODER = "FrameCoder.size=32 FrameCoder.channels=16 FrameCoder.halvings=2"
 VIDEO_MODELS = {
     "basic_deterministic": BASIC,
@@ -180,7 +181,8 @@ VIDEO_MODELS = {
     "basic_stochastic_discrete": f"{BASIC} {BITS}",
     "basic_recurrent": f"{BASIC} {BITS} ConvLSTM.channels=8 ConvLSTM.window=3",
     "sv2p": f"{GAUSSIAN} {CELLS.format('SV2P')}",
-    "savp": f"{GAUSSIAN} {CELLS.format('SAVP')} SAVP.critic_channels=4",
+    "savp": SAVP,
+    "savp_squared": f"{SAVP} SAVP.error='squared'",
     "emily": f"{CODER} Emily.units=64 Emily.latent_size=4 Emily.kl_weight=0.001 "
     "learning_rate=0.002",
     "epva": f"{CODER} EPVA.units=128 EPVA.warmup_steps=1000 learning_rate=0.001",
@@ -198,7 +200,7 @@ CHECKS: dict[str, Callable[[Job], Figures]] = {
     "tones_ctc": partial(tones, 500, "ctc_weight=1.0 learning_rate=0.003"),
     "whisper": whisper,
     **{
-        name: partial(moving_square, name, LONGER.get(name, 800), x)
+        name: partial(moving_square, name.removesuffix("_squared"), LONGER.get(name, 800), x)
         for name, x in VIDEO_MODELS.items()
     },
     **{

@@ -1,7 +1,7 @@
 """Stochastic adversarial video prediction (Lee et al., 2018)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.random import RandomStream
@@ -13,7 +13,7 @@ from mtf_lib.layers.joining import join
 from mtf_lib.models.bases.video_model import Forecast, Moment
 from mtf_lib.models.video.sv2p import SV2P
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import Count, NonNegative
+from mtf_lib.system.settings import Count, NonNegative, OneOf
 
 _LEAK = 0.1
 
@@ -54,10 +54,12 @@ class SAVP(SV2P):
     Attributes:
         critic_weight: That of their verdicts in the predictor's loss. With 0 there are none.
         critic_channels: Those of a critic's first convolution. Each later one doubles them.
+        error: That of each value. Where little moves, the absolute one may only teach copying.
     """
 
     critic_weight: NonNegative = 0.01
     critic_channels: Count = 32
+    error: Annotated[str, OneOf("absolute", "squared")] = "absolute"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +84,9 @@ class SAVP(SV2P):
         return self._blend(moment, state, latent)._replace(penalty=divergence)
 
     def frame_error(self, forecast: Forecast, truth: mtf.Tensor) -> mtf.Tensor:
-        """The mean absolute error."""
+        """The mean absolute or squared error."""
+        if self.error == "squared":
+            return super().frame_error(forecast, truth)
         return mtf.reduce_mean(mtf.abs(forecast.frame - truth), output_shape=truth.shape.dims[:1])
 
     def critic(self, name: str, clips: mtf.Tensor) -> mtf.Tensor:
