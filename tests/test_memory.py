@@ -55,6 +55,7 @@ def peak_mib(*arguments, **environment):
     return int(output_of(COMMAND, *arguments, **environment).split()[-1]) >> 10
 
 
+@pytest.mark.slow
 def test_a_closed_trainer_holds_no_program_and_no_weights(tmp_path):
     import jax
 

@@ -20,6 +20,7 @@ BLOCK = parts.Block([("dense", DENSE)])
 STACK = parts.Stack(BLOCK, 1)
 NEEDED = {"block": BLOCK, "encoder": STACK, "decoder": STACK, "experts": parts.Experts(8)}
 NEEDED |= {"sublayers": BLOCK.sublayers, "short_factors": [1], "long_factors": [2]}
+NEEDED |= {"environment": parts.Environment("CartPole-v1")}
 CLASSES = [Training, *(getattr(parts, name) for name in parts.__all__)]
 
 

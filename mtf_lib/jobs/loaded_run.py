@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core.microbatches import Batch
 from mtf_lib.core.step import Step, building
-from mtf_lib.core.variable import Role, Variable
+from mtf_lib.core.variable import Variable
 from mtf_lib.data.chat.template import ChatTemplate
 from mtf_lib.data.examples.base import Examples
 from mtf_lib.data.features import Example, Feature, HostBatch
@@ -28,7 +28,6 @@ from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import Strategy, choose_strategy
 from mtf_lib.engine.choice import EngineMaker, EngineSettings
 from mtf_lib.engine.paged import CPU_CHUNK
-from mtf_lib.interfaces.frozen import FrozenRun
 from mtf_lib.interfaces.model import BaseModel
 from mtf_lib.interfaces.objective import Frozen, Objective
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
@@ -36,7 +35,7 @@ from mtf_lib.jobs.evaluation.on_policy import OnPolicyEvaluator
 from mtf_lib.jobs.evaluation.scoring import Scorer
 from mtf_lib.jobs.loaded_objective import LoadedObjective
 from mtf_lib.jobs.passes import outputs_for
-from mtf_lib.jobs.restoring import View, restore_first, restore_frozen, view_for
+from mtf_lib.jobs.run_weights import RunWeights
 from mtf_lib.jobs.sampling.arrays import LONE_PREDICTION, ArrayPredictor
 from mtf_lib.jobs.sampling.chat import Chat
 from mtf_lib.jobs.sampling.choosing import text_sampler
@@ -47,7 +46,6 @@ from mtf_lib.jobs.sampling.text import Sampler
 from mtf_lib.jobs.sampling.transcribing import Transcriber
 from mtf_lib.jobs.steps import batch_inputs, model_variables, power_of_two
 from mtf_lib.runners.base import Runner
-from mtf_lib.system.errors import UserError
 
 T = TypeVar("T")
 # A text, or under the vocabulary 'ids' a row of token ids.
@@ -55,7 +53,7 @@ Text = str | Sequence[int]
 AnyEvaluator = Evaluator | OnPolicyEvaluator
 
 
-class LoadedRun:
+class LoadedRun(RunWeights):
     """A model with its weights on the devices. Callbacks and objectives on policy are given one.
 
     Args:
@@ -79,104 +77,16 @@ class LoadedRun:
         objective: LoadedObjective = LoadedObjective(),
         find_checkpoints: Callable[[], Sequence[Checkpoint]] | None = None,
     ) -> None:
-        """Joins a model with its runner. Steps are built, and weights loaded, only when needed.
-
-        Args:
-            data: The settings of a training batch's shape, and of how to read data.
-            microbatches: Evaluation and decoding use batches this many times smaller.
-            find_checkpoints: Gives the checkpoints to load, in the order to try them. None if the
-                runner holds the weights already.
-        """
-        self.runner = runner
-        self.model = model
-        self.vocabulary = vocabulary
+        """Joins a model with its runner. Steps are built, and weights loaded, only when needed."""
+        super().__init__(runner, model, vocabulary, objective, find_checkpoints)
         self.microbatch = data.in_microbatches(microbatches)
         self.seed = seed
         self._data = data
-        self._objective = objective
-        self._find_checkpoints = find_checkpoints
         self._built: dict[Hashable, Any] = {}
-        self.is_training = False
-        # How many updates the weights on the devices have had.
-        self.step = 0
         # In training, the step at which it is to end.
         self.total_steps: int | None = None
         # Gives a context in which each step of decoding is built.
         self.around_building: Callable[[], AbstractContextManager[object]] = nullcontext
-        self.forget_weights()
-
-    # Weights.
-
-    def forget_weights(self) -> None:
-        """Notes that the runner's variables have changed, so that they will be restored again."""
-        self.checkpoint: Checkpoint | None = None
-        self._first_choice: Checkpoint | None = None
-        self._restored: set[str] = set()
-        self._restored_frozen: set[str] = set()
-
-    @contextmanager
-    def while_training(self) -> Iterator[None]:
-        """Inside, the runner holds newer weights than any checkpoint, so none is restored."""
-        if self.is_training:
-            raise UserError("This run is being trained already, so `train` cannot be called.")
-        self.is_training = True
-        try:
-            yield
-        finally:
-            self.is_training = False
-            self.forget_weights()
-
-    def restore(
-        self,
-        variables: Mapping[str, Variable],
-        choices: Sequence[Checkpoint],
-        view: View | None = None,
-    ) -> Checkpoint:
-        """Puts these variables on the devices, from the first of `choices` that is intact.
-
-        `view` chooses or transforms the checkpoint's values, as pruning does. Variables of frozen
-        models, such as a teacher, come from their own runs. Returns the checkpoint that was used.
-        """
-        of_this_model = {name: x for name, x in variables.items() if x.role is not Role.FROZEN}
-        view = view or view_for(self.model)
-        self.checkpoint, _ = restore_first(
-            self.runner, choices, of_this_model, self.vocabulary, view
-        )
-        self.step = self.checkpoint.step
-        self._restore_frozen(variables)
-        return self.checkpoint
-
-    def frozen_run(self, name: str) -> FrozenRun:
-        """The saved run of one of the objective's frozen models."""
-        return self._objective.frozen_runs[name]()
-
-    def _restore_frozen(self, variables: Mapping[str, Variable]) -> None:
-        """Makes sure that those of `variables` which are of frozen models are on the devices."""
-        names = {x.frozen_model for k, x in variables.items() if k not in self._restored_frozen}
-        for name in sorted(filter(None, names)):
-            restore_frozen(self.runner, self.frozen_run(name), variables)
-        self._restored_frozen |= variables.keys()
-
-    def first_checkpoint(self) -> Checkpoint:
-        """The checkpoint that `load` tries first."""
-        assert self._find_checkpoints
-        return self._find_checkpoints()[0]
-
-    def load(self, variables: Mapping[str, Variable]) -> None:
-        """Makes sure that these variables are on the devices, as the run's checkpoint has them."""
-        if self._find_checkpoints is None or self.is_training:
-            return
-        choices = self._find_checkpoints()
-        if choices[0] != self._first_choice:
-            self.forget_weights()
-        if not variables.keys() <= self._restored:
-            self.restore(variables, choices)
-            self._first_choice = choices[0]
-            self._restored |= variables.keys()
-
-    def variables(self) -> dict[str, np.ndarray]:
-        """A whole copy of each variable that is on the devices, the optimizer's too."""
-        return self.runner.whole_variables()
 
     # The jobs that run on those weights.
 

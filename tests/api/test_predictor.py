@@ -14,6 +14,7 @@ PROMPTS = ["12 and", "a prompt that is longer than the model's row", ""]
 ONE = "--mesh=batch:1"
 
 
+@pytest.mark.slow
 def test_a_call_brings_its_own_settings_and_compiles_nothing(trained_run, monkeypatch):
     """The outputs are longer than the model's row, so its window slides."""
     flags = ONE, "--seed=3", "--top_k=9", "--temperature=0.5", "--max_new_tokens=40"

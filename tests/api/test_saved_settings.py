@@ -75,7 +75,9 @@ def reopened(model, folder, update=parts.Update()):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_shipped_model_is_described_whole(name, tmp_path):
-    config = Configuration([f"models/{name}.gin"])
+    config = Configuration(
+        [f"models/{name}.gin"], ["Environment.name = 'mtf/Catch-v0'"] * ("policy" in name)
+    )
     model = config.any_model(ByteVocabulary())
     assert repr(reopened(model, tmp_path, config.update)) == repr((model, config.update))
 
@@ -137,6 +139,7 @@ def test_a_script_is_imported_only_if_that_runs_no_training(tmp_path, monkeypatc
     assert own_part("a_script:halve", is_script=True).__name__ == "halve"
 
 
+@pytest.mark.slow
 def test_a_run_of_text_opens_on_the_command_line_and_in_a_predictor(tmp_path, text_file):
     model = tiny_model(feed_forward=Scale(0.5), vocab_size=258, layers=1)
     with mtf_lib.Trainer(model, tmp_path, "batch:1", batch_size=2) as trainer:

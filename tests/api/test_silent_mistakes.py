@@ -118,6 +118,7 @@ def test_check_splits_passes_a_gradient_that_is_only_rounding():
     assert 0 < abs(found["d/key_bias"]).max() < 1e-5 * abs(found["d/query_bias"]).max()
 
 
+@pytest.mark.slow
 def test_a_predictor_leaves_the_programs_gin_alone(trained_run):
     """In a process of its own, since the program's `Data` has a name that we use too."""
     program = f"""

@@ -28,6 +28,7 @@ class Regression(mtf_lib.Model):
         return mtf.square(self.predict(batch) - batch["y"])
 
 
+@pytest.mark.slow
 def test_a_dataset_is_read_in_order_across_evaluations_and_a_resume(tmp_path):
     dataset = tf.data.Dataset.from_tensor_slices(DATA)
     update = replace(SGD, microbatches=2)

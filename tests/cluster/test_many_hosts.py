@@ -137,7 +137,7 @@ def test_a_signal_to_one_host_makes_all_save_at_one_step(two_trainers, tmp_path,
     [
         slow(0, signal.SIGKILL),
         slow(1, signal.SIGSTOP),
-        (1, signal.SIGKILL),
+        slow(1, signal.SIGKILL),
         slow(0, signal.SIGSTOP),
     ],
 )

@@ -9,15 +9,16 @@ from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.steps import evaluation_step
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
-from tests.commands import MACROS, losses, mtf, slow_except, train
+from tests.commands import MACROS, losses, mtf, train
 from tests.families.shipped import ALL_FAMILIES
+from tests.media.tiny import TINY as MEDIA_FAMILIES
 
 
 def shipped(folder):
     return sorted(f"{folder}/{path.name}" for path in (SHIPPED / folder).glob("*.gin"))
 
 
-OTHERS = [f"models/{name}.gin" for name in ALL_FAMILIES]
+OTHERS = [f"models/{name}.gin" for name in (*ALL_FAMILIES, *MEDIA_FAMILIES)]
 OTHERS += [x for x in shipped("models") if "image" in x or "resnet" in x]
 TEXT_MODELS = [x for x in shipped("models") if x not in OTHERS]
 OF_PAIRS = "models/encoder.gin", "models/evolved.gin", "models/universal.gin"
@@ -34,7 +35,8 @@ def test_a_shipped_model_builds_with_the_layers_that_it_names(name):
     assert sparse == (stacks if "MixtureOfExperts" in config.text() else set())
 
 
-@pytest.mark.parametrize("name", slow_except(TEXT_MODELS, "models/lm_base.gin"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEXT_MODELS)
 def test_a_shipped_model_trains_in_bfloat16_with_dropout(name, tmp_path, text_file):
     (tmp_path / "labels.tsv").write_text("no\t0\nyes\t1\n" * 20)
     train(

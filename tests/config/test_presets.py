@@ -49,7 +49,9 @@ def test_every_preset_parses():
         assert config.data.batch_size % placement_of(config).ways("batch") == 0
 
 
-@pytest.mark.parametrize("name", sorted(x.name for x in SHIPPED.glob("problems/*.gin")))
+@pytest.mark.parametrize(
+    "name", sorted({x.name for x in SHIPPED.glob("problems/*.gin")} - {"atari.gin"})
+)
 def test_a_problem_names_what_tfds_has(name, tfds):
     data = Configuration(["models/resnet18.gin", f"problems/{name}"]).data
     assert data.train != data.evaluation

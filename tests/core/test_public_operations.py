@@ -13,7 +13,7 @@ from mtf_lib.core.layout import Placement
 from mtf_lib.jobs.training.step import training_step
 from mtf_lib.layers.stack import Block, Stack
 from mtf_lib.planning.estimate import estimate
-from tests.commands import ROOT, slow_except
+from tests.commands import ROOT
 from tests.jobs.test_more_splits import UPDATE, batches
 from tests.manual.pages import snippets
 from tests.meshes import assert_same, make_runner, tiny_model, train_steps
@@ -70,7 +70,8 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", slow_except(list(WAYS), "all on one device"))
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
 def test_training_gives_the_same(way):
     expected = trained()
     assert all(np.any(x) for name, x in expected.items() if "own" in name and "changes" in name)

@@ -188,7 +188,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", [x if x in ("local", "own state") else slow(x) for x in MODELS])
+@pytest.mark.parametrize("name", [x if x == "own state" else slow(x) for x in MODELS])
 def test_split_engines_sample_what_the_loop_does(name):
     model, kind, has_formula = MODELS[name]
     engine, weights = make_engine(model, SPLIT)

@@ -11,20 +11,21 @@ from mtf_lib.exchange.hugging_face.differences import differences
 from mtf_lib.planning.job import Job
 from mtf_lib.planning.savings import Savings
 from mtf_lib.runners.choice import default_runner
-from tests.commands import MACROS, ROOT, losses, metrics, mtf, slow_except
+from tests.commands import MACROS, ROOT, losses, metrics, mtf
 from tests.families.pictures import OF_IMAGES, bindings, write_pairs
 from tests.families.shipped import ALL_FAMILIES, FAMILIES, OF_ARRAYS, data_for
 from tests.meshes import tiny_model
 
 MODELS = ROOT / "mtf_lib/models"
 FOLDERS = ["recurrent", "convolutional", "graphs", "images"]
-FOLDERS += ["speech", "video", "questions", "policies"]
+FOLDERS += ["speech", "video", "questions"]
 FILES = [
     *(
         x
         for folder in FOLDERS
         for x in MODELS.glob(f"{folder}/*.py")
-        if x.stem not in ("resnet", "image_transformer")
+        # These are written inside the package: each has a kind of input or decoder of its own.
+        if x.stem not in ("resnet", "image_transformer", "whisper")
     ),
     *(MODELS / f"transformers/{x}.py" for x in ("seq2edits", "similarity", "neural_assistant")),
     *(MODELS / f"transformers/{x}_transformer.py" for x in ("latent", "flow")),
@@ -61,7 +62,8 @@ def test_it_takes_a_step_under_the_estimator(name, tmp_path, unoptimized_graphs)
 
 
 @pytest.mark.skipif(default_runner() != "xla", reason="the estimator takes minutes for each")
-@pytest.mark.parametrize("name", slow_except(FAMILIES, "neural_gpu"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_it_trains_evaluates_and_gives_outputs_in_bfloat16(name, tmp_path):
     settings = MACROS | {"activation_dtype": "'bfloat16'", "warmup_steps": 1, "learning_rate": 0.01}
     more = ["SliceNet.encoder_layers=1"] * (name == "slice_net")

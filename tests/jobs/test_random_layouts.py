@@ -31,7 +31,6 @@ from mtf_lib.moe.routers.switch import NoTokenLeftBehind, Switch
 from mtf_lib.moe.routers.top_k import TopK
 from mtf_lib.optim.sgd import SGD
 from mtf_lib.system.errors import UserError
-from tests.commands import slow_except
 from tests.jobs.test_more_splits import UPDATE, batches, experts
 from tests.meshes import (
     Letters,
@@ -107,7 +106,8 @@ def one_step(runner, step, model):
     return train_steps(runner, step, [next(batches(model))])
 
 
-@pytest.mark.parametrize("seed", slow_except(range(24), 15))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
 def test_a_layout_gives_what_one_device_does_or_is_refused(seed):
     draw = random.Random(seed)
     make = any_model(draw)

@@ -129,6 +129,7 @@ def check_each_call(tmp_path, text_file, runs, monkeypatch, choose):
     assert len(calls) > 50 and outcomes >= {0, 1}
 
 
+@pytest.mark.slow
 def test_some_calls_fail(tmp_path, text_file, runs, monkeypatch, quick):
     cases = itertools.cycle([*((x, False) for x in ERRORS), *((x, True) for x in FOR_GOOD)])
     check_each_call(tmp_path, text_file, runs, monkeypatch, lambda n: [next(cases)] * (n % 6 == 0))

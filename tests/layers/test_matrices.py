@@ -48,7 +48,7 @@ def run(stack, settings, values_of, mesh="", layout=DEFAULT_LAYOUT):
     ("format", "lora", "feed_forward", "stack_settings", "placement"),
     [
         ("int8", LORA, DENSE, {}, SPLIT),
-        ("int4", LORA, DROPLESS, {}, STORED),
+        slow("int4", LORA, DROPLESS, {}, STORED),
         slow("int4", None, DENSE, {}, SPLIT),
         slow("int4", LORA, DENSE, {"loop": True}, STORED),
         slow("int8", LORA, WITH_CAPACITY, {"recompute": True}, SPLIT),

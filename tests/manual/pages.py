@@ -18,4 +18,6 @@ def snippets(language, pages=PAGES):
 
 def commands(pages=PAGES):
     lines = "".join(snippets("sh", pages)).replace("\\\n", " ").splitlines()
-    return [shlex.split(line.removesuffix("&"))[1:] for line in lines if line.startswith("mtf ")]
+    return [
+        shlex.split(re.split(r" \| | &$", line)[0])[1:] for line in lines if line.startswith("mtf ")
+    ]

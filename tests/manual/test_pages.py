@@ -50,6 +50,7 @@ def test_a_gin_snippet_trains(number, tmp_path, text_file):
     assert len(losses(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_the_sublayer_of_ones_own_trains_and_samples(tmp_path, monkeypatch):
     page = [ROOT / "docs/guides/python.md"]
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,7 @@ def with_memory(monkeypatch):
     return lambda size: monkeypatch.setattr(hardware, "machine_memory", lambda: size)
 
 
+@pytest.mark.slow
 def test_the_setting_that_it_names_makes_the_step_fit(tmp_path, text_file, with_memory):
     with_memory(8 * 2**20)
     arguments = train_arguments(tmp_path, text_file, "--steps=1", *LARGE_BATCH)
