@@ -12,7 +12,7 @@ from mtf_lib.layers.joining import join
 from mtf_lib.layers.linear import linear
 from mtf_lib.layers.lstm import LSTM
 from mtf_lib.models.bases.video_model import Forecast, Moment, VideoModel
-from mtf_lib.system.settings import Count, CountOrZero, InstanceOf, NonNegative
+from mtf_lib.system.settings import Count, InstanceOf, NonNegative, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class EPVA(VideoModel):
     coder: Annotated[FrameCoder, InstanceOf(FrameCoder)] = FrameCoder(size=64)
     units: Count = 256
     code_weight: NonNegative = 0.1
-    warmup_steps: CountOrZero = 10_000
+    warmup_steps: Annotated[int, Whole(least=0)] = 10_000
 
     def __post_init__(self) -> None:
         super().__post_init__()
