@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from mtf_lib.jobs.training.step import Update, training_step
 from mtf_lib.runners.xla import program_cache
 from mtf_lib.runners.xla.lowering import lower
 from mtf_lib.runners.xla.runner import XlaRunner
-from tests.commands import ROOT, losses, train
+from tests.commands import ROOT, finish, losses, spawn, train
 from tests.meshes import build, tiny_model
 from tests.runners.test_collectives import INPUTS, PLACEMENT, X, collectives
 
@@ -78,3 +79,14 @@ def test_a_second_launch_lowers_only_what_has_changed(tmp_path, text_file, monke
     for path in tmp_path.glob("cache/programs/*"):
         path.write_bytes(path.read_bytes()[:1000])
     assert launch("damaged") == (expected, first)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it needs to choose a core")
+def test_thousands_of_short_steps_with_collectives_do_not_hang_on_one_core(tmp_path, text_file):
+    experts = "--gin_file=experts/top2.gin", "--gin_param=num_experts=8", "--gin_param=batch_size=8"
+    run = train(tmp_path / "run", text_file, *experts, "--steps=1", "--mesh=batch:1")
+    (tmp_path / "long.txt").write_text(text_file.read_text() * 100)
+    process = spawn("eval", f"--model_dir={run}", f"--data={tmp_path}/long.txt", "--mesh=batch:8")
+    os.sched_setaffinity(process.pid, [min(os.sched_getaffinity(0))])
+    assert finish(process).records[0]["tokens"] > 300_000

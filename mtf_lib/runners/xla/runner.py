@@ -35,6 +35,10 @@ from mtf_lib.system.progress import log
 # On a CPU, the library that does the products reports no more than that it has failed.
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc", "YNNPACK operation failed")
 
+# XLA lets a CPU device queue 32 steps. One more waits in a thread that an earlier step's collective
+# may need, and then the virtual devices hang.
+_MOST_STEPS_QUEUED_ON_A_CPU = 16
+
 
 def connect(cluster: Cluster) -> Hosts:
     """Joins the job's other hosts, if it has any."""
@@ -260,6 +264,8 @@ class XlaRunner(Runner):
                 for inputs in itertools.islice(
                     placed_batches, max(count + ahead - len(pending), 0)
                 ):
+                    if self.device_kind == "cpu" and len(pending) >= _MOST_STEPS_QUEUED_ON_A_CPU:
+                        jax.block_until_ready(pending[-_MOST_STEPS_QUEUED_ON_A_CPU])
                     pending.append(executable(inputs, self.variables))
                 outputs = jax.device_get(pending[:count])
             del pending[:count]
