@@ -48,5 +48,5 @@ under_estimator "$@" tests/runners/estimator tests/runners/test_collectives.py \
 if [[ " $* " == *" -m slow "* ]]; then
   launch/install.sh .venv-estimator estimator,test,audio,rl
   under_estimator "$@" -m "" tests/layers tests/moe/test_splits.py tests/families \
-    tests/media/test_splits.py tests/media/test_play.py
+    tests/media/test_splits.py tests/media/test_play.py tests/test_job_combinations.py
 fi

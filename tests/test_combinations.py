@@ -1,13 +1,10 @@
 """Every pair of family, runner, split, dtype, hosts and command works, or is refused by name.
 
-A case that works must give what one device gives. A refused pair has a case of its own, and hides
-no other pair. Each environment runs the cases of its own runner.
+A case that works must give what one device gives. Each environment runs its own runner's cases.
 """
 
 import functools
-import itertools
 import json
-import random
 import re
 import shutil
 from pathlib import Path
@@ -19,6 +16,7 @@ from mtf_lib.runners.choice import default_runner
 from tests.commands import MACROS, finish, metrics, mtf, spawn
 from tests.exchange.runs import succeed
 from tests.images import TINY_RESNET, tiled_transformer
+from tests.pairwise import covering_cases, leaves, refusals
 
 
 def text_model(name, *bindings):
@@ -55,14 +53,6 @@ class Case(NamedTuple):
     hosts: str
     command: str
 
-    @property
-    def pairs(self):
-        return set(itertools.combinations(zip(self._fields, self, strict=True), 2))
-
-    @property
-    def refusals(self):
-        return [together for together in REFUSED if set(together) <= set(self)]
-
 
 COMMANDS = [
     "train",
@@ -82,28 +72,11 @@ REFUSED = {
     **{("2", x): f"`mtf {x}` runs in one process" for x in ("plan", "export")},
     **{("2", "inspect", x): "runs in one process" for x in OF_IMAGES},
     **{(x, "classify"): "does not classify" for x in FAMILIES if x != "resnet"},
-    **{
-        (x, y): "images|ResNet|ImageTransformer"
-        for x in OF_IMAGES
-        for y in ("score", "bleu", "export")
-    },
+    **{(x, y): "images|ResNet|ImageTransformer" for x in OF_IMAGES for y in ("score", "bleu")},
+    ("pixels", "export"): "ImageTransformer",
     **{("denoiser", x): "Denoiser" for x in ("sample", "score", "bleu", "export")},
     ("resnet", "sample"): "mtf classify",
 }
-
-
-def covering_cases():
-    """Greedily: the case that works and has the most new pairs. Then one for each refusal."""
-    everything = list(itertools.starmap(Case, itertools.product(*VALUES)))
-    random.Random(0).shuffle(everything)
-    working = {x: x.pairs for x in everything if not x.refusals}
-    left, chosen = set().union(*working.values()), []
-    while left:
-        chosen.append(max(working, key=lambda x: len(working[x] & left)))
-        left -= chosen[-1].pairs
-    chosen += [next(x for x in everything if x.refusals == [y]) for y in REFUSED]
-    assert set().union(*(x.pairs for x in chosen)) == set().union(*(x.pairs for x in everything))
-    return chosen
 
 
 @pytest.fixture(scope="module")
@@ -165,14 +138,6 @@ def attempt(case, run, data, mesh, layout):
     return finish(spawn("launch", "local", "--hosts=2", "--", *command))
 
 
-def leaves(value):
-    if not isinstance(value, dict | list):
-        return [value]
-    return [
-        x for item in (value.values() if isinstance(value, dict) else value) for x in leaves(item)
-    ]
-
-
 def outcome(case, run, result):
     assert result.status == 0, result.err
     if case.command in ("train", "export"):
@@ -186,7 +151,7 @@ def outcome(case, run, result):
 
 
 def pytest_generate_tests(metafunc):
-    cases = [x for x in covering_cases() if x.runner == default_runner()]
+    cases = [x for x in covering_cases(Case, VALUES, REFUSED) if x.runner == default_runner()]
     metafunc.parametrize("case", cases, ids="-".join)
 
 
@@ -195,9 +160,9 @@ def test_it_gives_what_one_device_does_or_is_refused(case, trained, data, tmp_pa
     split, whole = (shutil.copytree(trained(case.family), tmp_path / x) for x in ("split", "whole"))
     result = attempt(case, split, data, "x:2", SPLITS[case.split][case.family in OF_IMAGES])
     assert "Traceback" not in result.err
-    if case.refusals:
+    if refused := refusals(case, REFUSED):
         assert result.status == 2, result.err
-        assert re.search(f"Error: .*({REFUSED[case.refusals[0]]})", result.err), result.err
+        assert re.search(f"Error: .*({REFUSED[refused[0]]})", result.err), result.err
         return
     found, alone = outcome(case, split, result), case._replace(hosts="1")
     expected = outcome(alone, whole, attempt(alone, whole, data, "batch:1", "batch:batch"))

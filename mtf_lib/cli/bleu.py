@@ -1,12 +1,11 @@
 """`mtf bleu`."""
 
-import hashlib
 import math
 from argparse import Namespace
 from contextlib import closing
 
 from mtf_lib.checkpoint.reading import Checkpoint
-from mtf_lib.cli.common import check_alone, configure, loaded_run, trained_run
+from mtf_lib.cli.common import check_alone, configure, loaded_run, results_key, trained_run
 from mtf_lib.data.readers.formats import holds_records
 from mtf_lib.decoding.choice import Sampling
 from mtf_lib.decoding.steps import choose_strategy
@@ -34,8 +33,8 @@ def _score_checkpoints(options: Namespace) -> None:
     config.model(config.vocabulary())  # It must be one of text.
     generation = Generation(options.max_new_tokens, strategy or Sampling(0), config.data.truncate)
     # Other texts or settings get another folder.
-    key = sources, references, generation, options.tokenize, options.gin_file, options.gin_param
-    folder = f"{model_dir}/bleu-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
+    key = results_key(options, sources, references, generation, options.tokenize)
+    folder = f"{model_dir}/bleu-{key}"
     files.make_folder(folder)
 
     with (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from mtf_lib.checkpoint.reading import candidates
 from mtf_lib.cli.flags.shared import OBJECTIVES
 from mtf_lib.cluster.settings import Cluster
+from mtf_lib.config import parsing
 from mtf_lib.config.configuration import Configuration
 from mtf_lib.config.frozen import weights_flags
 from mtf_lib.core.layout import DeviceMesh, Placement
@@ -33,6 +35,12 @@ _LORA_DEFAULTS = "parts/lora.gin"
 _SHIPPED_MODELS = ("models/", "presets/", "large/")
 
 
+def _place_after(gin_files: Sequence[str], kinds: tuple[str, ...]) -> int:
+    """The index after the last shipped file whose name starts with one of `kinds`, or else 0."""
+    names = map(parsing.shipped_name, gin_files)
+    return max((n for n, name in enumerate(names, 1) if name.startswith(kinds)), default=0)
+
+
 def with_lora_defaults(options: Namespace, saved_run: str | None) -> Namespace:
     """A command's options, with what `--lora` stands for among its gin files and bindings.
 
@@ -42,10 +50,10 @@ def with_lora_defaults(options: Namespace, saved_run: str | None) -> Namespace:
     if options.lora is None:
         return options
     gin_files = list(options.gin_file)
-    shipped = [n for n, name in enumerate(gin_files, 1) if name.startswith(_SHIPPED_MODELS)]
+    place = _place_after(gin_files, _SHIPPED_MODELS)
     has_lora = saved_run and "Run.lora = @" in (read_config(saved_run) or "")
-    if shipped or not has_lora:
-        gin_files.insert(max(shipped, default=0), _LORA_DEFAULTS)
+    if place or not has_lora:
+        gin_files.insert(place, _LORA_DEFAULTS)
     bindings = [*options.gin_param, "Run.lora = @LoRA()", f"LoRA.rank = {options.lora}"]
     return Namespace(**vars(options) | {"gin_file": gin_files, "gin_param": bindings})
 
@@ -60,11 +68,10 @@ def with_objective_defaults(options: Namespace, saved_run: str | None) -> Namesp
         return options
     file = f"objectives/{options.objective}.gin"
     gin_files = list(options.gin_file)
-    earlier = (*_SHIPPED_MODELS, _LORA_DEFAULTS)
-    shipped = [n for n, name in enumerate(gin_files, 1) if name.startswith(earlier)]
+    place = _place_after(gin_files, (*_SHIPPED_MODELS, _LORA_DEFAULTS))
     saved = (read_config(saved_run) or "") if saved_run else ""
-    if shipped or f"Run.objective = @{OBJECTIVES[options.objective]}()" not in saved:
-        gin_files.insert(max(shipped, default=0), file)
+    if place or f"Run.objective = @{OBJECTIVES[options.objective]}()" not in saved:
+        gin_files.insert(place, file)
     return Namespace(**vars(options) | {"gin_file": gin_files})
 
 
@@ -72,6 +79,19 @@ def chat_flags(options: Namespace) -> dict[str, Any]:
     """The bindings for the flags that say how to render conversations, and what counts of them."""
     template = read_template(options.chat_template) if options.chat_template else None
     return {"Data.chat_template": template, "Data.chat_loss": getattr(options, "chat_loss", None)}
+
+
+def model_flags(options: Namespace) -> dict[str, Any]:
+    """The bindings for the flags that every command with a model has."""
+    flags = {"Run.mesh": options.mesh, "Run.layout": options.layout, "Run.seed": options.seed}
+    return flags | {"Data.vocab": options.vocab} | weights_flags(options.weights)
+
+
+def results_key(options: Namespace, *settings: Any) -> str:
+    """A short name for results that these `settings` and the command's changes to the run give."""
+    changes = list(map(parsing.text_of, options.gin_file)), options.gin_param
+    key = *settings, *changes, *filter(None, [options.weights])
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:8]
 
 
 def configure(
@@ -86,13 +106,10 @@ def configure(
     `base` is a model directory. With `new_job`, its data, objective and training length are
     dropped. `start` has gin files and bindings that come first, in the place of a `base`.
     """
-    shared = {"Run.mesh": options.mesh, "Run.layout": options.layout, "Run.seed": options.seed}
-    shared["Data.vocab"] = options.vocab
-    shared |= weights_flags(options.weights)
     return Configuration(
         options.gin_file,
         options.gin_param,
-        {**shared, **flags},
+        {**model_flags(options), **flags},
         options.module_import,
         base,
         new_job,
@@ -122,7 +139,7 @@ def data_for(options: Namespace, data: Data, patterns: Sequence[str] | None) -> 
     run_patterns = map(absolute_pattern, data.listed("train") + data.listed("evaluation"))
     if not patterns or set(map(absolute_pattern, patterns)) <= set(run_patterns):
         return data
-    text = " ".join(options.gin_param)
+    text = " ".join([*options.gin_param, *map(parsing.text_of, options.gin_file)])
     names = [name for name in ("encoding", "sheet", "quotes") if f"Data.{name}" not in text]
     return dataclasses.replace(data, **{name: getattr(options, name) for name in names})
 

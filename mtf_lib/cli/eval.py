@@ -13,6 +13,7 @@ from mtf_lib.cli.common import (
     evaluation_rows,
     loaded_run,
     pair_flags,
+    results_key,
     trained_run,
 )
 from mtf_lib.cluster.hosts import Hosts
@@ -59,6 +60,8 @@ def _run_tasks(options: Namespace, config: Configuration) -> None:
     """Prints a line of metrics for each task of lm-evaluation-harness."""
     if options.data or options.watch or options.stride:
         raise UserError("--tasks bring their own data, and take no --data, --watch or --stride.")
+    if options.max_new_tokens is not None or options.beam_size > 1 or options.no_decode:
+        raise UserError("--tasks say how they are decoded, and take no flag for that.")
     names = [name for listed in options.tasks for name in listed.split(",") if name]
     tasks = HarnessTasks(names, options.include_path, options.num_fewshot, options.limit)
     with loaded_run(options, config) as loaded:
@@ -98,6 +101,10 @@ def run(options: Namespace) -> None:
             return result
 
         if options.watch:
-            _watch(model_dir, f"eval-{rows.digest}", options.watch_timeout, runner.hosts, evaluate)
+            name = f"eval-{rows.digest}"
+            has_changes = options.gin_file or options.gin_param or options.weights
+            if has_changes or generation != Generation():
+                name += f"-{results_key(options, generation)}"
+            _watch(model_dir, name, options.watch_timeout, runner.hosts, evaluate)
         else:
             evaluate(agreed_candidates(runner, model_dir, options.checkpoint))

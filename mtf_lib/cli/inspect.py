@@ -94,7 +94,7 @@ def _description(options: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
         "variables": [
             {"name": name, "shape": list(shapes[name])}
             | {"dimensions": known[name].shape.dimension_names if name in known else None}
-            | statistics(checkpoint, name)
+            | statistics(checkpoint, name, shapes[name])
             for name in progress_bar("Reading", iterable=names, unit=" variables", leave=False)
         ],
         "config": text,
@@ -130,7 +130,8 @@ def run(options: Namespace) -> None:
         return show_data(options)
     if options.model_dir is None:
         raise UserError("Give the --model_dir to look into, or the --data.")
-    for name in "examples", "fields", "encoding", "sheet", "quotes", "truncate":
+    reading = "fields", "encoding", "sheet", "quotes", "truncate"
+    for name in "examples", "objective", "chat_template", "chat_loss", *reading:
         if getattr(options, name) is not None:
             raise UserError(f"--{name} is for --data.")
     check_page(options.html)

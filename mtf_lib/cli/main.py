@@ -60,6 +60,8 @@ def main() -> None:
     keep_freed_memory()
     collect_garbage_seldom()
     status = run()
+    if status == SIGNALLED + signal.SIGPIPE:  # Python would try again to write what is left.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if status and head_start.is_any_running():  # The compiler may need minutes more.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from mtf_lib.cli.common import configure, with_lora_defaults
+from mtf_lib.cli.common import configure, with_lora_defaults, with_objective_defaults
 from mtf_lib.cli.results import check_page, write_file
 from mtf_lib.cluster.chips import GIB
 from mtf_lib.cluster.hardware import Hardware
@@ -81,9 +81,7 @@ def _imported_settings(options: Namespace) -> tuple[Configuration, Vocabulary]:
             raise UserError(f"{options.origin} is no folder with a {CONFIG}.")
         folder = download_config(options.origin, options.revision)
     recipe, vocab_size = describe(folder)
-    config = configure(
-        with_lora_defaults(options, None), _flags(options), None, start=recipe.as_start
-    )
+    config = configure(options, _flags(options), None, start=recipe.as_start)
     return config, IdVocabulary(vocab_size)
 
 
@@ -101,12 +99,17 @@ def _saved_run(options: Namespace) -> str | None:
 
 def _job(options: Namespace) -> tuple[Configuration, Job]:
     """The settings that the flags describe, and the job to plan."""
+    if options.revision and not options.origin:
+        raise UserError("--revision is for the model that --from names on the hub.")
     base = None if options.origin else _saved_run(options)
+    options = with_objective_defaults(with_lora_defaults(options, base), base)
     vocabulary = None
     if options.origin:
         config, vocabulary = _imported_settings(options)
     else:
-        config = configure(with_lora_defaults(options, base), _flags(options), base)
+        # Another objective is a new job, whose reference is the run that it starts from.
+        start = {"Training.init_from": base if options.objective else None}
+        config = configure(options, _flags(options) | start, base)
     objective = config.loaded_objective(base)
     trains_some = config.run.lora or config.update.frozen or objective.open_frozen_runs()
     trains = bool(trains_some) or options.weights in (None, FLOAT32)

@@ -27,7 +27,7 @@ _RUN_FILES = (
 # What the pages of `mtf plan` and of `mtf inspect` begin with.
 _OWN_PAGE = re.compile(
     rb'<!doctype html>\s*<html lang="en"><meta charset="utf-8">(<meta name="viewport"[^>]*>\s*)?'
-    rb"<title>(Attention|[\d,]+ parameters on [^<]*)</title><style>"
+    rb"<title>(Attention|[\d,]+ parameters on [^<]*)</title>"
 )
 
 

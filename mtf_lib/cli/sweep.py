@@ -1,16 +1,17 @@
 """`mtf sweep`."""
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mtf_lib.cli import train
-from mtf_lib.cli.common import check_alone
+from mtf_lib.cli.common import check_alone, model_flags
 from mtf_lib.cluster.lease import Lease
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.system import files
 from mtf_lib.system.allocator import release_garbage
 from mtf_lib.system.checks import check_count
+from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 from mtf_lib.tools.sweep.page import sweep_page
 from mtf_lib.tools.sweep.search import MAX_TRIALS, Goal, Search
@@ -21,8 +22,17 @@ from mtf_lib.tools.sweep.trials import SweepFolder, Trial
 _SHARED_FLAGS = (
     *("vary", "metric", "maximize", "seed", "gin_file", "gin_param", "data", "eval_data"),
     *("holdout", "vocab", "steps", "eval_every", "init_from", "teacher", "objective", "lora"),
-    "environment",
+    *("environment", "freeze", "weights", "reward", "max_new_tokens", "patience", "eval_decode"),
+    *("fields", "encoding", "sheet", "quotes", "truncate", "chat_template", "chat_loss"),
 )
+
+
+def _check_free(options: Namespace, varied: Iterable[str]) -> None:
+    """Refuses to vary a setting that a flag binds, since the flag would win in every trial."""
+    bound = model_flags(options) | train.flag_bindings(options) | {"LoRA.rank": options.lora}
+    for name in varied:
+        if bound.get(name) is not None:
+            raise UserError(f"--vary names {name}, which a flag sets too. Leave that flag out.")
 
 
 def run(options: Namespace) -> None:
@@ -32,6 +42,7 @@ def run(options: Namespace) -> None:
     folder = SweepFolder(files.absolute(options.model_dir))
     goal = Goal(options.metric, options.maximize)
     search = Search(folder, options.vary, goal, options.seed or 0)
+    _check_free(options, search.names)
 
     def train_trial(
         model_dir: str, bindings: Sequence[str], should_stop: Callable[[Mapping[str, Any]], bool]

@@ -111,7 +111,7 @@ def _reward_flags(options: Namespace) -> dict[str, Any]:
     return flags | {"GRPO.rewards": functions, "GRPO.reward_model": models[0] if models else ""}
 
 
-def _bindings(options: Namespace) -> dict[str, Any]:
+def flag_bindings(options: Namespace) -> dict[str, Any]:
     """The gin bindings that the flags stand for. None is a flag that is not given."""
     flags = {
         "Data.train": options.data,
@@ -132,7 +132,7 @@ def _bindings(options: Namespace) -> dict[str, Any]:
 
 def _resumed_settings(options: Namespace, model_dir: str) -> Configuration:
     """The run's saved settings, with the command's over them."""
-    config = configure(options, _bindings(options), model_dir)
+    config = configure(options, flag_bindings(options), model_dir)
     if config.is_from_python and not (config.data.train or config.data.tasks):
         raise UserError(f"{model_dir} was trained from Python, on data in memory. Give --data.")
     _warn_of_inherited_encoding(options, config)
@@ -144,7 +144,7 @@ def _new_settings(options: Namespace) -> Configuration:
     init_from = files.absolute(options.init_from) if options.init_from else None
     if init_from:
         candidates(init_from)
-    return configure(options, _bindings(options), init_from, new_job=bool(init_from))
+    return configure(options, flag_bindings(options), init_from, new_job=bool(init_from))
 
 
 def run(options: Namespace, callbacks: Sequence[Callback] = ()) -> None:

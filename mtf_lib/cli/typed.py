@@ -1,5 +1,6 @@
 """Reading prompts from the keyboard."""
 
+import io
 import itertools
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from mtf_lib.system.progress import log
 def typed_lines() -> Iterator[str]:
     """Each line that is typed, until the end of the input. Blank ones are passed over."""
     log.info("Type a prompt and Enter. Ctrl-D ends")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # So that a bad byte costs only its own line.
+        sys.stdin.reconfigure(errors="surrogateescape")
     for number in itertools.count(1):
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -71,8 +72,10 @@ def _relay(source: IO[str] | None, target: IO[str], label: str) -> threading.Thr
     def copy() -> None:
         for line in source or ():
             if not label or line.strip():
-                target.write(f"[{label}] {line.rstrip()}\n" if label else line)
-                target.flush()
+                # If nobody reads on, the process must still be read, or it would block.
+                with suppress(OSError):
+                    target.write(f"[{label}] {line.rstrip()}\n" if label else line)
+                    target.flush()
 
     thread = threading.Thread(target=copy, daemon=True)
     thread.start()

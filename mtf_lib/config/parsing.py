@@ -119,6 +119,11 @@ def _parse(fragment: _Fragment) -> None:
     _check_tokens(fragment)
     try:
         gin.parse_config(fragment.text)
+    except KeyError as error:
+        raise UserError(
+            f"{fragment.where}: {error.args[0].splitlines()[0]} Give your own configurable a name "
+            "that no other has."
+        ) from error
     except (*_SYNTAX_ERRORS, ValueError, ImportError, RecursionError, TypeError) as error:
         if isinstance(error, SyntaxError):
             line = error.lineno
@@ -214,6 +219,18 @@ def parse_text(text: str, path: str) -> None:
 def files_of(name: str) -> set[str]:
     """A gin file's path, and those of the files that it includes."""
     return {fragment.where for fragment in _IncludeResolver().split_file(name)}
+
+
+def shipped_name(name: str) -> str:
+    """A gin file's name among the shipped ones, such as 'models/t5.gin'. Empty for a user's own."""
+    path = Path(_find_file(name, None)).resolve()
+    shipped = SHIPPED.resolve()
+    return path.relative_to(shipped).as_posix() if path.is_relative_to(shipped) else ""
+
+
+def text_of(name: str) -> str:
+    """A gin file's text, with that of each file that it includes in its place."""
+    return "\n".join(fragment.text for fragment in _IncludeResolver().split_file(name))
 
 
 def parse_file(name: str) -> None:
@@ -347,4 +364,7 @@ def configuring() -> Iterator[None]:
             "The gin bindings refer to each other in a circle, or too deeply."
         ) from None
     except (ValueError, TypeError, RuntimeError) as error:
-        raise UserError(str(error).splitlines()[0]) from error
+        message = str(error).partition("\n")[0]
+        if not message:  # Only its traceback can tell what a user's code has met.
+            raise
+        raise UserError(message) from error

@@ -9,13 +9,13 @@ from mtf_lib.checkpoint.reading import Checkpoint
 from mtf_lib.checkpoint.slices import small_parts
 
 
-def statistics(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+def statistics(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     """A variable's dtype, size, mean, standard deviation, extremes, and share of zeros.
 
     It is read in parts, so it need not fit in memory.
     """
     by_part = []
-    for index in small_parts(checkpoint.shapes[name]):
+    for index in small_parts(shape):
         part = checkpoint.read(name, index)
         part_mean = part.mean(dtype=np.float64)
         part_variance = part.var(dtype=np.float64)

@@ -9,7 +9,7 @@ import pytest
 
 from mtf_lib.checkpoint.reading import all_checkpoints
 from mtf_lib.cluster.launchers import _free_port
-from tests.commands import finish, logged_lines, losses, saved_bytes, train_arguments, wait_for
+from tests.commands import finish, logged_lines, losses, metrics, saved_bytes, train_arguments, wait_for
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("KILLS_OF_EACH_JOB", 50))
@@ -23,7 +23,8 @@ def test_kills_at_any_moment_change_nothing(job, tmp_path, text_file, tuning, ba
     def start(run):
         """One process, or the two hosts of the pipeline."""
         if job == "pretraining":
-            return [background(*train_arguments(run, text_file, *more, "--mesh=batch:2,model:2"))]
+            own = "--mesh=batch:2,model:2", "--eval_every=10", "--holdout=0.05"
+            return [background(*train_arguments(run, text_file, *more, *own))]
         if job == "lora":
             return [background(*tuning("sft", run, *more, "--lora=2", "--weights=int8"))]
         if job == "grpo":
@@ -64,3 +65,4 @@ def test_kills_at_any_moment_change_nothing(job, tmp_path, text_file, tuning, ba
     print(f"{job}: {during_a_save} of {KILLS} kills left a partial checkpoint")
     assert saved_bytes(killed) == saved_bytes(calm)
     assert losses(killed) == losses(calm)
+    assert metrics(killed, "eval_loss") == metrics(calm, "eval_loss")

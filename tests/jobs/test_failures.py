@@ -27,43 +27,6 @@ from tests.commands import (
 ONE = "--mesh=batch:1"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kills", [20])
-def test_kills_at_random_moments_change_nothing(tmp_path, text_file, background, kills):
-    calm, killed, draws = tmp_path / "calm", tmp_path / "killed", random.Random(0)
-    steps = 40 * kills
-    more = [
-        "--mesh=batch:2,model:2",
-        f"--steps={steps}",
-        "--save_every=3",
-        "--eval_every=10",
-        "--holdout=0.05",
-    ]
-    train(calm, text_file, *more)
-
-    def saving():
-        return not all(checkpoint.complete for checkpoint in all_checkpoints(str(killed))[-1:])
-
-    during_a_save = 0
-    for number in range(kills):
-        process = background(*train_arguments(killed, text_file, *more))
-        goal = logged_lines(killed) + draws.randint(1, 20)
-        wait_for(lambda goal=goal: logged_lines(killed) >= goal, process)
-        if number % 2 == 0:
-            wait_for(saving, process, pause=0)
-        else:
-            threading.Event().wait(draws.uniform(0, 0.05))
-        process.kill()
-        assert finish(process).status == -signal.SIGKILL
-        during_a_save += saving()
-    train(killed, text_file, *more)
-    print(f"{during_a_save} of {kills} kills left a partial checkpoint")
-    assert saved_bytes(killed) == saved_bytes(calm)
-    assert [line["step"] for line in metrics(killed)] == list(range(1, steps + 1))
-    assert losses(killed) == losses(calm)
-    assert metrics(killed, "eval_loss") == metrics(calm, "eval_loss")
-
-
 def test_training_goes_on_while_a_save_is_written(tmp_path, text_file, trained_run, monkeypatch):
     write = writing.write_slices
 

@@ -9,6 +9,7 @@ from mtf_lib.cli.flags.shared import (
     cluster_flags,
     lora_flag,
     model_flags,
+    objective_flag,
     tpu_flags,
     vocab_flag,
 )
@@ -36,6 +37,7 @@ def plan_flags(add: AddArgument) -> None:
     )
     add("--revision", help="on the hub (default: main)")
     lora_flag(add)
+    objective_flag(add)
     vocab_flag(add)
     model_flags(add, needs_run=False)
 

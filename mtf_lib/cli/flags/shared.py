@@ -125,9 +125,13 @@ def template_flag(add: AddArgument) -> None:
     add("--chat_template", metavar="FILE", help="in Jinja, or plain (default: the model's own)")
 
 
+def objective_flag(add: AddArgument) -> None:
+    add("--objective", choices=list(OBJECTIVES), help="what to learn (default: the model's own)")
+
+
 def objective_flags(add: AddArgument) -> None:
     """The flags that say what is learned, and from which parts of a conversation."""
-    add("--objective", choices=list(OBJECTIVES), help="what to learn (default: the model's own)")
+    objective_flag(add)
     template_flag(add)
     turns = ["assistant", "last", "all"]
     add("--chat_loss", choices=turns, help="the turns that count (default: assistant)")

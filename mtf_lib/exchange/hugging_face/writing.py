@@ -42,8 +42,9 @@ def their_tensors(
     padded embedding and output matrices are cut.
     """
     parts: dict[str, dict[int, np.ndarray]] = {}
+    shapes = checkpoint.shapes
     for name, link in links.items():
-        shape = checkpoint.shapes[name]
+        shape = shapes[name]
         for tensor, expert in link.names(shape):
             if expert is None:
                 value = checkpoint.read(name)

@@ -9,23 +9,17 @@ from collections.abc import Mapping
 _COMPUTATION = re.compile(r"(?ms)^((?:ENTRY )?%?[\w.-]+) \([^\n]*\{$(.*?)^\}")
 _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf" = (?P<result_type>.*?) (?P<kind>{_KINDS})(?P<start>-start)?\(")
+# The first number in a type's name, as in 's4' or 'f8e4m3fn', is its bits. A 'pred' takes a byte.
+_ARRAY_TYPE = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED_COMPUTATION = re.compile(r"\b(?:body|calls|to_apply)=(%?[\w.-]+)")
-
-
-def _element_bytes(dtype: str) -> int:
-    """The size of one element of an HLO type, such as 'f32' or 'pred'."""
-    if dtype == "pred":
-        return 1
-    bits = int(re.sub(r"\D", "", dtype))
-    return bits // 8
 
 
 def _array_bytes(result_type: str) -> list[int]:
     """The size of each array in a type such as '(f32[8,4], s32[])'."""
     sizes = []
-    for dtype, dimensions in re.findall(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]", result_type):
+    for bits, dimensions in _ARRAY_TYPE.findall(result_type):
         shape = [int(size) for size in dimensions.split(",") if size]
-        sizes.append(math.prod(shape) * _element_bytes(dtype))
+        sizes.append(math.ceil(math.prod(shape) * int(bits or 8) / 8))
     return sizes
 
 

@@ -23,12 +23,13 @@ def _chart(trials: Sequence[Trial], best: Trial) -> str:
     """Each trial's curve: the best one red, other complete ones blue, and the rest grey."""
     steps, values = zip(*(point for trial in trials for point in trial.curve), strict=True)
     low, high = min(values), max(values)
+    last_step = max(steps)
     lines = []
     for trial in sorted(trials, key=lambda x: x is best):
         colour = "#ee6677" if trial is best else "#4477aa" if trial.state == COMPLETE else "#bbb"
         # A lone point shows only as a line to itself.
         points = " ".join(
-            f"{_LEFT + _WIDTH * step / max(steps):.1f},"
+            f"{_LEFT + _WIDTH * step / last_step:.1f},"
             f"{_TOP + _HEIGHT * (high - value) / ((high - low) or 1):.1f}"
             for step, value in trial.curve + trial.curve[-1:]
         )
@@ -39,7 +40,7 @@ def _chart(trials: Sequence[Trial], best: Trial) -> str:
         f'<svg viewBox="0 0 {_LEFT + _WIDTH + 10} {bottom + 25}">{"".join(lines)}'
         f'<text y="{_TOP + 5}">{high:.4g}</text><text y="{bottom}">{low:.4g}</text>'
         f'<text x="{_LEFT}" y="{bottom + 20}">step 0</text>'
-        f'<text x="{_LEFT + _WIDTH}" y="{bottom + 20}" text-anchor="end">{max(steps)}</text></svg>'
+        f'<text x="{_LEFT + _WIDTH}" y="{bottom + 20}" text-anchor="end">{last_step}</text></svg>'
         "<p>The best trial is red, other complete ones are blue, and those stopped are grey.</p>"
     )
 

@@ -82,6 +82,11 @@ class Search:
         self._goal = goal
         self._seed = seed
 
+    @property
+    def names(self) -> list[str]:
+        """The gin names that are varied."""
+        return list(self._space)
+
     def _as_optuna_has_it(self, trial: Trial) -> Any:
         """One that has failed counts as stopped before any result, which ranks last."""
         states = self._optuna.trial.TrialState
