@@ -98,7 +98,7 @@ def transcripts(path):
 
 
 def clips(path):
-    return [x.read(0) for x in open_clips([str(path)], "train", (1, 4, 4, 1))]
+    return [x.read(0, slice(None)) for x in open_clips([str(path)], "train", (1, 4, 4, 1))]
 
 
 def tool_calls(path):

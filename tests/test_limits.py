@@ -21,6 +21,8 @@ from mtf_lib.data.readers.example_files import ExampleFile
 from mtf_lib.data.readers.json_records import MAX_JSON_DEPTH, json_records
 from mtf_lib.data.readers.listing import MAX_FOLDER_DEPTH, paths_of
 from mtf_lib.data.sound.recordings import as_recording
+from mtf_lib.exchange import settings as foreign
+from mtf_lib.exchange.mesh_tensorflow.operative_config import read_bindings
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 from tests.commands import ROOT, mtf
@@ -201,6 +203,16 @@ CASES = {
     ),
     "rollout": (lambda x, _: policy(x, f"PPO.rollout={2**21}"), "to 1048576"),
     "episode": (lambda x, _: policy(x, f"Environment.max_steps={10**8}"), "to 10000000"),
+    "upstream's macros": (
+        lambda x, _: refused(lambda: read_bindings(str(macros(x, 20, 10)))),
+        "limit of 65,536 macros",
+    ),
+    "foreign settings": (
+        lambda x, size: refused(
+            lambda: foreign.read_json_object(str(endless(x / "a.json.gz", '{"a": "', "a", size)))
+        ),
+        "longer than the limit",
+    ),
     "pixels": (lambda x, _: image(written(x / "a.png", png_of(10**5))), "exceeds limit"),
     "image file": (
         lambda x, size: image(endless(x / "a.png.gz", "", "a", size)),
@@ -218,6 +230,7 @@ def check(name, folder, size):
 def test_past_a_limit_is_a_message(name, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_LINE_CHARACTERS", 2**20)
     monkeypatch.setattr(parsing, "MAX_CHARACTERS", 2**20)
+    monkeypatch.setattr(foreign, "MAX_CHARACTERS", 2**20)
     monkeypatch.setattr(image_sources, "MAX_FILE_BYTES", 2**20)
     check(name, tmp_path, 2**21)
 

@@ -27,6 +27,7 @@ class Chip:
         float32_slowdown: How many times longer a product takes in float32 than in bfloat16.
         fast_float32_slowdown: The same under `Update.fast_float32`.
         eight_bit_slowdown: The same for a product in 8 bits.
+        has_fp8: That holds for FP8 too, and not only for int8.
         network_bandwidth: Its share of the bytes a second between hosts of GPUs, or slices of TPUs.
         per_host: The devices of one host.
         per_chip: The devices that one chip of a slice's shape holds.
@@ -46,6 +47,7 @@ class Chip:
     float32_slowdown: float = 6.0
     fast_float32_slowdown: float = 1.0
     eight_bit_slowdown: float = 0.5
+    has_fp8: bool = False
     network_bandwidth: float = 6.25e9
     per_host: int = 4
     per_chip: int = 1
@@ -62,6 +64,7 @@ def _gpu(name: str, flops: float, gib: int, memory_bandwidth: float, **more: Any
         "compiler_name": "h100",
         "float32_slowdown": 15,
         "fast_float32_slowdown": 2,
+        "has_fp8": True,
         "latency": 5e-6,
     }
     return Chip(name, flops, gib * 3 // 4 * GIB, memory_bandwidth, **usual | more)
@@ -83,7 +86,16 @@ _ALL_CHIPS = (
     _tpu("v5p", 459e12, 95, 2460e9, 100e9, torus_dims=3, cores=2, compiler_name="v5"),
     _tpu("v6e", 918e12, 32, 1640e9, 100e9, torus_dims=2, network_bandwidth=12.5e9),
     _tpu(
-        "tpu7x", 1153e12, 95, 3690e9, 50e9, torus_dims=3, per_host=8, per_chip=2, compiler_name=""
+        "tpu7x",
+        1153e12,
+        95,
+        3690e9,
+        50e9,
+        torus_dims=3,
+        per_host=8,
+        per_chip=2,
+        has_fp8=True,
+        compiler_name="",
     ),
     _gpu(
         "a100",
@@ -93,6 +105,7 @@ _ALL_CHIPS = (
         link_bandwidth=300e9,
         network_bandwidth=25e9,
         float32_slowdown=16,
+        has_fp8=False,
         compiler_name="a100",
     ),
     _gpu("h100", 989e12, 80, 3350e9),

@@ -114,6 +114,28 @@ def _lower_reshape(operation: Any, lowering: Any) -> None:
 mtf.ReshapeOperation.lower = _lower_reshape
 
 
+_upstream_lower_loop = mtf.WhileLoopOperation.lower
+
+
+def _lower_loop(loop: Any, lowering: Any) -> None:
+    """Finishes the pending sums that a loop reads. One finished inside is of no use after it."""
+    inner = {loop}
+    waiting, read = [loop], []
+    while waiting:
+        current = waiting.pop()
+        operations = [*current._cond_ops, *current._body_ops]
+        inner.update(operations)
+        waiting += [op for op in operations if isinstance(op, mtf.WhileLoopOperation)]
+        read += [x for op in operations for x in op.inputs]
+    for x in read:
+        if x.operation not in inner and x in lowering.tensors:
+            lowering.tensors[x].to_laid_out_tensor()
+    _upstream_lower_loop(loop, lowering)
+
+
+mtf.WhileLoopOperation.lower = _lower_loop
+
+
 _upstream_lower_gradient = mtf.GenericGradOperation.lower
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mtf_lib.core.stacking import STAGED_LAYERS
 from mtf_lib.system.errors import UserError, suggest
@@ -234,6 +235,10 @@ class Placement:
     def slice_shape(self, shape: NamedSizes) -> list[int]:
         """The shape of one device's slice of a tensor with these (name, size) dimensions."""
         return [size // self.ways(name) for name, size in shape]
+
+    def slice_bytes(self, x: Any) -> int:
+        """The bytes that a device holds of a tensor or a variable."""
+        return math.prod(self.slice_shape(x.shape)) * x.dtype.size
 
     def round_up(self, dimension: str, size: int) -> int:
         """Rounds `size` up to a multiple of the number of slices that `dimension` is split into."""

@@ -6,6 +6,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from mtf_lib.compat import mesh_fields
 from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core import ops, stacking
 from mtf_lib.core.gradient_paths import check_no_while_loop_between
@@ -45,6 +48,7 @@ class ReplacingGraph(mtf.Graph):
     mesh: mtf.Mesh
     random: RandomStream
     layer: Iteration | None
+    nested: list[mtf.Operation]
 
     def gradient_of_extreme(self, x: mtf.Tensor, dy: mtf.Tensor, is_maximum: bool) -> mtf.Tensor:
         """Takes the place of the gradient of `mtf.reduce_max` and `mtf.reduce_min`."""
@@ -94,7 +98,12 @@ class ReplacingGraph(mtf.Graph):
                 self.random.bits("uniform", dims),
                 dtype=dtype,
             )
-        return mtf.cast(self.random.uniform("uniform", dims) * width + minval, dtype)
+        values = self.random.uniform("uniform", dims) * width + minval
+        if dtype.size < tf.float32.size:  # Rounding must not reach the end of the range.
+            as_type = dtype.as_numpy_dtype
+            last = np.nextafter(as_type(minval + width), as_type(minval))
+            values = mtf.minimum(values, float(last))
+        return mtf.cast(values, dtype)
 
     def random_normal(
         self,
@@ -147,7 +156,9 @@ class ReplacingGraph(mtf.Graph):
             return [index + 1, *map(mtf.identity, new_carried), *accumulated]
 
         zero = mtf.constant(self.mesh, 0, dtype=tf.int32)
-        _, *outputs = upstream(condition, body, [zero, *inputs], **options)
+        count, *outputs = upstream(condition, body, [zero, *inputs], **options)
+        _, _, inner_operations = mesh_fields.loop_parts(count.operation)
+        self.nested += inner_operations
         return outputs[:num_loop_vars]
 
     def gradients(

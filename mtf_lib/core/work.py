@@ -10,7 +10,7 @@ from mtf_lib.core import ops
 from mtf_lib.core.custom_gradient import CustomGradient
 from mtf_lib.core.device_work import Instruction, Value, Work
 from mtf_lib.core.eight_bit import EIGHT_BIT_PRODUCT
-from mtf_lib.core.fused_attention import FusedAttention
+from mtf_lib.core.fused_attention import AttentionRule, FusedAttention
 from mtf_lib.core.layout import Axes, counts_rows
 from mtf_lib.core.mesh_impl import sum_dtype
 from mtf_lib.core.narrow_ops import INT8_PRODUCT
@@ -30,8 +30,8 @@ _UNFUSED_KINDS = (
 
 _DENSE_PRODUCTS = (INT8_PRODUCT, EIGHT_BIT_PRODUCT, "float32_product")
 
-# Whether the devices have a kernel for attention with such queries.
-HasAttentionKernel = Callable[[mtf.Tensor], bool]
+# Whether the devices have a kernel for attention with such queries, under such a rule.
+HasAttentionKernel = Callable[[mtf.Tensor, AttentionRule], bool]
 
 
 class _Split(NamedTuple):
@@ -73,7 +73,7 @@ class _Tracer:
     ) -> None:
         """Starts an empty record of one device's work, for estimating a step's cost.
 
-        `has_attention_kernel(query)` says whether attention is fused. `counted`, shared between
+        `has_attention_kernel` says whether attention is fused. `counted`, shared between
         tracers, holds the operations whose useful FLOPs are counted, so that recomputation adds
         none.
         """
@@ -274,7 +274,7 @@ class _Tracer:
         results = [
             self.new_value(y, self._axes_that_split(query_shape - y.shape)) for y in op.outputs
         ]
-        if not self._has_attention_kernel(op.inputs[0]):
+        if not self._has_attention_kernel(op.inputs[0], op.rule):
             weight_count = self._elements([*query_shape.dims[:-1], length])
             weights_key = "weights", query, key
             if weights_key not in self._computed:
@@ -381,11 +381,11 @@ def _reduced_dims(op: mtf.Operation) -> list[mtf.Dimension]:
     return [dim for dim in input_dims if dim.name not in kept_names]
 
 
-def work_of(step: Step, has_attention_kernel: HasAttentionKernel = lambda _: False) -> Work:
+def work_of(step: Step, has_attention_kernel: HasAttentionKernel = lambda *_: False) -> Work:
     """Lists one device's instructions in a step, with sizes and FLOPs, without compiling it.
 
     The result's outputs are the step's outputs and then its variable updates.
-    `has_attention_kernel(query)` says whether the devices have a fused kernel for that attention.
+    `has_attention_kernel` says whether the devices have a fused kernel for some attention.
     """
     tracer = _Tracer(step.graph, has_attention_kernel, counted=set())
     outputs = [*step.outputs.values(), *step.updates.values()]

@@ -15,7 +15,7 @@ from mtf_lib.data.readers.array_records import record_arrays
 from mtf_lib.data.readers.listing import paths_of
 from mtf_lib.data.readers.token_records import holds_token_records
 from mtf_lib.data.reading import Notes
-from mtf_lib.data.rows import Rows
+from mtf_lib.data.rows import Rows, array_batch
 from mtf_lib.system.errors import UserError, suggest
 
 Features = Sequence[Feature]
@@ -141,12 +141,7 @@ class ArrayRows(Rows):
 
         REAL names the batch's boolean array that tells examples from padding.
         """
-        batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in self._features}
-        batch[REAL] = np.zeros(batch_size, bool)
-        for place, (example,) in rows.items():
-            for name, value in {**example, REAL: True}.items():
-                batch[name][place] = value
-        return batch
+        return array_batch(self._features, batch_size, rows)
 
     def holding_out(self, share: float) -> tuple["ArrayRows", "ArrayRows"]:
         """The rows to train on, and the last `share` of them to evaluate on."""

@@ -81,6 +81,14 @@ def messages_field(names: Sequence[str]) -> Fields | None:
     return _find_single(names, MESSAGES_NAMES)
 
 
+def without_provenance(names: Iterable[str]) -> list[str]:
+    """A record's field names, without a 'source' that has no target and so tells its origin."""
+    names = list(names)
+    if find_name(names, _PLAIN_TARGET_NAMES):
+        return names
+    return [name for name in names if str(name).strip().lower() not in ("source", "src")]
+
+
 def plain_prompt_field(names: Iterable[str]) -> Fields | None:
     """The field called 'prompt', if there is one. In post-training it comes before any guess."""
     return _find_single(list(names), ["prompt"])

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from numbers import Integral
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> 
             for key, value in zip(names, row, strict=True):
                 if key not in fields.names or is_messages(value):
                     values[key] = value
-                elif key == fields.target and isinstance(value, Integral):  # It is a label.
+                elif key == fields.target and isinstance(value, Real):  # A label, or a number.
                     values[key] = str(value)
                 elif not (key == fields.detail and value is None):
                     values[key] = as_text(value, vocabulary, where)

@@ -45,6 +45,14 @@ def packed_batch(
     return batch
 
 
+def read_in_threads(
+    rows: Mapping[int, Iterable[Example]], threads: int | None = None
+) -> dict[int, list[Example]]:
+    """The examples of some rows, for which each has a file to read or to decode."""
+    with ThreadPoolExecutor(threads) as pool:
+        return dict(zip(rows, pool.map(list, rows.values()), strict=True))
+
+
 def array_batch(
     features: Sequence[Feature], batch_size: int, rows: Mapping[int, Iterable[Example]]
 ) -> HostBatch:
@@ -120,8 +128,7 @@ class Rows(ABC):
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         """A batch that holds `rows[i]` in place i. The other places are padding."""
         if self.is_remote:
-            with ThreadPoolExecutor(_REMOTE_READERS) as pool:
-                rows = dict(zip(rows, pool.map(list, rows.values()), strict=True))
+            rows = read_in_threads(rows, _REMOTE_READERS)
         return packed_batch(self.lengths, batch_size, rows)
 
     def shuffled(

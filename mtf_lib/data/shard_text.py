@@ -93,7 +93,8 @@ class Tokenization:
     def blocks(self, document: Document) -> Iterator[TextBlock]:
         """A document in parts that can be tokenized one by one."""
         texts = filter(None, document)
-        if self.rules > 1 and isinstance(self.vocabulary, TokenizerVocabulary):
+        needs_words = isinstance(self.vocabulary, TokenizerVocabulary)
+        if self.rules > 1 and (needs_words or self.vocabulary.plain.parts_texts):
             cut = token_ids.cut_between_words(texts)
         else:
             cut = (("", text) for text in texts)

@@ -1,11 +1,15 @@
 """Reading another program's settings so that none is dropped unnoticed, and writing ours."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 
+# Of a file of settings. The largest are tokenizers, and the indices of models with many experts.
+MAX_CHARACTERS = 2**28
 _REQUIRED: Any = object()
 _FINE_TUNING = "parts/fine_tuning.gin"
 
@@ -38,6 +42,17 @@ class Recipe:
             f"{name} = {value if isinstance(value, Gin) else repr(value)}"
             for name, value in self.bindings.items()
         ]
+
+
+def read_json_object(path: str) -> dict[str, Any]:
+    """The values in another program's JSON file."""
+    try:
+        values = json.loads(text_files.read_text(path, MAX_CHARACTERS))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return values
 
 
 class ForeignSettings:

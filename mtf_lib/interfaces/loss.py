@@ -28,7 +28,10 @@ class MaskedBatch(dict[str, mtf.Tensor]):
 
 @dataclass(frozen=True)
 class Mean:
-    """An average, kept as two scalars so that it adds up exactly over batches and microbatches."""
+    """An average, kept as two scalars so that it adds up exactly over batches and microbatches.
+
+    The `count` may be a sum of weights. In what is minimized, one below 1 is taken as 1.
+    """
 
     total: mtf.Tensor
     count: mtf.Tensor

@@ -137,9 +137,9 @@ class TokenModel(Settings, BaseModel):
         """Whether the result for an input depends on how far it is padded.
 
         If so, as when an expert's capacity follows the row's length, scoring and decoding always
-        pad to `max_length`.
+        pad to `max_length`. By default, a stack that is its `encoder` decides.
         """
-        return False
+        return getattr(getattr(self, "encoder", None), "depends_on_padding", False)
 
     @property
     def reads_longer_rows(self) -> bool:

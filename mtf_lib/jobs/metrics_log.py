@@ -20,7 +20,8 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 def as_json(record: Mapping[str, Any]) -> str:
     """One line of JSON, with letters as they are. NaN and infinity, which it lacks, become null."""
-    finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+    plain = json.dumps(record, default=lambda x: x.tolist())  # For NumPy's numbers and arrays.
+    finite = json.loads(plain, parse_constant=lambda _: None)
     return json.dumps(finite, ensure_ascii=False).translate(_LINE_BREAKS)
 
 

@@ -159,7 +159,7 @@ class Cell(Settings):
         if kind == "depthwise":
             kernel = weight(x.mesh, "taps", [places, features], Normal(window**-0.5), x.dtype)
         else:
-            groups = mtf.Dimension("_groups", -(-features.size // _SHARING))
+            groups = mtf.Dimension("_tap_groups", -(-features.size // _SHARING))
             shares = mtf.softmax(weight(x.mesh, "taps", [places, groups], Normal(1.0)), places)
             group = mtf.floordiv(ops.indices(x.mesh, features), _SHARING)
             kernel = mtf.cast(

@@ -131,12 +131,17 @@ def linear(
     *,
     gain: float = 1.0,
     use_bias: bool = False,
+    gives_logits: bool = False,
 ) -> mtf.Tensor:
     """A dense layer, `x W + b`, which replaces the dimensions `inputs` of `x` by `outputs`.
 
     W is the variable `name`, and the bias `NAME_bias`. At initialization, the result's standard
-    deviation is `gain` times that of `x`.
+    deviation is `gain` times that of `x`. An output layer `gives_logits`: its result is float32,
+    its product is never rounded to 8 bits, and Muon leaves it to AdamW.
     """
+    if gives_logits:
+        with x.graph.declaring(gives_logits=True):
+            return linear(x, name, inputs, outputs, gain=gain, use_bias=use_bias)
     weights = matrix(x.mesh, name, inputs, outputs, x.dtype, gain)
     y = weights.logits(x) if x.graph.has_trait("gives_logits") else weights.apply(x)
     if use_bias:

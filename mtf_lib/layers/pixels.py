@@ -18,8 +18,7 @@ _LEAST_LOG_SCALE = -7.0
 
 
 def _logits_of(x: mtf.Tensor, outputs: list[mtf.Dimension]) -> mtf.Tensor:
-    with x.graph.declaring(gives_logits=True):
-        return linear(x, "output", [x.shape[-1]], outputs, use_bias=True)
+    return linear(x, "output", [x.shape[-1]], outputs, use_bias=True, gives_logits=True)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.reversible import ReversibleStreams
 from mtf_lib.core.subgraph import Tensors
 from mtf_lib.core.variables import scope
+from mtf_lib.layers.attention.recording import is_recording
 from mtf_lib.layers.block import Block, Cache, StackOutput
 from mtf_lib.layers.context import Context, Report
 from mtf_lib.layers.residual import Branch, NamedNorm, PreNorm
@@ -59,7 +60,9 @@ class ReversibleStack(Stack):
     def _apply_blocks(self, x: mtf.Tensor, context: Context, cache: Cache) -> StackOutput:
         """Applies each sublayer of each block, with the next part of `cache`."""
         wide = mtf.to_float(x)
-        streams = ReversibleStreams(wide, wide, for_gradients=context.training)
+        # Not only in `context.training`, since DPO and GRPO take gradients with no noise.
+        for_gradients = not (context.cache_size or context.paged or is_recording())
+        streams = ReversibleStreams(wide, wide, for_gradients)
         new_cache: Cache = ()
         report = Report()
         for number, block in enumerate(self.layers):

@@ -128,7 +128,7 @@ class DiscreteLatent(Settings):
             return (memory, group.look_up(code)), (code, nats)
 
         first = (start, mtf.tanh(start)), mtf.zeros(x.mesh, [x.shape[0], group.latents])
-        groups = mtf.Dimension("_groups", self.size // self.group_size)
+        groups = mtf.Dimension("_bit_groups", self.size // self.group_size)
         _, (found, nats) = scan(step, first, true_codes, groups)
         return found, nats
 
@@ -144,7 +144,7 @@ class DiscreteLatent(Settings):
             return bits, mtf.zeros(past.mesh, [batch])
         bottleneck = SignBottleneck(self.size, warmup_steps=self.warmup_steps)
         x = _summary(seen, self.channels)
-        groups = mtf.Dimension("_groups", self.size // self.group_size)
+        groups = mtf.Dimension("_bit_groups", self.size // self.group_size)
         # The prior learns the bits as they are without training's noise.
         signs = mtf.reshape(bottleneck(x, None).value, [batch, groups, group.latents])
         with scope("prior"):

@@ -13,7 +13,7 @@ from mtf_lib.interfaces.objective import Frozen, Objective
 from mtf_lib.interfaces.predictions import PredictsTargets
 from mtf_lib.layers.losses import soft_cross_entropy
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import NonNegative, Positive, Settings
+from mtf_lib.system.settings import Positive, Settings, Share
 
 
 def _check_compatible(teacher: FrozenRun, student: BaseModel) -> None:
@@ -44,13 +44,8 @@ class Distillation(Settings, Objective):
 
     teacher: str | None = None
     checkpoint: str | int = "latest"
-    label_weight: NonNegative = 0.5
+    label_weight: Share = 0.5
     temperature: Positive = 2.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.label_weight > 1:
-            raise UserError(f"Distillation.label_weight is at most 1, not {self.label_weight}.")
 
     @property
     def frozen_models(self) -> Mapping[str, Any]:  # type: ignore[override]

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import math
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -103,13 +104,24 @@ def _keywords(completions: Sequence[Completion], state: TrainerState) -> dict[st
     return copy.deepcopy(keywords) | loggers | {"trainer_state": state}
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore is bound to its first loop.
+
+    It has a thread of its own, since the caller's may be running a loop already, as in a notebook.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def _call(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
     """Calls a function, plain or async, with those of the `keywords` that it takes."""
     parameters = inspect.signature(function).parameters
     takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     result = function(**{k: x for k, x in keywords.items() if takes_any or k in parameters})
     if inspect.iscoroutine(result):
-        result = asyncio.run(result)
+        result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
     return list(result) if inspect.isgenerator(result) else result
 
 

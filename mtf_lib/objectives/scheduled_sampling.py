@@ -12,7 +12,7 @@ from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.interfaces.objective import Frozen
 from mtf_lib.objectives.likelihood import Likelihood
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import CountOrZero, NonNegative, Settings
+from mtf_lib.system.settings import CountOrZero, Settings, Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +26,8 @@ class ScheduledSampling(Settings, Likelihood):
         warmup_steps: The share rises to that from 0, in a line.
     """
 
-    share: NonNegative = 0.5
+    share: Share = 0.5
     warmup_steps: CountOrZero = 50_000
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.share > 1:
-            raise UserError(f"ScheduledSampling.share must be at most 1, not {self.share}.")
 
     def mixed_inputs(
         self, model: TokenModel, batch: MaskedBatch, random: RandomStream

@@ -1,6 +1,5 @@
 """What it costs a job's devices to generate one more token for each row of a batch."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +48,7 @@ def _one_token(
         logits, _ = decoder.step(token, graph.input("generated"), cache)
         step = graph.finish("decoding", {"peak": mtf.reduce_max(logits)})
     cost = estimate(step, hardware)
-    cache_bytes = sum(math.prod(placement.slice_shape(x.shape)) * x.dtype.size for x in cache)
+    cache_bytes = sum(map(placement.slice_bytes, cache))
     held = cost.memory[WEIGHTS] + cache_bytes
     return np.array([held, cost.flops, sum(cost.traffic_seconds.values())], np.float64)
 

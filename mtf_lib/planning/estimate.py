@@ -1,6 +1,5 @@
 """A step's memory, arithmetic, traffic and time, without a compiler."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from mtf_lib.cluster.chips import Chip
 from mtf_lib.cluster.hardware import Hardware
 from mtf_lib.compat.tensorflow import mtf
+from mtf_lib.core.fused_attention import AttentionRule
 from mtf_lib.core.layout import Axes, Placement
 from mtf_lib.core.step import Step
 from mtf_lib.core.variable import Role
@@ -227,24 +227,26 @@ def _simulate(
 def estimate(step: Step, hardware: Hardware) -> Estimate:
     """Estimates what a step costs each device of `hardware`, from the step's graph alone."""
 
-    def has_attention_kernel(query: mtf.Tensor) -> bool:
+    def has_attention_kernel(query: mtf.Tensor, rule: AttentionRule) -> bool:
         """Whether the chip fuses this attention: a GPU in 16 bits or blocks of 64, a TPU of 128."""
         length = query.shape[1]
         if hardware.chip.platform == "cuda":
-            return query.dtype.size == 2 or length.size % 64 == 0
+            has_window = bool(rule.window and rule.window < length.size)
+            suits_triton = length.size % 64 == 0 and not has_window
+            return rule.cap is None and (query.dtype.size == 2 or suits_triton)
         return hardware.chip.platform == "tpu" and length.size % 128 == 0
 
     if step.graph.precision.fast_float32:
         chip = replace(hardware.chip, float32_slowdown=hardware.chip.fast_float32_slowdown)
         hardware = replace(hardware, chip=chip)
+    if step.graph.precision.products == "fp8" and not hardware.chip.has_fp8:
+        hardware = replace(hardware, chip=replace(hardware.chip, eight_bit_slowdown=1))
     placement = step.graph.placement
     work = work_of(step, has_attention_kernel)
     total = Estimate(placement)
     for variable in step.held.values():
         category = STATE if variable.role is Role.OPTIMIZER else WEIGHTS
-        total.memory[category] += (
-            math.prod(placement.slice_shape(variable.shape)) * variable.dtype.size
-        )
+        total.memory[category] += placement.slice_bytes(variable)
     updates = work.outputs[len(step.outputs) :]
     working = _simulate(work, repeats=1, in_place=updates, hardware=hardware, total=total)
     total.memory += working + Counter({SLACK: int(working.total() * _SLACK_SHARE)})

@@ -25,7 +25,8 @@ from mtf_lib.serving.inside import Inside
 from mtf_lib.serving.log_probs import TokenWriter
 from mtf_lib.serving.metrics import Metrics
 from mtf_lib.serving.served import Served
-from mtf_lib.system.errors import UserError
+from mtf_lib.system.errors import JobError, UserError
+from mtf_lib.system.progress import log
 from mtf_lib.tools.inside_page import STYLE
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -96,6 +97,9 @@ class Endpoints:
                 response = ApiError(str(error)).response()
             except ApiError as error:
                 response = error.response()
+            except JobError as error:
+                log.error("Error: %s", error)
+                response = ApiError(str(error), status=500).response()
             self._metrics.requests.labels(response.status_code).inc()
             return response
 

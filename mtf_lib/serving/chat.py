@@ -15,6 +15,9 @@ from mtf_lib.serving.tool_calls import CallReader, call_form
 
 _ROLES = "system", "developer", "user", ASSISTANT, "tool"
 
+# What a chat template gets from the other fields of a request.
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+
 
 def _for_template(call: Any, where: str) -> Json:
     """An earlier call with its arguments as an object. The API has them as a text of JSON."""
@@ -82,6 +85,8 @@ class ChatCompletion(Answer):
         served.check_count(body.n)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        for name in body.chat_template_kwargs.keys() & _OWN_VARIABLES:
+            raise ApiError(f"'{name}' is set by the server.", "chat_template_kwargs")
         run = served.run
         names = _tool_names(body)
         chat = run.chat(served.generation(body))

@@ -148,4 +148,5 @@ class Served:
             raise ApiError(str(error), param) from None
         self._check_fits(length, param)
         generation = replace(generation, max_new_tokens=self._new_tokens(length, *max_tokens))
-        return [Request(number, text, self.model, vocabulary, generation) for number in numbers]
+        first = Request(0, text, self.model, vocabulary, generation)
+        return [first.numbered(number) for number in numbers]

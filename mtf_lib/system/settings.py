@@ -64,6 +64,16 @@ class Number(Constraint):
         checks.check_number(setting, value, self.below, self.positive)
 
 
+class UpToOne(Constraint):
+    """A number from 0 to 1."""
+
+    def check(self, setting: str, value: Any) -> None:
+        """Refuses a value of `setting` that is no number, or lies outside that range."""
+        checks.check_number(setting, value)
+        if value > 1:
+            raise UserError(f"{setting} is at most 1, not {value}.")
+
+
 class OneOf(Constraint):
     """One of some strings."""
 
@@ -122,6 +132,7 @@ NonNegative = Annotated[float, Number()]
 Positive = Annotated[float, Number(positive=True)]
 # From 0 up to, but not including, 1.
 Rate = Annotated[float, Number(below=1)]
+Share = Annotated[float, UpToOne()]
 
 
 def _check_field(setting: str, annotation: Any, value: Any) -> None:

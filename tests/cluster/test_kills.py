@@ -9,7 +9,15 @@ import pytest
 
 from mtf_lib.checkpoint.reading import all_checkpoints
 from mtf_lib.cluster.launchers import _free_port
-from tests.commands import finish, logged_lines, losses, metrics, saved_bytes, train_arguments, wait_for
+from tests.commands import (
+    finish,
+    logged_lines,
+    losses,
+    metrics,
+    saved_bytes,
+    train_arguments,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("KILLS_OF_EACH_JOB", 50))

@@ -1,6 +1,7 @@
 import numpy as np
 
-from mtf_lib.compat.tensorflow import mtf
+import mtf_lib
+from mtf_lib.compat.tensorflow import mtf, tf
 from mtf_lib.core.microbatches import Microbatch
 from mtf_lib.core.random import RandomStream
 from tests.meshes import compute
@@ -48,3 +49,11 @@ def test_a_microbatch_draws_what_the_whole_batch_would():
 
     found = compute(fn, {"seed": ("", 0), "index": ("", 2)})
     np.testing.assert_array_equal(found["part"], found["whole"][16:24])
+
+
+def test_a_uniform_value_in_bfloat16_stays_below_its_end():
+    def largest(x):
+        shape = [mtf.Dimension("draws", 8192)]
+        return mtf.reduce_max(mtf.to_float(mtf.random_uniform(x.mesh, shape, dtype=tf.bfloat16)))
+
+    assert mtf_lib.run(largest, {"x": ("batch", np.zeros(1))}) == 1 - 2**-8

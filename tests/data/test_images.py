@@ -1,5 +1,6 @@
 import io
 import logging
+import struct
 
 import numpy as np
 import pytest
@@ -141,3 +142,20 @@ def test_folders_whose_classes_are_in_doubt_are_refused(tmp_path):
     (tmp_path / "Val/cover.png").unlink()
     with pytest.raises(UserError, match=r"\(Val, train\) look like splits"):
         rows_of(tmp_path)
+
+
+def test_a_turned_photo_with_a_mistyped_tag_is_read():
+    orientation = struct.pack("<HHIHH", 0x112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    Image.new("RGB", (4, 2)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    assert decode_image(file.getvalue(), "a.jpg").size == (2, 4)
+
+
+def test_classes_that_are_named_by_numbers_are_not_shifted(tmp_path):
+    for name in "234":
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (8, 8)).save(tmp_path / name / "a.png")
+    examples = ResNet(image_size=8, classes=["1", "2", "3"]).example_format
+    with pytest.raises(UserError, match="classes that the model lacks"):
+        examples.rows_of(open_images([str(tmp_path)], "train"), "the data", None)

@@ -3,7 +3,9 @@ import io
 import pytest
 import sentencepiece
 
+from mtf_lib.data.examples.continuation import ContinuationExamples
 from mtf_lib.data.readers.sources import open_source
+from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary, SentencePieceVocabulary, add_sentinels
 from mtf_lib.data.vocabulary.naming import named_vocabulary
 from mtf_lib.data.vocabulary.saved import save_vocabulary, saved_vocabulary
@@ -45,3 +47,12 @@ def test_bad_vocabularies_are_named(text_file):
 def test_an_id_beyond_the_sentinels_stands_for_no_text():
     vocabulary = add_sentinels(ByteVocabulary(), extra_ids=2, size=320)
     assert vocabulary.decode([99, 259, 301, 258]) == "a<extra_id_0><extra_id_1>"
+
+
+def test_a_long_line_is_not_cut_within_a_word(tmp_path):
+    (tmp_path / "a.txt").write_text("banana " * 40_000)
+    data = Data(train=str(tmp_path / "a.txt"), vocab="tokens:8")
+    vocabulary = data.vocabulary()
+    assert b"banana" in vocabulary.model and b"bana\n" not in vocabulary.model
+    rows, _ = data.training_rows(vocabulary, ContinuationExamples())
+    assert not any(vocabulary.unknown_id in x["targets"] for x in rows.in_order())

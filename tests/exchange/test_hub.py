@@ -39,7 +39,7 @@ def import_from_hub(tmp_path):
 
 def test_only_what_an_import_reads_is_fetched(tmp_path, repository):
     needed = {x.name for x in repository.iterdir()} | {"tools.jinja"}
-    unread = "pytorch_model.bin", "trainer_state.json", "onnx/vocab.json"
+    unread = "pytorch_model.bin", "trainer_state.json", "onnx/vocab.json", "model.fp32.safetensors"
     for name in *unread, "additional_chat_templates/tools.jinja":
         (repository / name).parent.mkdir(exist_ok=True)
         (repository / name).write_text("text")

@@ -182,3 +182,18 @@ def test_python_draws_from_sources_and_interpolates(tmp_path):
         assert (drawn[0] != drawn[1]).any()
         frames = trainer.interpolate_images(PICTURES[:2], 4)
         np.testing.assert_allclose(frames[::3], trainer.predict({"image": PICTURES[:2]}), atol=0.51)
+
+
+@pytest.mark.slow
+def test_an_image_transformer_with_rectangles_draws(tmp_path, image_folders):
+    more = ["Block.sublayers=[('attention',@SelfAttention())]", "Training.pictures=0"]
+    more += [f"SelfAttention.{x}=2" for x in ("area_height", "area_width", "num_heads", "d_kv")]
+    run = train("image_transformer_dmol", tmp_path / "run", image_folders, more=more)
+    result = mtf("sample", f"--model_dir={run}", f"--output={tmp_path}/drawn", "--mesh=batch:1")
+    assert result.status == 0, result.err
+
+
+@pytest.mark.slow
+def test_sft_evaluates_a_classifier_of_images(tmp_path, image_folders):
+    flags = "--objective=sft", f"--eval_data={image_folders}"
+    assert metrics(train("vit", tmp_path, image_folders, *flags), "eval_accuracy")

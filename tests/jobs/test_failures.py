@@ -1,13 +1,10 @@
-import random
 import shutil
 import signal
-import threading
 
 import numpy as np
 import pytest
 
 from mtf_lib.checkpoint import writing
-from mtf_lib.checkpoint.reading import all_checkpoints
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
 from mtf_lib.jobs.metrics_log import MetricsLog
 from tests.commands import (

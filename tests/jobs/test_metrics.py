@@ -6,7 +6,8 @@ import pytest
 from mtf_lib.data.settings import Data
 from mtf_lib.data.vocabulary.kinds import ByteVocabulary
 from mtf_lib.jobs.evaluation.evaluator import Evaluator
-from mtf_lib.jobs.evaluation.text_metrics import compare_texts
+from mtf_lib.jobs.evaluation.text_metrics import compare_texts, compare_transcripts
+from mtf_lib.jobs.evaluation.totals import Totals
 from tests import formulas
 from tests.meshes import Letters, held_variables, make_runner, pair_rows, tiny_t5
 
@@ -62,3 +63,27 @@ def test_texts_against_figures_worked_out_from_the_definitions():
 )
 def test_rouge_reads_any_script(output, reference):
     assert compare_texts([output], [reference], ByteVocabulary())["rouge1"] == pytest.approx(50)
+
+
+@pytest.mark.parametrize(
+    ("written", "said", "words", "characters"),
+    [
+        ("It's a cat.", "its a hat", 1 / 3, 1 / 9),
+        ("今天天气很坏", "今天天气很好。", 1 / 6, 1 / 6),
+        ("날씨 나빠", "날씨 좋아", 1 / 2, 2 / 5),
+    ],
+)
+def test_error_rates_count_a_scripts_own_words_and_characters(written, said, words, characters):
+    rates = compare_transcripts([written], [said])
+    assert (rates["word_error_rate"], rates["character_error_rate"]) == (words, characters)
+
+
+def test_bleu_of_chinese_goes_by_characters():
+    found = compare_texts(["今天天气很坏"], ["今天天气很好"], ByteVocabulary())["bleu"]
+    assert found == pytest.approx(100 * (5 / 6 * 4 / 5 * 3 / 4 * 2 / 3) ** 0.25)
+
+
+def test_a_mean_may_be_weighted():
+    totals = Totals()
+    totals.add({"a/total": np.float32(5), "a/count": np.float32(2.5)})
+    assert totals.means(["a"]) == {"a": 2}

@@ -150,7 +150,7 @@ def test_a_video_file_gives_its_frames_in_order(name, codec, tmp_path):
         first, *rest = (Image.new("L", (32, 16), shade) for shade in SHADES)
         first.save(tmp_path / name, save_all=True, append_images=rest)
     (clips,) = open_clips([str(tmp_path)], "train", SHAPE)
-    frames = clips.read(0)["frames"]
+    frames = clips.read(0, slice(None))["frames"]
     assert frames.shape == (5, 8, 8, 1)
     np.testing.assert_allclose(frames.mean((1, 2, 3)), SHADES, atol=3)
 
@@ -175,7 +175,7 @@ def test_records_of_frames_become_clips_whose_rewards_follow_their_actions(tmp_p
     path = write_records(tmp_path / "pong.tfrecord", map(record, range(5), [0, 1, 2, 0, 1]))
     (clips,) = open_clips([path], "train", SHAPE)
     assert clips.lengths.tolist() == [3, 2]
-    second = clips.read(1)
+    second = clips.read(1, slice(None))
     assert second["frames"][:, 0, 0, 0].tolist() == SHADES[3:]
     assert (second["actions"][0], second["rewards"][0]) == (3, 14)
 

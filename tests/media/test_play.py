@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.special import log_softmax
 from scipy.stats import norm
 
-from mtf_lib import Trainer, parts
+from mtf_lib import Trainer, UserError, parts
 from mtf_lib.checkpoint.objective_state import read_state
 from mtf_lib.checkpoint.reading import checkpoints
 from mtf_lib.compat.tensorflow import mtf as mesh
@@ -347,3 +347,19 @@ def test_mistakes_are_named(cart_pole, tmp_path):
         assert (result.status, message in result.err) == (2, True), result.err
     assert "is for a policy" in mtf("train", f"--model_dir={tmp_path}", "--environment=x").err
     assert "use mtf play" in mtf("sample", f"--model_dir={cart_pole}").err
+
+
+@only_xla
+@pytest.mark.slow
+def test_a_failure_in_the_middle_of_play_changes_nothing(tmp_path, monkeypatch):
+    calm, step, steps = train("ppo", tmp_path / "calm"), Arena.step, iter(range(18))
+
+    def step_for_a_while(*arguments):
+        if next(steps, None) is None:
+            raise UserError("The simulator is gone.")
+        return step(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Arena, "step", step_for_a_while)
+        assert mtf(*arguments("ppo", tmp_path / "failed")).status == 2
+    assert saved_bytes(train("ppo", tmp_path / "failed")) == saved_bytes(calm)

@@ -209,3 +209,20 @@ def test_what_the_template_leaves_out_is_counted(chat_run, tmp_path):
     said = mtf("inspect", f"--model_dir={chat_run}", f"--data={path}").err
     for doubt in "tools,", "tool_calls,", "an unusual role,", "an empty reply":
         assert f"1 conversation(s) have {doubt}" in said
+
+
+def test_where_a_record_came_from_is_not_its_prompt(read, vocabulary):
+    sides = {"chosen": ["2 + 2 = 4"], "rejected": ["2 + 2 = 5"]}
+    plain, credited = (read(x, PreferenceExamples()) for x in (sides, sides | {"source": ["hh"]}))
+    assert plain == credited
+    data = {"messages": [says("Hi")], "source": ["gsm8k"]}
+    rows = Data(sequence_length=96).given_rows(data, vocabulary, PromptExamples())
+    assert next(iter(rows.in_order()))["prompts"].value == says("Hi")
+
+
+def test_joined_fields_are_read_from_parquet_as_from_json(read, tmp_path):
+    records = [{"instruction": "Add", "input": "1 2", "output": "3"}]
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    fields = ["instruction+input", "output"]
+    expected = read(write_lines(tmp_path / "a.jsonl", records), fields=fields)
+    assert read(tmp_path / "a.parquet", fields=fields) == expected

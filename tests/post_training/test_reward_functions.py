@@ -1,3 +1,4 @@
+import asyncio
 import math
 
 import numpy as np
@@ -47,3 +48,20 @@ def test_nonsense_names_its_prompt(function, message):
 def test_no_opinion_is_left_out_of_the_sum():
     rewards = np.array([[1, math.nan, math.nan], [2, 3, math.nan]])
     np.testing.assert_equal(weighted_sum(rewards, [1, 0.5]), [2, 1.5, math.nan])
+
+
+def test_an_async_function_keeps_its_loop_also_inside_another():
+    turns = asyncio.Semaphore(1)
+
+    async def one(text):
+        async with turns:
+            await asyncio.sleep(0)
+            return len(text)
+
+    async def judge(completions):
+        return await asyncio.gather(*map(one, completions))
+
+    async def as_in_a_notebook():
+        return rewards_by(judge, COMPLETIONS, STATE)
+
+    assert rewards_by(judge, COMPLETIONS, STATE) == asyncio.run(as_in_a_notebook()) == [1] * 4

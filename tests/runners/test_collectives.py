@@ -1,7 +1,8 @@
 import numpy as np
 
+from mtf_lib.api.runtime import step_inputs
 from mtf_lib.compat.tensorflow import mtf
-from tests.meshes import compute, normal
+from tests.meshes import build, compute, make_runner, normal
 
 X = normal(8, 8)
 PLACEMENT = ("x:2,y:2,z:2", "a:y+x,b:z,c:y+x")
@@ -34,3 +35,14 @@ def test_each_collective_gives_what_numpy_does():
     np.testing.assert_array_equal(actual["exchanged"], X)
     np.testing.assert_array_equal(actual["shifted"], np.pad(X[:-3], [(3, 0), (0, 0)]))
     np.testing.assert_array_equal(actual["rolled"], np.roll(X, -1, 1))
+
+
+def test_a_call_sees_the_weights_that_were_restored_since_the_last():
+    runner = make_runner()
+    step = build(
+        lambda x: x + mtf.get_variable(x.mesh, "w", []), {"x": ("", 0.0)}, runner.placement
+    )
+    for value in np.float32([1, 2]):
+        runner.restore(list(step.variables.values()), lambda *_, value=value: np.asarray(value))
+        assert list(runner.call(step, step_inputs({"x": ("", np.float32(0))})).values()) == [value]
+    runner.close()

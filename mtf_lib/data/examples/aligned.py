@@ -48,6 +48,11 @@ class AlignedExamples(TextExamples):
 
     def kept_sizes(self, inputs: Sizes, targets: Sizes, row: RowFormat) -> tuple[Sizes, Sizes]:
         """The token counts of pairs once cut to a row. An input leaves room for its end."""
+        if row.truncate == "start" and np.any(inputs >= row.length):
+            raise UserError(
+                "--truncate start would move an input away from its target, which stands at the "
+                "same places. Cut the end, or raise sequence_length."
+            )
         return np.minimum(inputs, row.length - 1), np.minimum(targets, row.length)
 
     def space(self, inputs: Sizes, targets: Sizes, vocabulary: Vocabulary) -> dict[str, Sizes]:

@@ -25,6 +25,7 @@ from mtf_lib.data.fields import (
     find_name,
     plain_prompt_field,
     prompt_fields,
+    without_provenance,
 )
 from mtf_lib.data.in_memory import name_in_messages, record_source
 from mtf_lib.data.marked_rows import (
@@ -45,6 +46,8 @@ from mtf_lib.data.tasks import DataFiles
 from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.system.errors import UserError
 
+# Raised with each change to how the prompt is found, so that the cache is not used.
+_PROMPT_RULES = 2
 _SIDES = ("chosen", "rejected")
 
 
@@ -126,7 +129,9 @@ class _Reader:
                     f"has {list(record.values)[:20]}. Name others with --fields CHOSEN,REJECTED."
                 )
             others = [name for name in record.values if name not in sides]
-            prompt = plain_prompt_field(others) or prompt_fields(others, (), RULES)
+            prompt = plain_prompt_field(others) or prompt_fields(
+                without_provenance(others), (), RULES
+            )
             read = [*(prompt.names if prompt else ()), TOOLS, TEMPLATE_VARIABLES]
             unread |= dict.fromkeys(name for name in others if name not in read)
             names = [*self._sides, *(prompt.names if prompt else ())]
@@ -161,7 +166,7 @@ class _PreferenceData(SplitData[Corpus]):
         vocabulary = self.row_format.vocabulary
         reader = _Reader(source, _SIDES if self.files.preprocessor else self._sides, vocabulary)
         template = reader.template.identity if templates_of(vocabulary) else None
-        identity = repr((source.identity, self._sides, template))
+        identity = repr((source.identity, self._sides, template, _PROMPT_RULES))
         marked = MarkedSource(source.name, "preference", identity, reader.records, source.notes)
         return marked_corpus(marked, self.row_format)
 

@@ -12,7 +12,7 @@ from mtf_lib.data.chat.messages import Message
 from mtf_lib.data.chat.template import ChatTemplate
 from mtf_lib.data.examples.continuation import ContinuationExamples
 from mtf_lib.data.features import UNSCORED, Example, HostBatch
-from mtf_lib.data.fields import Fields, plain_prompt_field
+from mtf_lib.data.fields import Fields, plain_prompt_field, without_provenance
 from mtf_lib.data.in_memory import name_in_messages, record_source
 from mtf_lib.data.order import shuffled
 from mtf_lib.data.readers.tables import Columns
@@ -127,7 +127,9 @@ class _PromptData(SplitData[_Prompts]):
         vocabulary = self.row_format.vocabulary
         named = self.files.listed("fields")
         fields = None if named else plain_prompt_field(record.values)
-        fields = fields or record.prompt_fields(named)
+        names = list(record.values) if named else without_provenance(record.values)
+        candidates = replace(record, values={name: record.values[name] for name in names})
+        fields = fields or candidates.prompt_fields(named)
         columns = {name: x for name, x in record.values.items() if name != fields.text}
         value: str | list[Message]
         variables = {}

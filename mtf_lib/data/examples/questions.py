@@ -3,9 +3,8 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from mtf_lib.data.examples.arrays import ArrayExamples
 from mtf_lib.data.examples.base import Classes
 from mtf_lib.data.features import IMAGE, Example, HostBatch
 from mtf_lib.data.images.pictures import decode_image, fitted
+from mtf_lib.data.images.sources import image_bytes
 from mtf_lib.data.readers.media_tables import MediaFile, media_records
 from mtf_lib.data.reading import Notes, Reading
 from mtf_lib.data.records import Record
 from mtf_lib.data.row_format import RowFormat
-from mtf_lib.data.rows import Rows, array_batch
+from mtf_lib.data.rows import Rows, array_batch, read_in_threads
 from mtf_lib.data.splitting import SplitData
 from mtf_lib.data.tasks import DataFiles
-from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
@@ -147,8 +146,8 @@ class QuestionRows(Rows):
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         question, ids = self._questions[row], self._ids[row]
-        with files.reading_input(question.image.name), question.image.open() as file:
-            image = decode_image(file.read(), question.image.name)
+        file = question.image
+        image = decode_image(file.content or image_bytes(file.name), file.name)
         answers = [self._numbers.get(answer, UNKNOWN_ANSWER) for answer in question.answers]
         yield {
             IMAGE: fitted(image, self._shapes[IMAGE]),
@@ -158,9 +157,7 @@ class QuestionRows(Rows):
         }
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
-        with ThreadPoolExecutor() as pool:
-            read: dict[int, Any] = dict(zip(rows, pool.map(list, rows.values()), strict=True))
-        return array_batch(self._features, batch_size, read)
+        return array_batch(self._features, batch_size, read_in_threads(rows))
 
 
 @dataclass(frozen=True)

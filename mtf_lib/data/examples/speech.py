@@ -9,10 +9,11 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.data.examples.base import Examples
+from mtf_lib.data.examples.text import scored_tokens
 from mtf_lib.data.features import TEXT_FEATURES, UNSCORED, Example, Feature, HostBatch
 from mtf_lib.data.in_memory import name_in_messages
 from mtf_lib.data.row_format import RowFormat
-from mtf_lib.data.rows import Rows, packed_batch
+from mtf_lib.data.rows import Rows, packed_batch, read_in_threads
 from mtf_lib.data.sound.recordings import SAMPLE_RATE
 from mtf_lib.data.sound.sources import Utterance, digest_of, given_utterances, read_utterances
 from mtf_lib.data.sound.spectra import Spectrum
@@ -61,9 +62,7 @@ class SpeechExamples(Examples):
         return [*self.sound_features, *text]
 
     def mask(self, batch: Mapping[str, mtf.Tensor]) -> mtf.Tensor:
-        return mtf.logical_and(
-            mtf.not_equal(batch["segment"], 0), mtf.not_equal(batch["targets"], UNSCORED)
-        )
+        return scored_tokens(batch)
 
     def sound_batch(self, batch_size: int, samples: Mapping[int, np.ndarray]) -> HostBatch:
         """The encoder's arrays, with the frames of `samples[i]` in row i."""
@@ -145,10 +144,7 @@ class SpeechRows(Rows):
         }
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
-        with ThreadPoolExecutor() as pool:
-            texts: dict[int, list[Example]] = dict(
-                zip(rows, pool.map(list, rows.values()), strict=True)
-            )
+        texts = read_in_threads(rows)
         samples = {place: example.pop(SOUND) for place, (example,) in texts.items()}
         sound = self._examples.sound_batch(batch_size, samples)
         return sound | packed_batch(self.lengths, batch_size, texts)

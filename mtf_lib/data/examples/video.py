@@ -123,12 +123,12 @@ class VideoRows(Rows):
 
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         source, number, start = self._locate(row)
-        clip = source.read(number)
+        clip = source.read(number, slice(start, start + self._count))
         example = {}
         for feature in self._features:
             if feature.name not in clip:
                 raise UserError(f"{source.name} has no '{feature.name}', which the model reads.")
-            values = clip[feature.name][start : start + self._count]
+            values = clip[feature.name]
             if feature.name == FRAMES and values.shape[1:] != feature.shape[1:]:
                 values = np.stack([fitted(from_array(x), feature.shape[1:]) for x in values])
             if feature.name == FRAMES and self._given:

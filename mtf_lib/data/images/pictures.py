@@ -47,7 +47,11 @@ def decode_image(content: bytes, where: str) -> Image.Image:
     `where` names the image in messages.
     """
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=FORMATS))
+        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+        image.load()
+        image.getexif()
+        image.info.pop("exif", None)  # Pillow would write it anew, and fail on a mistyped tag.
+        ImageOps.exif_transpose(image, in_place=True)
     except Image.UnidentifiedImageError:
         raise UserError(f"{where} is not an image in any of {', '.join(FORMATS)}.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

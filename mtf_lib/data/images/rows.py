@@ -7,16 +7,15 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
-from mtf_lib.data.features import IMAGE, LABEL, REAL, SOURCE, Example, Feature, HostBatch
+from mtf_lib.data.features import IMAGE, LABEL, SOURCE, Example, Feature, HostBatch
 from mtf_lib.data.images.image_set import ImageSet, Label
 from mtf_lib.data.images.pictures import Augmentation, centre_crop
 from mtf_lib.data.images.sources import class_names
-from mtf_lib.data.rows import Rows
+from mtf_lib.data.rows import Rows, array_batch, read_in_threads
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
 
@@ -59,12 +58,13 @@ def _by_name(sets: Sequence[ImageSet], classes: Sequence[str], name: str) -> dic
     unknown = [label for label in names if label not in places]
     if not unknown:
         return places
-    if len(names) != len(classes) or (len(unknown) < len(names) and not classes[0].isdecimal()):
+    are_unnamed = list(classes) == list(map(str, range(len(classes))))
+    if len(names) != len(classes) or (len(unknown) < len(names) and not are_unnamed):
         raise UserError(
             f"{name} has classes that the model lacks: {listed(unknown)}. The model's "
             f"{len(classes)} are {listed(classes)}."
         )
-    if not classes[0].isdecimal():
+    if not are_unnamed:
         log.warning("The classes of %s are taken, in order, for %s.", name, listed(classes))
     return {x: number for number, x in enumerate(names)}
 
@@ -196,21 +196,10 @@ class ImageRows(Rows):
 
     def _batch(self, batch_size: int, rows: Mapping[int, Iterable[Example]]) -> HostBatch:
         """A batch that holds `rows[i]` in place i. Its images are decoded in several threads."""
-        batch = {x.name: np.zeros((batch_size, *x.shape), x.dtype) for x in self._features}
-        batch[REAL] = np.zeros(batch_size, bool)
-
-        def fill(place: int) -> None:
-            (example,) = rows[place]
-            for name, value in {**example, REAL: True}.items():
-                batch[name][place] = value
-
         is_quick = math.prod(self._features[0].shape) < _LEAST_VALUES_FOR_THREADS
-        if is_quick and all(images.is_arrays for images in self._sets):
-            list(map(fill, rows))
-            return batch
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(fill, rows))
-        return batch
+        if not (is_quick and all(images.is_arrays for images in self._sets)):
+            rows = read_in_threads(rows)
+        return array_batch(self._features, batch_size, rows)
 
     def _subset(self, numbers: np.ndarray, suffix: str) -> "ImageRows":
         """The rows of some of the images. `suffix` tells their fingerprint from this one."""

@@ -64,6 +64,11 @@ def _read_file(path: str) -> bytes:
     return b"".join(blocks)
 
 
+def image_bytes(path: str) -> bytes:
+    """The same, with further tries if the storage fails."""
+    return files.retrying(f"read {path}", lambda: _read_file(path))
+
+
 def _is_picture(path: str) -> bool:
     """Whether a file is named as an image, and is not the contact sheet of those beside it."""
     if os.path.basename(path) == SHEET and is_own_picture(files.read_if_present(path) or b""):
@@ -103,8 +108,7 @@ def _open_image_files(pattern: str, paths: Sequence[str]) -> ImageSet:
 
     def read(number: int) -> tuple[Image.Image, Label]:
         path = paths[number]
-        content = files.retrying(f"read {path}", lambda: _read_file(path))
-        return decode_image(content, path), labels[number]
+        return decode_image(image_bytes(path), path), labels[number]
 
     identity = hashlib.sha256(os.fsencode(repr([*map(os.path.basename, paths), *labels])))
     class_problem = ""

@@ -44,7 +44,8 @@ def running_text(path: str, reading: Reading) -> Document:
 
 def wanted_names(reading: Reading) -> Sequence[str]:
     """The fields worth loading: those that the user named, or else all that a guess could pick."""
-    return [*(reading.fields or KNOWN_NAMES), TOOLS, TEMPLATE_VARIABLES]
+    joined = [part for name in reading.fields for part in name.split("+", 1)]
+    return [*(reading.fields or KNOWN_NAMES), *joined, TOOLS, TEMPLATE_VARIABLES]
 
 
 def records_in(

@@ -10,6 +10,7 @@ from mtf_lib.data.readers.listing import file_identities, paths_of
 from mtf_lib.data.readers.tables import Columns
 from mtf_lib.data.reading import Notes
 from mtf_lib.data.records import Preprocessor, Record
+from mtf_lib.system.errors import UserError
 
 Records = Callable[[], Iterable[Record]]
 
@@ -45,6 +46,8 @@ def _digest(records: Iterable[Record]) -> str:
 
 def _open(pattern: str, split: str, columns: Columns, notes: Notes) -> tuple[str, Records]:
     """The identity and the records of one pattern. `split` is a data set's default."""
+    if pattern.startswith((tfds.PREFIX, hf_datasets.PREFIX)) and "#" in pattern:
+        raise UserError(f"{pattern}: here, name the fields with --fields, and not after a '#'.")
     if pattern.startswith(tfds.PREFIX):
         dataset = tfds.Dataset(pattern, split)
         return dataset.identity, dataset.records

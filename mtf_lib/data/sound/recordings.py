@@ -48,6 +48,8 @@ class Recording:
 def _opened(file: MediaFile) -> Iterator[tuple[Any, IO[bytes]]]:
     """The file as libsndfile reads it, and its bytes. Failures inside become messages."""
     soundfile = import_extra("soundfile", "audio", "Reading sound")
+    if file.name.lower().endswith(".raw"):
+        raise UserError(f"{file.name} does not say its rate or its format. Save it as WAV.")
     try:
         with files.reading_input(file.name), file.open() as raw, soundfile.SoundFile(raw) as sound:
             yield sound, raw

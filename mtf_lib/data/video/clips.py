@@ -19,10 +19,10 @@ class Clips:
         name: What messages call the source.
         identity: A text that tells these clips from others.
         lengths: Each one's number of frames.
-        read: Gives the arrays of the clip with a number, each with an entry for every frame.
+        read: Gives the arrays of the clip with a number, for a span of its frames.
     """
 
     name: str
     identity: str
     lengths: np.ndarray
-    read: Callable[[int], Mapping[str, np.ndarray]]
+    read: Callable[[int, slice], Mapping[str, np.ndarray]]

@@ -61,4 +61,8 @@ def generated_clips(pattern: str, default_split: str, shape: tuple[int, ...]) ->
             f"{', '.join(TASKS)}, each @train or @validation."
         )
     lengths = np.full(SIZES[split], shape[0])
-    return Clips(pattern, f"{task} {split}", lengths, lambda n: _clip(task, split, n, shape))
+
+    def read(number: int, span: slice) -> dict[str, np.ndarray]:
+        return {name: x[span] for name, x in _clip(task, split, number, shape).items()}
+
+    return Clips(pattern, f"{task} {split}", lengths, read)

@@ -63,11 +63,11 @@ def of_arrays(arrays: Mapping[str, Any], name: str) -> Clips:
     for chunk in (chunk for x in (frames, *others.values()) for chunk in in_chunks(x)):
         digest.update(np.ascontiguousarray(chunk).data)
 
-    def read(number: int) -> dict[str, np.ndarray]:
-        clip = frames[number]
+    def read(number: int, span: slice) -> dict[str, np.ndarray]:
+        clip = frames[number, span]
         if clip.dtype != np.uint8:
             clip = np.rint(clip * scale).astype(np.uint8)
-        return {FRAMES: clip} | {what: x[number] for what, x in others.items()}
+        return {FRAMES: clip} | {what: x[number, span] for what, x in others.items()}
 
     return Clips(name, digest.hexdigest(), np.full(len(frames), frames.shape[1]), read)
 
@@ -114,7 +114,9 @@ def _of_video_file(path: str, shape: tuple[int, ...]) -> Clips:
     if not count:
         raise UserError(f"{path} holds no frame that can be read.")
     identity = _digest(posixpath.basename(path), files.stat(path).length)
-    return Clips(path, identity, np.array([count]), lambda _: {FRAMES: _mapped(cached, shape)})
+    return Clips(
+        path, identity, np.array([count]), lambda _, span: {FRAMES: _mapped(cached, shape)[span]}
+    )
 
 
 def _of_example_file(path: str, shape: tuple[int, ...]) -> Clips:
@@ -135,9 +137,9 @@ def _of_example_file(path: str, shape: tuple[int, ...]) -> Clips:
     others = {ACTIONS: np.array(columns["action"]), REWARDS: np.roll(columns["reward"], -1)}
     others = {name: x for name, x in others.items() if len(x) == len(examples)}
 
-    def read(number: int) -> dict[str, np.ndarray]:
-        span = slice(bounds[number], bounds[number + 1])
-        return {name: x[span] for name, x in {FRAMES: _mapped(cached, shape), **others}.items()}
+    def read(number: int, span: slice) -> dict[str, np.ndarray]:
+        arrays = {FRAMES: _mapped(cached, shape), **others}
+        return {name: x[bounds[number] : bounds[number + 1]][span] for name, x in arrays.items()}
 
     return Clips(path, _digest(posixpath.basename(path), columns), np.diff(bounds), read)
 

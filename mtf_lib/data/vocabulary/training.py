@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import sentencepiece
 
 from mtf_lib.data.readers.sources import Source
+from mtf_lib.data.token_ids import cut_between_words
 from mtf_lib.data.vocabulary.kinds import MAX_SIZE, SentencePieceVocabulary, Vocabulary
 from mtf_lib.data.vocabulary.subword_training import train_subwords
 from mtf_lib.data.vocabulary.subwords import SubwordVocabulary
@@ -22,21 +23,23 @@ _LINE_CHARACTERS = 1000
 _LEAST_SIZE_WITH_BYTES = 512
 
 
-def _lines(source: Source) -> Iterator[str]:
-    """The lines of all the source's text. A long one is cut into parts."""
+def _lines(source: Source, keeps_words: bool) -> Iterator[str]:
+    """The lines of all the source's text. A long one is cut, if it `keeps_words` at a space."""
+    part = f"[^\n]{{1,{_LINE_CHARACTERS}}}" + r"\S*" * keeps_words
     for document in source.documents():
-        for block in document:
-            yield from re.findall(f"[^\n]{{1,{_LINE_CHARACTERS}}}", block)
+        blocks = (block for _, block in cut_between_words(document)) if keeps_words else document
+        for block in blocks:
+            yield from re.findall(part, block)
 
 
-def _sample_lines(source: Source) -> list[str]:
+def _sample_lines(source: Source, keeps_words: bool = False) -> list[str]:
     """A uniform sample of the lines, by reservoir sampling, that is the same on every host.
 
     SentencePiece's own sampling is not seeded.
     """
     kept: list[str] = []
     generator = random.Random(0)
-    for seen, line in enumerate(_lines(source)):
+    for seen, line in enumerate(_lines(source, keeps_words)):
         if seen < SAMPLE_LINES:
             kept.append(line)
             continue
@@ -89,7 +92,7 @@ def train_vocabulary(
     if kind == SentencePieceVocabulary.kind:
         return _train_sentencepiece(source, size)
     train = {SubwordVocabulary.kind: train_subwords, WordVocabulary.kind: commonest_words}[kind]
-    vocabulary = train(_sample_lines(source), size)
+    vocabulary = train(_sample_lines(source, keeps_words=kind == WordVocabulary.kind), size)
     if vocabulary.size != size:
         bound = "at most" if vocabulary.size < size else "at least"
         raise UserError(

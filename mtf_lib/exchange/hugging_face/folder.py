@@ -1,6 +1,5 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16, which many checkpoint
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mtf_lib.system import text_files
+from mtf_lib.exchange.settings import read_json_object
 from mtf_lib.system.errors import UserError
 
 CONFIG = "config.json"
@@ -21,19 +20,19 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PREFIX = "base_model.model."
 INDEX = "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
+# What is read of a file stays in memory while it is open. Opening it again parses all its names.
+_MOST_MAPPED_BYTES = 2**26
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file, or an empty one if there is no such file."""
-    if not path.exists():
-        return {}
-    try:
-        values = json.loads("".join(text_files.read_blocks(str(path))))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return values
+    return read_json_object(str(path)) if path.exists() else {}
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files of safetensors that the folder's index lists."""
+    listed = read_json(folder / INDEX).get("weight_map", {}).values()
+    return sorted({os.path.basename(x) for x in listed if x.endswith(".safetensors")})
 
 
 class SafetensorsReader:
@@ -41,11 +40,7 @@ class SafetensorsReader:
 
     def __init__(self, folder: Path, file_name: str = WEIGHTS) -> None:
         """Notes each tensor's file and shape. The weights are in `folder`, whole as `file_name`."""
-        shards = read_json(folder / INDEX).get("weight_map", {}).values()
-        if (folder / file_name).exists():
-            file_names = [file_name]
-        else:
-            file_names = sorted({os.path.basename(shard) for shard in shards})
+        file_names = [file_name] if (folder / file_name).exists() else shard_names(folder)
         if not file_names:
             raise UserError(
                 f"{folder} has no {file_name}. A .bin file is a pickle, which is never "
@@ -53,6 +48,8 @@ class SafetensorsReader:
             )
         self._path_of_tensor: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._open_files: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         for path in map(folder.joinpath, file_names):
             try:
                 with safe_open(path, "numpy") as file:
@@ -65,9 +62,15 @@ class SafetensorsReader:
     def read(self, name: str) -> np.ndarray:
         """A tensor's value. Refuses one that is not stored as floats."""
         path = self._path_of_tensor[name]
-        # Opened anew each time, since whatever is read of a mapped file stays in memory.
-        with safe_open(path, "numpy") as file:
-            dtype = file.get_slice(name).get_dtype()
-            if dtype not in _FLOATS:
-                raise UserError(f"{name} in {path} is quantized, to {dtype}.")
-            return file.get_tensor(name)
+        if path not in self._open_files:
+            self._open_files[path] = safe_open(path, "numpy")
+        file = self._open_files[path]
+        dtype = file.get_slice(name).get_dtype()
+        if dtype not in _FLOATS:
+            raise UserError(f"{name} in {path} is quantized, to {dtype}.")
+        tensor = file.get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open_files.clear()
+            self._mapped_bytes = 0
+        return tensor

@@ -10,21 +10,21 @@ from mtf_lib.exchange.hugging_face.folder import (
     CONFIG,
     INDEX,
     WEIGHTS,
+    shard_names,
 )
 from mtf_lib.exchange.hugging_face.reading import check_config
 from mtf_lib.system.errors import JobError, UserError
 from mtf_lib.system.progress import log
 
 ADAPTER_ADVICE = "It is an adapter: give it as --adapter, and its base model as --from."
-# Only what an import reads, and so no pickle.
+# What an import reads beside the weights.
 _WANTED = [
-    *("config.json", "generation_config.json", "preprocessor_config.json"),
-    *("model*.safetensors", "model.safetensors.index.json"),
+    *("config.json", "generation_config.json", "*processor_config.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "chat_template.json", "*.jinja"),
 ]
 # Of the subfolders, only chat templates are read.
-_UNWANTED = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt"]
+_UNWANTED = ["*/*.json", "*/*.model", "*/*.txt"]
 
 
 @contextmanager
@@ -34,6 +34,8 @@ def _reporting_errors(name: str) -> Iterator[None]:
 
     try:
         yield
+    except UserError:
+        raise
     except (
         errors.HFValidationError,
         errors.RepositoryNotFoundError,
@@ -58,8 +60,11 @@ def _file_names(name: str, revision: str | None) -> list[str]:
     except Exception as error:  # Each version of the client has its own network errors.
         try:
             folder = Path(hub.snapshot_download(name, revision=revision, local_files_only=True))
-        except hub.errors.LocalEntryNotFoundError:
-            raise error from None
+        except hub.errors.LocalEntryNotFoundError as absent:
+            # The cache need not have all the files, since we fetch only some.
+            if not getattr(absent, "snapshot_path", None):
+                raise error from None
+            folder = Path(absent.snapshot_path)  # type: ignore[attr-defined]
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
@@ -117,6 +122,11 @@ def download(name: str, revision: str | None) -> Path:
     wanted = filter_repo_objects(file_names, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
     with _reporting_errors(name):
         paths = [_fetch(name, revision, file_name) for file_name in wanted]
+        if WEIGHTS in file_names:
+            paths.append(_fetch(name, revision, WEIGHTS))
+        elif INDEX in file_names:
+            index = _fetch(name, revision, INDEX)
+            paths += [index, *(_fetch(name, revision, x) for x in shard_names(index.parent))]
     if not all(path.is_relative_to(folder) for path in paths):
         raise JobError(f"{name} changed on the hub while it was fetched. Import it again.")
     if not ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):

@@ -15,9 +15,12 @@ from mtf_lib.exchange.importing import recipe_configuration
 from mtf_lib.exchange.links import Links, check_links
 from mtf_lib.interfaces.model import TokenModel
 from mtf_lib.models.transformers.transformer import Transformer
+from mtf_lib.system.checks import check_choice
 from mtf_lib.system.errors import UserError
 
 _LISTED = 5
+# `transformers` refuses to load these otherwise, whatever the size of a head.
+_HEADS_DIVIDE_THE_WIDTH = ("llama", "gemma2", "gemma3_text", "gpt_neox")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ def _match(
     recipe = family.recipe(settings, {link.name for link in links.values()})
     nearest = recipe_configuration(recipe).any_model(vocabulary)
     mismatches = list(dict.fromkeys(differences(model, nearest)))
+    needs_division = config["model_type"] in _HEADS_DIVIDE_THE_WIDTH
+    if needs_division and config["hidden_size"] % config["num_attention_heads"]:
+        mismatches.append("a num_heads that does not divide d_model")
     if not mismatches:
         settings.check()
     return Match(family, config, links, mismatches)
@@ -58,6 +64,8 @@ def exact_match(
 
     `names` are those of the model's weights. The `preferred` model_type is tried first.
     """
+    if preferred:
+        check_choice("Run.family", preferred, [name for x in FAMILIES for name in x.model_types])
     families = [x for x in FAMILIES if x.resembles(cast(Transformer, model))]
     is_prefix_model = isinstance(model.example_format, PrefixExamples)
     if not families or is_prefix_model or not isinstance(model, Transformer):

@@ -108,8 +108,9 @@ class PeftAdapter:
     def base_changes(self, base_config: Mapping[str, Any]) -> dict[str, Any]:
         """What to change in the `config.json` of a masked language model, to give it this head."""
         ending = _CLASSIFIERS.get(self._config.values.get("task_type") or "")
-        (architecture, *_) = base_config.get("architectures") or [""]
-        class_prefix, is_masked_model, _ = str(architecture).partition("ForMaskedLM")
+        unnamed = f"{str(base_config.get('model_type')).capitalize()}ForMaskedLM"
+        (architecture, *_) = base_config.get("architectures") or [unnamed]
+        class_prefix, is_masked_model = re.subn("For(MaskedLM|PreTraining)$", "", str(architecture))
         shape = self.shapes.get("classifier.out_proj.bias") or self.shapes.get("classifier.bias")
         if not (ending and is_masked_model and shape):
             return {}

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from mtf_lib.exchange.hugging_face.blocks import has_sublayer
 from mtf_lib.exchange.hugging_face.family import (
     ACTIVATIONS,
     OUTPUT,
@@ -36,10 +37,7 @@ _FEED_FORWARD_PROJ["gated-gelu"] = "gelu", True
 
 def _has_experts_by_block(stack: Stack) -> list[bool]:
     """For each block of the stack, whether it holds a mixture of experts."""
-    return [
-        any(isinstance(sublayer, MixtureOfExperts) for _, sublayer in block.sublayers)
-        for block in stack.layers
-    ]
+    return [has_sublayer(block, MixtureOfExperts) for block in stack.layers]
 
 
 def _attention_links(ours: str, theirs: str) -> Links:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
-from mtf_lib.data.vocabulary.kinds import ByteVocabulary, Vocabulary
+from mtf_lib.data.vocabulary.kinds import ByteVocabulary, SentencePieceVocabulary, Vocabulary
 from mtf_lib.data.vocabulary.naming import named_vocabulary
 from mtf_lib.data.vocabulary.tokenizer_json import TokenizerVocabulary
 from mtf_lib.exchange.hugging_face.auto_tokenizer import PROBES, TOKENIZER
@@ -26,6 +26,8 @@ def _has_same_tokens(given: Vocabulary, tokenizer: TokenizerVocabulary) -> bool:
     if isinstance(given, ByteVocabulary):
         is_byt5 = tokenizer.drops_broken_bytes
         return is_byt5 or all(given.encode(text) == tokenizer.encode(text) for text in PROBES)
+    if not isinstance(given.plain, SentencePieceVocabulary):
+        return False
     pieces = SentencePieceProcessor(model_proto=given.model)
     # A tokenizer may rename the pieces that it treats as added tokens.
     return all(

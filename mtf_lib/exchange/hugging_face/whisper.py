@@ -103,7 +103,13 @@ class WhisperFamily(Family):
 
     def check_folder(self, folder: Path, config: ForeignSettings) -> None:
         """Refuses a feature extractor that makes other frames than ours."""
-        processor = ForeignSettings(str(folder / PREPROCESSOR), read_json(folder / PREPROCESSOR))
+        # Since version 5, transformers writes it as a part of the whole processor's file.
+        path = folder / "processor_config.json"
+        values = read_json(path).get("feature_extractor")
+        if not isinstance(values, dict):
+            path = folder / PREPROCESSOR
+            values = read_json(path)
+        processor = ForeignSettings(str(path), values)
         frames = 2 * config.count("max_source_positions")
         expected = {"chunk_length": frames * HOP / SAMPLE_RATE, "padding_value": 0, "dither": 0}
         expected |= {"feature_size": config.count("num_mel_bins"), **_FEATURE_SETTINGS}

@@ -62,11 +62,13 @@ def their_tensors(
 def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     """The tensors in groups that each fill one file."""
     shard: dict[str, np.ndarray] = {}
+    size = 0
     for name, value in tensors:
-        if shard and sum(x.nbytes for x in (value, *shard.values())) > SHARD_BYTES:
+        if shard and size + value.nbytes > SHARD_BYTES:
             yield shard
-            shard = {}
+            shard, size = {}, 0
         shard[name] = value
+        size += value.nbytes
     yield shard
 
 

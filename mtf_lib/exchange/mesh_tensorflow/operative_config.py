@@ -1,9 +1,11 @@
 """Reading the `operative_config.gin` that Mesh TensorFlow writes beside its checkpoints."""
 
+import itertools
 from tokenize import TokenError
 from typing import Any
 
 from mtf_lib.compat.gin import BindingStatement, ConfigParser, IncludeStatement, ParserDelegate
+from mtf_lib.config.parsing import MAX_CHARACTERS, MAX_REFERENCES
 from mtf_lib.system import text_files
 from mtf_lib.system.errors import UserError
 
@@ -26,13 +28,18 @@ class _ReferencesAsText(ParserDelegate):
         return _Macro(macro_name)
 
 
-def _expand_macros(value: Any, macros: dict[str, Any]) -> Any:
-    """Replaces each macro in a value by what it stands for, and each list by a tuple."""
-    if isinstance(value, _Macro):
-        return _expand_macros(macros[value], macros) if value in macros else f"%{value}"
-    if isinstance(value, list | tuple):
-        return tuple(_expand_macros(item, macros) for item in value)
-    return value
+def _expand_macros(bindings: dict[str, Any], macros: dict[str, Any], path: str) -> dict[str, Any]:
+    """Replaces each macro in the values by what it stands for, and each list by a tuple."""
+    uses = itertools.count(1)
+
+    def expanded(value: Any) -> Any:
+        if isinstance(value, _Macro):
+            if next(uses) > MAX_REFERENCES:
+                raise UserError(f"{path} leads to over the limit of {MAX_REFERENCES:,} macros.")
+            return expanded(macros[value]) if value in macros else f"%{value}"
+        return tuple(map(expanded, value)) if isinstance(value, list | tuple) else value
+
+    return {name: expanded(value) for name, value in bindings.items()}
 
 
 def read_bindings(path: str) -> dict[str, Any]:
@@ -42,8 +49,9 @@ def read_bindings(path: str) -> dict[str, Any]:
     """
     macros = {}
     bindings = {}
+    text = text_files.read_text(path, MAX_CHARACTERS)
     try:
-        for statement in ConfigParser(text_files.read_text(path), _ReferencesAsText()):
+        for statement in ConfigParser(text, _ReferencesAsText()):
             if isinstance(statement, IncludeStatement):
                 raise UserError(
                     f"{path} includes {statement.filename}, so it is no operative config."
@@ -55,7 +63,7 @@ def read_bindings(path: str) -> dict[str, Any]:
                     bindings[name] = statement.value
                 else:
                     macros[scope + statement.selector] = statement.value
-        return {name: _expand_macros(value, macros) for name, value in bindings.items()}
+        return _expand_macros(bindings, macros, path)
     except SyntaxError as error:
         raise UserError(f"{path}, line {error.lineno}: gin cannot read this.") from error
     except (TokenError, RecursionError) as error:

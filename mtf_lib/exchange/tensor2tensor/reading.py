@@ -1,7 +1,6 @@
 """Reading a checkpoint of Tensor2Tensor's `transformer`."""
 
 import functools
-import json
 import posixpath
 import re
 from collections.abc import Callable
@@ -12,17 +11,15 @@ import numpy as np
 from mtf_lib.exchange.importing import ForeignModel
 from mtf_lib.exchange.links import ALL_BUT_LAST, VECTOR, Link, Links
 from mtf_lib.exchange.own_vocabulary import vocabulary_for_embedding
-from mtf_lib.exchange.settings import ForeignSettings
+from mtf_lib.exchange.settings import ForeignSettings, read_json_object
 from mtf_lib.exchange.tensor2tensor.settings import transformer_recipe
 from mtf_lib.exchange.tensorflow_checkpoint import CheckpointReader
 from mtf_lib.layers.residual import PostNorm
-from mtf_lib.system import text_files
 from mtf_lib.system.checks import check_count
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log, summarize_names
 
 HPARAMS = "hparams.json"
-_MAX_HPARAMS_CHARACTERS = 2**20
 _BODY = "transformer/body"
 _TRAINING_STATE = re.compile(r"(training|losses_avg|train_stats)/.*|global_step")
 _SHARD = re.compile(r"transformer/symbol_modality_\d+_\d+/(\w+)/weights_(\d+)")
@@ -121,16 +118,6 @@ def _model_links(tensors: _Tensors, model: Any) -> Links:
     return links
 
 
-def _read_hparams(path: str) -> ForeignSettings:
-    try:
-        values = json.loads(text_files.read_text(path, _MAX_HPARAMS_CHARACTERS))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold one JSON object.")
-    return ForeignSettings(path, values)
-
-
 def _embedding_rows(tensors: _Tensors, prefix: str) -> int:
     """The ids of the model's one vocabulary. Refuses another model, or one with two."""
     names = [name for name in tensors.shapes if not _TRAINING_STATE.fullmatch(name)]
@@ -151,7 +138,8 @@ def open_tensor2tensor(
     prefix: str, vocab: str | None, extra_ids: int | None, target_space_id: int | None
 ) -> ForeignModel:
     """Opens the checkpoint at the path `prefix` for importing. The others are the user's flags."""
-    settings = _read_hparams(f"{posixpath.dirname(prefix)}/{HPARAMS}")
+    path = f"{posixpath.dirname(prefix)}/{HPARAMS}"
+    settings = ForeignSettings(path, read_json_object(path))
     tensors = _Tensors(prefix)
     rows = _embedding_rows(tensors, prefix)
     has_encoder = any(name.startswith(f"{_BODY}/encoder/") for name in tensors.shapes)

@@ -79,6 +79,7 @@ class HarnessTasks:
         from mtf_lib.jobs.evaluation.harness_model import HarnessModel
 
         model = HarnessModel(run)
+        os.environ.pop("LOCAL_RANK", None)  # Under any but 0, the harness returns nothing.
         with _reporting_errors():
             report = self._harness.simple_evaluate(
                 model, **self._settings, apply_chat_template=chat, log_samples=False

@@ -45,6 +45,12 @@ def _row_lengths(model: TokenModel, corpus: Corpus, placement: Placement) -> tup
     return model.max_length if model.depends_on_padding else lengths[0], lengths[-1]
 
 
+def _batch_size(data: Data, placement: Placement, length: int, rows: int) -> int:
+    """How many of so many `rows` to score at once, with no more tokens than a batch of `data`."""
+    fitting_rows = max(data.batch_tokens // length, 1)
+    return placement.round_up("batch", min(data.batch_size, fitting_rows, power_of_two(rows)))
+
+
 def _step_that_fits(model: TokenModel, placement: Placement, *shape: int) -> Step:
     """The step that scores pairs, for a `shape` of (batch size, input length, target length).
 
@@ -80,9 +86,8 @@ class Scorer:
         lengths = _row_lengths(model, corpus, placement)
         row_format = RowFormat(vocabulary, *lengths, data.truncate)
         self._rows = PairRows(corpus, examples, row_format, source=source)
-        fitting_rows = max(data.batch_tokens // max(lengths), 1)
-        rows = min(data.batch_size, fitting_rows, power_of_two(len(self._rows)))
-        self.step = _step_that_fits(model, placement, placement.round_up("batch", rows), *lengths)
+        rows = _batch_size(data, placement, max(lengths), len(self._rows))
+        self.step = _step_that_fits(model, placement, rows, *lengths)
         placement.check_names(self.step.graph.dimension_names)
         runner.hosts.check_alike({"pairs": self._rows.fingerprint})
 
@@ -114,11 +119,7 @@ def example_scores(run: "LoadedRun", examples: Sequence[Example]) -> tuple[np.nd
         row_lengths = model.example_format.row_lengths(*lengths)
         chosen = [examples[number] for number in numbers]
         rows = ListedRows(chosen, row_lengths, packed=model.example_format.packs)
-        data = run.microbatch
-        fitting_rows = max(data.batch_tokens // max(lengths), 1)
-        size = placement.round_up(
-            "batch", min(data.batch_size, fitting_rows, power_of_two(len(rows)))
-        )
+        size = _batch_size(run.microbatch, placement, max(lengths), len(rows))
         build = functools.partial(
             scoring_step, model, placement, size, *lengths, counts_mistakes=True
         )

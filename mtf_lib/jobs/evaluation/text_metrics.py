@@ -1,7 +1,7 @@
 """Comparing decoded texts with their references."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import sacrebleu
 from rapidfuzz.distance import Levenshtein
@@ -12,15 +12,28 @@ from mtf_lib.data.vocabulary.kinds import Vocabulary
 from mtf_lib.jobs.evaluation.sari import sari
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
+# An apostrophe is within its word.
+_NO_APOSTROPHES = str.maketrans("", "", "'\N{RIGHT SINGLE QUOTATION MARK}")
 
 
-def _with_word_breaks(character: str) -> str:
-    """A character as it is, or with the spaces that make `str.split` part words there."""
-    is_part_of_word = unicodedata.category(character).startswith(("L", "M", "N"))
-    if not is_part_of_word:  # It is no letter, mark or number.
-        return " "
-    # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-    return f" {character} " if unicodedata.east_asian_width(character) == "W" else character
+def _plain(text: str) -> str:
+    """A text in lower case, with one space for each run of all but letters, marks and numbers."""
+    kept = (x if unicodedata.category(x).startswith(("L", "M", "N")) else " " for x in text.lower())
+    return " ".join("".join(kept).split())
+
+
+def _is_wide(character: str) -> bool:
+    return unicodedata.east_asian_width(character) == "W"
+
+
+def _is_unspaced(character: str) -> bool:
+    """Whether it is of Chinese or Japanese, which put no spaces between words, as Korean does."""
+    return _is_wide(character) and not unicodedata.name(character, "").startswith("HANGUL")
+
+
+def _words_of(text: str, stands_alone: Callable[[str], bool]) -> list[str]:
+    """The plain words of a text. A character that `stands_alone` counts as one."""
+    return "".join(f" {x} " if stands_alone(x) else x for x in _plain(text)).split()
 
 
 class _AnyScriptTokenizer(Tokenizer):
@@ -28,7 +41,7 @@ class _AnyScriptTokenizer(Tokenizer):
 
     def tokenize(self, text: str) -> list[str]:
         """The words of a text in lower case, in any script, for ROUGE to compare."""
-        return "".join(map(_with_word_breaks, text.lower())).split()
+        return _words_of(text, _is_wide)
 
 
 def _edit_rate(outputs: Sequence[Sequence], references: Sequence[Sequence]) -> float:
@@ -37,22 +50,28 @@ def _edit_rate(outputs: Sequence[Sequence], references: Sequence[Sequence]) -> f
     return edits / max(sum(map(len, references)), 1)
 
 
+def _bleu(outputs: Sequence[str], references: Sequence[str]) -> float:
+    """By words, or by characters if most of the references are Chinese or Japanese."""
+    text = "".join(references)
+    tokenizer = "zh" if 2 * sum(map(_is_unspaced, text)) > len(text) else "13a"
+    return sacrebleu.corpus_bleu(outputs, [references], force=True, tokenize=tokenizer).score
+
+
 def compare_transcripts(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
     """The error rates of words and of characters, without regard to case or punctuation."""
 
     def words(texts: Sequence[str]) -> list[list[str]]:
-        # An apostrophe is within its word.
-        joined = (
-            text.replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "") for text in texts
-        )
-        return [_AnyScriptTokenizer().tokenize(text) for text in joined]
+        return [_words_of(text.translate(_NO_APOSTROPHES), _is_unspaced) for text in texts]
+
+    def characters(texts: Sequence[list[str]]) -> list[str]:
+        return [
+            "".join(x if _is_unspaced(x[0]) else f"{x} " for x in text).strip() for text in texts
+        ]
 
     written, said = words(outputs), words(references)
     return {
         "word_error_rate": _edit_rate(written, said),
-        "character_error_rate": _edit_rate(
-            *([" ".join(x) for x in side] for side in (written, said))
-        ),
+        "character_error_rate": _edit_rate(characters(written), characters(said)),
         "exact_match": sum(x == y for x, y in zip(written, said, strict=True)) / len(said),
     }
 
@@ -82,7 +101,7 @@ def compare_texts(
         "exact_match": sum(output == reference for output, reference in pairs) / len(pairs),
         "edit_distance": _edit_rate(tokens(outputs), tokens(references)),
         "word_error_rate": _edit_rate(words(outputs), words(references)),
-        "bleu": sacrebleu.corpus_bleu(outputs, [references], force=True).score,
+        "bleu": _bleu(outputs, references),
     }
     scorer = RougeScorer(_ROUGES, tokenizer=_AnyScriptTokenizer())
     rouge_by_pair = [scorer.score(reference, output) for output, reference in pairs]

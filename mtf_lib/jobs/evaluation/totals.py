@@ -32,7 +32,8 @@ class Totals:
 
     def means(self, names: list[str]) -> dict[str, float]:
         """The averages of these metrics. One over nothing is 0."""
-        return {name: self._sums[f"{name}/total"] / max(self.count(name), 1) for name in names}
+        sums = self._sums
+        return {name: sums[f"{name}/total"] / (sums[f"{name}/count"] or 1) for name in names}
 
     @property
     def gathered(self) -> dict[str, np.ndarray]:

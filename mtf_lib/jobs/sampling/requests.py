@@ -1,6 +1,7 @@
 """One prompt on its way through decoding: what the model reads of it, and what comes back."""
 
 import bisect
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
@@ -174,6 +175,13 @@ class Request:
         self.unknown = sum(token == vocabulary.unknown_id for token in self._prompt.ids)
         self.wanted = self._token_limit()
         self.cut = self._cut_to_fit()
+
+    def numbered(self, number: int) -> "Request":
+        """Another request for this prompt, with no output yet. It is not tokenized again."""
+        other = copy.copy(self)
+        other.number = number
+        other._outputs = [_Output([])]  # noqa: SLF001
+        return other
 
     def _token_limit(self) -> int:
         """The most tokens to generate in all."""

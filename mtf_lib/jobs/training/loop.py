@@ -120,7 +120,7 @@ class TrainingLoop:
         pause = end
         if self.callbacks:
             pause = min(end, self.plan.next_due(self.plan.log_every, self.progress.step))
-        with self._saving_on_failure():
+        with self._saving_on_failure(is_drawing=True):
             batches, pause = self.batches.upto(self.progress, pause)
         with self._runner.running(self.batches.step, batches) as advance:
             while self.progress.step < pause:
@@ -176,7 +176,7 @@ class TrainingLoop:
         figures = {name: value.tolist() for name, value in output.items()}
         step = self.progress.step + 1
         skipped = figures.pop("skipped", None)
-        loss = figures.pop("nats") / max(figures["tokens"], 1)
+        loss = figures.pop("nats") / (figures["tokens"] or 1)
         self._check_not_diverged(step, loss, figures["gradient_norm"], bool(skipped))
         self.progress = replace(
             self.progress,
@@ -244,15 +244,19 @@ class TrainingLoop:
         self._call_callbacks()
 
     @contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
-        """Saves the present step if the work inside fails, unless other hosts may not know."""
+    def _saving_on_failure(self, is_drawing: bool = False) -> Iterator[None]:
+        """Saves the present step if the work inside fails, unless other hosts may not know.
+
+        A failure while it `is_drawing` a batch leaves an objective's state unfit to be saved.
+        """
         try:
             yield
         except Exception as error:
             can_save = self._runner.hosts.count == 1 or isinstance(error, SharedError)
             if can_save and self.progress.step:
                 with suppress(Exception):  # The first error is the one to report.
-                    self._save()
+                    if not (is_drawing and self.batches.objective.saved_state(self.run)):
+                        self._save()
                     self.saver.wait()
             raise
 

@@ -6,7 +6,7 @@ from mtf_lib.checkpoint.reading import STATE_FILE, all_checkpoints, check_marker
 from mtf_lib.cluster.lease import LEASE_FILE
 from mtf_lib.data.tokenizing import is_prepared
 from mtf_lib.data.vocabulary import saved
-from mtf_lib.jobs.metrics_log import METRICS_FILE
+from mtf_lib.jobs.metrics_log import METRICS_FILE, SamplesLog
 from mtf_lib.jobs.training import config_file
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
@@ -31,7 +31,7 @@ def _foreign_files(model_dir: str) -> list[str]:
     vocabulary_kind = _read_record(f"{model_dir}/{saved.RECORD_FILE}").get("kind")
     foreign = []
     if vocabulary_kind is None:
-        foreign += [saved.RECORD_FILE, METRICS_FILE, STATE_FILE]
+        foreign += [saved.RECORD_FILE, METRICS_FILE, SamplesLog.file_name, STATE_FILE]
         if "holder" not in _read_record(f"{model_dir}/{LEASE_FILE}"):
             foreign.append(LEASE_FILE)
     if vocabulary_kind not in saved.KINDS_WITH_A_MODEL:

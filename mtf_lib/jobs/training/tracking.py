@@ -34,10 +34,13 @@ class _WeightsAndBiases:
             id=run_id,
             resume="allow" if run_id else None,
         )
-        self._run.config.update(dict(settings), allow_val_change=True)
+        self.update(settings)
         # Its own count of steps cannot go back, as that of a resumed run does.
         self._run.define_metric("*", step_metric="step")
         self.run_id = self._run.id
+
+    def update(self, settings: Mapping[str, str]) -> None:
+        self._run.config.update(dict(settings), allow_val_change=True)
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         self._run.log({"step": step, **scalars})
@@ -63,6 +66,9 @@ class _MLflow:
         experiment = existing.experiment_id if existing else client.create_experiment(project)
         self.run_id = client.create_run(experiment, run_name=name).info.run_id
         client.log_batch(self.run_id, params=[mlflow.entities.Param(*x) for x in settings.items()])
+
+    def update(self, settings: Mapping[str, str]) -> None:
+        """Does nothing, since MLflow lets no parameter change."""
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         now = int(time.time() * 1000)
@@ -137,5 +143,7 @@ class Tracker:
         """Tells the service that the run has ended, and whether with an error."""
         if self._run:
             with self._surviving_failure():
+                # A resumed run had not yet saved its own when it began.
+                self._run.update(_saved_settings(self._model_dir))
                 self._run.finish(has_failed=error is not None)
         self._run = None

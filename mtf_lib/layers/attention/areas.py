@@ -31,7 +31,7 @@ def attention_weights(
     items = logits.shape[-1]
     row_length = row_length or items.size
     widths = range(1, min(area_width, row_length) + 1)
-    heights = range(1, min(area_height, items.size // row_length) + 1)
+    heights = range(1, min(area_height, max(items.size // row_length, 1)) + 1)
     if len(widths) == len(heights) == 1:
         return ops.softmax(logits, visible, extra_logit)
 

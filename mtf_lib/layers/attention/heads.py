@@ -82,6 +82,8 @@ class Heads(Settings):
         if self.logit_scale is not None and not self.scale_logits:
             name = type(self).__name__
             raise UserError(f"{name}.logit_scale needs {name}.scale_logits = True.")
+        if self.qk_norm_across_heads and self.qk_norm is None:
+            raise UserError(f"{type(self).__name__}.qk_norm_across_heads needs a qk_norm.")
         if self.shared_kv:
             self._check_keys_can_be_values()
 

@@ -19,7 +19,7 @@ class RowModel(TokenModel):
     Attributes:
         max_length: The most tokens of a text.
         d_model: The size of an embedding.
-        dropout_rate: For its own layers to apply.
+        dropout_rate: For its own layers to apply. A `Stack`'s blocks have their own.
     """
 
     max_length: Count = 256

@@ -21,7 +21,7 @@ from mtf_lib.models.bases.cached_decoder import CachedDecoder
 from mtf_lib.models.transformers.transformer import CheckedStack, Transformer
 from mtf_lib.objectives.ctc import CTC, BestPath
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import NonNegative, Whole
+from mtf_lib.system.settings import Share, Whole
 
 # Ten minutes.
 MAX_FRAMES = 60_000
@@ -56,14 +56,9 @@ class SpeechModel(Transformer):
     decoder: CheckedStack
     max_frames: Annotated[int, Whole(4, MAX_FRAMES)] = 1600
     bands: Annotated[int, Whole(most=256)] = 80
-    ctc_weight: NonNegative = 0.0
+    ctc_weight: Share = 0.0
     banned_ids: Sequence[Annotated[int, Whole(least=0)]] = ()
     banned_first_ids: Sequence[Annotated[int, Whole(least=0)]] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.ctc_weight > 1:
-            raise UserError(f"ctc_weight is at most 1, not {self.ctc_weight}.")
 
     def default_objective(self) -> Objective:
         """The transcripts' cross-entropy, with any CTC loss."""

@@ -138,7 +138,7 @@ class VideoModel(ImageModel):
         x = mtf.reshape(mtf.to_float(features), [batch, inputs])
         x = mtf.relu(linear(x, "reward/hidden", [inputs], [units], use_bias=True))
         classes = mtf.Dimension("_rewards", self.reward_classes)
-        return linear(x, "reward/logits", [units], [classes], use_bias=True)
+        return linear(x, "reward/logits", [units], [classes], use_bias=True, gives_logits=True)
 
     def _from(self, x: mtf.Tensor, first: int, count: int) -> mtf.Tensor:
         return mtf.slice(x, first, count, "_frames")

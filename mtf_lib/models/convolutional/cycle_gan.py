@@ -100,11 +100,12 @@ class CycleGAN(OnePassModel):
         features = mtf.Dimension("_features", self.d_model)
         table = weight(tokens.mesh, "embedding", [self.vocab, features], Normal(1.0), use="table")
         x = mtf.cast(mtf.einsum([tokens, table], reduced_dims=[self.vocab]), self.dtype)
+        x = forward.context.dropout(x, self.dropout_rate)
         x = mtf.rename_dimension(x, features.name, "channels")
         for number in range(self.num_layers):
             x += forward.apply(f"layer_{number}", ConvUnit(self.d_model, window), x)
         x = mtf.rename_dimension(mtf.to_float(x), "channels", features.name)
-        return linear(x, "output", [features], outputs, gain=0.1, use_bias=True)
+        return linear(x, "output", [features], outputs, gain=0.1, use_bias=True, gives_logits=True)
 
     def translate(self, tokens: mtf.Tensor, kind: str, forward: Pass) -> mtf.Tensor:
         """From texts of that kind, 'source' or 'target', to logits of the other."""

@@ -82,9 +82,8 @@ class GeneExpression(Settings, Model):
             x = join([x, self._layer(f"dilated_{number}", x, 2 ** (number + 1), training)], "_all")
         hidden = mtf.Dimension("channels", self.d_model)
         x = mtf.relu(linear(x, "hidden", [x.shape[-1]], [hidden], use_bias=True))
-        return linear(
-            x, "output", [hidden], [mtf.Dimension("tracks", self.num_tracks)], use_bias=True
-        )
+        tracks = mtf.Dimension("tracks", self.num_tracks)
+        return linear(x, "output", [hidden], [tracks], use_bias=True, gives_logits=True)
 
     def default_objective(self) -> Objective:
         """It minimizes the counts' Poisson loss."""

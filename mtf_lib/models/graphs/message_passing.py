@@ -99,7 +99,9 @@ class MessagePassing(Settings, Model):
                 x += linear(y, "output", [d_ff], [d_model])
         with scope("head"):
             classes = mtf.Dimension("labels", self.num_classes)
-            return linear(LayerNorm()(x), "labels", [d_model], [classes], use_bias=True)
+            return linear(
+                LayerNorm()(x), "labels", [d_model], [classes], use_bias=True, gives_logits=True
+            )
 
     def loss(self, batch: Mapping[str, mtf.Tensor], training: bool) -> Mapping[str, mtf.Tensor]:
         """Each graph's mean cross-entropy and accuracy, over its nodes that have a label."""

@@ -25,5 +25,7 @@ class FullyConnected(ImageClassifier):
             if number:
                 x = mtf.rename_dimension(x, "channels", "in_channels")
             x = linear(x, f"layer_{number}", x.shape.dims[1:], [units], use_bias=True)
-            x = mtf.relu(mtf.dropout(x, random is not None, rate=self.dropout_rate))
+            # In bfloat16, the rate and the scale would be rounded.
+            kept = mtf.dropout(mtf.to_float(x), random is not None, rate=self.dropout_rate)
+            x = mtf.relu(mtf.cast(kept, x.dtype))
         return x

@@ -62,5 +62,7 @@ class Xception(ImageClassifier):
                 y = x
                 for number in range(3):
                     y = _unit(mtf.relu(y), f"unit_{number}", self.d_model)
-                x = mtf.dropout(LayerNorm()(x + y), random is not None, rate=self.dropout_rate)
+                # In bfloat16, the rate and the scale would be rounded.
+                y = mtf.to_float(LayerNorm()(x + y))
+                x = mtf.cast(mtf.dropout(y, random is not None, rate=self.dropout_rate), x.dtype)
         return mtf.relu(_halving(x, "exit", self.d_model))

@@ -86,7 +86,9 @@ class Policy(Settings, Model):
         actions = mtf.Dimension("_actions", self.environment.spaces.actions)
         with scope("policy"):
             x = self.represent(observation)
-            return linear(x, "actions", [x.shape[-1]], [actions], gain=0.01, use_bias=True)
+            return linear(
+                x, "actions", [x.shape[-1]], [actions], gain=0.01, use_bias=True, gives_logits=True
+            )
 
     def log_stddev(self, means: mtf.Tensor) -> mtf.Tensor:
         """For continuous actions, the logarithm of each number's deviation."""

@@ -85,15 +85,6 @@ class Encoder(Transformer):
             return Regression()
         return Classification() if self.classes else Likelihood()
 
-    @property
-    def depends_on_padding(self) -> bool:
-        """Whether a result depends on how far its input is padded, as some layers' results do.
-
-        If so, as when an expert's capacity follows the row's length, inputs are padded to
-        `max_length`.
-        """
-        return self.encoder.depends_on_padding
-
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
         """The logits of the classes at each token of packed rows, and what the layers report.
 

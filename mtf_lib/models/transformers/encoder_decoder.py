@@ -33,11 +33,6 @@ class EncoderDecoder(Transformer):
         """It reads pairs: the input goes to the encoder, and the target to the decoder."""
         return Seq2SeqExamples()
 
-    @property
-    def depends_on_padding(self) -> bool:
-        """Whether a result depends on how far its input is padded, which the encoder decides."""
-        return self.encoder.depends_on_padding
-
     def encode(
         self,
         ids: mtf.Tensor,

@@ -49,7 +49,7 @@ class FlowTransformer(OnePassModel):
 
     def encode(self, ids: mtf.Tensor, forward: Pass) -> Encoded:
         """The input through the encoder."""
-        x = forward.with_positions(self.embed(ids))
+        x = forward.context.dropout(forward.with_positions(self.embed(ids)), self.dropout_rate)
         return Encoded(forward.apply("encoder", self.encoder, x), forward.is_real)
 
     def _length_logits(self, encoded: Encoded) -> mtf.Tensor:

@@ -56,7 +56,7 @@ class LatentTransformer(OnePassModel):
 
     def encode(self, ids: mtf.Tensor, forward: Pass) -> Encoded:
         """The input through the encoder."""
-        x = forward.with_positions(self.embed(ids))
+        x = forward.context.dropout(forward.with_positions(self.embed(ids)), self.dropout_rate)
         return Encoded(forward.apply("encoder", self.encoder, x), forward.is_real)
 
     def _resized(self, x: mtf.Tensor, name: str, transposed: bool) -> mtf.Tensor:
@@ -84,7 +84,7 @@ class LatentTransformer(OnePassModel):
         table = weight(previous.mesh, "prior/embedding", [codes, d_model], Normal(1.0), use="table")
         x = mtf.cast(take_along(table, codes, previous), self.dtype)
         hidden = forward.apply("prior", self.prior, forward.with_positions(x))
-        return mtf.to_float(linear(hidden, "prior/output", [d_model], [codes], use_bias=True))
+        return linear(hidden, "prior/output", [d_model], [codes], use_bias=True, gives_logits=True)
 
     def reconstruct(
         self, targets: mtf.Tensor, is_target: mtf.Tensor, encoded: Encoded, forward: Pass

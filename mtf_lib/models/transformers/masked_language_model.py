@@ -64,11 +64,6 @@ class MaskedLanguageModel(Transformer):
         """It reads documents, each between a start and an end token, and hides tokens itself."""
         return MaskedExamples(self._mask_id)
 
-    @property
-    def depends_on_padding(self) -> bool:
-        """Whether a result depends on how far its input is padded, as some layers' results do."""
-        return self.encoder.depends_on_padding
-
     def target_logits(self, batch: Batch, random: RandomStream | None) -> tuple[LazyLogits, Report]:
         """The logits over the vocabulary at each token of packed rows, and the layers' report."""
         context = Context.of_rows(batch["segment"], batch["position"], random, causal=False)

@@ -35,7 +35,7 @@ class NeuralAssistant(PairModel):
         lines_left = mtf.to_int32(mtf.reduce_sum(is_end, reduced_dim=length) - ends_before)
         is_question = mtf.equal(lines_left, 1)
 
-        x = self.embed(ids)
+        x = forward.context.dropout(self.embed(ids), self.dropout_rate)
         question = forward.with_segment(mtf.to_int32(is_question)).apply("encoder", self.encoder, x)
 
         def as_memory(y: mtf.Tensor) -> mtf.Tensor:

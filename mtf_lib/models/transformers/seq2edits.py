@@ -38,7 +38,7 @@ class Seq2Edits(PairModel):
 
     def encode(self, ids: mtf.Tensor, forward: Pass) -> Encoded:
         """The input through the encoder."""
-        x = forward.with_positions(self.embed(ids))
+        x = forward.context.dropout(forward.with_positions(self.embed(ids)), self.dropout_rate)
         return Encoded(forward.apply("encoder", self.encoder, x), forward.is_real)
 
     def _as_ids(self, logits: mtf.Tensor, possible: mtf.Tensor, first_id: int) -> mtf.Tensor:
@@ -63,7 +63,7 @@ class Seq2Edits(PairModel):
         x = by_turn(self.embed(ids), self.embed(ids, "tag_embedding"), pointed)
         hidden = forward.apply("decoder", self.decoder, forward.with_positions(x))
 
-        tags = linear(hidden, "tags", [d_model], [_TAGS], use_bias=True)
+        tags = linear(hidden, "tags", [d_model], [_TAGS], use_bias=True, gives_logits=True)
         source = mtf.rename_dimension(encoded.value, "length", "memory_length")
         features = mtf.Dimension("_features", self.d_model)
         query = linear(hidden, "pointer_query", [d_model], [features]) * self.d_model**-0.5
@@ -74,5 +74,5 @@ class Seq2Edits(PairModel):
             self._as_ids(
                 ends, mtf.rename_dimension(encoded.visible, "length", "memory_length"), _FIRST_ID
             ),
-            mtf.to_float(linear(hidden, "tokens", [d_model], [self.vocab])),
+            linear(hidden, "tokens", [d_model], [self.vocab], gives_logits=True),
         )

@@ -57,7 +57,8 @@ class Similarity(PairModel):
 
     def _vector(self, name: str, ids: mtf.Tensor, forward: Pass) -> mtf.Tensor:
         """The direction of the mean of a text's hidden states."""
-        hidden = forward.apply(name, self.encoder, self.embed(ids))
+        x = forward.context.dropout(self.embed(ids), self.dropout_rate)
+        hidden = forward.apply(name, self.encoder, x)
         total = mtf.reduce_sum(mtf.to_float(forward.masked(hidden)), reduced_dim=ids.shape[-1])
         square = mtf.reduce_sum(mtf.square(total), reduced_dim=total.shape[-1])
         return total * mtf.rsqrt(square + _EPSILON)

@@ -99,7 +99,9 @@ class BasicNextFrame(VideoModel):
             )
             x = self._layer(x + skip, f"joining_{number}", skip.shape[-1].size, 1)
         colors = moment.target.shape[-1]
-        logits = mtf.to_float(linear(x, "logits", [x.shape[-1]], [colors, _LEVELS], use_bias=True))
+        logits = linear(
+            x, "logits", [x.shape[-1]], [colors, _LEVELS], use_bias=True, gives_logits=True
+        )
         frame = mtf.to_float(mtf.argmax(mtf.stop_gradient(logits), _LEVELS)) / 255
         return Forecast(frame, new_state, features, penalty, logits)
 

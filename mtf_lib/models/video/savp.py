@@ -108,7 +108,7 @@ class SAVP(SV2P):
                     spectral_norm=True,
                 )
                 # Its maps soon get too small to split.
-                for old in {"rows", "columns"} & set(names):
+                for old in (name for name in names if name in ("rows", "columns")):
                     x = mtf.rename_dimension(x, old, f"_{old}")
                 names = x.shape.dimension_names[1:4]
         return mtf.reduce_mean(x, output_shape=x.shape.dims[:1])

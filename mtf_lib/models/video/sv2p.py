@@ -93,7 +93,7 @@ class SV2P(VideoModel):
 
         batch, *dims = middle.shape
         inputs = mtf.Dimension("_inputs", mtf.Shape(dims).size)
-        copies = mtf.Dimension("_layers", self.num_kernels)
+        copies = mtf.Dimension("_copies", self.num_kernels)
         flat = mtf.reshape(mtf.to_float(middle), [batch, inputs])
         kernels = mtf.softplus(linear(flat, "kernels", [inputs], [copies, *_KERNEL], use_bias=True))
         kernels /= mtf.reduce_sum(kernels, output_shape=[batch, copies])

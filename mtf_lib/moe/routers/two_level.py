@@ -83,6 +83,7 @@ class TwoLevel(Router, Settings):
         super().__post_init__()
         if self.outer.k != 2:
             raise UserError(f"TwoLevel.outer must choose 2 clusters, not {self.outer.k}.")
+        self.outer.expert_dimensions(self.num_clusters)  # It refuses a count that does not suit it.
 
     def expert_dimensions(self, count: int) -> Sequence[mtf.Dimension]:
         """The grid of `count` experts: clusters, and the experts in each. Refuses an uneven one."""

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from mtf_lib.interfaces.loss import MaskedBatch, Mean
 from mtf_lib.interfaces.objective import Frozen, Metrics, Objective
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
-from mtf_lib.system.settings import Rate, Settings
+from mtf_lib.system.settings import Settings, Share
 
 if TYPE_CHECKING:
     from mtf_lib.jobs.loaded_run import LoadedRun
@@ -115,7 +116,7 @@ class Playing(Settings, Objective):
     on_policy = True
     evaluates_on_policy = True
 
-    discount: Rate = 0.99
+    discount: Share = 0.99
 
     @property
     def evaluates_as_usual(self) -> bool:
@@ -184,7 +185,8 @@ class Playing(Settings, Objective):
         model: Any = run.model
         environment = replace(model.environment, eval_episodes=0)
         rows = len(self.experience(run).arena.last_scores)
-        return repr((type(self).__name__, environment, rows, run.seed, self.replay_capacity))
+        text = repr((type(self).__name__, environment, rows, run.seed, self.replay_capacity))
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", text)  # An argument's address changes.
 
     def saved_state(self, run: "LoadedRun") -> State:
         experience = self.experience(run)

@@ -25,7 +25,7 @@ from mtf_lib.objectives.reinforcement.playing import (
     folded,
 )
 from mtf_lib.system.errors import UserError
-from mtf_lib.system.settings import Count, NonNegative, Number, Rate, Whole
+from mtf_lib.system.settings import Count, NonNegative, Rate, Share, Whole
 
 if TYPE_CHECKING:
     from mtf_lib.jobs.loaded_run import LoadedRun
@@ -61,7 +61,7 @@ class PPO(Playing):
     rollout: Annotated[int, Whole(most=2**20)] = 200
     epochs: Count = 15
     minibatches: Count = 1
-    trace_decay: Annotated[float, Number()] = 0.95
+    trace_decay: Share = 0.95
     clip: Rate = 0.2
     value_weight: NonNegative = 1.0
     entropy_weight: NonNegative = 0.01
@@ -71,8 +71,6 @@ class PPO(Playing):
         name = type(self).__name__
         if self.rollout % self.minibatches:
             raise UserError(f"{name}.rollout must be a multiple of {name}.minibatches.")
-        if self.trace_decay > 1:
-            raise UserError(f"{name}.trace_decay is at most 1, not {self.trace_decay}.")
 
     def step_features(self, model: Any) -> list[Feature]:
         time = ("_time", self.rollout // self.minibatches)

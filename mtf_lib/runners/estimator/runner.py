@@ -132,6 +132,7 @@ class EstimatorRunner(Runner):
     def initialize(self, variables: Sequence[Variable], seed: int) -> None:
         """Computes each variable's first value whole, on this host's CPU, and keeps it here."""
         log.info("Initializing the variables")
+        self._end_call()
         for variable in variables:
             with tf.Graph().as_default(), tf.device("/CPU:0"), tf1.Session() as session:
                 self._values[variable.name] = np.asarray(session.run(first_value(variable, seed)))
@@ -140,6 +141,7 @@ class EstimatorRunner(Runner):
         self, variables: Sequence[Variable], read: Callable[[str, Index], np.ndarray]
     ) -> None:
         """Reads each variable whole, by `read(name, index)`, and keeps it on this host."""
+        self._end_call()  # Its Estimator would go on with the old values.
         for variable in variables:
             everything = (slice(None),) * variable.shape.ndims
             self._values[variable.name] = read(variable.name, everything)

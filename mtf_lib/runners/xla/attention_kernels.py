@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from mtf_lib.runners.xla.blocked_attention import in_blocks
-from mtf_lib.runners.xla.devices import is_ampere_or_later
-from mtf_lib.runners.xla.fallbacks import report_fallback
+from mtf_lib.runners.xla.fallbacks import is_ampere_or_later, report_fallback
 
 _TPU_BLOCK_SIZES = (512, 256, 128)
 _TRITON_BLOCK = 64

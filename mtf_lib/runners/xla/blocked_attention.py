@@ -20,7 +20,9 @@ from jax import lax
 from mtf_lib.runners.xla import cpu_products
 
 _LEAST_BLOCK_LENGTH = 64
+# Each block is code of its own, which takes time to compile.
 _MOST_BLOCKS = 4
+_MOST_WINDOWED_BLOCKS = 32
 
 # Axes of a product's left operand, and the matching axes of its right one.
 _AxisPairs = tuple[list[int], list[int]]
@@ -55,6 +57,10 @@ def _block_spans(length: int, causal: bool, window: int | None) -> Iterator[tupl
     Yields the positions of each block's queries, and those of the keys that they may see.
     """
     size = max(math.ceil(length / _MOST_BLOCKS), _LEAST_BLOCK_LENGTH) if causal else length
+    if window:  # A larger block would mostly compute logits that the window hides.
+        size = min(
+            size, max(window, math.ceil(length / _MOST_WINDOWED_BLOCKS), _LEAST_BLOCK_LENGTH)
+        )
     for start in range(0, length, size):
         stop = min(start + size, length)
         first_key = max(start - window, 0) if window else 0

@@ -92,16 +92,6 @@ def at_hand() -> tuple[str, int, int | None]:
     return device.device_kind, jax.device_count(), memory_stats.get("bytes_limit")
 
 
-def compute_capability() -> float:
-    """NVIDIA's version of the GPU, such as 8 for an A100. One that is only compiled for has 9."""
-    return float(getattr(jax.local_devices()[0], "compute_capability", 9))
-
-
-def is_ampere_or_later() -> bool:
-    """Whether the GPU is new enough for fused kernels."""
-    return compute_capability() >= 8
-
-
 def _check_count(mesh: DeviceMesh, devices: Sequence[Any]) -> None:
     """Refuses a mesh that the devices cannot fill. Only a lone host may leave some unused."""
     spans_hosts = len({device.process_index for device in devices}) > 1

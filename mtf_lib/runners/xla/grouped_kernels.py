@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mtf_lib.runners.xla.devices import is_ampere_or_later
-from mtf_lib.runners.xla.fallbacks import report_fallback
+from mtf_lib.runners.xla.fallbacks import is_ampere_or_later, report_fallback
 
 _SHORTEST_TILE = 8
 _TALLEST_TILE = 128

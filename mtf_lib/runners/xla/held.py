@@ -97,7 +97,14 @@ class HeldVariables:
         self, spec: ArraySpec, placed: NamedSharding, read: Callable[[str, Index], np.ndarray]
     ) -> None:
         """Sets a variable or a stack from `read`, which gives a part of a single variable."""
-        read_part = functools.partial(_read_part, read, spec.name)
+        parts: dict[str, np.ndarray] = {}
+
+        def read_part(index: Index) -> np.ndarray:
+            """JAX asks for each device, also for those that hold the same part."""
+            if repr(index) not in parts:
+                parts[repr(index)] = _read_part(read, spec.name, index)
+            return parts[repr(index)]
+
         self.arrays[spec.name] = jax.make_array_from_callback(spec.shape, placed, read_part)
         if placed.mesh.devices.flat[0].platform == "cpu":
             self._borrowed.add(spec.name)

@@ -19,11 +19,13 @@ from jax.interpreters import mlir
 
 from mtf_lib.runners.xla.cpu_products import product
 from mtf_lib.runners.xla.kernels import KERNELS, PLATFORM_KERNELS
-from mtf_lib.runners.xla.linking import linked_module
+from mtf_lib.runners.xla.linking import linked_module, replace_results, result_types
 from mtf_lib.runners.xla.program import MARKER_PREFIX, Program
+from mtf_lib.system.errors import UserError
 
 _PRODUCTS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
-_DTYPES = ("bool", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
+_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
+_DTYPES = (*_INTEGERS, "bfloat16", "float16", "float32")
 # Jitted kernels by their settings. JAX traces and lowers each once for all uses with like shapes.
 _Kernels = dict[str, Callable[..., Any]]
 
@@ -137,10 +139,13 @@ def _is_float32(value: Any) -> bool:
 def _abstract_values(ir_types: Sequence[Any]) -> list[Any]:
     """JAX's descriptions of arrays that have these MLIR tensor types."""
     dtypes = {str(mlir.dtype_to_ir_type(jnp.dtype(name))): jnp.dtype(name) for name in _DTYPES}
-    return [
-        jax.core.ShapedArray(tuple(tensor_type.shape), dtypes[str(tensor_type.element_type)])
-        for tensor_type in map(ir.RankedTensorType, ir_types)
-    ]
+    tensor_types = list(map(ir.RankedTensorType, ir_types))
+    if others := {str(x.element_type) for x in tensor_types} - dtypes.keys():
+        raise UserError(
+            f"A tensor of {min(others)} cannot pass between devices, or into a recomputed layer. "
+            "Cast it to 32 bits first."
+        )
+    return [jax.core.ShapedArray(tuple(x.shape), dtypes[str(x.element_type)]) for x in tensor_types]
 
 
 def _apply_replacement(context: Any, replacement: _Replacement) -> None:
@@ -150,26 +155,16 @@ def _apply_replacement(context: Any, replacement: _Replacement) -> None:
     `context` is JAX's context for lowering.
     """
     first, last, kernel = replacement
-    result_types = [result.type for result in last.results]
-    # A marker with several results returns them as one tuple.
-    returns_tuple = isinstance(result_types[0], ir.TupleType)
-    if returns_tuple:
-        tuple_type = result_types[0]
-        result_types = [tuple_type.get_type(index) for index in range(tuple_type.num_types)]
     kernel_context = context.replace(
         primitive=None,
         avals_in=_abstract_values([operand.type for operand in first.operands]),
-        avals_out=_abstract_values(result_types),
+        avals_out=_abstract_values(result_types(last)),
     )
     emit_kernel = mlir.lower_fun(
         lambda *operands: jax.tree.leaves(kernel(*operands)), multiple_results=True
     )
     with ir.InsertionPoint(first):
-        values = emit_kernel(kernel_context, *first.operands)
-        if returns_tuple:
-            values = stablehlo.TupleOp(list(values)).results
-    for result, value in zip(last.results, values, strict=True):
-        result.replace_all_uses_with(value)
+        replace_results(last, emit_kernel(kernel_context, *first.operands))
     last.erase()
     if last is not first:
         first.erase()

@@ -40,21 +40,29 @@ def _parsed(hlo: bytes, name: str) -> Any:
     return module
 
 
+def result_types(marker: Any) -> list[Any]:
+    """The types of a marker's arrays. One with several returns them as a tuple."""
+    first = marker.results[0].type
+    if isinstance(first, ir.TupleType):
+        return [first.get_type(index) for index in range(first.num_types)]
+    return [result.type for result in marker.results]
+
+
+def replace_results(marker: Any, values: Any) -> None:
+    """Gives these arrays to whatever uses the marker's. Call it at an insertion point."""
+    if isinstance(marker.results[0].type, ir.TupleType):
+        values = stablehlo.TupleOp(list(values)).results
+    for result, value in zip(marker.results, values, strict=True):
+        result.replace_all_uses_with(value)
+
+
 def _replace_by_call(marker: Any) -> None:
     """Puts a call of its routine in a marker's place."""
     number = json.loads(marker.attributes["backend_config"].value)["number"]
-    types = [result.type for result in marker.results]
-    # A marker with several results returns them as one tuple.
-    returns_tuple = isinstance(types[0], ir.TupleType)
-    if returns_tuple:
-        types = [types[0].get_type(index) for index in range(types[0].num_types)]
     with ir.InsertionPoint(marker):
         callee = ir.FlatSymbolRefAttr.get(f"{ROUTINE}{number}")
-        values = func.CallOp(types, callee, list(marker.operands)).results
-        if returns_tuple:
-            values = stablehlo.TupleOp(list(values)).results
-    for result, value in zip(marker.results, values, strict=True):
-        result.replace_all_uses_with(value)
+        call = func.CallOp(result_types(marker), callee, list(marker.operands))
+        replace_results(marker, call.results)
     marker.erase()
 
 

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mtf_lib.runners.xla import cpu_products
-from mtf_lib.runners.xla.devices import compute_capability
-from mtf_lib.runners.xla.fallbacks import report_fallback
+from mtf_lib.runners.xla.fallbacks import compute_capability, report_fallback
 
 _LEAST_CAPABILITY_FOR_FP8 = 8.9
 

@@ -72,7 +72,7 @@ def _reporting_device_errors(step_name: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        cause = str(error).splitlines()[0]
+        cause = str(error).partition("\n")[0]
         if any(sign in cause for sign in _OUT_OF_MEMORY):
             raise UserError(
                 f"The {step_name} step does not fit in a device's memory. Raise "
@@ -187,7 +187,8 @@ class XlaRunner(Runner):
         if self.device_kind == "cpu":
             check_weights_fit(specs, self.placement.mesh, self._local_devices)
         for spec in specs:
-            self._held.put(spec, sharding(spec, self._mesh), read)
+            with _reporting_device_errors("restoring"):
+                self._held.put(spec, sharding(spec, self._mesh), read)
             release_freed_memory()
 
     def snapshot(self, names: Collection[str] | None = None) -> list[Slice]:
