@@ -10,14 +10,15 @@ if (($# == 0)); then
   exit
 fi
 name=$1 python=3.10 tests=()
+extras=test,datasets,serve,clients,sweep,audio,video,rl
 shift
 case $name in
-  lowest) wanted=(--resolution=lowest-direct -e '.[test]' tensorflow==2.20.0 jax==0.6.2) ;;
+  lowest) wanted=(--resolution=lowest-direct -e ".[$extras]" tensorflow==2.20.0 jax==0.6.2) ;;
   lowest-estimator)
     wanted=(--resolution=lowest-direct -e '.[estimator,test]')
     (($#)) || tests=(tests/runners/estimator tests/compat tests/data tests/layers)
     ;;
-  *) python=$name wanted=(-e '.[test]') ;;
+  *) python=$name wanted=(-e ".[$extras]") ;;
 esac
 uv venv --quiet --clear --python "$python" ".venv-$name"
 uv pip install --quiet --python ".venv-$name" "${wanted[@]}"

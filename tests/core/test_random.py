@@ -56,4 +56,4 @@ def test_a_uniform_value_in_bfloat16_stays_below_its_end():
         shape = [mtf.Dimension("draws", 8192)]
         return mtf.reduce_max(mtf.to_float(mtf.random_uniform(x.mesh, shape, dtype=tf.bfloat16)))
 
-    assert mtf_lib.run(largest, {"x": ("batch", np.zeros(1))}) == 1 - 2**-8
+    assert mtf_lib.run(largest, {"x": ("batch", np.zeros(1))}, mesh="batch:1") == 1 - 2**-8

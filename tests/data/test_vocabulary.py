@@ -51,7 +51,7 @@ def test_an_id_beyond_the_sentinels_stands_for_no_text():
 
 def test_a_long_line_is_not_cut_within_a_word(tmp_path):
     (tmp_path / "a.txt").write_text("banana " * 40_000)
-    data = Data(train=str(tmp_path / "a.txt"), vocab="tokens:8")
+    data = Data(train=str(tmp_path / "a.txt"), vocab="tokens:4")
     vocabulary = data.vocabulary()
     assert b"banana" in vocabulary.model and b"bana\n" not in vocabulary.model
     rows, _ = data.training_rows(vocabulary, ContinuationExamples())

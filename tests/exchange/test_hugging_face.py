@@ -185,7 +185,7 @@ def test_a_llama_with_the_shipped_experts_is_a_mixtral(tmp_path, text_file):
 def test_heads_that_do_not_divide_the_width_are_exported_as_transformers_can_load(
     tmp_path, text_file, transformers
 ):
-    more = "--gin_file=models/llama.gin", "--gin_param=num_heads=3", "--gin_param=num_kv_heads=3"
+    more = "--gin_file=models/llama.gin", "--gin_param=num_heads=3"
     run = train(tmp_path / "run", text_file, *more, "--steps=0", "--mesh=batch:1")
     succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out").num_attention_heads == 3
