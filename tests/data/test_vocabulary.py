@@ -50,9 +50,9 @@ def test_an_id_beyond_the_sentinels_stands_for_no_text():
 
 
 def test_a_long_line_is_not_cut_within_a_word(tmp_path):
-    (tmp_path / "a.txt").write_text("banana " * 40_000)
-    data = Data(train=str(tmp_path / "a.txt"), vocab="tokens:4")
+    (tmp_path / "a.txt").write_text("banana fig kiwi lime papaya " * 10_000)
+    data = Data(train=str(tmp_path / "a.txt"), vocab="tokens:8")
     vocabulary = data.vocabulary()
-    assert b"banana" in vocabulary.model and b"bana\n" not in vocabulary.model
+    assert vocabulary.model.split()[3:] == b"banana fig kiwi lime papaya".split()
     rows, _ = data.training_rows(vocabulary, ContinuationExamples())
     assert not any(vocabulary.unknown_id in x["targets"] for x in rows.in_order())
