@@ -66,7 +66,10 @@ class Case(NamedTuple):
 
 
 VALUES = JOBS, ["xla", "estimator"], SPLITS, ["float32", "bfloat16"], ["1", "2"], WEIGHTS
-REFUSED = {("estimator", "2"): "estimator runner is one process"}
+REFUSED = {
+    ("estimator", "2"): "estimator runner is one process",
+    **{("dqn", x): "DQN .* takes no --weights" for x in ("int8", "int4")},
+}
 
 
 @pytest.fixture(scope="module")

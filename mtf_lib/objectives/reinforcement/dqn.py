@@ -8,6 +8,7 @@ import numpy as np
 
 from mtf_lib.compat.tensorflow import mtf
 from mtf_lib.core import ops
+from mtf_lib.core.narrow_form import FLOAT32
 from mtf_lib.core.random import RandomStream
 from mtf_lib.core.variable import Role
 from mtf_lib.core.variables import scope
@@ -114,6 +115,8 @@ class DQN(Playing):
     def _target_outputs(self, model: Any, observation: mtf.Tensor) -> mtf.Tensor:
         """The values by the older copy of the network, which is renewed when that is due."""
         graph = observation.graph
+        if graph.weight_settings.format != FLOAT32:
+            raise UserError("DQN keeps a copy of its network in floats, so it takes no --weights.")
         with scope(_TARGET.rstrip("/")), graph.declaring(role=Role.OPTIMIZER):
             outputs = model.action_outputs(observation)
         is_due = mtf.equal(mtf.mod(graph.inputs["step"], self.target_period), 0)
