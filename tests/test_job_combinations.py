@@ -26,10 +26,10 @@ PLAY = "play", "--episodes=4"
 ATTACK = "attack", "--attack=fgsm", "--epsilon=1", "DATA"
 # The model, the flags that it is trained with, and the command.
 JOBS = {
-    "sft": ("chat", ["--objective=sft"], CHAT),
-    "dpo": ("chat", ["--objective=dpo"], EVAL),
-    "reward": ("chat", ["--objective=reward"], EVAL),
-    "grpo": ("chat", ["--objective=grpo", *GRPO], CHAT),
+    "sft": ("llama", ["--objective=sft"], CHAT),
+    "dpo": ("llama", ["--objective=dpo"], EVAL),
+    "reward": ("llama", ["--objective=reward"], EVAL),
+    "grpo": ("llama", ["--objective=grpo", *GRPO], CHAT),
     "distillation": ("lstm_seq2seq", ["TEACHER"], EVAL),
     "adversarial": ("vit", ["--objective=adversarial"], ATTACK),
     "autoencoder": ("autoencoder_vq", [], EVAL),
@@ -39,6 +39,7 @@ JOBS = {
     "ppo": ("feed_forward_categorical_policy", [], PLAY),
     "dqn": ("feed_forward_categorical_policy", [], PLAY),
 }
+_SIZES = [f"{key}={x}" for key, x in MACROS.items()]
 _MODEL = "d_ff:x,heads:x"
 MODEL_SPLITS = dict.fromkeys(JOBS, _MODEL) | dict.fromkeys(["autoencoder", "video"], "channels:x")
 MODEL_SPLITS |= {"distillation": "vocab:x"}
@@ -73,17 +74,18 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory, tuning, chat_run, pairs_file, image_folders):
+def first_run(tmp_path_factory, tuning, pairs_file, image_folders):
     """Gives the run that a job starts from, and its data."""
 
     @functools.cache
     def run_and_data(job):
         folder, name = tmp_path_factory.mktemp(job), JOBS[job][0]
         flags = []
-        if name == "chat":
-            return chat_run, tuning.files[job]
-        if job == "distillation":
-            data, bindings = pairs_file, [f"{key}={x}" for key, x in MACROS.items()]
+        if name == "llama":
+            data, bindings = tuning.files["sft"], [*_SIZES, "batch_size=8", "sequence_length=96"]
+            flags = ["--chat_template=plain"]
+        elif job == "distillation":
+            data, bindings = pairs_file, list(_SIZES)
         elif name in pictures.OF_IMAGES:
             data, bindings = image_folders, pictures.bindings(name, "Training.pictures=0")
         elif name in tiny.POLICIES:
@@ -99,7 +101,7 @@ def first_run(tmp_path_factory, tuning, chat_run, pairs_file, image_folders):
             *("--mesh=batch:1", *[f"--data={data}"] * bool(data), *flags),
             *(f"--gin_param={x}" for x in bindings),
         )
-        return folder / "run", data
+        return folder / "run", tuning.files.get(job, data)
 
     return run_and_data
 
@@ -111,8 +113,8 @@ def attempt(case, first, data, run, mesh, layout):
     training = ["train", f"--init_from={first}", "--steps=2", "--log_every=1", *data_flags]
     training += [x.replace("TEACHER", f"--teacher={first}") for x in flags]
     training += [*WEIGHTS[case.weights], f"--gin_param=activation_dtype='{case.dtype}'"]
-    if name == "chat":
-        training += ["--gin_param=batch_size=8", "--gin_param=sequence_length=96", "--holdout=0"]
+    if name == "llama":
+        training += ["--chat_template=plain", "--holdout=0"]
     command = [x.replace("DATA", f"--data={data}") for x in command]
     placed = f"--model_dir={run}", f"--mesh={mesh}", f"--layout={layout}", f"--runner={case.runner}"
     for words in training, command:
@@ -147,6 +149,8 @@ def test_it_gives_what_one_device_does_or_is_refused(case, first_run, tmp_path, 
     found, alone = outcome(results, split), case._replace(hosts="1")
     expected = outcome(attempt(alone, *first_run(case.job), whole, "batch:1", "batch:batch"), whole)
     if case.dtype == "float32":
-        assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert found == [
+            pytest.approx(x, rel=1e-3, abs=1e-5) if isinstance(x, float) else x for x in expected
+        ]
     else:  # Rounding may change a choice between near ties, and with it all that follows.
         assert found[0] == pytest.approx(expected[0], rel=3e-2, abs=5e-2)

@@ -60,13 +60,13 @@ class _Call:
     name = "routine"
 
     def __init__(self, body: Subgraph, number: int) -> None:
-        self._inputs = body.inputs
+        self.inputs = body.inputs
         self._number = number
         self.outputs = body.outputs
 
     def lower(self, lowering: mtf.Lowering) -> None:
         """Emits the marker that calls the routine."""
-        arguments = [lowering.tensors[x] for x in self._inputs]
+        arguments = [lowering.tensors[x] for x in self.inputs]
         mesh_impl = lowering.mesh_impl(self.outputs[0])
         results = mesh_impl.call_routine(self._number, arguments, self.outputs)
         for output, result in zip(self.outputs, results, strict=True):
