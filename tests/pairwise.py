@@ -20,6 +20,7 @@ def covering_cases(kind, values, refused):
     """
     everything = list(itertools.starmap(kind, itertools.product(*values)))
     random.Random(0).shuffle(everything)
+    everything.sort(key=lambda x: x.hosts)  # Of two that cover as much, this one takes less time.
     working = {x: pairs(x) for x in everything if not refusals(x, refused)}
     left, chosen = set().union(*working.values()), []
     while left:
