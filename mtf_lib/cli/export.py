@@ -115,7 +115,7 @@ def run(options: Namespace) -> None:
             if isinstance(model, TokenModel)
             else model.as_token_model("be exported as an adapter")
         )
-        origin = config.run.imported_from
+        origin = config.run.imported_from, config.run.imported_revision
         export_peft(of_text, vocabulary, variables, checkpoint, output, family, origin)
     elif options.format == "huggingface":
         dtype = options.weights or FLOAT32

@@ -86,6 +86,8 @@ def run(options: Namespace) -> None:
         raise UserError(f"{model_dir} is the model to import. Choose another --model_dir.")
     check_unused(model_dir)
     foreign = _open_model(options)
+    if options.revision:
+        foreign.recipe.bindings["Run.imported_revision"] = options.revision
     config = recipe_configuration(
         foreign.recipe, options.gin_file, options.gin_param, options.module_import, options.weights
     )

@@ -21,7 +21,7 @@ from mtf_lib.system.progress import log
 
 # The settings that say what to do with a model, and not what it computes.
 OF_THE_JOB = re.compile(
-    r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout|imported_from)"
+    r"(\w+/)*(Data|Task|Training|Distillation)\.\w+|Run\.(mesh|layout|imported_\w+)"
 )
 
 

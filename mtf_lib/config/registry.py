@@ -62,6 +62,7 @@ class Run(Settings):
         lora: Train adapters, and leave the model's own weights as they are.
         family: The Hugging Face `model_type` to export as, where several would do.
         imported_from: The name of the model that the run began as. An adapter's export gives it.
+        imported_revision: The `--revision` of that model, if one was given.
     """
 
     model: Callable[..., BaseModel] | None = None
@@ -75,6 +76,7 @@ class Run(Settings):
     lora: OptionalLoRA = None
     family: str | None = None
     imported_from: str | None = None
+    imported_revision: str | None = None
 
     @property
     def weight_settings(self) -> WeightSettings:

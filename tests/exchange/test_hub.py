@@ -80,3 +80,8 @@ def test_without_a_network_the_cache_serves(tmp_path, repository, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", cached)
     result, _ = import_from_hub(tmp_path)
     assert result.status == 0, result.err
+
+
+def test_a_run_remembers_its_revision(tmp_path, repository):
+    mtf("import", "--from=someone/model", "--revision=refs/pr/2", f"--model_dir={tmp_path}/run")
+    assert "Run.imported_revision = 'refs/pr/2'" in (tmp_path / "run/config.gin").read_text()

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import re
+import sys
 from dataclasses import fields
 from pathlib import Path
 from unittest import mock
@@ -209,10 +210,10 @@ def pinned(kind):
 
 
 if __name__ == "__main__":
-    for kind, listed in KINDS.items():
+    for kind in sys.argv[1:] or KINDS:  # The variables take minutes.
         (PINNED / f"{kind}.txt").touch()
         by_owner = {}
-        for owner, name in dict.fromkeys([*pinned(kind), *listed()]):
+        for owner, name in dict.fromkeys([*pinned(kind), *KINDS[kind]()]):
             by_owner.setdefault(owner, []).append(name)
         lines = (f"{owner}: {' '.join(names)}\n" for owner, names in by_owner.items())
         (PINNED / f"{kind}.txt").write_text("".join(lines))

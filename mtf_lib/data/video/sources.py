@@ -3,11 +3,13 @@
 import hashlib
 import math
 import posixpath
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageSequence
 
 from mtf_lib.data.fields import find_name
 from mtf_lib.data.images.pictures import decode_image, fitted
@@ -27,7 +29,7 @@ from mtf_lib.system.progress import log, progress_bar
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".gif")
 # Some other formats, such as playlists, would have FFmpeg open further files or addresses.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,gif"
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo"
 MAX_FRAMES_IN_A_FILE = 2**22
 
 
@@ -72,8 +74,18 @@ def of_arrays(arrays: Mapping[str, Any], name: str) -> Clips:
     return Clips(name, digest.hexdigest(), np.full(len(frames), frames.shape[1]), read)
 
 
-def _decoded(path: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """Each frame of a video file, upright and at `shape`."""
+def _gif_frames(path: str) -> Iterator[Image.Image]:
+    """Of a GIF that gives its frames no durations, some versions of FFmpeg read only the first."""
+    try:
+        with files.opened(path) as file:
+            for frame in ImageSequence.Iterator(Image.open(file, formats=["GIF"])):
+                yield frame.convert("RGB")
+    except (OSError, ValueError, IndexError, struct.error, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read {path} as video: {files.reason(error)}.") from None
+
+
+def _video_frames(path: str) -> Iterator[Image.Image]:
+    """Each frame of a video file, upright."""
     av = import_extra("av", "video", "Reading a video file")
     options = {"format_whitelist": _CONTAINERS}
     try:
@@ -83,14 +95,21 @@ def _decoded(path: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         ):
             if not container.streams.video:
                 raise UserError(f"{path} holds no video.")
-            for number, frame in enumerate(container.decode(video=0)):
-                if number == MAX_FRAMES_IN_A_FILE:
-                    raise UserError(f"{path} passes the limit of {MAX_FRAMES_IN_A_FILE:,} frames.")
-                yield fitted(frame.to_image().rotate(frame.rotation, expand=True), shape)
+            for frame in container.decode(video=0):
+                yield frame.to_image().rotate(frame.rotation, expand=True)
     except av.FFmpegError as error:
         raise UserError(f"Cannot read {path} as video: {error.strerror}.") from None
     except files.STORAGE_ERRORS as error:
         raise files.input_error(path, error) from error
+
+
+def _decoded(path: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Each frame of a file, at `shape`."""
+    read = _gif_frames if path.lower().endswith(".gif") else _video_frames
+    for number, frame in enumerate(read(path)):
+        if number == MAX_FRAMES_IN_A_FILE:
+            raise UserError(f"{path} passes the limit of {MAX_FRAMES_IN_A_FILE:,} frames.")
+        yield fitted(frame, shape)
 
 
 def _cached_frames(path: str, frames: Iterator[np.ndarray], shape: tuple[int, ...]) -> Path:

@@ -119,12 +119,12 @@ def export_peft(
     checkpoint: Checkpoint,
     folder: str,
     preferred_family: str | None,
-    base_name: str | None,
+    origin: tuple[str | None, str | None],
 ) -> None:
     """Writes the adapters of a checkpoint, and whatever else LoRA has trained, in PEFT's format.
 
-    `variables` are the model's. `preferred_family` is its model_type, and `base_name` the name of
-    the model that it was imported from, if those are known.
+    `variables` are the model's. `preferred_family` is its model_type, and `origin` the name and the
+    revision of the model that it was imported from, if those are known.
     """
     settings = model.weight_settings
     if not settings.lora:
@@ -147,8 +147,9 @@ def export_peft(
     whole = _whole_modules(match, trained, set(ranks), is_tied="output" not in weights)
     of_whole = {name: link for name, link in match.links.items() if link.module in whole}
     tensors.update(their_tensors(checkpoint, of_whole, vocabulary.size))
+    base_name, revision = origin
     if not checkpoint.progress.as_imported:
-        base_name = None
+        base_name = revision = None
         log.warning(
             "These adapters belong on the weights that the run began with, which are no published "
             "model's. Export the run of its --init_from as their base."
@@ -164,5 +165,5 @@ def export_peft(
     files.write_atomically(
         f"{folder}/{ADAPTER_WEIGHTS}", safetensors.numpy.save(named, {"format": "pt"})
     )
-    config = _adapter_config(match, settings.lora, ranks, whole, base_name)
+    config = _adapter_config(match, settings.lora, ranks, whole, base_name) | {"revision": revision}
     files.write_atomically(f"{folder}/{ADAPTER_CONFIG}", json.dumps(config, indent=1) + "\n")
