@@ -204,3 +204,11 @@ def test_answers_may_be_one_a_list_or_vqas_dicts(tmp_path):
     (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
     questions = read_questions([str(tmp_path / "q.jsonl")], Reading(), answered=True)
     assert [x.answers for x in questions] == [["red", "dark red"]] * 3
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    write_video(path := tmp_path / "a.mp4", "mpeg4")
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe9vf"))
+    (clips,) = open_clips([str(path)], "train", SHAPE)
+    assert clips.lengths == [len(SHADES)]

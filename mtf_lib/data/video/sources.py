@@ -87,11 +87,13 @@ def _gif_frames(path: str) -> Iterator[Image.Image]:
 def _video_frames(path: str) -> Iterator[Image.Image]:
     """Each frame of a video file, upright."""
     av = import_extra("av", "video", "Reading a video file")
-    options = {"format_whitelist": _CONTAINERS}
+    settings: dict[str, object] = {"options": {"format_whitelist": _CONTAINERS}}
+    if int(av.__version__.partition(".")[0]) < 19:  # Those fail on a title that is not UTF-8.
+        settings["metadata_errors"] = "ignore"
     try:
         with (
             files.opened(path) as file,
-            av.open(file, "r", options=options, metadata_errors="ignore") as container,
+            av.open(file, "r", **settings) as container,
         ):
             if not container.streams.video:
                 raise UserError(f"{path} holds no video.")
