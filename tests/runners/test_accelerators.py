@@ -28,7 +28,9 @@ def expert_program(mesh, capacity_factor):
     return lower(training_step(model, Update(), Placement.parse(mesh), 8, 256))
 
 
-def test_dropless_experts_lower_to_a_gpu_kernel():
+def test_dropless_experts_lower_to_a_gpu_kernel(monkeypatch):
+    if importlib.util.find_spec("jax._src.gpu_info"):  # From 0.12, Triton asks which GPU it is.
+        monkeypatch.setattr("jax._src.gpu_info.get_device_kind", lambda: "NVIDIA H100")
     program = expert_program("batch:2,model:2", None)
     text = (
         trace(program, devices.arrange(program.mesh)).lower(lowering_platforms=("cuda",)).as_text()

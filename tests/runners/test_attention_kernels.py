@@ -20,6 +20,7 @@ from tests.meshes import normal, tiny_model
 
 SPLASH = functools.partial(attention_kernels.by_splash, interpret=True)
 TRITON = functools.partial(attention_kernels.by_triton, interpret=True)
+needs_triton = pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="JAX has no such kernel")
 CAUSAL = {"causal": True}
 WINDOW = {"causal": True, "window": 7, "cap": 2.0}
 
@@ -54,8 +55,8 @@ def formula(query, key, value, segment, causal, window=None, cap=None):
         (attention_kernels.in_blocks, 100, 2, CAUSAL),
         (attention_kernels.in_blocks, 100, 2, WINDOW),
         slow(attention_kernels.in_blocks, 24, 1, {"causal": False, "cap": 0.5}),
-        slow(TRITON, 192, 2, CAUSAL),
-        slow(TRITON, 64, 1, {"causal": False}),
+        pytest.param(TRITON, 192, 2, CAUSAL, marks=[pytest.mark.slow, needs_triton]),
+        pytest.param(TRITON, 64, 1, {"causal": False}, marks=[pytest.mark.slow, needs_triton]),
         slow(SPLASH, 384, 2, CAUSAL),
         slow(SPLASH, 256, 2, WINDOW),
         slow(SPLASH, 128, 1, {"causal": False}),
@@ -111,6 +112,7 @@ def test_a_gpu_gets_cudnn_if_it_has_it(monkeypatch):
     assert "cudnn" not in lowered_for("cuda")
 
 
+@needs_triton
 def test_long_rows_on_a_gpu_get_no_mask_and_a_refusal_is_said_once(monkeypatch):
     warnings = []
     monkeypatch.setattr(

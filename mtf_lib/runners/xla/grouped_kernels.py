@@ -131,7 +131,7 @@ def ragged_outer_product(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Ar
 def gpu_kernels() -> Any:
     """Imports `grouped_triton`, the GPU kernels for grouped matrix products, which is slow.
 
-    None on an old GPU, or if Pallas lacks Triton, as JAX 0.12's does.
+    None on an old GPU, or if this JAX's Pallas lacks Triton.
     """
     try:
         kernels = importlib.import_module("mtf_lib.runners.xla.grouped_triton")
