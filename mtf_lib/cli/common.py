@@ -81,7 +81,7 @@ def chat_flags(options: Namespace) -> dict[str, Any]:
     return {"Data.chat_template": template, "Data.chat_loss": getattr(options, "chat_loss", None)}
 
 
-def model_flags(options: Namespace) -> dict[str, Any]:
+def shared_bindings(options: Namespace) -> dict[str, Any]:
     """The bindings for the flags that every command with a model has."""
     flags = {"Run.mesh": options.mesh, "Run.layout": options.layout, "Run.seed": options.seed}
     return flags | {"Data.vocab": options.vocab} | weights_flags(options.weights)
@@ -109,7 +109,7 @@ def configure(
     return Configuration(
         options.gin_file,
         options.gin_param,
-        {**model_flags(options), **flags},
+        {**shared_bindings(options), **flags},
         options.module_import,
         base,
         new_job,

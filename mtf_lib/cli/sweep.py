@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mtf_lib.cli import train
-from mtf_lib.cli.common import check_alone, model_flags
+from mtf_lib.cli.common import check_alone, shared_bindings
 from mtf_lib.cluster.lease import Lease
 from mtf_lib.jobs.metrics_log import as_json
 from mtf_lib.system import files
@@ -29,7 +29,7 @@ _SHARED_FLAGS = (
 
 def _check_free(options: Namespace, varied: Iterable[str]) -> None:
     """Refuses to vary a setting that a flag binds, since the flag would win in every trial."""
-    bound = model_flags(options) | train.flag_bindings(options) | {"LoRA.rank": options.lora}
+    bound = shared_bindings(options) | train.flag_bindings(options) | {"LoRA.rank": options.lora}
     for name in varied:
         if bound.get(name) is not None:
             raise UserError(f"--vary names {name}, which a flag sets too. Leave that flag out.")

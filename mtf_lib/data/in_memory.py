@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -73,6 +74,11 @@ def _listed(column: Any, what: str) -> list[Any]:
     return list(column)
 
 
+def _is_number(value: Any) -> bool:
+    """NaN is none, since a table has that for a missing value."""
+    return isinstance(value, Real) and math.isfinite(value)
+
+
 def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> Iterator[Record]:
     """A record for each example, with its chosen fields as text.
 
@@ -99,7 +105,7 @@ def _records(data: Any, vocabulary: Vocabulary, reading: Reading, name: str) -> 
             for key, value in zip(names, row, strict=True):
                 if key not in fields.names or is_messages(value):
                     values[key] = value
-                elif key == fields.target and isinstance(value, Real):  # A label, or a number.
+                elif key == fields.target and _is_number(value):  # It may be a label.
                     values[key] = str(value)
                 elif not (key == fields.detail and value is None):
                     values[key] = as_text(value, vocabulary, where)

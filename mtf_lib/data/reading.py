@@ -57,7 +57,7 @@ class Reading:
         """The reading settings that the user has set, as strings for the key of the token cache."""
         settings = {name: getattr(self, name) for name in ("encoding", "sheet", "quotes", "limit")}
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
-        # Joined fields of a columnar file may be in the cache from when they were read as empty.
+        # The mark keeps out cached corpora that have the fields of `A+B` as empty.
         return [*self.fields, *given, *(["joined"] if "+" in "".join(self.fields) else [])]
 
 

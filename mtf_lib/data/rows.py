@@ -48,7 +48,7 @@ def packed_batch(
 def read_in_threads(
     rows: Mapping[int, Iterable[Example]], threads: int | None = None
 ) -> dict[int, list[Example]]:
-    """The examples of some rows, for which each has a file to read or to decode."""
+    """The examples of some rows, read side by side, since each may wait for a file."""
     with ThreadPoolExecutor(threads) as pool:
         return dict(zip(rows, pool.map(list, rows.values()), strict=True))
 

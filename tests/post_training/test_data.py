@@ -226,3 +226,12 @@ def test_joined_fields_are_read_from_parquet_as_from_json(read, tmp_path):
     fields = ["instruction+input", "output"]
     expected = read(write_lines(tmp_path / "a.jsonl", records), fields=fields)
     assert read(tmp_path / "a.parquet", fields=fields) == expected
+
+
+def test_a_target_may_be_a_number_but_not_a_missing_one(read):
+    def pair(target):
+        return read({"inputs": ["a"], "targets": [target]})
+
+    assert pair(2.5) == pair("2.5")
+    with pytest.raises(UserError, match="Example 1"):
+        pair(np.nan)

@@ -65,7 +65,7 @@ def _read_file(path: str) -> bytes:
 
 
 def image_bytes(path: str) -> bytes:
-    """The same, with further tries if the storage fails."""
+    """An image file's bytes, with further tries if the storage fails."""
     return files.retrying(f"read {path}", lambda: _read_file(path))
 
 

@@ -27,7 +27,7 @@ def _is_wide(character: str) -> bool:
 
 
 def _is_unspaced(character: str) -> bool:
-    """Whether it is of Chinese or Japanese, which put no spaces between words, as Korean does."""
+    """Whether it is of Chinese or Japanese, which unlike Korean put no spaces between words."""
     return _is_wide(character) and not unicodedata.name(character, "").startswith("HANGUL")
 
 
