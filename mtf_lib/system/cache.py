@@ -23,6 +23,14 @@ def cache_folder(kind: str) -> Path:
     return Path(os.environ.get("MTF_CACHE_DIR") or Path(base, "mtf_lib"), kind)
 
 
+def cannot_write(folder: Path, error: OSError) -> JobError:
+    """The error for a folder of the cache that is full or read-only."""
+    return JobError(
+        f"Cannot write to the cache {folder}: {error.strerror}. "
+        "Set MTF_CACHE_DIR to use another folder."
+    )
+
+
 def _manifest(entry: Path) -> str:
     """The size and the checksum of each of an entry's files, as JSON."""
     paths = [path for path in sorted(entry.iterdir()) if path.name != _MANIFEST_FILE]
@@ -80,8 +88,5 @@ def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
         with suppress(OSError):
             if _is_intact(entry):
                 return entry
-        raise JobError(
-            f"Cannot write to the cache {entry.parent}: {error.strerror}. "
-            "Set MTF_CACHE_DIR to use another folder."
-        ) from error
+        raise cannot_write(entry.parent, error) from error
     return entry

@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 
 import numpy as np
 import pyarrow
@@ -119,6 +120,24 @@ def test_sound_inside_parquet_and_records(sounds):
     example = {"waveforms": tone(0.1), "targets": [197, 171, 1]}
     records = write_records(sounds / "librispeech-train-00000-of-00001", [example])
     assert heard(sounds / "t.parquet") == heard(records) == [(1600, "é")]
+
+
+def test_sound_inside_parquet_is_not_held_in_memory(tmp_path):
+    waves = np.random.RandomState(0).uniform(-1, 1, (50, 16_000)).astype(np.float32)
+    rows = []
+    for wave in waves:
+        soundfile.write(file := io.BytesIO(), wave, 16_000, "FLOAT", format="WAV")
+        rows.append({"audio": file.getvalue(), "text": "noise"})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "t.parquet")
+    heard(tmp_path / "t.parquet")  # So that no import is counted.
+
+    tracemalloc.start()
+    utterances = read_utterances([str(tmp_path / "t.parquet")], Reading())
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert held < waves.nbytes / 10
+    np.testing.assert_array_equal([x.recording.read() for x in utterances], waves)
 
 
 @pytest.mark.parametrize(

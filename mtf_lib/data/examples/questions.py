@@ -147,7 +147,8 @@ class QuestionRows(Rows):
     def examples(self, row: int, draw: Sequence[int] = ()) -> Iterator[Example]:
         question, ids = self._questions[row], self._ids[row]
         file = question.image
-        image = decode_image(file.content or image_bytes(file.name), file.name)
+        content = file.content() if file.content else image_bytes(file.name)
+        image = decode_image(content, file.name)
         answers = [self._numbers.get(answer, UNKNOWN_ANSWER) for answer in question.answers]
         yield {
             IMAGE: fitted(image, self._shapes[IMAGE]),

@@ -2,7 +2,7 @@
 
 import io
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -16,6 +16,7 @@ from mtf_lib.data.records import Record
 from mtf_lib.system import files
 from mtf_lib.system.errors import UserError
 from mtf_lib.system.progress import log
+from mtf_lib.system.spool import Spool
 
 # For each wanted column, the names that it may have. The first column is the file's.
 Wanted = Sequence[Sequence[str]]
@@ -25,14 +26,14 @@ _METADATA = "metadata."
 
 @dataclass(frozen=True)
 class MediaFile:
-    """A file, or the `content` that a table holds in its place. Messages call it `name`."""
+    """A file that messages call `name`. If a table holds it, `content` reads its bytes."""
 
     name: str
-    content: bytes | None = None
+    content: Callable[[], bytes] | None = None
 
     def open(self) -> IO[bytes]:
         """Its bytes."""
-        return files.opened(self.name) if self.content is None else io.BytesIO(self.content)
+        return files.opened(self.name) if self.content is None else io.BytesIO(self.content())
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ class _MediaColumns(Columns):
         return next(headers, None)
 
 
-def _named_file(record: Record, column: str, folder: str) -> MediaFile:
-    """The file in a column. A path counts from the table's `folder`."""
+def _named_file(record: Record, column: str, folder: str, spool: Spool) -> MediaFile:
+    """The file in a column. A path counts from the table's `folder`, and bytes go to `spool`."""
     value = record.values[column]
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
-        return MediaFile(record.where, value)
+        return MediaFile(record.where, spool.keep(value))
     if not (isinstance(value, str) and value.strip()):
         raise UserError(f"{record.where}: '{column}' must name a file, not {str(value)[:40]!r}.")
     written = value.strip()
@@ -100,6 +101,7 @@ def media_records(
     tables = _tables_of(pattern, notes)
     if not tables:
         raise UserError(f"{pattern} holds no table, such as a .csv with the columns {usual}.")
+    spool = Spool()
     for table in tables:
         for record in formats.records_in(table, columns, notes):
             fields = columns.choose_fields(list(record.values))
@@ -108,5 +110,5 @@ def media_records(
                     f"{record.where}: expected the columns {usual}, but there are "
                     f"{list(record.values)[:20]}. Give the table a header, or see --fields."
                 )
-            file = _named_file(record, fields.text, posixpath.dirname(table))
+            file = _named_file(record, fields.text, posixpath.dirname(table), spool)
             yield file, record, [name for name in (fields.target, fields.detail) if name]
