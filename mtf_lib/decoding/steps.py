@@ -12,6 +12,7 @@ from mtf_lib.decoding.rules import GenerationShape, TokenRules, prompt_inputs
 from mtf_lib.interfaces.decoder import Decoder, ParallelDecoder
 from mtf_lib.interfaces.model import BaseModel, TokenModel
 from mtf_lib.system.errors import UserError
+from mtf_lib.system.progress import log
 
 Strategy = Sampling | BeamSearch
 
@@ -32,6 +33,8 @@ def choose_strategy(
     sampling = Sampling(1.0 if temperature is None else temperature, top_k, top_p)
     filters = bool(top_k) or top_p != 1
     if beam_size == 1:
+        if length_penalty != LENGTH_PENALTY:
+            log.warning("length_penalty has no effect unless beam_size is above 1.")
         return sampling if filters or temperature is not None else None
     if filters or temperature:
         raise UserError("Beam search does not sample, so it takes no temperature, top_k or top_p.")

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from mtf_lib.decoding.beam_search import BeamSearch
+from mtf_lib.decoding.steps import choose_strategy
 from mtf_lib.jobs.sampling.requests import Generation
 from mtf_lib.layers.attention.full import CrossAttention
 from mtf_lib.layers.stack import Block, Stack
@@ -112,3 +113,11 @@ def test_a_narrow_beam_is_the_same_under_any_layout_and_batch_size(vocabulary, m
         return [(vocabulary.decode(ids), score) for ids, score in found]
 
     assert_same_texts(search(sampler), map(expected, PROMPTS))
+
+
+def test_a_length_penalty_without_beams_is_pointed_out(caplog):
+    choose_strategy()
+    choose_strategy(beam_size=2, length_penalty=1.0)
+    assert not caplog.text
+    assert choose_strategy(length_penalty=1.0) is None
+    assert "length_penalty has no effect" in caplog.text

@@ -157,6 +157,12 @@ def test_one_pass_gives_the_oracles_likeliest_output(name):
         assert best.text == examples.decode(Prompt(text, source[:-1]), ids, Alphabet())
 
 
+@pytest.mark.parametrize("setting", ["label_smoothing", "z_loss"])
+def test_similarity_refuses_the_settings_of_a_softmax(setting):
+    with pytest.raises(UserError, match=setting):
+        parts.Similarity(encoder=ENCODER, **SIZES, **{setting: 0.1})
+
+
 @pytest.mark.slow
 def test_similarity_tells_each_pair_from_the_other_pairings():
     model = parts.Similarity(encoder=ENCODER, **SIZES)

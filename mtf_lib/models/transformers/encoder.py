@@ -41,7 +41,7 @@ class Encoder(Transformer):
         adds_start: A start token stands before each input, such as BERT's [CLS].
         pooling: With 'first', a sequence's class comes from its first token's hidden state, by way
             of a dense layer and tanh, as in BERT.
-        head_dropout_rate: Applies just before the last linear map.
+        head_dropout_rate: Applies just before the linear map to `classes` or to a number.
         regression: Each sequence's target is a number, and there are no `classes`.
     """
 

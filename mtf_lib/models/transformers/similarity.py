@@ -13,6 +13,7 @@ from mtf_lib.interfaces.predictions import Predictions
 from mtf_lib.layers.stack import Stack
 from mtf_lib.models.bases.forward_pass import Pass
 from mtf_lib.models.bases.pair_model import PairModel
+from mtf_lib.system.errors import UserError
 from mtf_lib.system.settings import InstanceOf
 
 _EPSILON = 1e-6
@@ -54,6 +55,13 @@ class Similarity(PairModel):
     uses_batch_statistics = True
 
     encoder: Annotated[Stack, InstanceOf(Stack)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_smoothing or self.z_loss:
+            raise UserError(
+                "Similarity.label_smoothing and z_loss must be 0, since its loss has no softmax."
+            )
 
     def _vector(self, name: str, ids: mtf.Tensor, forward: Pass) -> mtf.Tensor:
         """The direction of the mean of a text's hidden states."""
