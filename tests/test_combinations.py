@@ -116,7 +116,7 @@ def arguments(case, run, data):
         "prune": [f"--data={own}", "--sparsity=0.5"],
         "inspect": ["--json", *["--prompt=after", f"--html={run}/maps.html"] * has_text],
         "plan": ["--json"],
-        "export": ["--format=saved_model", f"--output={run}/served", short],
+        "export": ["--format=saved_model", f"--output={run}/served", *[short] * has_text],
     }[case.command]
     return [
         case.command,

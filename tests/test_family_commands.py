@@ -57,7 +57,7 @@ WORKS = {
     "lstm": {"sample", "score", "bleu", "inspect data", "teacher", "sft", "stages"},
     "vit": {"classify", "attack", "export", "teacher", "adversarial", "sft"},
     "autoencoder": {"sample", "export", "stages"},
-    "speech": {"sample"},
+    "speech": {"sample", "sft"},
     "video": {"sample", "export", "stages"},
     "questions": {"sample"},
     "policy": {"play", "ppo", "export", "stages"},

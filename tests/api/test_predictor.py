@@ -3,8 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import mtf_lib
-from mtf_lib.jobs import loaded_run
-from mtf_lib.jobs.sampling import engine_sampler
+from mtf_lib.jobs.sampling import choosing, engine_sampler
 from mtf_lib.runners.xla import runner
 from tests.commands import mtf
 from tests.exchange.runs import decoded
@@ -47,7 +46,7 @@ def test_a_call_brings_its_own_settings_and_compiles_nothing(trained_run, monkey
 
 @pytest.mark.slow
 def test_a_reply_streams_and_a_long_text_gets_a_larger_engine(chat_run, monkeypatch):
-    monkeypatch.setattr(loaded_run, "_FIRST_LENGTH", 64)
+    monkeypatch.setattr(choosing, "_FIRST_LENGTH", 64)
     long = "a b " * 60
     expected = decoded(chat_run, [long], ONE, "--chat", "--max_new_tokens=12")
     with mtf_lib.Predictor(chat_run, mesh="batch:1", input_length=8, max_new_tokens=3) as predict:
