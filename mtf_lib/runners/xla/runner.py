@@ -39,6 +39,9 @@ _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc", "YNNPACK o
 # may need, and then the virtual devices hang.
 _MOST_STEPS_QUEUED_ON_A_CPU = 16
 
+# Releasing memory walks the whole heap, which in an old process takes longer than a small read.
+_BYTES_BETWEEN_RELEASES = 2**22
+
 
 def connect(cluster: Cluster) -> Hosts:
     """Joins the job's other hosts, if it has any."""
@@ -186,10 +189,14 @@ class XlaRunner(Runner):
         specs = [array_spec(self.placement, x.name, x) for x in held]
         if self.device_kind == "cpu":
             check_weights_fit(specs, self.placement.mesh, self._local_devices)
+        bytes_since_release = 0
         for spec in specs:
             with _reporting_device_errors("restoring"):
                 self._held.put(spec, sharding(spec, self._mesh), read)
-            release_freed_memory()
+            bytes_since_release += spec.slice_bytes(self.placement.mesh) * self._local_devices
+            if bytes_since_release >= _BYTES_BETWEEN_RELEASES:
+                release_freed_memory()
+                bytes_since_release = 0
 
     def snapshot(self, names: Collection[str] | None = None) -> list[Slice]:
         """Copies of the variables' slices that this host should save: all, or those of `names`."""
