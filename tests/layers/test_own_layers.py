@@ -52,6 +52,7 @@ def test_a_layer_may_count_in_integers():
 @pytest.mark.slow
 def test_upstreams_layers_and_a_reported_loss_are_the_same_in_a_loop():
     def sublayer(x, context, state=()):
+        x = mtf.tanh(x)  # Or batch norm would undo the block's scale, and its gradient be noise.
         y, _ = mtf.layers.batch_norm(mtf.dropout(x, True, rate=0.3), True, 0.5, name="norm")
         return Output(y, report=Report({"plain_name": mtf.reduce_mean(mtf.exp(y))}))
 
