@@ -92,7 +92,10 @@ def test_a_random_encoder_gives_the_same_logits_export_and_gradient(
         assert largest_difference(our_logits(run, rows, auto, mesh), expected) < 1e-4
     succeed("export", f"--model_dir={run}", f"--output={tmp_path}/out")
     again = load(transformers, tmp_path / "out", auto)
-    assert (type(again), largest_difference(logits_of(again, rows), expected)) == (type(model), 0)
+    assert type(again) is type(model)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    # PyTorch's own products may differ in the last digit between two copies of the same weights.
+    assert largest_difference(logits_of(again, rows), expected) < 1e-6
 
     data, ids, labels = training_batch(tmp_path, auto)
     arguments = (
