@@ -11,7 +11,7 @@ from mtf_lib.system.cache import cache_folder, cannot_write
 
 
 class Spool:
-    """A file without a name in the cache folder. It is gone when nothing can read from it."""
+    """A temporary file in the cache folder, which is deleted once nothing refers to its bytes."""
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:

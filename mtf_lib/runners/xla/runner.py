@@ -39,7 +39,7 @@ _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc", "YNNPACK o
 # may need, and then the virtual devices hang.
 _MOST_STEPS_QUEUED_ON_A_CPU = 16
 
-# Releasing memory walks the whole heap, which in an old process takes longer than a small read.
+# Releasing memory walks the whole heap, which can take longer than reading a small variable.
 _BYTES_BETWEEN_RELEASES = 2**22
 
 
