@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import operator
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 
 import launches
 from peers import Peers, Timing, in_turn
@@ -22,10 +24,14 @@ TRAINERS = {
     "plain JAX": ("jax", {}),
 }
 FOR_A_GPU = Workload(vocab=50304, length=1024, dtype="bfloat16", optimizer="AdamW")
-ON_A_GPU = {
-    "gpt2": replace(FOR_A_GPU, layers=12, d_model=768, heads=12, d_ff=3072, rows=16),
-    "billion": replace(FOR_A_GPU, layers=18, d_model=2048, heads=16, d_kv=128, d_ff=8192, rows=4),
+BILLION = replace(FOR_A_GPU, layers=18, d_model=2048, heads=16, d_kv=128, d_ff=8192)
+SPARSE = replace(FOR_A_GPU, d_model=1024, heads=8, d_kv=128, d_ff=2048, experts=16, dropless=True)
+TRAINED_ON_A_GPU = {
+    "gpu_gpt2": replace(FOR_A_GPU, layers=12, d_model=768, heads=12, d_ff=3072, rows=16),
+    "gpu_billion": replace(BILLION, rows=4),
+    "gpu_experts": replace(SPARSE, rows=16),
 }
+DECODED_ON_A_GPU = {f"gpu_decode_{n}": replace(BILLION, rows=n, length=512) for n in (1, 32)}
 SENTENCES = [
     "The museum opens at nine, and the first guided tour leaves half an hour later.",
     "We could not find the keys.",
@@ -82,12 +88,32 @@ def training(
         yield f"A large product runs at {rate / 1e9:.0f} GFLOP/s, and {OURS} at {share:.0%} of it."
 
 
-def on_a_gpu(peers: Peers, steps: int) -> Iterator[str]:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
-    for name, w in ON_A_GPU.items():
-        kept = {OURS: ("program", {"prefix": f"{peers.programs}/timed/{name}"})}
-        trainers = TRAINERS | (kept if peers.programs else {})
-        yield from training(peers, steps, w, "torch.compile", trainers=trainers)
+def training_on_a_gpu(name: str, peers: Peers, steps: int) -> Iterator[str]:
+    kept = {OURS: ("program", {"path": f"{peers.programs}/timed/{name}.json"})}
+    trainers = TRAINERS | (kept if peers.programs else {})
+    return training(peers, steps, TRAINED_ON_A_GPU[name], "torch.compile", trainers=trainers)
+
+
+def decoding_on_a_gpu(name: str, peers: Peers, steps: int) -> Iterator[str]:
+    if not peers.programs:
+        sys.exit(f"The row {name} needs --programs.")
+    w = DECODED_ON_A_GPU[name]
+    asked = {"task": "decode", **asdict(w)}
+    workers = {
+        OURS: peers.start("program", path=f"{peers.programs}/timed/{name}.json", **asked),
+        "torch.compile": peers.start("torch", compiled=True, **asked),
+    }
+    timings = in_turn(workers, -(-steps // 4), warm_up=2)
+    ours, theirs = (x.results[0] for x in timings.values())
+    # In bfloat16 rounding may settle a near tie, after which two texts go their own ways.
+    alike = sum(a[:4] == b[:4] for a, b in zip(ours, theirs, strict=True))
+    if alike < w.rows / 2:
+        sys.exit(f"Only {alike} of {w.rows} texts begin alike.")
+    equal = sum(map(operator.eq, ours, theirs))
+    yield f"{alike} of {w.rows} texts begin alike, and {equal} are equal"
+    yield from ratios(
+        timings, lambda x: f"  {sum(map(len, x.results[0])) / x.median:,.0f} tokens/s"
+    )
 
 
 def decoding(peers: Peers, rounds: int) -> Iterator[str]:
@@ -134,28 +160,33 @@ ROWS: dict[str, Callable[[Peers, int], Iterator[str]]] = {
     "depth": lambda peers, n: launches.depth(-(-n // 8)),
     "input": lambda peers, n: launches.input_wait(n),
     "scaling": lambda peers, n: launches.scaling(-(-n // 8)),
-    "gpu": on_a_gpu,
 }
+GPU_ROWS = {name: partial(training_on_a_gpu, name) for name in TRAINED_ON_A_GPU}
+GPU_ROWS |= {name: partial(decoding_on_a_gpu, name) for name in DECODED_ON_A_GPU}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)} (default: all but gpu)")
+    known = ROWS | GPU_ROWS
+    about = f"of {', '.join(known)}, or gpu for all that begin so (default: the others)"
+    add("rows", nargs="*", metavar="ROW", help=about)
     add("--steps", type=int, default=20, help="to time; longer jobs take a share of this many")
     add("--python", action="append", default=[], metavar="PEER=PATH", help="use one that exists")
     add("--base", default=sys.executable, help="the Python, up to 3.11, that environments copy")
     add("--plain_allocator", action="store_true", help="deny the peers our settings for glibc")
     add("--programs", metavar="DIR", help="gpu: run those of record.py, and need no TensorFlow")
     options = parser.parse_args()
-    if unknown := set(options.rows) - ROWS.keys():
+    rows = [y for x in options.rows or ROWS for y in (GPU_ROWS if x == "gpu" else [x])]
+    if unknown := set(rows) - known.keys():
         parser.error(f"there is no row {min(unknown)}")
     pythons = dict(x.split("=", 1) for x in options.python)
     peers = Peers(pythons, options.base, not options.plain_allocator, options.programs)
     print("Times are medians, with quartiles. A ratio is that time over mtf_lib's.")
-    for row in options.rows or [name for name in ROWS if name != "gpu"]:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share a GPU.
+    for row in rows:
         print(f"\n{row}", flush=True)
-        for line in ROWS[row](peers, options.steps):
+        for line in known[row](peers, options.steps):
             print(f"  {line}", flush=True)
 
 

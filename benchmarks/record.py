@@ -1,7 +1,7 @@
 """Runs small commands on the CPU, and keeps each program with what it was given and what it gave.
 
-`replay.py` repeats them on an accelerator, where only JAX need be installed. The large training
-steps of `compare.py gpu --programs` are kept too, and not run.
+`replay.py` repeats them on an accelerator, where only JAX need be installed. The large steps of
+`compare.py gpu --programs` are kept too, and not run.
 """
 
 import argparse
@@ -14,14 +14,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
-from compare import ON_A_GPU
-from worker_mtf_lib import build
+from calls import recording
+from compare import DECODED_ON_A_GPU, TRAINED_ON_A_GPU
+from worker_mtf_lib import build, configuration
+from workload import Workload
 
 from mtf_lib.cli.main import run
 from mtf_lib.core.layout import Placement
-from mtf_lib.core.variables import initial_values
-from mtf_lib.runners.xla.executable import Executable
+from mtf_lib.core.step import Step
+from mtf_lib.core.weight_settings import WeightSettings
+from mtf_lib.data.vocabulary.kinds import IdVocabulary
+from mtf_lib.decoding.choice import Sampling
+from mtf_lib.decoding.rules import GenerationShape
+from mtf_lib.decoding.steps import decoding_step
+from mtf_lib.jobs.sampling.requests import token_rules
 from mtf_lib.runners.xla.lowering import lower
 
 SIZES = {"d_model": 32, "d_ff": 64, "num_heads": 2, "d_kv": 64, "num_layers": 2, "batch_size": 4}
@@ -58,42 +64,36 @@ def commands(model: str, bindings: list[str], folder: str) -> Iterator[list[str]
         yield ["sample", run_folder, "--prompt=abcd", "--max_new_tokens=8", way]
 
 
-def record(folder: Path, model: str, bindings: list[str]) -> None:
-    """Call N is `N.safetensors`, of the program `N.json` or else of the last one before it."""
-    folder.mkdir(parents=True)
-    numbers, call, last = itertools.count(), Executable.__call__, [None]
-
-    def recorded(self: Executable, inputs: list, variables: dict) -> dict:
-        program, path = self.program, folder / f"{next(numbers):03d}"
-        if last[0] is not program:
-            path.with_suffix(".json").write_text(program.to_json())
-            last[0] = program
-        arrays = {f"inputs/{x.name}": y for x, y in zip(program.inputs, inputs, strict=True)}
-        outputs = call(self, inputs, variables)
-        arrays |= {f"outputs/{name}": x for name, x in outputs.items()}
-        arrays = {name: np.array(x, order="C") for name, x in arrays.items()}
-        safetensors.numpy.save_file(arrays, path.with_suffix(".safetensors"))
-        return outputs
-
-    Executable.__call__ = recorded
+def record(case: Path, model: str, bindings: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         os.environ["MTF_CACHE_DIR"] = scratch
-        for command in commands(model, bindings, scratch):
-            if run(command):
-                raise SystemExit(f"{folder.name} has failed.")
-    Executable.__call__ = call
+        with recording(case):
+            for command in commands(model, bindings, scratch):
+                if run(command):
+                    raise SystemExit(f"{case.name} has failed.")
+
+
+def decoding(w: Workload) -> Step:
+    """The step of `mtf sample --weights bfloat16`, which doubles the workload's prompts."""
+    vocabulary, half = IdVocabulary(w.vocab), w.length // 2
+    model = configuration(w).model(vocabulary).with_weight_settings(WeightSettings("bfloat16"))
+    shape = GenerationShape(w.rows, half, half)
+    return decoding_step(model, Placement(), shape, Sampling(0), token_rules(vocabulary))
+
+
+def record_timed(folder: Path) -> None:
+    steps = {name: build(w, Placement()) for name, w in TRAINED_ON_A_GPU.items()}
+    steps |= {name: decoding(w) for name, w in DECODED_ON_A_GPU.items()}
+    folder.mkdir(parents=True)
+    for name, step in steps.items():
+        (folder / f"{name}.json").write_text(lower(step).to_json())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new one")
     folder = parser.parse_args().folder
-    (folder / "timed").mkdir(parents=True)
-    for name, w in ON_A_GPU.items():
-        step = build(w, Placement())
-        first = initial_values(Placement(), step.variables.values())
-        for part in step, first:
-            (folder / "timed" / f"{name}-{part.name}.json").write_text(lower(part).to_json())
+    record_timed(folder / "timed")
     for (name, (model, bindings)), dtype in itertools.product(
         CASES.items(), ["float32", "bfloat16"]
     ):

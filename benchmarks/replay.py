@@ -1,65 +1,76 @@
-"""Repeats what `record.py` kept on this machine's first device, and compares. Needs no TensorFlow.
+"""Repeats recorded calls on this machine's first device, and compares. Needs no TensorFlow.
 
 Each case goes on from its own weights, so its errors add up over the steps.
 """
 
 import argparse
+import functools
 import re
+import sys
 from collections import defaultdict
 from pathlib import Path
 
 import jax
 import numpy as np
-import safetensors.numpy
+from calls import repeated
 
-from mtf_lib.runners.xla import devices
 from mtf_lib.runners.xla.executable import Executable
-from mtf_lib.runners.xla.held import HeldVariables
-from mtf_lib.runners.xla.program import Program
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
 
 
-def replay(folder: Path) -> tuple[dict[str, float], set[str]]:
-    """The largest relative difference of each output, and the kernels that were used."""
-    held, errors, kernels = HeldVariables(), defaultdict(float), set()
-    for path in sorted(folder.glob("*.safetensors")):
-        if path.with_suffix(".json").exists():
-            program = Program.from_json(path.with_suffix(".json").read_text())
-            executable = Executable(program, devices.arrange(program.mesh))
-            kernels.update(re.findall(r"cudnn\$fmha|gpu\.triton", executable.compiled.as_text()))
-            held.arrange(executable.variable_shardings)
-        kept = safetensors.numpy.load_file(path)
-        inputs = executable.place({x.name: kept[f"inputs/{x.name}"] for x in program.inputs})
-        for name, x in executable(inputs, held.arrays).items():
-            expected, key = kept[f"outputs/{name}"], f"{program.name}/{name}"
-            if expected.dtype.kind in "bi":
-                error = np.mean(x != expected)
-            else:
-                scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
-                error = np.abs(np.where(x == expected, 0, x - expected)).max() / scale
-            errors[key] = float(np.maximum(errors[key], error))
-    return errors, kernels
+def difference(found: np.ndarray, expected: np.ndarray) -> float:
+    """The share of integers that differ, or the largest error over the largest float."""
+    if expected.dtype.kind in "biu":
+        return np.sum(found != expected) / max(expected.size, 1)
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    differs = (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+    # A gradient that is 0 in exact arithmetic holds only rounding errors.
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
+    errors = np.nan_to_num(np.abs(found[differs] - expected[differs]), nan=np.inf, posinf=np.inf)
+    return errors.max(initial=0) / scale
 
 
-def main() -> None:
+@functools.lru_cache(16)
+def features(executable: Executable) -> set[str]:
+    """The fused kernels that a program calls, and `bf16` if it computes in that."""
+    return set(re.findall(r"cudnn\$fmha|gpu\.triton|bf16", executable.compiled.as_text()))
+
+
+def replay(case: Path) -> bool:
+    """Prints the differences of a case, and tells whether all are within its tolerance."""
+    errors, used = defaultdict(float), set()
+    for executable, outputs in repeated(case):
+        used |= features(executable)
+        for name, pair in outputs.items():
+            key = f"{executable.program.name}/{name}"
+            errors[key] = max(errors[key], difference(*pair))
+    dtype = "bfloat16" if "bf16" in used else "float32"
+    beyond = {name: f"{x:.1e}" for name, x in errors.items() if x > TOLERANCES[dtype]}
+    loss = f"  loss {errors['training/nats']:.1e}" if "training/nats" in errors else ""
+    print(
+        f"{case.name}  {dtype}{loss}  worst of {len(errors)} outputs {max(errors.values()):.1e}"
+        f"  {sorted(used - {'bf16'})}  beyond {TOLERANCES[dtype]:g}: {beyond or 'none'}",
+        flush=True,
+    )
+    return not beyond
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="?", default="*", help="such as 'dense-*'")
+    parser.add_argument("cases", nargs="*", default=["*"], help="such as 'dense-*'")
     options = parser.parse_args()
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    for folder in sorted(options.folder.glob(f"checked/{options.cases}")):
-        dtype = folder.name.rpartition("-")[2]
-        errors, kernels = replay(folder)
-        beyond = {k: f"{x:.1e}" for k, x in errors.items() if not x <= TOLERANCES[dtype]}
-        print(
-            f"{folder.name:18} loss {errors['training/nats']:.1e}"
-            f"  gradient norm {errors['training/gradient_norm']:.1e}"
-            f"  evaluation {errors['evaluation/nats']:.1e}  {sorted(kernels)}"
-            f"  of {len(errors)} outputs, beyond {TOLERANCES[dtype]:g}: {beyond or 'none'}",
-            flush=True,
-        )
+    status = 0
+    for case in sorted(x for y in options.cases for x in options.folder.glob(f"checked/{y}")):
+        try:
+            status |= not replay(case)
+        except Exception as error:  # The other cases may still tell something.
+            print(f"{case.name}  did not run: {error!r:.600}", flush=True)
+            status = 1
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -62,12 +62,11 @@ def train(**sizes: object) -> None:
 
 
 def decode(**sizes: object) -> None:
-    """The first half of each row is its prompt."""
     w, runner = Workload(**sizes), started()
     vocabulary, half = IdVocabulary(w.vocab), w.length // 2
     model = configuration(w).model(vocabulary)
     sampler = Sampler(runner, model, vocabulary, Generation(half, Sampling(0)), w.rows)
-    prompts = list(map(vocabulary.decode, w.targets()[:, :half]))
+    prompts = list(map(vocabulary.decode, w.prompts()))
     parameters = load(runner, w, sampler.variables)
     serve(parameters, lambda: [vocabulary.encode(x) for x in sampler(prompts, 0)])
 

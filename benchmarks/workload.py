@@ -26,6 +26,8 @@ class Workload:
     rows: int = 8
     length: int = 256
     experts: int = 0
+    # Each token goes to two experts by sigmoid scores, and not to one that has a capacity.
+    dropless: bool = False
     dtype: str = "float32"
     optimizer: str = "Adafactor"
 
@@ -68,6 +70,10 @@ class Workload:
     def inputs(self) -> np.ndarray:
         return np.pad(self.targets()[:, :-1], [(0, 0), (1, 0)])
 
+    def prompts(self) -> np.ndarray:
+        """For decoding: the first half of each row."""
+        return self.targets()[:, : self.length // 2]
+
     def batch(self) -> dict[str, object]:
         """All that mtf_lib's training step takes, but its number."""
         targets = self.targets()
@@ -82,14 +88,16 @@ class Workload:
         macros |= {"num_experts": self.experts} if self.experts else {}
         macros |= {"activation_dtype": repr(self.dtype), "Update.optimizer": f"@{self.optimizer}()"}
         macros |= {"learning_rate": 0.01} if self.optimizer == "AdamW" else {}
-        files = ["models/lm_switch.gin" if self.experts else "models/lm_base.gin"]
-        return files, [f"{name}={value}" for name, value in macros.items()]
+        model = "lm_dropless" if self.dropless else "lm_switch" if self.experts else "lm_base"
+        return [f"models/{model}.gin"], [f"{name}={value}" for name, value in macros.items()]
 
     @property
     def flops(self) -> int:
         """Of a training step's products, counting masked attention but no empty slots."""
         used = (
-            math.prod(shape[-2:]) for name, shape in self.shapes.items() if "positions" not in name
+            math.prod(shape[-2:]) * (2 if self.dropless and "experts" in name else 1)
+            for name, shape in self.shapes.items()
+            if "positions" not in name
         )
         attention = 2 * self.layers * self.length * self.heads * self.d_kv
         return 6 * self.rows * self.length * (sum(used) + attention)
