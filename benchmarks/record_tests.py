@@ -1,6 +1,6 @@
 """A plugin for pytest that records the small programs which the tests run on one device.
 
-    PYTHONPATH=benchmarks pytest -p record_tests --record DIR
+    PYTHONPATH=benchmarks pytest -p record_tests --record=DIR
 
 Each test becomes a case for `replay.py`. A program is kept once, with its first few calls.
 """

@@ -72,7 +72,8 @@ def test_the_loss_and_its_gradients(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_decoding_with_a_cache_takes_the_likeliest_tokens(name):
-    model, prompts = replace(MODELS[name], tie_output=False), ["abcde", "f", "dead", "cabbed"]
+    model = replace(MODELS[name], tie_output=False)
+    prompts = ["abcde", "f", "dead", "cabbed", "a", "cab"]
     sampler, weights = make_sampler(model, Generation(7, Sampling(0)))
 
     def greedy(prompt):
@@ -83,7 +84,8 @@ def test_decoding_with_a_cache_takes_the_likeliest_tokens(name):
 
     expected = list(map(greedy, prompts))
     assert list(sampler(prompts, 0)) == expected
-    assert max(map(len, expected)) > 4
+    # Some text must outgrow the convolutions' window.
+    assert max(map(len, expected)) > (3 if name == "a window of one" else 4)
 
 
 @pytest.mark.slow
