@@ -308,6 +308,8 @@ class Placement:
                         f"dimension '{name}' has size {size}, which mesh axis "
                         f"'{'+'.join(axes)}' of size {ways} does not divide"
                     )
+                    if name == "batch":
+                        problems[name, size] += " (change batch_size, or give another --mesh)"
                 for axis in axes:
                     if axis in dimension_on:
                         rival = dimension_on[axis]

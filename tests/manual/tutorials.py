@@ -40,6 +40,7 @@ def with_fresh_output(page, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     # A reader has neither the tests' virtual devices nor their compiled programs.
     environment = os.environ | {"PATH": path, "XLA_FLAGS": "", "MTF_CACHE_DIR": f"{folder}/.cache"}
+    environment.pop("JAX_NUM_CPU_DEVICES", None)
     result = subprocess.run(["bash", "-c", _script(text)], cwd=folder, env=environment, check=False)
     assert result.returncode == 0, max(folder.glob(".*.log"), key=os.path.getmtime).read_text()
     last_run = None
