@@ -8,6 +8,8 @@ from mtf_lib.layers.cells import ACTIVATIONS, COMBINERS, LAYERS
 NAME = "cells"
 _BLOCKS = {"encoder": 6, "decoder": 8}
 _WIDTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
+# It keeps its cross-attention. Half of all random decoders would otherwise never read the input.
+_READS_THE_INPUT = "decoder_2_left/CellBranch"
 
 
 def _any_of(name: str, values: Iterable[object]) -> str:
@@ -25,7 +27,8 @@ def cell_entries() -> Iterator[str]:
                 branch = f"{side}_{number}_{hand}/CellBranch"
                 if number > 1:
                     yield _any_of(f"{branch}.state", range(number))
-                yield _any_of(f"{branch}.layer", layers)
+                if branch != _READS_THE_INPUT:
+                    yield _any_of(f"{branch}.layer", layers)
                 yield _any_of(f"{branch}.normalized", (True, False))
                 yield _any_of(f"{branch}.width", _WIDTHS)
                 yield _any_of(f"{branch}.activation", ACTIVATIONS)
