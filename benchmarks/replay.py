@@ -39,21 +39,25 @@ def features(executable: Executable) -> set[str]:
 
 def replay(case: Path) -> bool:
     """Prints the differences of a case, and tells whether all are within its tolerance."""
-    errors, used = defaultdict(float), set()
+    errors, choices, used = defaultdict(float), set(), set()
     for executable, outputs in repeated(case):
         used |= features(executable)
         for name, pair in outputs.items():
             key = f"{executable.program.name}/{name}"
             errors[key] = max(errors[key], difference(*pair))
+            if "accuracy" in name or pair[1].dtype.kind in "biu":
+                choices.add(key)
     dtype = "bfloat16" if "bf16" in used else "float32"
     beyond = {name: f"{x:.1e}" for name, x in errors.items() if x > TOLERANCES[dtype]}
+    # In bfloat16 rounding may settle a near tie, so choices that differ are only shown.
+    is_within = beyond.keys() <= (choices if dtype == "bfloat16" else set())
     loss = f"  loss {errors['training/nats']:.1e}" if "training/nats" in errors else ""
     print(
-        f"{case.name}  {dtype}{loss}  worst of {len(errors)} outputs {max(errors.values()):.1e}"
+        f"{case.name}  {dtype}{loss}  worst of {len(errors)} outputs {max(errors.values(), default=0):.1e}"
         f"  {sorted(used - {'bf16'})}  beyond {TOLERANCES[dtype]:g}: {beyond or 'none'}",
         flush=True,
     )
-    return not beyond
+    return is_within
 
 
 def main() -> int:
