@@ -51,9 +51,10 @@ def replay(case: Path) -> bool:
     beyond = {name: f"{x:.1e}" for name, x in errors.items() if x > TOLERANCES[dtype]}
     # In bfloat16 rounding may settle a near tie, so choices that differ are only shown.
     is_within = beyond.keys() <= (choices if dtype == "bfloat16" else set())
+    worst = max(errors.values(), default=0)
     loss = f"  loss {errors['training/nats']:.1e}" if "training/nats" in errors else ""
     print(
-        f"{case.name}  {dtype}{loss}  worst of {len(errors)} outputs {max(errors.values(), default=0):.1e}"
+        f"{case.name}  {dtype}{loss}  worst of {len(errors)} outputs {worst:.1e}"
         f"  {sorted(used - {'bf16'})}  beyond {TOLERANCES[dtype]:g}: {beyond or 'none'}",
         flush=True,
     )

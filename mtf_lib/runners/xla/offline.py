@@ -60,8 +60,10 @@ def _describe_gpus(chip: str, count: int) -> Sequence[Any]:
     """Stand-ins for `count` GPUs of the kind 'a100' or 'h100'."""
     capability, cores, shared_kib = _GPUS[chip]
     # Its memory is given as ample, so that the compiler reports a need and does not refuse it.
+    # From JAX 0.11, Pallas knows a GPU by its name.
     description = f"""
         platform_name: "CUDA" dnn_version_info {{ major: 9 }}
+        device_description_str: "NVIDIA {chip.upper()}"
         gpu_device_info {{
             cuda_compute_capability {{ major: {capability} }}
             core_count: {cores} fpus_per_core: 128
