@@ -102,7 +102,7 @@ def test_a_wrong_vocabulary_is_named_before_compiling(trained_run, text_file):
 
 
 @pytest.mark.slow
-def test_decoding_stops_once_every_text_has_ended(monkeypatch):
+def test_decoding_stops_once_every_text_has_ended(monkeypatch, tmp_path):
     def sampled():
         model = tiny_t5(vocab_size=8, max_length=256)
         sampler, _ = make_sampler(model, Generation(200, Sampling()), "")
@@ -118,6 +118,7 @@ def test_decoding_stops_once_every_text_has_ended(monkeypatch):
     loop, take = ops.loop, Request.take
     longest = max(sampled())
     monkeypatch.setattr(ops, "loop", counting_turns)
+    monkeypatch.setenv("MTF_CACHE_DIR", str(tmp_path))  # The kept program counts no turns.
     assert sampled()[0] == longest < 200
 
 
