@@ -71,9 +71,8 @@ REFUSED = {
     ("estimator", "2"): "estimator runner is one process",
     **{("2", x): f"`mtf {x}` runs in one process" for x in ("plan", "export")},
     **{("2", "inspect", x): "runs in one process" for x in OF_IMAGES},
-    **{(x, "classify"): "does not classify" for x in FAMILIES if x != "resnet"},
+    **{(x, "classify"): "does not classify" for x in FAMILIES if x not in ("resnet", "encoder")},
     **{(x, y): "images|ResNet|ImageTransformer" for x in OF_IMAGES for y in ("score", "bleu")},
-    ("pixels", "export"): "ImageTransformer",
     **{("denoiser", x): "Denoiser" for x in ("sample", "score", "bleu", "export")},
     ("resnet", "sample"): "mtf classify",
 }
@@ -111,7 +110,7 @@ def arguments(case, run, data):
         if case.family != "pixels"
         else ["--num_images=2", f"--output={run}/images"],
         "score": [f"--input={data['labels']}"],
-        "classify": [f"--input={data['resnet']}", "--json", "--logits"],
+        "classify": [f"--input={lines if has_text else own}", "--json", "--logits"],
         "bleu": [f"--input={lines}", f"--reference={lines}", short],
         "prune": [f"--data={own}", "--sparsity=0.5"],
         "inspect": ["--json", *["--prompt=after", f"--html={run}/maps.html"] * has_text],
