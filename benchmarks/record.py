@@ -74,7 +74,7 @@ def record(case: Path, model: str, bindings: list[str]) -> None:
 
 
 def decoding(w: Workload) -> Step:
-    """The step of `mtf sample --weights bfloat16`, which doubles the workload's prompts."""
+    """The step of `mtf sample --weights bfloat16`, for as many new tokens as a prompt has."""
     vocabulary, half = IdVocabulary(w.vocab), w.length // 2
     model = configuration(w).model(vocabulary).with_weight_settings(WeightSettings("bfloat16"))
     shape = GenerationShape(w.rows, half, half)

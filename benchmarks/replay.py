@@ -66,9 +66,12 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=["*"], help="such as 'dense-*'")
     options = parser.parse_args()
+    cases = sorted(x for y in options.cases for x in options.folder.glob(f"checked/{y}"))
+    if not cases:
+        parser.error(f"{options.folder}/checked has no case like {' or '.join(options.cases)}")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     status = 0
-    for case in sorted(x for y in options.cases for x in options.folder.glob(f"checked/{y}")):
+    for case in cases:
         try:
             status |= not replay(case)
         except Exception as error:  # The other cases may still tell something.

@@ -73,7 +73,8 @@ def test_the_loss_and_its_gradients(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_decoding_with_a_cache_takes_the_likeliest_tokens(name):
     model = replace(MODELS[name], tie_output=False)
-    prompts = ["abcde", "f", "dead", "cabbed", "a", "cab"]
+    # With random weights most texts end early, so it takes many prompts to get a long one.
+    prompts = ["abcde", "f", "dead", "cabbed", *(a + b for a in "abcdef" for b in "abcdef")]
     sampler, weights = make_sampler(model, Generation(7, Sampling(0)))
 
     def greedy(prompt):
@@ -84,8 +85,7 @@ def test_decoding_with_a_cache_takes_the_likeliest_tokens(name):
 
     expected = list(map(greedy, prompts))
     assert list(sampler(prompts, 0)) == expected
-    # Some text must outgrow the convolutions' window.
-    assert max(map(len, expected)) > (3 if name == "a window of one" else 4)
+    assert max(map(len, expected)) > 4
 
 
 @pytest.mark.slow
