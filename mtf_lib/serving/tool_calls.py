@@ -108,18 +108,29 @@ class CallReader:
     def __init__(self, form: CallForm, names: Collection[str]) -> None:
         self._form = form
         self._names = names
+        # Text that may yet turn out to begin a call.
         self._held = ""
         self._may_call = True
+        # The pieces from the first call's start on. Joining them at each token would be quadratic.
+        self._call_pieces: list[str] = []
 
     def add(self, text: str) -> str:
         """Takes more of the reply, and gives what is then known to be content."""
+        if self._call_pieces:
+            self._call_pieces.append(text)
+            return ""
         self._held += text
         start = self._form.start_in(self._held) if self._may_call else len(self._held)
         content, self._held = self._held[:start], self._held[start:]
         self._may_call = bool(self._form.opening) or (self._may_call and not content)
+        written = self._held.lstrip()
+        if written and written.startswith(self._form.opening):
+            self._call_pieces.append(self._held)
+            self._held = ""
         return content
 
     def finish(self) -> tuple[str, list[dict[str, Any]]]:
         """The rest of the content, and the calls. What is no valid call stays content."""
-        calls = self._form.parse(self._held, self._names)
-        return "" if calls else self._held, calls
+        rest = self._held + "".join(self._call_pieces)
+        calls = self._form.parse(rest, self._names)
+        return "" if calls else rest, calls
