@@ -10,10 +10,19 @@ from mtf_lib.system.progress import Bar, log
 class _ConsoleHandler(logging.Handler):
     """Writes log messages to standard error, above any progress bar."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._said_of_data: set[tuple[object, str]] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        """Prints a log message to standard error, above any progress bar."""
+        """Prints a message, unless the command has already said it of the same data."""
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         line = prefix + record.getMessage()
+        # A command reads its files twice if it trains a vocabulary on them.
+        if patterns := getattr(record, "patterns", None):
+            if (patterns, line) in self._said_of_data:
+                return
+            self._said_of_data.add((patterns, line))
         with suppress(OSError):  # A job outlives the terminal that it was started from.
             if sys.stderr.isatty():
                 Bar.write(line, sys.stderr)

@@ -62,9 +62,13 @@ class Reading:
 
 
 class Notes:
-    """Logs each message once, however often the data is read, and keeps it for later runs."""
+    """Logs each message once, however often the data is read, and keeps it for later runs.
 
-    def __init__(self) -> None:
+    `patterns` name the data, for whoever shows the log.
+    """
+
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
+        self._patterns = tuple(patterns)
         # The logging level of each message so far.
         self.levels: dict[str, int] = {}
 
@@ -72,7 +76,7 @@ class Notes:
         """Logs a message and keeps it, unless it has been added before."""
         if message not in self.levels:
             self.levels[message] = level
-            log.log(level, "%s", message)
+            log.log(level, "%s", message, extra={"patterns": self._patterns})
 
     def info(self, message: str) -> None:
         self.add(logging.INFO, message)

@@ -62,3 +62,12 @@ def test_a_restart_keeps_the_finished_shards(tmp_path, documents, monkeypatch):
     documents.write_text('{"text": "new"}')
     assert "prepared from other data" in prepare("stopped").err
     assert "already holds other files" in prepare(".").err
+
+
+def test_what_is_said_of_a_file_is_said_once_though_a_vocabulary_is_trained_on_it(tmp_path):
+    table = tmp_path / "next.tsv"
+    table.write_text("".join(f"after {n**3}\t{n**3 + 1}\n" for n in range(30)))
+    for output in "first", "second":
+        result = mtf("prepare", f"--data={table}", f"--output={tmp_path / output}", "--vocab=40")
+        assert result.status == 0, result.err
+        assert result.err.count("is read as data, not a header") == 1

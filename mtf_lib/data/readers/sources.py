@@ -302,7 +302,7 @@ def open_source(
         if preprocessor:
             raise UserError("A preprocessor needs data to read. Name some with --data.")
         return built_in_source()
-    opener = _SourceOpener(split, reading, preprocessor, Notes())
+    opener = _SourceOpener(split, reading, preprocessor, Notes(patterns))
     source = concatenate_sources(list(map(opener, patterns)))
     if preprocessor:  # Its data is read at each start, so there are no notes to store.
         return source
