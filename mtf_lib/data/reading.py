@@ -64,7 +64,8 @@ class Reading:
 class Notes:
     """Logs each message once, however often the data is read, and keeps it for later runs.
 
-    `patterns` name the data, for whoever shows the log.
+    `patterns` are the paths or globs of the data. They go with each log record, so that the console
+    need not repeat a message when a command opens the same data again.
     """
 
     def __init__(self, patterns: Sequence[str] = ()) -> None:

@@ -123,8 +123,9 @@ class CallReader:
         start = self._form.start_in(self._held) if self._may_call else len(self._held)
         content, self._held = self._held[:start], self._held[start:]
         self._may_call = bool(self._form.opening) or (self._may_call and not content)
-        written = self._held.lstrip()
-        if written and written.startswith(self._form.opening):
+        stripped = self._held.lstrip()
+        call_has_begun = bool(stripped) and stripped.startswith(self._form.opening)
+        if call_has_begun:
             self._call_pieces.append(self._held)
             self._held = ""
         return content
